@@ -1,0 +1,100 @@
+//! `GpuConfig`, the opaque parameters of a class or a claim.
+
+use k8s_openapi::api::resource::v1::DeviceAllocationConfiguration;
+use serde::{Deserialize, Serialize};
+
+use crate::names::DRIVER;
+
+pub const API_VERSION: &str = "tranche.dev/v1alpha1";
+pub const KIND: &str = "GpuConfig";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Shared,
+    Exclusive,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Priority {
+    #[default]
+    Normal,
+    Low,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct GpuConfig {
+    api_version: String,
+    kind: String,
+    pub mode: Option<Mode>,
+    pub priority: Option<Priority>,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("config for {DRIVER}: {0}; write {{apiVersion: {API_VERSION}, kind: {KIND}, priority: normal or low}}")]
+pub struct ConfigError(String);
+
+impl GpuConfig {
+    pub fn parse(parameters: &serde_json::Value) -> Result<Self, ConfigError> {
+        let error = |text: String| ConfigError(crate::text::clip(&text, 200));
+        let config = Self::deserialize(parameters).map_err(|cause| error(cause.to_string()))?;
+        if config.api_version != API_VERSION || config.kind != KIND {
+            return Err(error(format!("unknown kind {:?} in {:?}", config.kind, config.api_version)));
+        }
+        Ok(config)
+    }
+}
+
+/// What holds for one request of an allocated claim.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Settings {
+    pub mode: Mode,
+    pub priority: Priority,
+}
+
+/// Later entries win, and the API lists a claim's after its classes'. `mode` is the administrator's alone.
+pub fn settings(entries: &[DeviceAllocationConfiguration], request: &str) -> Result<Settings, ConfigError> {
+    let parent = request.split('/').next().unwrap_or(request);
+    let mut settings = Settings::default();
+    for entry in entries {
+        let names = entry.requests.as_deref().unwrap_or_default();
+        let applies = names.is_empty() || names.iter().any(|name| name == request || name == parent);
+        let Some(opaque) = entry.opaque.as_ref().filter(|opaque| applies && opaque.driver == DRIVER) else { continue };
+        let config = GpuConfig::parse(&opaque.parameters.0)?;
+        if entry.source == "FromClass" {
+            settings.mode = config.mode.unwrap_or(settings.mode);
+        }
+        settings.priority = config.priority.unwrap_or(settings.priority);
+    }
+    Ok(settings)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn entry(source: &str, requests: &[&str], field: &str, value: &str) -> DeviceAllocationConfiguration {
+        let parameters: Value = json!({"apiVersion": API_VERSION, "kind": KIND, field: value});
+        let opaque = json!({"driver": DRIVER, "parameters": parameters});
+        serde_json::from_value(json!({"source": source, "requests": requests, "opaque": opaque})).unwrap()
+    }
+
+    #[test]
+    fn a_claim_sets_its_priority_but_not_its_mode() {
+        let entries = [entry("FromClaim", &[], "mode", "exclusive"), entry("FromClaim", &["a"], "priority", "low")];
+        assert_eq!(settings(&entries, "a/big"), Ok(Settings { mode: Mode::Shared, priority: Priority::Low }));
+        assert_eq!(settings(&entries, "b"), Ok(Settings::default()));
+        assert_eq!(settings(&[entry("FromClass", &["a"], "mode", "exclusive")], "a").unwrap().mode, Mode::Exclusive);
+    }
+
+    #[test]
+    fn an_unknown_field_is_named() {
+        let error = settings(&[entry("FromClaim", &[], "prio", "low")], "a").unwrap_err();
+        assert!(error.to_string().contains("unknown field `prio`"), "{error}");
+    }
+}

@@ -1,0 +1,13 @@
+//! What the driver, the controller and the plugin agree on: names, units, the device model. No I/O.
+
+pub mod cards;
+pub mod cluster;
+pub mod config;
+pub mod device;
+pub mod event;
+pub mod names;
+pub mod quantity;
+pub mod slices;
+pub mod status;
+pub mod text;
+pub mod units;

@@ -1,0 +1,51 @@
+//! What a node's driver reports at `/v1/status`.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{device::Offer, units::Bytes};
+
+pub const DRIVER_PORT: u16 = 9420;
+pub const STATUS_PATH: &str = "/v1/status";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct NodeStatus {
+    pub node: String,
+    /// Whether the kubelet has confirmed the plugin's registration.
+    pub registered: bool,
+    pub driver_root: Option<String>,
+    pub keeper_running: bool,
+    pub problems: Vec<Problem>,
+    pub devices: Vec<DeviceStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Problem {
+    pub reason: String,
+    /// What is wrong, and the way out.
+    pub message: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct DeviceStatus {
+    pub offer: Offer,
+    pub sharing_reason: String,
+    pub used: Usage,
+    pub claims: Vec<ClaimUsage>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Usage {
+    pub memory_bytes: Option<Bytes>,
+    pub sm_percent: Option<u32>,
+}
+
+/// Only the UID: whoever may read the claim can tell whose it is.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ClaimUsage {
+    pub uid: String,
+    pub used: Usage,
+}
