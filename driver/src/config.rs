@@ -1,0 +1,193 @@
+//! The driver's settings: the chart's `driver.config` values, as a YAML file.
+
+use std::{fmt::Display, path::PathBuf, str::FromStr};
+
+use anyhow::{Result, anyhow, ensure};
+use serde::{Deserialize, Deserializer, de::Error};
+use tranche_api::{device::Offer, text, units::Bytes};
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub struct Config {
+    /// On the host. Empty means that the usual places are searched.
+    pub driver_roots: Vec<PathBuf>,
+    /// Searched after those. The chart puts the simulator's root here.
+    pub fallback_root: Option<PathBuf>,
+    pub library_dir: Option<PathBuf>,
+    pub binary_dir: Option<PathBuf>,
+    pub device_root: Option<PathBuf>,
+    pub sharing: SharingChoice,
+    pub mps_protocol: Text<u8>,
+    pub cgroup_limits: Text<bool>,
+    pub watchdog: Watchdog,
+    pub health: Health,
+    pub gpus: Vec<Rule>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            driver_roots: Vec::new(),
+            fallback_root: None,
+            library_dir: None,
+            binary_dir: None,
+            device_root: None,
+            sharing: SharingChoice::Auto,
+            mps_protocol: Text(2),
+            cgroup_limits: Text(true),
+            watchdog: Watchdog::default(),
+            health: Health::default(),
+            gpus: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SharingChoice {
+    Auto,
+    Mps,
+    Timeslice,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum WatchdogMode {
+    Enforce,
+    Warn,
+    /// YAML 1.1, which Helm reads, turns a bare `off` into `false`.
+    #[serde(alias = "false")]
+    Off,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub struct Watchdog {
+    pub mode: WatchdogMode,
+    pub grace_seconds: Text<u32>,
+}
+
+impl Default for Watchdog {
+    fn default() -> Self {
+        Self { mode: WatchdogMode::Enforce, grace_seconds: Text(2) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub struct Health {
+    pub application_xids: Vec<Text<u64>>,
+    pub fault_xids: Vec<Text<u64>>,
+    pub recover_seconds: Text<u32>,
+}
+
+impl Default for Health {
+    fn default() -> Self {
+        Self { application_xids: Vec::new(), fault_xids: Vec::new(), recover_seconds: Text(60) }
+    }
+}
+
+/// Settings for the GPUs that `node`, `gpu` and `productName` all match. Later rules win, field by field.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub struct Rule {
+    pub node: Option<String>,
+    /// An index, a UUID or a device name.
+    pub gpu: Option<Text<String>>,
+    pub product_name: Option<String>,
+    pub exclude: Option<Text<bool>>,
+    pub sharing: Option<SharingChoice>,
+    pub memory: Option<Text<Bytes>>,
+    pub reserved_memory: Option<Text<Bytes>>,
+    pub shares: Option<Text<u64>>,
+}
+
+/// A scalar that means the same with and without quotes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Text<T>(pub T);
+
+impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Text<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = match serde_json::Value::deserialize(deserializer)? {
+            serde_json::Value::String(text) => text,
+            scalar @ (serde_json::Value::Number(_) | serde_json::Value::Bool(_)) => scalar.to_string(),
+            _ => return Err(D::Error::custom("expected a single value")),
+        };
+        text.trim().parse().map(Text).map_err(|error| D::Error::custom(format!("{text:?}: {error}")))
+    }
+}
+
+impl Config {
+    pub fn parse(file: &[u8]) -> Result<Self> {
+        let text = text::decode(file).map_err(|error| anyhow!(error))?;
+        let config: Self = serde_saphyr::from_str::<Option<Self>>(&text)?.unwrap_or_default();
+        ensure!(matches!(config.mps_protocol.0, 2 | 3), "mpsProtocol is {}; it can be 2 or 3", config.mps_protocol.0);
+        for (at, rule) in config.gpus.iter().enumerate() {
+            for (field, size) in [("memory", rule.memory), ("reservedMemory", rule.reserved_memory)] {
+                let size = size.map_or(0, |size| size.0.0);
+                ensure!(size == 0 || size >= 1 << 20, "gpus[{at}].{field} is {size} bytes; write {size}Mi");
+            }
+            let shares = rule.shares.map_or(1, |shares| shares.0);
+            ensure!((1..=1000).contains(&shares), "gpus[{at}].shares is {shares}; it can be 1 to 1000");
+        }
+        Ok(config)
+    }
+
+    pub fn rule_for(&self, node: &str, gpu: &Offer) -> Rule {
+        let names = [gpu.index.to_string(), gpu.uuid.clone(), gpu.name.clone()];
+        let matching = self.gpus.iter().filter(|rule| {
+            rule.node.as_ref().is_none_or(|name| name == node)
+                && rule.gpu.as_ref().is_none_or(|Text(id)| names.iter().any(|name| name.eq_ignore_ascii_case(id)))
+                && rule.product_name.as_ref().is_none_or(|name| *name == gpu.product_name)
+        });
+        matching.fold(Rule::default(), |earlier, rule| Rule {
+            exclude: rule.exclude.or(earlier.exclude),
+            sharing: rule.sharing.or(earlier.sharing),
+            memory: rule.memory.or(earlier.memory),
+            reserved_memory: rule.reserved_memory.or(earlier.reserved_memory),
+            shares: rule.shares.or(earlier.shares),
+            ..earlier
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CLEAN: &str =
+        "mpsProtocol: 3\nwatchdog:\n  mode: off\n  graceSeconds: 5\ngpus:\n- gpu: 0\n  shares: 4\n  exclude: true\n";
+
+    #[test]
+    fn files_as_people_save_them_mean_the_same() {
+        let clean = Config::parse(CLEAN.as_bytes()).unwrap();
+        assert_eq!((clean.watchdog.mode, clean.gpus[0].shares), (WatchdogMode::Off, Some(Text(4))));
+        let quoted = ["3", "5", "0", "4", "true", "off"]
+            .iter()
+            .fold(CLEAN.to_owned(), |text, v| text.replace(&format!(": {v}\n"), &format!(": \"{v}\"\n")));
+        let commented = format!("# mine\n---\n{}", CLEAN.replace('\n', " # why\n"));
+        for variant in
+            [CLEAN.replace('\n', "\r\n"), format!("\u{feff}{CLEAN}"), commented, quoted, CLEAN.replace("off", "false")]
+        {
+            assert_eq!(Config::parse(variant.as_bytes()).unwrap(), clean, "{variant}");
+        }
+        assert_eq!(Config::parse(b"# nothing\n").unwrap(), Config::default());
+    }
+
+    #[test]
+    fn mistakes_name_the_field() {
+        for (text, hint) in
+            [("sharng: mps", "sharng"), ("gpus: [{memory: 2100}]", "write 2100Mi"), ("mpsProtocol: 4", "2 or 3")]
+        {
+            let error = Config::parse(text.as_bytes()).unwrap_err().to_string();
+            assert!(error.contains(hint), "{error}");
+        }
+    }
+
+    #[test]
+    fn later_rules_win_field_by_field() {
+        let text = "gpus: [{shares: 4, sharing: mps}, {node: a, gpu: 1, shares: 8}, {node: b, exclude: true}]";
+        let rule = Config::parse(text.as_bytes()).unwrap().rule_for("a", &Offer { index: 1, ..Offer::default() });
+        assert_eq!((rule.shares, rule.sharing, rule.exclude), (Some(Text(8)), Some(SharingChoice::Mps), None));
+    }
+}

@@ -1,0 +1,168 @@
+//! Puts on the node what a ledger entry needs, and takes it away again. Every step can be repeated.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use tranche_api::{device::Sharing, text::stable_hash};
+
+use crate::{
+    cdi::{self, COMMON_NODES, Part, Supply},
+    config::Config,
+    failpoint, files, hook,
+    inventory::{Device, Inventory},
+    keeper::protocol::{self, Holder, Request, Running},
+    ledger::{Access, Entry, Ledger},
+    mps::{Namespace, Protocol},
+    paths::{ClaimUid, Paths},
+    root::{DriverRoot, Host},
+};
+
+/// Within the kubelet's 45 s.
+const START_TIMEOUT: Duration = Duration::from_secs(35);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// All methods block, and expect the caller to hold the claim's lock.
+pub struct Setup {
+    pub paths: Paths,
+    pub config: Arc<Config>,
+    pub ledger: Ledger,
+    hook_command: OnceLock<Result<Vec<String>, String>>,
+}
+
+fn namespace(part: &Part) -> Namespace {
+    let percent = part.grant.booked.sm_percent;
+    Namespace {
+        name: format!("s{:016x}", stable_hash(&part.name)),
+        memory: part.grant.memory_limit(),
+        sm_percent: if percent == 0 { 100 } else { percent },
+        priority: part.grant.priority,
+    }
+}
+
+impl Setup {
+    pub fn new(paths: Paths, config: Arc<Config>) -> Self {
+        Self { ledger: Ledger::new(&paths.plugin_dir(), &paths.run_dir), paths, config, hook_command: OnceLock::new() }
+    }
+
+    /// By GPU UUID: how its tenants share it. Holders count too, in case the ledger is lost.
+    pub fn in_use(&self) -> BTreeMap<String, Sharing> {
+        let mut in_use = self.ledger.lock().map(|ledger| ledger.book().sharing()).unwrap_or_default();
+        let holders: BTreeMap<_, _> = Holder::list(&self.paths).unwrap_or_default().into_iter().collect();
+        in_use.extend(
+            holders
+                .iter()
+                .filter_map(|(device, claim)| Some((Holder::read(&self.paths, device, claim)?.uuid, Sharing::Mps))),
+        );
+        in_use
+    }
+
+    /// The command that sets hard limits on `device`, or why there is none.
+    pub fn limit_hook(&self, device: &Device) -> Result<&[String], String> {
+        device.no_cgroup_limit.clone().map_or(Ok(()), Err)?;
+        let install = || hook::install(&self.paths).map_err(|error| format!("the hook cannot be installed: {error:#}"));
+        self.hook_command.get_or_init(install).as_deref().map_err(Clone::clone)
+    }
+
+    pub fn establish(&self, entry: &Entry, inventory: &Inventory) -> Result<()> {
+        let why = || {
+            inventory.problems.first().map_or("no NVIDIA driver was found".into(), |problem| problem.message.clone())
+        };
+        let root = inventory.root.as_ref().with_context(why)?;
+        let host = Host(self.paths.host_root.clone());
+        let present = |node: &str| host.local(&root.dev.join(node)).exists();
+        let parts = cdi::parts(entry);
+        let (mut daemons, mut supplies) = (BTreeMap::new(), Vec::new());
+        for part in &parts {
+            let grant = &part.grant;
+            let device = inventory
+                .device(&grant.device)
+                .with_context(|| format!("this node offers no device {} at present", grant.device))?;
+            if let Some(node) = COMMON_NODES[..2]
+                .iter()
+                .copied()
+                .chain(device.nodes.iter().map(String::as_str))
+                .find(|node| !present(node))
+            {
+                let path = root.dev.join(node);
+                return Err(anyhow!(
+                    "the node has no {}; run nvidia-modprobe -u -c=0 and nvidia-smi on it",
+                    path.display()
+                ));
+            }
+            let mut supply =
+                Supply { nodes: device.nodes.clone(), total_memory: device.total_memory, ..Supply::default() };
+            if grant.access == Access::Mps {
+                if !daemons.contains_key(&grant.device) {
+                    daemons.insert(grant.device.clone(), self.hold(entry, &parts, device, root)?);
+                }
+                let (pipe, shm) = daemons[&grant.device].mounts(&self.paths, &namespace(part).name);
+                ensure!(
+                    pipe.join("control").exists(),
+                    "MPS on {} has no pipe for this share; see this node's tranche-mps pod",
+                    grant.device
+                );
+                supply.mps = Some((pipe, shm));
+            } else if grant.access != Access::Admin && self.paths.daemons_dir().join(&grant.device).exists() {
+                let still = self.sync(&grant.device, STOP_TIMEOUT)?;
+                ensure!(still.is_none(), "MPS still runs on {}; the next attempt will find it stopped", grant.device);
+            }
+            if grant.access.sharing().is_some() && !part.is_sum {
+                let arguments = hook::arguments(&root.nvml, &grant.uuid, grant.memory_limit(), &part.name);
+                supply.limit_hook = self.limit_hook(device).ok().map(|command| [command, &arguments].concat());
+            }
+            supplies.push((part.clone(), supply));
+        }
+        failpoint::pass(&self.paths, "prepare-after-mps");
+        let common: Vec<String> = COMMON_NODES.into_iter().filter(|node| present(node)).map(Into::into).collect();
+        files::write(&self.paths.cdi_file(&entry.uid), &serde_json::to_vec(&cdi::spec(root, &common, &supplies))?)?;
+        failpoint::pass(&self.paths, "prepare-after-cdi");
+        Ok(())
+    }
+
+    fn hold(&self, entry: &Entry, parts: &[Part], device: &Device, root: &DriverRoot) -> Result<Running> {
+        let name = &device.offer.name;
+        let holder = Holder {
+            uuid: device.offer.uuid.clone(),
+            root: root.clone(),
+            ceiling: device.offer.capacity.memory,
+            protocol: if self.config.mps_protocol.0 == 3 { Protocol::V3 } else { Protocol::V2 },
+            namespaces: parts
+                .iter()
+                .filter(|part| part.grant.device == *name && part.grant.access == Access::Mps)
+                .map(namespace)
+                .collect(),
+        };
+        files::write(&Holder::path(&self.paths, name, &entry.uid), &serde_json::to_vec(&holder)?)?;
+        failpoint::pass(&self.paths, "prepare-after-holder");
+        self.sync(name, START_TIMEOUT)?.with_context(|| format!("MPS on {name} did not start"))
+    }
+
+    fn sync(&self, device: &str, timeout: Duration) -> Result<Option<Running>> {
+        protocol::call(&self.paths, &Request::Sync { device: device.into() }, timeout).map_err(|error| anyhow!(error))
+    }
+
+    /// Needs neither NVML nor the keeper nor the API. The entry goes last, so the room stays booked until it is free.
+    pub fn remove(&self, uid: &ClaimUid) -> Result<()> {
+        files::remove(&self.paths.cdi_file(uid))?;
+        failpoint::pass(&self.paths, "unprepare-after-cdi");
+        for (device, _) in Holder::list(&self.paths)?.iter().filter(|(_, claim)| claim == uid) {
+            files::remove(&Holder::path(&self.paths, device, uid))?;
+            failpoint::pass(&self.paths, "unprepare-after-holder");
+            if let Err(error) = self.sync(device, STOP_TIMEOUT) {
+                tracing::warn!(%uid, "{error:#}; the keeper will catch up by itself");
+            }
+        }
+        hook::list(&self.paths)
+            .iter()
+            .filter(|(claim, _)| claim == uid)
+            .try_for_each(|(_, path)| files::remove(path))?;
+        failpoint::pass(&self.paths, "unprepare-after-mps");
+        self.ledger.lock()?.remove(uid)?;
+        failpoint::pass(&self.paths, "unprepare-after-ledger");
+        Ok(())
+    }
+}
