@@ -1,0 +1,29 @@
+use std::process::ExitCode;
+
+use clap::Parser;
+use tranche_controller::run::{self, uninstall};
+
+/// The cluster side of Tranche
+#[derive(Parser)]
+#[command(version)]
+enum Cli {
+    /// Admit, translate, explain, place and repair GPU claims
+    Run(run::Options),
+    /// Fail if any claim holds a GPU. The chart runs this before it is uninstalled
+    CheckUnused,
+    /// Remove slices, generated templates and scheduling gates. The chart runs this afterwards
+    CleanUp,
+}
+
+#[tokio::main(worker_threads = 4)]
+async fn main() -> ExitCode {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(tracing::Level::INFO).init();
+    let result = match Cli::parse() {
+        Cli::Run(options) => run::run(options).await,
+        Cli::CheckUnused => uninstall::check_unused().await,
+        Cli::CleanUp => uninstall::clean_up().await,
+    };
+    result
+        .inspect_err(|error| eprintln!("tranche-controller: {error:#}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
