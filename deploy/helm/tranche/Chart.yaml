@@ -1,0 +1,7 @@
+apiVersion: v2
+name: tranche
+description: Lets many pods share one NVIDIA GPU, through Dynamic Resource Allocation
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+keywords: [gpu, nvidia, dra, mps]

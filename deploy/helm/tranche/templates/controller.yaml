@@ -1,0 +1,89 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: tranche-controller
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "tranche.selector" "controller" | nindent 4 }}
+spec:
+  replicas: {{ int .Values.controller.replicas }}
+  selector:
+    matchLabels: {{- include "tranche.selector" "controller" | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "tranche.selector" "controller" | nindent 8 }}
+    spec:
+      serviceAccountName: tranche-controller
+      priorityClassName: {{ .Values.controller.priorityClassName | quote }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson (merge (dict) .Values.controller.nodeSelector (dict "kubernetes.io/os" "linux")) }}
+      tolerations: {{ toJson .Values.controller.tolerations }}
+      topologySpreadConstraints:
+      - topologyKey: kubernetes.io/hostname
+        maxSkew: 1
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels: {{- include "tranche.selector" "controller" | nindent 12 }}
+      containers:
+      - name: controller
+        {{- include "tranche.image" . | nindent 8 }}
+        command:
+        - tranche-controller
+        - run
+        - --placement={{ include "tranche.word" .Values.placement }}
+        - --replicas-per-gpu={{ int .Values.translate.replicas }}
+        - --max-devices={{ int .Values.maxDevicesPerClaim }}
+        - --certificate-seconds={{ int .Values.controller.certificateSeconds }}
+        env:
+        - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+        - {name: MALLOC_ARENA_MAX, value: "2"}
+        ports:
+        - {name: http, containerPort: 9420}
+        - {name: webhook, containerPort: 9443}
+        startupProbe:
+          httpGet: {port: http, path: /readyz}
+          periodSeconds: 1
+          failureThreshold: 600
+        readinessProbe:
+          httpGet: {port: http, path: /readyz}
+          timeoutSeconds: 5
+        livenessProbe:
+          httpGet: {port: http, path: /healthz}
+          timeoutSeconds: 5
+          failureThreshold: 6
+        resources: {{ toJson .Values.controller.resources }}
+        securityContext: {{- include "tranche.unprivileged" . | nindent 10 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: tranche-controller
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "tranche.selector" "controller" | nindent 4 }}
+spec:
+  selector: {{- include "tranche.selector" "controller" | nindent 4 }}
+  ports:
+  - {name: webhook, port: 443, targetPort: webhook}
+  - {name: http, port: 9420, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: tranche-controller
+  namespace: {{ .Release.Namespace }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {{- include "tranche.selector" "controller" | nindent 6 }}
+{{- /* The controller fills these. Made here, they go with the release, and it needs no right to create any. */}}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  name: tranche-webhook
+  namespace: {{ .Release.Namespace }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: tranche-budgets
+  namespace: {{ .Release.Namespace }}

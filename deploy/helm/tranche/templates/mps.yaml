@@ -1,0 +1,44 @@
+{{- define "tranche.keeper" -}}
+automountServiceAccountToken: false
+{{ include "tranche.onGpuNodes" . }}
+containers:
+- name: keeper
+  {{- include "tranche.image" . | nindent 2 }}
+  command: [tranche-driver, keeper, --host-root=/host, --shm-size={{ .Values.mps.shmSize }}]
+  # No liveness probe: a restart would end every tenant's CUDA context.
+  readinessProbe:
+    exec: {command: [tranche-driver, keeper-status]}
+    periodSeconds: 30
+    timeoutSeconds: 10
+  startupProbe:
+    exec: {command: [tranche-driver, keeper-status]}
+    periodSeconds: 1
+    timeoutSeconds: 10
+    failureThreshold: 120
+  resources: {{ toJson .Values.mps.resources }}
+  securityContext: {privileged: true, readOnlyRootFilesystem: true}
+  volumeMounts:
+  - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+  - {name: run, mountPath: /run/tranche, mountPropagation: Bidirectional}
+volumes:
+- {name: host, hostPath: {path: /}}
+- {name: run, hostPath: {type: DirectoryOrCreate, path: /run/tranche}}
+{{- end }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: tranche-mps
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "tranche.selector" "mps" | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "tranche.selector" "mps" | nindent 6 }}
+  # The controller deletes a keeper of another revision once its node has no shares.
+  updateStrategy: {type: OnDelete}
+  template:
+    metadata:
+      labels: {{- include "tranche.selector" "mps" | nindent 8 }}
+      annotations:
+        tranche.dev/revision: {{ include "tranche.keeper" . | sha256sum }}
+    spec:
+      {{- include "tranche.keeper" . | nindent 6 }}

@@ -1,0 +1,71 @@
+{{- /* These hold with no controller: each guards the scheduler itself. */}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: tranche-claims}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE], resources: [resourceclaims, resourceclaimtemplates]}
+  variables:
+  - name: devices
+    expression: "(request.resource.resource == 'resourceclaims' ? object.spec : object.spec.spec).?devices.orValue({})"
+  # For each request, the list of its alternatives.
+  - name: requests
+    expression: "variables.devices.?requests.orValue([]).map(r, has(r.exactly) ? [r.exactly] : r.?firstAvailable.orValue([]))"
+  - name: ours
+    expression: >-
+      variables.requests.map(r, (r.filter(a, a.deviceClassName.endsWith('.gpu.tranche.dev'))
+      .map(a, int(a.?count.orValue(1) > 1000 ? 1000 : a.?count.orValue(1))) + [0]).max()).sum()
+  validations:
+  - expression: "variables.requests.all(r, r.all(a, a.deviceClassName != 'shared.gpu.tranche.dev' || a.?count.orValue(1) <= 1))"
+    message: >-
+      count above 1 on shared.gpu.tranche.dev means different things in different Kubernetes versions;
+      write one request for each share, or use exclusive.gpu.tranche.dev for whole GPUs
+  - expression: "variables.ours <= {{ int .Values.maxDevicesPerClaim }}"
+    messageExpression: >-
+      'the claim asks for ' + string(variables.ours) + ' Tranche devices, and the most is {{ int .Values.maxDevicesPerClaim }};
+      ask for fewer, or raise the chart value maxDevicesPerClaim'
+  {{- if semverCompare "<1.35.0-0" .Capabilities.KubeVersion.Version }}
+  - expression: "variables.requests.all(r, r.all(a, a.?count.orValue(1) <= 8 || !a.?capacity.?requests.?memory.hasValue()))"
+    message: >-
+      count above 8 on a request that names memory can crash the Kubernetes 1.34 scheduler;
+      write several requests with a count of 8 or less
+  {{- end }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: tranche-own-node}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups: [resource.k8s.io]
+      apiVersions: [v1]
+      operations: [CREATE, UPDATE, DELETE]
+      resources: [resourceslices, resourceclaims/status]
+  matchConditions:
+  - name: driver
+    expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:tranche-driver'
+  variables:
+  - name: node
+    expression: "request.userInfo.extra[?'authentication.kubernetes.io/node-name'][0].orValue('')"
+  validations:
+  - expression: >-
+      request.resource.resource != 'resourceslices' || [object, oldObject].all(s, s == null ||
+      (s.spec.driver == 'gpu.tranche.dev' && s.spec.?nodeName.orValue('-') == variables.node))
+    message: the driver may write only its own node's slices
+  - expression: >-
+      request.resource.resource == 'resourceslices' || (object.status.?allocation == oldObject.status.?allocation &&
+      object.status.?reservedFor == oldObject.status.?reservedFor &&
+      object.status.?allocation.?devices.?results.orValue([]).exists(r, r.driver == 'gpu.tranche.dev' && r.pool == variables.node))
+    message: the driver may write only the device status of claims on its own node
+{{- range list "claims" "own-node" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: tranche-{{ . }}}
+spec:
+  policyName: tranche-{{ . }}
+  validationActions: [Deny]
+{{- end }}

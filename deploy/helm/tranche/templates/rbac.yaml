@@ -1,0 +1,71 @@
+{{- range list "driver" "controller" }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: tranche-{{ . }}, namespace: {{ $.Release.Namespace }}}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: tranche-{{ . }}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tranche-{{ . }}}
+subjects: [{kind: ServiceAccount, name: tranche-{{ . }}, namespace: {{ $.Release.Namespace }}}]
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: tranche-driver}
+rules:
+# The policy tranche-own-node holds these writes to the driver's own node.
+- {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims/status], verbs: [patch]}
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaims/driver]
+  resourceNames: [gpu.tranche.dev]
+  verbs: ["associated-node:patch"]
+# Claims are listed only to rebuild a damaged ledger.
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list]}
+- {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+- {apiGroups: [""], resources: [events], verbs: [create, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: tranche-controller}
+rules:
+- {apiGroups: [resource.k8s.io], resources: [resourceslices, deviceclasses], verbs: [list, watch]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch, delete]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [get, list, watch, create, delete]}
+- {apiGroups: [""], resources: [nodes, resourcequotas], verbs: [list, watch]}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
+- {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+- {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+- {apiGroups: [""], resources: [events], verbs: [create, patch]}
+- apiGroups: [admissionregistration.k8s.io]
+  resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+  resourceNames: [tranche]
+  verbs: [get, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: tranche-controller, namespace: {{ .Release.Namespace }}}
+rules:
+- {apiGroups: [""], resources: [secrets], resourceNames: [tranche-webhook], verbs: [get, update]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [tranche-budgets], verbs: [get, update]}
+- {apiGroups: [""], resources: [pods], verbs: [delete]}
+- {apiGroups: [apps], resources: [daemonsets], resourceNames: [tranche-mps], verbs: [get]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update, patch]}
+# Only as a dry run, which shows whether the API strips capacity requests.
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: tranche-controller, namespace: {{ .Release.Namespace }}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: tranche-controller}
+subjects: [{kind: ServiceAccount, name: tranche-controller, namespace: {{ .Release.Namespace }}}]
+---
+# Not bound to anyone. It lets `kubectl tranche` show GPUs to users who can otherwise read only their namespace.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: tranche-viewer}
+rules:
+- {apiGroups: [resource.k8s.io], resources: [resourceslices, deviceclasses], verbs: [get, list]}

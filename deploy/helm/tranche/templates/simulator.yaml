@@ -1,0 +1,56 @@
+{{- /* One DaemonSet for each pool, so that Kubernetes itself follows relabelled nodes and edited pools. */}}
+{{- range $name, $pool := .Values.simulator.pools }}
+{{- $gpus := list }}
+{{- range $pool.gpus }}
+{{- $gpus = append $gpus (set (deepCopy .) "count" (int (ternary .count 1 (hasKey . "count")))) }}
+{{- end }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: tranche-sim-{{ $name }}
+  namespace: {{ $.Release.Namespace }}
+  labels: {{- include "tranche.selector" "sim" | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "tranche.selector" "sim" | nindent 6 }}
+      tranche.dev/simulated-pool: {{ quote $name }}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 100%}
+  template:
+    metadata:
+      labels:
+        {{- include "tranche.selector" "sim" | nindent 8 }}
+        tranche.dev/simulated-pool: {{ quote $name }}
+    spec:
+      hostPID: true
+      automountServiceAccountToken: false
+      imagePullSecrets: {{ toJson $.Values.imagePullSecrets }}
+      nodeSelector: {tranche.dev/simulated-pool: {{ quote $name }}}
+      tolerations: {{ toJson $.Values.tolerations }}
+      containers:
+      - name: sim
+        image: {{ printf "%s:%s" $.Values.simulator.image.repository ($.Values.simulator.image.tag | default $.Chart.AppVersion | toString) | quote }}
+        imagePullPolicy: {{ $.Values.image.pullPolicy }}
+        command:
+        - tranche-sim
+        - serve
+        - {{ printf "--gpus=%s" (toJson $gpus) | replace "$" "$$" | quote }}
+        {{- with $pool.driverVersion }}
+        - --driver-version={{ . }}
+        {{- end }}
+        {{- if include "tranche.on" $.Values.simulator.besideRealGpus }}
+        - --beside-real-gpus
+        {{- end }}
+        env:
+        - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+        terminationMessagePolicy: FallbackToLogsOnError
+        resources:
+          requests: {cpu: 5m, memory: 16Mi}
+        securityContext: {privileged: true, readOnlyRootFilesystem: true}
+        volumeMounts:
+        - {name: root, mountPath: /var/lib/tranche-sim}
+      volumes:
+      - {name: root, hostPath: {type: DirectoryOrCreate, path: /var/lib/tranche-sim}}
+{{- end }}

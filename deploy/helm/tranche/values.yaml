@@ -1,0 +1,97 @@
+image:
+  # Where you pushed the image that hack/package built.
+  repository: localhost/tranche
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The kubelet's --root-dir, and a directory that the container runtime reads CDI specs from.
+kubeletDir: /var/lib/kubelet
+cdiDir: /var/run/cdi
+
+# Which node a GPU pod is advised to take: pack, spread, or off to leave it to the scheduler.
+placement: pack
+
+# A claim for more devices than a node has can stall all scheduling for 10 s.
+maxDevicesPerClaim: 8
+
+translate:
+  # Turn GPU lines in resources.limits into claims.
+  enabled: true
+  # What nvidia.com/gpu: 1 means. 0 leaves it to the device plugin, 1 is a whole GPU, N is 1/N of one.
+  replicas: 0
+
+# These three apply to the driver and the MPS keeper.
+nodeSelector: {}
+affinity: {}
+tolerations:
+- {key: nvidia.com/gpu, operator: Exists}
+priorityClassName: system-node-critical
+
+driver:
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+  config:
+    # Where NVIDIA's driver is on the host. Empty searches the usual places.
+    driverRoots: []
+    # For unusual layouts: libraryDir and binaryDir inside the root, and deviceRoot, which holds dev/.
+    # libraryDir: usr/lib/nvidia
+    # auto, mps or timeslice.
+    sharing: auto
+    # 3 gives each share an MPS namespace, from NVIDIA driver 615. It has not been tried on hardware.
+    mpsProtocol: 2
+    # From NVIDIA driver 615, set a hard memory limit on each container's cgroup.
+    cgroupLimits: true
+    watchdog:
+      # enforce, warn or off.
+      mode: enforce
+      graceSeconds: 2
+    health:
+      # XIDs to add to those that leave a GPU in service, and to those that do not.
+      applicationXids: []
+      faultXids: []
+      # How long a faulty GPU has to look well before it is offered again.
+      recoverSeconds: 60
+    # Rules match on node, gpu (index, UUID or device name) and productName. Later rules win.
+    # - {node: desk, gpu: 0, reservedMemory: 2Gi, sharing: timeslice}
+    # - {productName: NVIDIA GB10, memory: 100Gi}
+    # - {node: big, gpu: 7, exclude: true}
+    # - {shares: 8}
+    gpus: []
+
+mps:
+  # Each GPU's tenants share one /dev/shm of this size. It takes memory only as it fills.
+  shmSize: 8Gi
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+
+controller:
+  replicas: 2
+  # How long each webhook certificate is valid. It is replaced after two thirds of that.
+  certificateSeconds: 7776000
+  resources:
+    requests: {cpu: 20m, memory: 64Mi}
+  nodeSelector: {}
+  tolerations:
+  - {key: nvidia.com/gpu, operator: Exists}
+  priorityClassName: system-cluster-critical
+
+monitoring:
+  # These two need the Prometheus Operator.
+  serviceMonitor: false
+  alerts: false
+  # A ConfigMap that Grafana's sidecar picks up.
+  dashboard: false
+  labels: {}
+
+simulator:
+  image:
+    repository: localhost/tranche-sim
+    tag: ""
+  # A node labelled tranche.dev/simulated-pool=NAME gets that pool's GPUs.
+  # small: {gpus: [{model: t4, count: 2}]}
+  # old: {driverVersion: 470.256.02, gpus: [{name: Tesla K80, memory: 11441Mi, count: 4}]}
+  pools: {}
+  # Simulate on nodes that have a real GPU too. It needs driverRoots: [/var/lib/tranche-sim].
+  besideRealGpus: false
