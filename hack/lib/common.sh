@@ -1,0 +1,32 @@
+# shellcheck shell=bash
+# Sourced by every script in hack/.
+set -euo pipefail
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+target=${CARGO_TARGET_DIR:-$root/target}
+tools=${TRANCHE_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/tranche/tools}
+profile=${TRANCHE_PROFILE:-debug}
+export root target tools profile
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+die() {
+  printf '%s: %s\n' "${0##*/}" "$*" >&2
+  exit 1
+}
+
+# Fails at once, before anything is fetched or built.
+require_cluster_host() {
+  [[ $(uname -s) == Linux ]] || die "the local cluster needs Linux; use a virtual machine"
+  ((EUID == 0)) || die "the local cluster needs root, for namespaces and cgroups; run: sudo -E env \"PATH=\$PATH\" $0"
+  unshare --mount --net --pid --fork true 2>/dev/null ||
+    die "cannot create namespaces here; in a container, run it with --privileged"
+}
+
+# The whole workspace each time, so that features resolve the same way and nothing is built twice.
+build() {
+  command -v cargo >/dev/null || die "cargo is missing; install Rust 1.95 or later with rustup"
+  command -v cc >/dev/null || die "a C compiler is missing; install gcc"
+  say "Building ($profile)"
+  (cd "$root" && cargo build --locked --workspace --profile "${profile/debug/dev}")
+}

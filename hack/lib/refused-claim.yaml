@@ -1,0 +1,11 @@
+# The webhook refuses this, so a dry run shows that it is answering.
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaim
+metadata: {name: probe, namespace: default}
+spec:
+  devices:
+    config:
+    - opaque: {driver: gpu.tranche.dev, parameters: {kind: Probe}}
+    requests:
+    - name: gpu
+      exactly: {deviceClassName: exclusive.gpu.tranche.dev}
