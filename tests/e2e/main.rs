@@ -1,1 +1,29 @@
-fn main() {}
+//! End-to-end tests. Kubernetes and containerd are real, and the GPUs are simulated.
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+mod admission;
+mod availability;
+mod budgets;
+mod chart;
+mod cli;
+mod crashes;
+mod examples;
+mod explanations;
+mod health;
+mod limits;
+mod monitoring;
+mod mps_contract;
+mod oracle;
+mod outages;
+mod placement;
+mod platforms;
+mod selftest;
+mod sharing;
+mod simulator;
+mod translation;
+
+mod prelude {
+    pub use serde_json::{Value, json};
+    pub use tranche_api::names::*;
+    pub use tranche_tests::{manifest::*, *};
+}

@@ -7,6 +7,7 @@ mod lease;
 pub mod manifest;
 mod node;
 mod pods;
+mod root;
 
 use std::{
     path::{Path, PathBuf},
@@ -19,10 +20,11 @@ pub use cluster::Cluster;
 pub use lease::Lease;
 pub use node::{LEDGER, SIM_ROOT};
 pub use pods::Pod;
+pub use root::SimRoot;
 use serde_json::Value;
 
 /// Generous: several clusters share a small machine.
-const PATIENCE: Duration = Duration::from_secs(150);
+const PATIENCE: Duration = Duration::from_secs(120);
 
 pub fn checkout() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()

@@ -63,6 +63,13 @@ impl Cluster {
         fs::remove_file(self.dir.join("stopped").join(component)).unwrap();
     }
 
+    /// Kills the driver, and waits until the next one has registered.
+    pub fn restart_driver(&self) {
+        let old = self.driver_pids();
+        self.signal("KILL", &old);
+        wait_eq("a new driver", true, || self.driver_pids() != old && self.driver_status()["registered"] == true);
+    }
+
     pub fn compute_modes(&self) -> Vec<String> {
         let smi =
             self.run(&[&format!("{SIM_ROOT}/usr/bin/nvidia-smi"), "--query-gpu=compute_mode", "--format=csv,noheader"]);

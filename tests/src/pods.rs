@@ -131,6 +131,17 @@ impl Pod<'_> {
         text(&self.results()[0]["device"]).into()
     }
 
+    /// Changes the pod, which makes the kubelet try again at once. Returns it.
+    pub fn nudge(&self) -> Value {
+        let patch = json!({"metadata": {"annotations": {"nudged": fastrand::u32(..).to_string()}}});
+        self.cluster.patch("Pod", &self.namespace, &self.name, patch)
+    }
+
+    #[track_caller]
+    pub fn assert_waits(&self) {
+        assert_eq!(self.get()["status"]["phase"], "Pending", "{}", self.name);
+    }
+
     /// Its first container has never stopped.
     #[track_caller]
     pub fn assert_undisturbed(&self) {

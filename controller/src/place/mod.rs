@@ -137,14 +137,7 @@ impl Planner {
                             *waste = (node.version, self.forecast.waste(world, node, &[], Resources::default()));
                         }
                         let added = self.forecast.waste(world, node, &picks, arrival.resources) - waste.1;
-                        let k = *waste::K;
-                        (
-                            node.version,
-                            Some((
-                                thousandths((added + k[4] * free_after(node, &picks)) / (1.0 + k[5])),
-                                thousandths(free_after(node, &picks)),
-                            )),
-                        )
+                        (node.version, Some((thousandths(added), thousandths(free_after(node, &picks)))))
                     }
                     Fit::No => (node.version, None),
                     Fit::Unknown | Fit::Error { .. } => (0, None),

@@ -8,21 +8,14 @@ use crate::{
     world::{Demand, Gpu, Node, Resources, World},
 };
 
-pub fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap_or(default))
-}
-pub static K: std::sync::LazyLock<[f32; 8]> = std::sync::LazyLock::new(|| {
-    [
-        knob("A", 0.0),
-        knob("B", 0.0),
-        knob("C", 0.0),
-        knob("D", 0.0),
-        knob("E", 0.0),
-        knob("F", 0.0),
-        knob("G", 0.0),
-        knob("H", 0.0),
-    ]
-});
+// Each of these counts a loss that only a long run of one shape would cause, so each counts in part.
+// `hack/bench packing` measures them; results change little between 0 and 0.3.
+/// For remainders that a kind would leave. It grows to 1 with the kind's weight.
+const REMAINDERS: f32 = 0.3;
+/// For GPU that a shape would run out of CPU or host memory before it could use.
+const STARVED_BY_SHAPE: f32 = 0.3;
+/// The same for the mean of all shapes.
+const STARVED_BY_MIX: f32 = 0.3;
 
 /// The GPU part of some shapes.
 struct Kind {
@@ -77,7 +70,6 @@ impl Forecast {
 
     /// In GPUs, once `picks` and `resources` have been taken.
     pub fn waste(&mut self, world: &World, node: &Node, picks: &[Pick], resources: Resources) -> f32 {
-        let k = *K;
         let room = node.room() - resources;
         let (cpu, host_memory) = (room.milli_cpu as f32, room.memory.0 as f32);
         let mut free = Vec::new();
@@ -105,27 +97,26 @@ impl Forecast {
                     (size, count) = (bite.memory * bite.count, bite.count);
                 }
             }
+            if count > 1.0 {
+                packed *= (devices / count).floor() * count / devices.max(1.0);
+            }
+            let share: f32 = kind.shapes.iter().map(|[weight, ..]| weight).sum();
+            let fitting = reachable + (REMAINDERS + (1.0 - REMAINDERS) * share) * (packed - reachable);
             for [weight, need_cpu, need_memory] in &kind.shapes {
                 let times = (cpu / need_cpu).min(host_memory / need_memory).min(1e6).floor();
-                let usable = if devices < count || times < 1.0 {
-                    0.0
-                } else {
-                    let a = reachable + k[0] * (packed - reachable);
-                    a + k[1] * (a.min(times * size) - a)
-                };
+                let starved = (fitting - times * size).max(0.0);
+                let usable = if devices < count || times < 1.0 { 0.0 } else { fitting - STARVED_BY_SHAPE * starved };
                 waste += weight * (total - usable);
                 if size > 0.0 {
-                    appetite = [
-                        appetite[0] + weight * size,
-                        appetite[1] + weight * need_cpu,
-                        appetite[2] + weight * need_memory,
-                    ];
+                    appetite[0] += weight * size;
+                    appetite[1] += weight * need_cpu;
+                    appetite[2] += weight * need_memory;
                 }
             }
         }
         if appetite[0] > 0.0 {
-            let fed = appetite[0] * (cpu / appetite[1]).min(host_memory / appetite[2]) * (1.0 + k[3]);
-            waste += k[2] * (total - fed).max(0.0);
+            let fed = appetite[0] * (cpu / appetite[1]).min(host_memory / appetite[2]);
+            waste += STARVED_BY_MIX * (total - fed).max(0.0);
         }
         waste
     }

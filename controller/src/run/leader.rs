@@ -175,7 +175,7 @@ fn explain_all(controller: &Controller) -> Vec<Notice> {
         let Some((pod, waiting)) = world.pods.get(&key).and_then(|pod| Some((pod, pod.waiting.as_ref()?))) else {
             continue;
         };
-        if pod.node.is_some() || !waiting.unschedulable {
+        if !pod.is_stuck(Timestamp::now()) {
             continue;
         }
         let wants = world.wants(&key, pod);

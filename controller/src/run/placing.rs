@@ -64,12 +64,10 @@ pub async fn release_all(controller: &Controller, older_than: Duration) {
 /// Advice is over once the scheduler has allocated the pod's claims, or has turned the pod down.
 fn retire_advice(world: &mut World) {
     let is_over = |key: &Key, given: Instant| {
-        let Some((pod, waiting)) = world.pods.get(key).and_then(|pod| Some((pod, pod.waiting.as_ref()?))) else {
-            return true;
-        };
+        let Some(pod) = world.pods.get(key).filter(|pod| pod.waiting.is_some()) else { return true };
         let wants = world.wants(key, pod);
-        // A pod is also turned down while its claim is still being made, and then tried again.
-        let refused = waiting.unschedulable && given.elapsed() > Duration::from_secs(10);
+        // Its claim may only be late.
+        let refused = pod.is_stuck(Timestamp::now()) && given.elapsed() > Duration::from_secs(10);
         (wants.open.is_empty() && wants.missing.is_empty()) || refused || given.elapsed() > ADVICE_LIFETIME
     };
     let over: Vec<Key> =

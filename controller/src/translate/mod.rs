@@ -86,11 +86,7 @@ fn covering(a: &Ask, b: &Ask) -> Option<Ask> {
         }
         (Amount::Memory(x), Amount::Memory(y)) => Amount::Memory(x.max(y)),
         (Amount::Fraction(p, q), Amount::Fraction(r, s)) => {
-            if u64::from(p) * u64::from(s) >= u64::from(r) * u64::from(q) {
-                a.amount
-            } else {
-                b.amount
-            }
+            if u64::from(p) * u64::from(s) >= u64::from(r) * u64::from(q) { a.amount } else { b.amount }
         }
         _ => return None,
     };

@@ -12,6 +12,9 @@ use crate::{
     translate::{self, Ask},
 };
 
+/// For a claim to be made from its template.
+const CLAIM_PATIENCE: jiff::SignedDuration = jiff::SignedDuration::from_secs(3);
+
 /// The host's resources.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Resources {
@@ -120,6 +123,13 @@ pub struct Pod {
 }
 
 impl Pod {
+    /// Whether the scheduler has turned it down, or cannot look at it yet: it says nothing of a pod that lacks a claim.
+    pub fn is_stuck(&self, now: Timestamp) -> bool {
+        let unmade = self.claims.iter().any(|reference| reference.claim.is_none());
+        let overdue = |waiting: &Waiting| unmade && now.duration_since(waiting.created) > CLAIM_PATIENCE;
+        self.node.is_none() && self.waiting.as_deref().is_some_and(|waiting| waiting.unschedulable || overdue(waiting))
+    }
+
     /// `None` for a pod that has ended.
     pub fn read(pod: &core::Pod) -> Option<Self> {
         let (spec, empty) = (pod.spec.as_ref()?, core::PodStatus::default());

@@ -22,8 +22,15 @@ use kube::{
 };
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
-use tranche_api::{cards::Card, device::Offer, units::Bytes};
-use tranche_controller::world::{self, Key};
+use tranche_api::{
+    cards::Card,
+    cluster::Cluster,
+    device::Offer,
+    names::{EXCLUSIVE_CLASS, SHARED_CLASS},
+    slices::slices,
+    units::Bytes,
+};
+use tranche_controller::world::{self, Class, Key, World};
 use tranche_driver::{grant, ledger::Book, paths::ClaimUid, publish, report};
 
 /// Nothing else of Tranche lands on these nodes, since they lack the label `kubernetes.io/os`.
@@ -55,12 +62,26 @@ impl Machine {
         })
     }
 
+    pub fn enter(&self, world: &mut World) -> Result<()> {
+        world.apply(&serde_json::from_value::<Node>(self.object())?);
+        slices(&self.name, &self.offers, world.cluster).iter().for_each(|slice| world.apply(slice));
+        Ok(())
+    }
+
     async fn join(&self, client: &Client) -> Result<()> {
         let nodes = Api::<Node>::all(client.clone());
         nodes.patch(&self.name, &PatchParams::apply("hollow"), &Patch::Apply(self.object())).await?;
         nodes.patch(&self.name, &PatchParams::default(), &Patch::Merge(json!({"spec": {"taints": null}}))).await?;
         publish::sync(client, &self.name, &self.offers, &mut None).await
     }
+}
+
+/// What a controller would know of these machines.
+pub fn world(machines: &[Machine]) -> Result<World> {
+    let mut world = World::new(Cluster::CURRENT);
+    let class = |name: &str| Some((name.to_owned(), Class::builtin(name)?));
+    world.classes.extend([SHARED_CLASS, EXCLUSIVE_CLASS].into_iter().filter_map(class));
+    machines.iter().try_for_each(|machine| machine.enter(&mut world)).map(|()| world)
 }
 
 enum Write {

@@ -1,5 +1,6 @@
 //! What `hack/cluster` and `hack/bench` need beyond shell.
 
+mod bench;
 mod hollow;
 
 use anyhow::Result;
@@ -11,6 +12,8 @@ use tranche_api::cards;
 enum Cli {
     /// Print a list such as t4:2,h100 as a simulated pool's gpus
     Pool { gpus: String },
+    /// Measure
+    Bench(bench::Options),
     /// Play the kubelet and the driver for nodes that do not exist
     Hollow {
         #[arg(long)]
@@ -35,6 +38,7 @@ fn main() -> Result<()> {
                 )
             );
         }
+        Cli::Bench(options) => bench::run(options)?,
         Cli::Hollow { nodes, gpus } => {
             let cards = cards::parse_list(&gpus)?;
             let machines = (0..nodes).map(|n| hollow::Machine::roomy(format!("hollow-{n:04}"), &cards)).collect();

@@ -1,0 +1,4 @@
+driver:
+  config:
+    driverRoots: [/]
+    libraryDir: usr/lib/nvidia/tesla

@@ -1,0 +1,3 @@
+kubeletDir: /var/snap/microk8s/common/var/lib/kubelet
+controller:
+  replicas: 1

@@ -1,0 +1,5 @@
+driver:
+  config:
+    driverRoots: [/]
+    libraryDir: usr/local/glibc/usr/lib
+    binaryDir: usr/local/bin

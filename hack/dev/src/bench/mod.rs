@@ -1,0 +1,74 @@
+//! The benchmarks. Kubernetes is real in those that need it, and GPUs are always simulated.
+
+mod burst;
+mod controller;
+mod packing;
+mod plot;
+mod prepare;
+mod replay;
+mod report;
+mod soak;
+mod trace;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use self::report::Report;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    bench: Bench,
+}
+
+#[derive(clap::Subcommand)]
+enum Bench {
+    /// The driver: prepare, start-up, memory and size
+    Prepare,
+    /// Placement and explanation on a large cluster, and the webhook
+    Controller,
+    /// 1,024 quarter-GPU pods on 32 hollow nodes, with advice and without
+    Burst,
+    /// Pods come and go under random faults
+    Soak {
+        #[arg(long, default_value_t = 2000)]
+        pods: usize,
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+    },
+    /// The placement policy on each openb_pod_list_*.csv in a directory
+    Packing {
+        trace_dir: PathBuf,
+        #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..))]
+        seeds: u64,
+        /// Also draw the results, as SVG
+        #[arg(long, value_name = "FILE")]
+        plot: Option<PathBuf>,
+    },
+    /// A part of one trace through the real scheduler, beside the model
+    Replay {
+        trace_dir: PathBuf,
+        #[arg(long, default_value = "default")]
+        trace: String,
+        /// Keep one node in so many
+        #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..))]
+        scale: u16,
+    },
+}
+
+pub fn run(options: Options) -> Result<()> {
+    let mut report = Report::new();
+    match options.bench {
+        Bench::Prepare => prepare::run(&mut report),
+        Bench::Controller => controller::run(&mut report),
+        Bench::Burst => burst::run(&mut report),
+        Bench::Soak { pods, seed } => soak::run(&mut report, pods, seed),
+        Bench::Packing { trace_dir, seeds, plot } => packing::run(&mut report, &trace_dir, seeds, plot.as_deref()),
+        Bench::Replay { trace_dir, trace, scale } => replay::run(&mut report, &trace_dir, &trace, scale.into()),
+    }?;
+    println!("{}", if options.json { serde_json::to_string_pretty(&report)? } else { report.to_string() });
+    Ok(())
+}
