@@ -4,7 +4,7 @@ use tranche_api::units::Bytes;
 
 use crate::{
     budget,
-    world::{Claim, Key, Pod, Waiting, World},
+    world::{Amounts, Booking, Claim, Key, Pod, Waiting, World},
 };
 
 #[derive(Debug, PartialEq)]
@@ -31,6 +31,23 @@ pub fn step(world: &World, key: &Key, pod: &Pod, waiting: &Waiting) -> Option<St
     let (claim, refusal) = claims.find_map(|claim: &Claim| Some((claim, claim.refusal.as_ref()?)))?;
     let overbooked =
         claim.bookings.iter().flatten().filter_map(|booking| world.gpu(booking)).any(|gpu| gpu.is_overbooked());
+    let own = || {
+        pod.claims
+            .iter()
+            .filter_map(|reference| world.claims.get(&key.sibling(reference.claim.as_ref()?))?.bookings.as_deref())
+            .flatten()
+    };
+    let alone = |booking: &Booking| {
+        own()
+            .filter(|other| other.device == booking.device)
+            .fold(Amounts::default(), |sum, other| sum + other.used.amounts)
+    };
+    // A replacement would get the same allocation, for ever.
+    if own().any(|booking| world.gpu(booking).is_some_and(|gpu| !alone(booking).fits_in(gpu.model.total))) {
+        return Some(Step::Tell(format!(
+            "{refusal}; its own requests overlap, so write a count in place of allocationMode: All"
+        )));
+    }
     Some(match (overbooked, waiting.owned) {
         (false, _) => Step::Nudge,
         (true, true) => Step::Evict(format!("{refusal}; it is being replaced, so that it can land elsewhere")),
@@ -67,6 +84,10 @@ mod tests {
         assert_eq!(steps(&mut world, &second, owner.clone(), json!({"phase": "Running"})), []);
         assert_eq!(steps(&mut world, &first, owner.clone(), json!({})), []);
         world.delete::<ResourceClaim>(first);
-        assert_eq!(steps(&mut world, &second, owner, json!({})), [Step::Nudge]);
+        assert_eq!(steps(&mut world, &second, owner.clone(), json!({})), [Step::Nudge]);
+
+        let too_large_alone = world.book("n0", "g0", "20Gi", 0);
+        world.claims.get_mut(&too_large_alone).unwrap().refusal = Some("no room".into());
+        assert!(matches!(steps(&mut world, &too_large_alone, owner, json!({}))[..], [Step::Tell(_)]));
     }
 }

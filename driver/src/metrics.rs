@@ -91,11 +91,6 @@ impl Gauges {
     }
 }
 
-/// The encoder does not escape, and a product name is outside text.
-fn escape(value: &str) -> String {
-    value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")
-}
-
 pub fn render(driver: &Driver, pods: &Pods) -> String {
     let (inventory, readings, entries) =
         (driver.inventory_now(), driver.readings.lock().clone(), driver.setup.ledger.entries());
@@ -118,8 +113,8 @@ pub fn render(driver: &Driver, pods: &Pods) -> String {
     for offer in inventory.devices.iter().map(|device| &device.offer) {
         let gpu = [&node[..], &[("gpu", offer.name.clone())]].concat();
         let about = [
-            ("uuid", escape(&offer.uuid)),
-            ("product", escape(&offer.product_name)),
+            ("uuid", offer.uuid.clone()),
+            ("product", offer.product_name.clone()),
             ("sharing", offer.sharing.as_str().into()),
             ("simulated", offer.simulated.to_string()),
         ];
@@ -137,7 +132,7 @@ pub fn render(driver: &Driver, pods: &Pods) -> String {
             let own: Capacity = grants.map(|grant| grant.booked).sum();
             let pod = pods.users_of(entry).iter().map(|pod| pod.name.clone()).min().unwrap_or_default();
             let claim =
-                [&gpu[..], &[("namespace", escape(&entry.namespace)), ("claim", escape(&entry.name)), ("pod", pod)]]
+                [&gpu[..], &[("namespace", entry.namespace.clone()), ("claim", entry.name.clone()), ("pod", pod)]]
                     .concat();
             gauges.amounts("claim", &claim, own, readings.of(&offer.name, &entry.uid));
             violations

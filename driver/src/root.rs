@@ -134,7 +134,8 @@ pub struct Location {
 pub fn searched_roots(config: &Config) -> Vec<PathBuf> {
     let roots =
         if config.driver_roots.is_empty() { ROOTS.map(PathBuf::from).into() } else { config.driver_roots.clone() };
-    roots.into_iter().chain(config.fallback_root.clone()).collect()
+    let fallback = config.fallback_root.clone().filter(|root| !roots.contains(root));
+    roots.into_iter().chain(fallback).collect()
 }
 
 pub fn locate(host: &Host, config: &Config) -> Option<Location> {

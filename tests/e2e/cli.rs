@@ -19,7 +19,7 @@ fn top_why_and_doctor_tell_an_administrator_and_a_namespaces_user_what_they_may_
     let top = c.kubectl("tranche top -o json", "").json();
     assert_eq!((items(&top["gpus"]).len(), &top["gpus"][0]["tenants"][0]["pods"]), (2, &json!(["tenant"])));
     assert_eq!(serde_saphyr::from_str::<Value>(&c.kubectl("tranche top -o yaml", "").ok()).unwrap(), top);
-    assert_has(&c.sh("timeout 60 kubectl tranche top --watch -o wide | head -n 2").out, "GPU-");
+    assert_has(&c.sh("grep -m1 GPU- <(kubectl tranche top --watch -o wide 2>/dev/null)").out, "GPU-");
 
     let why = c.kubectl("tranche why pod/waiter", "");
     assert_eq!(why.code, Some(1));

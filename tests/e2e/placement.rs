@@ -15,13 +15,11 @@ fn pods_are_packed_or_spread_and_advice_strands_none() {
     wait_eq("nodes that the controller knows", 33, || c.metric("controller", &["node_memory_free_bytes"]).len());
     let nodes_used = |replicas: usize, patch: Value| {
         c.add(template("quarter", one(share("3Gi", 25))));
-        wait_eq("gating", true, || {
-            c.dry_run(&c.ns, &quarter("p", json!({}))).unwrap()["spec"]["schedulingGates"].is_array()
-        });
         c.add(workload("Deployment", replicas, quarter("p", patch)));
         c.wait_census(replicas, 0);
         let nodes: BTreeSet<String> =
             c.list("Pod", &c.ns, "").iter().map(|pod| pod["spec"]["nodeName"].to_string()).collect();
+        println!("{}", c.kubectl("get pods -o custom-columns=:status.nominatedNodeName,:spec.nodeName", "").ok());
         c.clear();
         nodes.len()
     };

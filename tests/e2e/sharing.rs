@@ -21,10 +21,13 @@ fn root_and_another_uid_are_each_held_to_their_share() {
     }
 
     let control = |line: &str| {
-        let pipe = format!("/run/tranche/mps/{}/pipe", root.device());
-        let tool = format!("{SIM_ROOT}/usr/bin/nvidia-cuda-mps-control");
-        c.sh(&format!("echo {line} | CUDA_MPS_PIPE_DIRECTORY={pipe} {tool}")).ok()
+        user.exec(&format!(
+            "cd /tmp; ln -sf /bin/tranche-sim nvidia-cuda-mps-control; echo {line} | ./nvidia-cuda-mps-control"
+        ))
+        .ok()
     };
+    assert_has(&control("set_default_device_pinned_mem_limit 0 1M"), "Insufficient privileges");
+    assert_has(&control("quit"), "Not enough privilege");
     assert_eq!(control("get_default_device_pinned_mem_limit 0"), "14G\n");
     assert_has(&user.exec("rm /run/tranche-mps/control").failed(), "Permission denied");
     assert_has(&user.exec("ls /run/tranche").failed(), "No such file");

@@ -57,7 +57,7 @@ impl Cluster {
             .args(["sh", "-c", "cat; exec \"$0\" down"])
             .arg(checkout().join("hack/cluster"))
             .env("TRANCHE_CLUSTER_DIR", &dir);
-        let guard = guard.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        let guard = guard.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
         Ran::of(script(&dir, "cluster").arg("up").args(options).envs(environment.iter().copied()), "").ok();
 
         let parent = fs::read_to_string(dir.join("pid")).unwrap();

@@ -158,6 +158,14 @@ impl<'a> Evaluator<'a> {
         if !node.complete && self.world.cluster.minor > 34 {
             return if needs.is_empty() { Fit::Yes(Vec::new()) } else { Fit::No };
         }
+        // The scheduler runs the selectors of mode All on every device before it searches.
+        for matcher in self.needs[needs.clone()].iter().flat_map(|need| &need.matchers) {
+            for gpu in node.gpus.iter().filter(|_| matcher.alternative.count.is_none()) {
+                if let Suit::Failed(selector, message) = matcher.suit(gpu, &self.fuel) {
+                    return Fit::Error { selector: matcher.source(selector).into(), message };
+                }
+            }
+        }
         let allowed = self.steps.get().min(NODE_STEPS);
         let mut search = Search { evaluator: self, node, against, end: needs.end, picks: Vec::new(), steps: allowed };
         let outcome = search.need(needs.start);

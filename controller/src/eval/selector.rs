@@ -40,6 +40,8 @@ const CACHED_ANSWERS: usize = 100_000;
 
 thread_local! {
     static LEFT: Cell<u64> = const { Cell::new(0) };
+    /// Values of `cel.bind` that were begun and not finished. The scheduler fails on one only if it is used.
+    static FAILED_BINDS: Cell<u64> = const { Cell::new(0) };
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -92,7 +94,7 @@ fn bind(
         iter_var: "#unused".into(),
         iter_var2: None,
         accu_var: name.clone(),
-        accu_init: std::mem::take(value),
+        accu_init: call("@end", None, vec![call("@begin", None, Vec::new()), std::mem::take(value)]),
         loop_cond: helper.next_expr(Expr::Literal(LiteralValue::Boolean(false.into()))),
         loop_step: helper.next_expr(Expr::Ident(name.clone())),
         result: std::mem::take(body),
@@ -107,6 +109,12 @@ static CEL: LazyLock<Option<(Arc<Env>, Context<'static, 'static>)>> = LazyLock::
     let env = Arc::new(env);
     let mut context = Context::with_env(env.clone());
     functions::register(&mut context).and_then(|()| context.add_function("@meter", meter)).ok()?;
+    context.add_function("@begin", || FAILED_BINDS.replace(FAILED_BINDS.get() + 1)).ok()?;
+    let end = |before: u64, value: Value| -> Result<Value, ExecutionError> {
+        FAILED_BINDS.set(before);
+        Ok(value)
+    };
+    context.add_function("@end", end).ok()?;
     Some((env, context))
 });
 
@@ -298,10 +306,12 @@ impl Selector {
         let mut context = root.new_inner_scope();
         context.add_variable_from_value("device", device_value(gpu));
         LEFT.set(RUN_LIMIT);
+        FAILED_BINDS.set(0);
         let result =
             stacker::maybe_grow(self.stack, self.stack, || catch_unwind(AssertUnwindSafe(|| context.resolve(program))));
         fuel.set(fuel.get().saturating_sub(RUN_COST + RUN_LIMIT - LEFT.get()));
-        let answer = result.ok().filter(|_| LEFT.get() > 0).map_or(Answer::Unknown, interpret);
+        let answer =
+            result.ok().filter(|_| LEFT.get() > 0 && FAILED_BINDS.get() == 0).map_or(Answer::Unknown, interpret);
         let mut answers = self.answers.lock();
         if answers.len() == CACHED_ANSWERS {
             answers.clear();
@@ -347,6 +357,7 @@ mod tests {
         assert_eq!(answer("has(device.attributes['other.example.com'].x)"), Answer::No);
         assert_eq!(answer("@.colour == 'red'"), Answer::Error("no such key: colour".into()));
         assert_eq!(answer(&format!("1{} > 0", "+1".repeat(DEPTH_LIMIT - 2))), Answer::Yes);
+        assert_eq!(answer("cel.bind(a, @.colour, true)"), Answer::Unknown);
         assert_eq!(answer("url('https://a').getHost() == 'a'"), Answer::Unknown);
     }
 

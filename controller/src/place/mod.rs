@@ -3,6 +3,7 @@
 //! The advice is only a node: within it the scheduler takes the first GPU that fits, and so does the reckoning here.
 
 mod mix;
+pub mod pace;
 mod waste;
 
 use std::{collections::HashMap, sync::Arc, time::Instant};
@@ -13,7 +14,7 @@ use self::{mix::Mix, waste::Forecast};
 use crate::{
     eval::{Against, Evaluator, Fit, Pick},
     translate::{ASKS_ANNOTATION, set},
-    world::{Advice, Demand, Key, Node, Reach, Resources, World, fingerprint},
+    world::{Advice, Demand, Gpu, Key, Node, Reach, Resources, World, fingerprint},
 };
 
 pub const GATE: &str = "tranche.dev/placement";
@@ -47,7 +48,9 @@ pub fn gate(world: &World, namespace: &str, pod: &mut Value, default: Strategy) 
             .get(&key("resourceClaimName"))
             .filter(|claim| claim.bookings.is_none())
             .map(|claim| &claim.demand);
-        template.or(named).is_some_and(|demand| world.concerns_us(demand))
+        // A template that came in the same file may not have been seen yet.
+        let unseen = claim["resourceClaimTemplateName"].is_string();
+        template.or(named).map_or(unseen, |demand| world.concerns_us(demand))
     };
     // A nominated node is taken without scoring, which would override the pod's own preferences.
     let preferences = [
@@ -158,7 +161,13 @@ impl Planner {
 
 pub fn advice(node: &Node, picks: &[Pick], resources: Resources) -> Advice {
     let devices = picks.iter().map(|pick| (node.gpus[pick.gpu].card.name.as_str().into(), pick.used)).collect();
-    Advice { node: node.name.clone(), resources, devices, given: Instant::now() }
+    let amounts = picks.first().map(|pick| pick.amounts).unwrap_or_default();
+    let times = |gpu: &Gpu| {
+        let pairs = gpu.free(gpu.expected).0.into_iter().zip(amounts.0);
+        pairs.filter_map(|(free, each)| free.ceil().checked_div(each.ceil())).min().unwrap_or(0) as usize
+    };
+    let spare = (node.real_gpus().map(times).sum::<usize>() / picks.len().max(1)).saturating_sub(1);
+    Advice { node: node.name.clone(), resources, devices, spare, given: Instant::now() }
 }
 
 fn thousandths(gpus: f32) -> i32 {
@@ -215,6 +224,32 @@ mod tests {
         assert_eq!(place(&mut world, 5, Strategy::Pack).iter().flatten().count(), 4);
         (0..5).for_each(|n| world.set_advice(&Key::new("ns", &n.to_string()), None));
         assert!(world.nodes()[0].gpus.iter().all(|gpu| gpu.expected == Default::default()));
+    }
+
+    #[test]
+    fn advice_that_comes_true_on_another_gpu_is_counted_once_and_frees_no_place() {
+        let mut world = world(&["t4:2"]);
+        place(&mut world, 8, Strategy::Pack);
+        let result = json!({"request": "gpu", "driver": "gpu.tranche.dev", "pool": "n0", "device": "g0", "shareID": "s", "consumedCapacity": {"memory": "3Gi"}});
+        let status = json!({"allocation": {"devices": {"results": [result]}}, "reservedFor": [{"resource": "pods", "name": "7", "uid": "u"}]});
+        let claim = json!({"metadata": {"namespace": "ns", "name": "c"}, "spec": {}, "status": status});
+        world.apply(&parse::<k8s_openapi::api::resource::v1::ResourceClaim>(claim));
+        let expected = world.nodes()[0].real_gpus().map(|gpu| gpu.expected.amounts.memory().to_string());
+        assert_eq!(expected.collect::<Vec<_>>(), ["12Gi", "12Gi"]);
+    }
+
+    #[test]
+    fn the_pods_for_a_nodes_last_places_wait_for_those_ahead_but_not_for_ever() {
+        let (mut world, mut queue, now) = (world(&["t4"]), pace::Queue::default(), Instant::now());
+        place(&mut world, 4, Strategy::Pack);
+        world.advice().keys().for_each(|pod| queue.push(pod.clone()));
+        assert_eq!(queue.take_due(&world, now).len(), 2);
+        world.set_advice(&Key::new("ns", "0"), None);
+        assert_eq!(queue.take_due(&world, now), [Key::new("ns", "2")]);
+        assert_eq!(
+            [1, 5].map(|seconds| queue.take_due(&world, now + std::time::Duration::from_secs(seconds)).len()),
+            [0, 1]
+        );
     }
 
     #[test]

@@ -32,6 +32,8 @@ const LEAST_PAUSE: Duration = Duration::from_millis(50);
 const MOST_PAUSE: Duration = Duration::from_secs(1);
 /// A Job's next pod is likely to want the template that its last one used.
 const UNUSED_FOR: Duration = Duration::from_secs(10);
+/// For the claim controller to replace a claim itself.
+const LOST_FOR: Duration = Duration::from_secs(3);
 const FIRST_NUDGE: Duration = Duration::from_secs(1);
 const NUDGED_ANNOTATION: &str = "tranche.dev/nudged";
 
@@ -39,6 +41,7 @@ const NUDGED_ANNOTATION: &str = "tranche.dev/nudged";
 struct Leader {
     outbox: Outbox,
     unused_since: HashMap<String, Instant>,
+    lost_since: HashMap<Key, Instant>,
     /// By pod UID: when to nudge it next, and the pause after that.
     nudges: HashMap<Box<str>, (Instant, Duration)>,
 }
@@ -84,6 +87,16 @@ impl Leader {
         for (key, template) in plan.create {
             if let Ok(template) = serde_json::from_value(template) {
                 settled("creating a template", api(&key).create(&PostParams::default(), &template).await);
+            }
+        }
+        self.lost_since.retain(|key, _| plan.lost_claims.contains_key(key));
+        for (key, claim) in plan.lost_claims {
+            if self.lost_since.entry(key.clone()).or_insert_with(Instant::now).elapsed() > LOST_FOR
+                && let Ok(claim) = serde_json::from_value(claim)
+            {
+                self.lost_since.remove(&key);
+                let claims = Api::<api::ResourceClaim>::namespaced(controller.client.clone(), key.namespace());
+                settled("replacing a claim", claims.create(&PostParams::default(), &claim).await);
             }
         }
         for key in plan.outdated_claims {

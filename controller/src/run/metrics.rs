@@ -38,7 +38,6 @@ impl Counters {
     }
 }
 
-/// Label values are Kubernetes names and constants, which need no escaping.
 type Labels = Vec<(&'static str, String)>;
 
 pub fn render(controller: &Controller) -> String {

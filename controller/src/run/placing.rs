@@ -14,12 +14,12 @@ use kube::{
     api::{Patch, PatchParams},
 };
 use serde_json::json;
-use tokio::sync::Semaphore;
+use tokio::{sync::Semaphore, task::JoinSet};
 
 use super::{Controller, settled};
 use crate::{
-    place::{Arrival, GATE, Planner, Strategy},
-    world::{Key, Waiting, World},
+    place::{Arrival, GATE, Planner, Strategy, pace::Queue},
+    world::{self, Key, Waiting, World},
 };
 
 /// For a generated template to be made.
@@ -28,8 +28,7 @@ const TEMPLATE_PATIENCE: Duration = Duration::from_secs(2);
 const LEADER_PATIENCE: Duration = Duration::from_secs(20);
 /// Advice that the scheduler has not got round to by then is forgotten.
 const ADVICE_LIFETIME: Duration = Duration::from_secs(120);
-/// A pod whose gate is still seen after this is released again.
-const RETRY: Duration = Duration::from_secs(30);
+const RETRY: Duration = Duration::from_secs(1);
 const CONCURRENT_WRITES: usize = 8;
 
 fn age(waiting: &Waiting) -> Duration {
@@ -45,7 +44,11 @@ pub async fn release(client: &Client, key: &Key, node: Option<&str>) -> bool {
         );
     }
     let ungate = Patch::Strategic(json!({"spec": {"schedulingGates": [{"name": GATE, "$patch": "delete"}]}}));
-    settled("releasing a pod", pods.patch_metadata(key.name(), &params, &ungate).await)
+    match pods.patch_metadata(key.name(), &params, &ungate).await {
+        // Unlike other lost races, this one leaves the gate in place.
+        Err(kube::Error::Api(status)) if status.is_conflict() => false,
+        result => settled("releasing a pod", result),
+    }
 }
 
 pub async fn release_all(controller: &Controller, older_than: Duration) {
@@ -89,35 +92,38 @@ fn learn_from_the_present(world: &World) -> Planner {
     planner
 }
 
-/// `None` to look again later. Otherwise the node to nominate, if any.
-fn decide(controller: &Controller, planner: &mut Planner, key: &Key) -> Option<Option<Arc<str>>> {
+/// Records the pod's advice, if it gets any. `None` to look again later.
+fn decide(controller: &Controller, planner: &mut Planner, key: &Key) -> Option<()> {
     let advice = {
         let world = controller.world.read();
         let (pod, waiting) = world.pods.get(key).and_then(|pod| Some((pod, pod.waiting.as_ref()?)))?;
         let (wants, strategy) = (world.wants(key, pod), waiting.strategy.unwrap_or(controller.options.placement));
         if !wants.missing.is_empty() {
-            return (age(waiting) > TEMPLATE_PATIENCE).then_some(None);
+            return (age(waiting) > TEMPLATE_PATIENCE).then_some(());
         }
         // Another's gate may hold the pod for hours, and room cannot be kept that long.
         if strategy == Strategy::Off || waiting.held_by_others || wants.tied_to.is_some() {
-            return Some(None);
+            return Some(());
         }
         let demands: Vec<_> =
             wants.open.iter().map(|(demand, _)| *demand).filter(|demand| world.concerns_us(demand)).collect();
+        if demands.is_empty() {
+            return Some(());
+        }
         planner.learn(&demands, pod.resources);
         planner.advise(&world, &Arrival { demands, resources: pod.resources, reach: &waiting.reach, strategy })
     };
-    let node = advice.as_ref().map(|advice| advice.node.clone());
-    controller.counters.advised(node.is_some());
+    controller.counters.advised(advice.is_some());
     controller.world.write().set_advice(key, advice);
-    Some(node)
+    Some(())
 }
 
 pub async fn run(controller: Arc<Controller>) {
-    let (mut changes, mut planner) = (controller.changed.subscribe(), None);
-    // By pod UID: when it was released.
-    let mut released: HashMap<Box<str>, Instant> = HashMap::new();
-    let (writes, failed) = (Arc::new(Semaphore::new(CONCURRENT_WRITES)), Arc::new(parking_lot::Mutex::new(Vec::new())));
+    let (mut changes, mut planner, mut queue) = (controller.changed.subscribe(), None, Queue::default());
+    // The UID of each gated pod that has been decided on.
+    let mut decided: HashMap<Key, Box<str>> = HashMap::new();
+    let mut writes = JoinSet::new();
+    let turns = Arc::new(Semaphore::new(CONCURRENT_WRITES));
     loop {
         tokio::time::sleep(Duration::from_millis(25)).await;
         let _ = tokio::time::timeout(Duration::from_millis(500), changes.changed()).await;
@@ -129,26 +135,34 @@ pub async fn run(controller: Arc<Controller>) {
             continue;
         }
         let planner = planner.get_or_insert_with(|| learn_from_the_present(&controller.world.read()));
-        let failures: Vec<Box<str>> = std::mem::take(&mut failed.lock());
-        released.retain(|uid, at| at.elapsed() < RETRY && !failures.contains(uid));
-        let mut gated: Vec<_> = {
+        while let Some(write) = writes.try_join_next() {
+            write.ok().flatten().into_iter().for_each(|failed| queue.push(failed));
+        }
+        let mut new: Vec<_> = {
             let world = controller.world.read();
-            let new =
-                world.waiting_pods().filter(|(_, pod, waiting)| waiting.gated && !released.contains_key(&pod.uid));
+            let is_gated = |pod: &world::Pod| pod.waiting.as_ref().is_some_and(|waiting| waiting.gated);
+            decided.retain(|key, uid| world.pods.get(key).is_some_and(|pod| pod.uid == *uid && is_gated(pod)));
+            let new = world.waiting_pods().filter(|(key, pod, _)| is_gated(pod) && !decided.contains_key(key));
             new.map(|(key, pod, waiting)| (waiting.created, key.clone(), pod.uid.clone())).collect()
         };
-        gated.sort();
-        for (_, key, uid) in gated {
-            let Ok(permit) = writes.clone().acquire_owned().await else { return };
-            let Some(node) = decide(&controller, planner, &key) else { continue };
-            released.insert(uid.clone(), Instant::now());
-            let (client, failed) = (controller.client.clone(), failed.clone());
-            tokio::spawn(async move {
-                if !release(&client, &key, node.as_deref()).await {
-                    tokio::time::sleep(Duration::from_secs(1)).await;
-                    failed.lock().push(uid);
+        new.sort();
+        for (_, key, uid) in new {
+            if decide(&controller, planner, &key).is_some() {
+                decided.insert(key.clone(), uid);
+                queue.push(key);
+            }
+        }
+        let world = controller.world.read();
+        for key in queue.take_due(&world, Instant::now()) {
+            let (client, turns) = (controller.client.clone(), turns.clone());
+            let node = world.advice().get(&key).map(|advice| advice.node.clone());
+            writes.spawn(async move {
+                let _turn = turns.acquire().await;
+                if release(&client, &key, node.as_deref()).await {
+                    return None;
                 }
-                drop(permit);
+                tokio::time::sleep(RETRY).await;
+                Some(key)
             });
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Sizes;
 use crate::world::{Key, World};
@@ -13,6 +13,9 @@ pub struct Plan {
     /// With their UIDs. Neither kind can be edited, so each is deleted and made again for the new GPU sizes.
     pub outdated_templates: BTreeMap<Key, String>,
     pub outdated_claims: BTreeSet<Key>,
+    /// By name: claims that were deleted, and that their pod still names. The claim controller should make others, but
+    /// on 1.34 its cache can keep a deleted claim for an hour.
+    pub lost_claims: BTreeMap<Key, Value>,
     pub unused: BTreeMap<Key, String>,
 }
 
@@ -51,10 +54,17 @@ pub fn plan(world: &World) -> Plan {
                 }
                 // The claim goes only once its replacement would be made from the new template.
                 Some(template) if !outdated(&template.sizes) => {
-                    let claim = reference.claim.as_ref().map(|name| key.sibling(name));
-                    plan.outdated_claims.extend(
-                        claim.filter(|claim| world.claims.get(claim).is_some_and(|claim| outdated(&claim.sizes))),
-                    );
+                    let Some(claim) = reference.claim.as_ref().map(|name| key.sibling(name)) else { continue };
+                    match world.claims.get(&claim) {
+                        Some(present) => plan.outdated_claims.extend(outdated(&present.sizes).then_some(claim)),
+                        None => plan.lost_claims.extend(ask.template("", &sizes).map(|template| {
+                            let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": key.name(), "uid": pod.uid, "controller": true});
+                            let mut object = template["spec"].clone();
+                            object["metadata"]["name"] = claim.name().into();
+                            object["metadata"]["ownerReferences"] = json!([owner]);
+                            (claim, object)
+                        })),
+                    }
                 }
                 _ => {}
             }

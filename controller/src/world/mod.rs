@@ -1,5 +1,6 @@
 //! The cluster as the controller and the plugin see it, kept up to date one object at a time.
 
+mod advice;
 mod claim;
 mod device;
 #[cfg(test)]
@@ -15,6 +16,7 @@ use std::{
     time::Instant,
 };
 
+pub use advice::Advice;
 pub use claim::*;
 pub use device::*;
 pub use node::{Machine, Node};
@@ -59,15 +61,6 @@ impl fmt::Display for Key {
 
 pub fn in_namespace<'a, T>(map: &'a BTreeMap<Key, T>, namespace: &'a str) -> impl Iterator<Item = (&'a Key, &'a T)> {
     map.range(Key::new(namespace, "")..).take_while(move |(key, _)| key.namespace() == namespace)
-}
-
-/// What a pod was advised to take, until the scheduler has had its say.
-#[derive(Clone, Debug)]
-pub struct Advice {
-    pub node: Arc<str>,
-    pub resources: Resources,
-    pub devices: Vec<(Box<str>, Use)>,
-    pub given: Instant,
 }
 
 pub struct World {
@@ -190,27 +183,6 @@ impl World {
 
     pub fn subject(key: &Key, pod: &Pod) -> Subject {
         Subject::pod(key.namespace(), key.name(), &pod.uid)
-    }
-
-    pub fn advice(&self) -> &BTreeMap<Key, Advice> {
-        &self.advice
-    }
-
-    /// Replaces what a pod is expected to take.
-    pub fn set_advice(&mut self, pod: &Key, advice: Option<Advice>) {
-        if let Some(old) = self.advice.remove(pod) {
-            self.change_node(&old.node, |node| {
-                node.advised = node.advised - old.resources;
-                old.devices.iter().for_each(|(device, used)| node.change_use(device, |uses| uses.1 = uses.1 - *used));
-            });
-        }
-        if let Some(new) = advice {
-            self.change_node(&new.node, |node| {
-                node.advised = node.advised + new.resources;
-                new.devices.iter().for_each(|(device, used)| node.change_use(device, |uses| uses.1 = uses.1 + *used));
-            });
-            self.advice.insert(pod.clone(), new);
-        }
     }
 
     fn change_node(&mut self, name: &str, change: impl FnOnce(&mut Node)) {

@@ -39,6 +39,7 @@ impl World {
             after.iter().for_each(|b| {
                 self.change_node(&b.node, |node| node.change_use(&b.device, |uses| uses.0 = uses.0 + b.used))
             });
+            after.first().inspect(|booking| self.reseat_advice(&booking.node));
         }
         if let Some(old) = old.filter(|old| new.as_ref().is_none_or(|new| new.uid != old.uid))
             && in_namespace(&self.budgets, key.namespace()).next().is_some()
@@ -102,6 +103,9 @@ impl Tracked for core::Node {
 
 impl Tracked for api::ResourceClaim {
     fn set(world: &mut World, key: Key, claim: Option<&Self>) {
+        for pod in claim.and_then(|claim| claim.status.as_ref()?.reserved_for.as_ref()).into_iter().flatten() {
+            world.amend_advice(&key.sibling(&pod.name), |advice| advice.devices.clear());
+        }
         world.set_claim(key, claim.map(Claim::read));
     }
 
@@ -141,6 +145,7 @@ impl Tracked for core::Pod {
         let [before, after] =
             [&old, &new].map(|pod| pod.as_ref().and_then(|pod| Some((pod.node.as_deref()?, pod.resources))));
         if before != after {
+            world.amend_advice(&key, |advice| advice.resources = Default::default());
             before.inspect(|(name, taken)| world.change_node(name, |node| node.requested = node.requested - *taken));
             after.inspect(|(name, taken)| world.change_node(name, |node| node.requested = node.requested + *taken));
         }

@@ -147,10 +147,13 @@ pub fn expressions() -> Vec<Case> {
 }
 
 /// Claims that cannot be met, and that the 1.34 scheduler allocates all the same.
-pub fn upstream_bugs() -> [Case; 2] {
-    [("equal-values", 2, "productName"), ("one-remembered", 3, "uuid")].map(|(node, count, attribute)| {
-        let request = with(share("1Gi", 0), json!({"deviceClassName": OWN_CLASS, "count": count}));
-        let distinct = json!({"constraints": [{"distinctAttribute": format!("{DRIVER}/{attribute}")}]});
-        case(node.into(), &offers(node, &["t4", "t4"]), vec![with(one(request), distinct)])
-    })
+pub fn upstream_bugs() -> [Case; 3] {
+    let [equal, remembered] =
+        [("equal-values", 2, "productName"), ("one-remembered", 3, "uuid")].map(|(node, count, attribute)| {
+            let request = with(share("1Gi", 0), json!({"deviceClassName": OWN_CLASS, "count": count}));
+            let distinct = json!({"constraints": [{"distinctAttribute": format!("{DRIVER}/{attribute}")}]});
+            case(node.into(), &offers(node, &["t4", "t4"]), vec![with(one(request), distinct)])
+        });
+    let all = one(json!({"deviceClassName": EXCLUSIVE_CLASS, "allocationMode": "All"}));
+    [equal, remembered, case("all".into(), &offers("all", &["t4"]), vec![one(share("1Gi", 0)), all])]
 }

@@ -118,6 +118,21 @@ fn breaks_distinct(world: &World, case: &Case, outcome: &Outcome) -> bool {
     })
 }
 
+/// Whether an allocation with mode All gives out more than a device has. For that mode, the 1.34 scheduler overlooks
+/// what the same pod's other requests take.
+fn overbooks_with_all(world: &World, case: &Case, outcome: &Outcome) -> bool {
+    let (Outcome::Allocated(results), node) = (outcome, world.node(&case.node).unwrap()) else { return false };
+    json!(case.claims).to_string().contains("allocationMode")
+        && node.real_gpus().any(|gpu| {
+            let taken = results.iter().filter(|result| result.1 == gpu.card.name).filter_map(|result| result.2);
+            !taken.fold(gpu.booked.amounts, |sum, amounts| sum + amounts).fits_in(gpu.model.total)
+        })
+}
+
+fn shows_listed_bug(world: &World, case: &Case, outcome: &Outcome) -> bool {
+    breaks_distinct(world, case, outcome) || overbooks_with_all(world, case, outcome)
+}
+
 /// `TRANCHE_ORACLE_CASES=600 hack/test oracle` runs more generated cases.
 #[test]
 fn the_evaluator_and_the_scheduler_agree() {
@@ -144,7 +159,7 @@ fn the_evaluator_and_the_scheduler_agree() {
     for case in generated.iter().chain(&expressions) {
         let (ours, theirs) = (ours(&world, case), schedulers(&c, case));
         allocated += usize::from(matches!(ours, Outcome::Allocated(_)));
-        if ours != theirs && breaks_distinct(&world, case, &theirs) && !breaks_distinct(&world, case, &ours) {
+        if ours != theirs && shows_listed_bug(&world, case, &theirs) && !shows_listed_bug(&world, case, &ours) {
             excused += 1;
         } else if ours != theirs {
             differences.push(format!("{}: {}\n  we: {ours:?}\n  scheduler: {theirs:?}", case.node, json!(case.claims)));
@@ -155,7 +170,7 @@ fn the_evaluator_and_the_scheduler_agree() {
     assert!((all().count() / 4..all().count() * 3 / 4).contains(&allocated));
     for case in &bugs {
         assert!(
-            ours(&world, case) == Outcome::Refused && breaks_distinct(&world, case, &schedulers(&c, case)),
+            ours(&world, case) == Outcome::Refused && shows_listed_bug(&world, case, &schedulers(&c, case)),
             "{}",
             case.node
         );

@@ -33,8 +33,7 @@ kind: ClusterRole
 metadata: {name: tranche-controller}
 rules:
 - {apiGroups: [resource.k8s.io], resources: [resourceslices, deviceclasses], verbs: [list, watch]}
-- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch, delete]}
-- {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [get, list, watch, create, delete]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceclaimtemplates], verbs: [get, list, watch, create, delete]}
 - {apiGroups: [""], resources: [nodes, resourcequotas], verbs: [list, watch]}
 - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
@@ -54,8 +53,6 @@ rules:
 - {apiGroups: [""], resources: [pods], verbs: [delete]}
 - {apiGroups: [apps], resources: [daemonsets], resourceNames: [tranche-mps], verbs: [get]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update, patch]}
-# Only as a dry run, which shows whether the API strips capacity requests.
-- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
