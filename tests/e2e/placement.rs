@@ -19,7 +19,6 @@ fn pods_are_packed_or_spread_and_advice_strands_none() {
         c.wait_census(replicas, 0);
         let nodes: BTreeSet<String> =
             c.list("Pod", &c.ns, "").iter().map(|pod| pod["spec"]["nodeName"].to_string()).collect();
-        println!("{}", c.kubectl("get pods -o custom-columns=:status.nominatedNodeName,:spec.nodeName", "").ok());
         c.clear();
         nodes.len()
     };

@@ -82,7 +82,7 @@ impl Rehearsal {
         nodes.sort();
         let mut placements: Vec<Placement> = Vec::new();
         for replica in 0..workload.replicas.map_or(nodes.len(), |count| count as usize) {
-            let only = workload.replicas.is_none().then(|| nodes[replica].as_str());
+            let only = nodes.get(replica).filter(|_| workload.replicas.is_none()).map(String::as_str);
             // What did not fit once does not fit again.
             let known = placements.last().and_then(|last| last.message.clone()).filter(|_| only.is_none());
             let outcome = if known.is_some() {

@@ -149,6 +149,12 @@ impl<'a> Evaluator<'a> {
         Ok(Self { world, demands, needs, fuel, steps: Cell::new(ALL_STEPS), open_ended })
     }
 
+    /// The alternatives of the only request, if the answer is "no" wherever none of them finds a device with room.
+    pub fn sole_need(&self) -> Option<&[Matcher<'a>]> {
+        let [Need { matchers, .. }] = &self.needs[..] else { return None };
+        (!self.open_ended && matchers.iter().all(|matcher| !matcher.alternative.admin)).then_some(matchers)
+    }
+
     pub fn fit(&self, node: &Node, against: Against) -> Fit {
         self.fit_needs(0..self.needs.len(), node, against)
     }

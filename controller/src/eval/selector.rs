@@ -76,6 +76,7 @@ fn meter(value: Value, extra: u64) -> Result<Value, ExecutionError> {
 }
 
 /// `cel.bind(name, value, body)`, as a loop that never runs.
+#[expect(clippy::ptr_arg, reason = "the parser sets this signature")]
 fn bind(
     helper: &mut MacroExprHelper,
     target: &mut Option<IdedExpr>,

@@ -96,6 +96,8 @@ pub struct Planner {
 }
 
 const REMEMBERED_ARRIVALS: usize = 128;
+/// One placement scores at most so many nodes afresh, those in use first. The next of its kind goes on from there.
+const FRESH_SCORES: usize = 1000;
 
 impl Planner {
     pub fn learn(&mut self, demands: &[&Arc<Demand>], resources: Resources) {
@@ -123,9 +125,14 @@ impl Planner {
             .or_default();
         scores.resize(world.nodes().len(), (0, None));
         self.waste.resize(world.nodes().len(), (0, 0.0));
-        let mut best: Option<((i32, i32), &Node)> = None;
-        for ((node, score), waste) in world.nodes().iter().zip(scores).zip(&mut self.waste) {
+        let (mut best, mut fresh): (Option<((i32, i32), &Node)>, _) = (None, 0);
+        let those = |idle| world.nodes().iter().enumerate().filter(move |(_, node)| node.is_idle() == idle);
+        for (at, node) in those(false).chain(those(true)) {
+            let (score, waste) = (&mut scores[at], &mut self.waste[at]);
             if score.0 != node.version {
+                if fresh == FRESH_SCORES || !node.is_within(arrival.reach) {
+                    continue;
+                }
                 let fit = if !node.gpus.is_empty() && arrival.resources.fits_in(node.room()) {
                     evaluator.fit(node, Against::Expected)
                 } else {
@@ -136,6 +143,7 @@ impl Planner {
                         (node.version, Some((-thousandths(free_after(node, &picks)), 0)))
                     }
                     Fit::Yes(picks) => {
+                        fresh += 1;
                         if waste.0 != node.version {
                             *waste = (node.version, self.forecast.waste(world, node, &[], Resources::default()));
                         }
@@ -216,6 +224,13 @@ mod tests {
             place(&mut world(&["t4:8"; 32]), 64, strategy).into_iter().flatten().collect::<BTreeSet<_>>().len()
         };
         assert_eq!([nodes(Strategy::Pack), nodes(Strategy::Spread)], [2, 32]);
+    }
+
+    #[test]
+    fn a_node_in_use_is_found_behind_more_idle_ones_than_are_scored() {
+        let (mut world, last) = (world(&["t4"; FRESH_SCORES + 1]), format!("n{FRESH_SCORES}"));
+        world.book(&last, "g0", "3Gi", 25);
+        assert_eq!(place(&mut world, 1, Strategy::Pack), [Some(last.into())]);
     }
 
     #[test]

@@ -86,11 +86,14 @@ pub struct World {
     demands: HashSet<Arc<Demand>>,
 }
 
+/// What is asked for, with the claim if it exists yet.
+pub type OpenClaim<'a> = (&'a Arc<Demand>, Option<(Key, &'a Claim)>);
+
 /// A pod's claims, as far as they can be known.
 #[derive(Default)]
 pub struct Wants<'a> {
-    /// Those still to be allocated, with the claim if it exists yet.
-    pub open: Vec<(&'a Arc<Demand>, Option<(Key, &'a Claim)>)>,
+    /// Those still to be allocated.
+    pub open: Vec<OpenClaim<'a>>,
     /// The node that an allocated one ties the pod to.
     pub tied_to: Option<&'a str>,
     /// Claims and templates that do not exist.

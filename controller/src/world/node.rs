@@ -52,6 +52,8 @@ pub struct Node {
     pub machine: Option<Machine>,
     /// The devices of the pool's newest generation, in the order that the scheduler tries them.
     pub gpus: Vec<Gpu>,
+    /// How many placeholders these start with. They are alike, so a pass over the cluster need not read each.
+    pub(super) leading_placeholders: usize,
     /// Whether all slices of that generation are there.
     pub complete: bool,
     /// The devices left out for their health, as the driver lists them.
@@ -73,6 +75,7 @@ impl Node {
         self.complete = current.iter().all(|slice| slice.pool_size == current.len() as i64);
         self.withdrawn = current.iter().find_map(|slice| slice.withdrawn.clone());
         self.gpus = current.iter().flat_map(|slice| slice.gpus.clone()).collect();
+        self.leading_placeholders = self.gpus.iter().take_while(|gpu| gpu.placeholder).count();
         for gpu in &mut self.gpus {
             let (booked, advised) = self.uses.get(gpu.card.name.as_str()).copied().unwrap_or_default();
             (gpu.booked, gpu.expected) = (booked, booked + advised);
@@ -106,7 +109,12 @@ impl Node {
     }
 
     pub fn real_gpus(&self) -> impl Iterator<Item = &Gpu> {
-        self.gpus.iter().filter(|gpu| !gpu.placeholder)
+        self.gpus.iter().skip(self.leading_placeholders).filter(|gpu| !gpu.placeholder)
+    }
+
+    /// Whether nothing is booked on its GPUs, or advised to be.
+    pub fn is_idle(&self) -> bool {
+        self.uses.is_empty()
     }
 
     /// What is left of the host's resources, after advice.
