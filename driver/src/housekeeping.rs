@@ -30,6 +30,9 @@ use crate::{
 };
 
 const EVERY: Duration = Duration::from_secs(1);
+/// Status is written when no prepare has begun for this long, so that the two do not compete for the API.
+const LULL: Duration = Duration::from_millis(200);
+const LULL_PATIENCE: Duration = Duration::from_secs(3);
 const REGISTRATION_PATIENCE: Duration = Duration::from_secs(30);
 
 impl Driver {
@@ -70,10 +73,18 @@ impl Driver {
         }
     }
 
+    async fn await_lull(&self, deadline: Instant) {
+        while Instant::now() < deadline && self.last_prepare.lock().is_some_and(|began| began.elapsed() < LULL) {
+            tokio::time::sleep(LULL).await;
+        }
+    }
+
     pub async fn keep_reporting(self: Arc<Self>, pods: Pods) {
         let (started, mut told, mut written) = (Instant::now(), HashSet::new(), BTreeMap::new());
         loop {
             tokio::time::sleep(EVERY).await;
+            let deadline = Instant::now() + LULL_PATIENCE;
+            self.await_lull(deadline).await;
             let (daemons, inventory, entries) =
                 (self.daemons().await.unwrap_or_default(), self.inventory().await, self.setup.ledger.entries());
 
@@ -123,6 +134,7 @@ impl Driver {
                         _ => outcomes.get(&entry.uid).cloned(),
                     },
                 };
+                self.await_lull(deadline).await;
                 let patch = report::prepared(entry, &self.node, means);
                 let digest = stable_hash(&patch.to_string());
                 if written.get(&entry.uid) != Some(&digest)

@@ -48,7 +48,7 @@ async fn serve(paths: Paths, config: Config, options: Options) -> Result<()> {
     let for_monitor = setup.clone();
     let (inventory, samples) = Monitor::new(&options.node, host, config, move || for_monitor.in_use()).spawn();
     let client = kube::Client::try_default().await.context("connecting to Kubernetes")?;
-    let (counters, readings, registered, rival, ledger_checked) = Default::default();
+    let (counters, readings, last_prepare, registered, rival, ledger_checked) = Default::default();
     let driver = Arc::new(Driver {
         node: options.node,
         client,
@@ -56,6 +56,7 @@ async fn serve(paths: Paths, config: Config, options: Options) -> Result<()> {
         inventory,
         counters,
         readings,
+        last_prepare,
         registered,
         rival,
         ledger_checked,

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Arc, atomic::AtomicBool},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -33,6 +33,8 @@ pub struct Driver {
     pub inventory: InventoryReceiver,
     pub counters: Counters,
     pub readings: Mutex<Arc<Readings>>,
+    /// When the latest prepare began.
+    pub last_prepare: Mutex<Option<Instant>>,
     pub registered: AtomicBool,
     /// Whether another plugin advertises `nvidia.com/gpu` on this node.
     pub rival: AtomicBool,
@@ -76,6 +78,7 @@ impl Driver {
     }
 
     pub async fn prepare(self: &Arc<Self>, namespace: &str, name: &str, uid: &ClaimUid) -> Result<Arc<Entry>> {
+        *self.last_prepare.lock() = Some(Instant::now());
         let claim = match self.fetch(namespace, name).await {
             Ok(Some(claim)) if claim.metadata.uid.as_deref() == Some(uid.as_str()) => Arc::new(claim),
             Ok(_) => bail!("it no longer exists with UID {uid}"),

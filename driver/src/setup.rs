@@ -107,7 +107,7 @@ impl Setup {
                 );
                 supply.mps = Some((pipe, shm));
             } else if grant.access != Access::Admin && self.paths.daemons_dir().join(&grant.device).exists() {
-                let still = self.sync(&grant.device, STOP_TIMEOUT)?;
+                let still = self.sync(&grant.device, None, STOP_TIMEOUT)?;
                 ensure!(still.is_none(), "MPS still runs on {}; the next attempt will find it stopped", grant.device);
             }
             if grant.access.sharing().is_some() && !part.is_sum {
@@ -138,11 +138,12 @@ impl Setup {
         };
         files::write(&Holder::path(&self.paths, name, &entry.uid), &serde_json::to_vec(&holder)?)?;
         failpoint::pass(&self.paths, "prepare-after-holder");
-        self.sync(name, START_TIMEOUT)?.with_context(|| format!("MPS on {name} did not start"))
+        self.sync(name, Some(entry.uid.clone()), START_TIMEOUT)?.with_context(|| format!("MPS on {name} did not start"))
     }
 
-    fn sync(&self, device: &str, timeout: Duration) -> Result<Option<Running>> {
-        protocol::call(&self.paths, &Request::Sync { device: device.into() }, timeout).map_err(|error| anyhow!(error))
+    fn sync(&self, device: &str, added: Option<ClaimUid>, timeout: Duration) -> Result<Option<Running>> {
+        protocol::call(&self.paths, &Request::Sync { device: device.into(), added }, timeout)
+            .map_err(|error| anyhow!(error))
     }
 
     /// Needs neither NVML nor the keeper nor the API. The entry goes last, so the room stays booked until it is free.
@@ -152,7 +153,7 @@ impl Setup {
         for (device, _) in Holder::list(&self.paths)?.iter().filter(|(_, claim)| claim == uid) {
             files::remove(&Holder::path(&self.paths, device, uid))?;
             failpoint::pass(&self.paths, "unprepare-after-holder");
-            if let Err(error) = self.sync(device, STOP_TIMEOUT) {
+            if let Err(error) = self.sync(device, None, STOP_TIMEOUT) {
                 tracing::warn!(%uid, "{error:#}; the keeper will catch up by itself");
             }
         }

@@ -81,7 +81,13 @@ impl Gpu {
         self.live.as_ref().map(|live| (live.daemon.control.clone(), live.server))
     }
 
-    pub fn sync(&mut self) -> Result<Option<Running>> {
+    pub fn sync(&mut self, added: Option<ClaimUid>) -> Result<Option<Running>> {
+        if let Some(claim) = added
+            && self.live.as_mut().is_some_and(|live| !live.daemon.has_exited())
+        {
+            self.add_namespaces([&claim]);
+            return Ok(self.running());
+        }
         let holders = Holder::list(&self.paths)?.into_iter().filter(|(device, _)| *device == self.device);
         let claims: BTreeSet<ClaimUid> = holders.map(|(_, claim)| claim).collect();
         if claims.is_empty() {
@@ -93,7 +99,8 @@ impl Gpu {
         if self.live.is_none() {
             self.start(&claims).inspect_err(|_| drop(self.restore_mode()))?;
         }
-        self.sync_namespaces(&claims)?;
+        self.drop_namespaces(&claims)?;
+        self.add_namespaces(&claims);
         Ok(self.running())
     }
 
@@ -185,14 +192,17 @@ impl Gpu {
         self.save()
     }
 
-    fn sync_namespaces(&mut self, claims: &BTreeSet<ClaimUid>) -> Result<()> {
-        let Some(live) = self.live.as_mut().filter(|live| live.daemon.control.protocol == Protocol::V3) else {
-            return Ok(());
-        };
-        let control = &live.daemon.control;
-        for (_, namespaces) in live.namespaces.extract_if(.., |claim, _| !claims.contains(claim)) {
-            namespaces.iter().try_for_each(|namespace| control.delete_namespace(&namespace.name))?;
+    fn drop_namespaces(&mut self, kept: &BTreeSet<ClaimUid>) -> Result<()> {
+        let Some(live) = &mut self.live else { return Ok(()) };
+        for (_, namespaces) in live.namespaces.extract_if(.., |claim, _| !kept.contains(claim)) {
+            namespaces.iter().try_for_each(|namespace| live.daemon.control.delete_namespace(&namespace.name))?;
         }
+        Ok(())
+    }
+
+    fn add_namespaces<'a>(&mut self, claims: impl IntoIterator<Item = &'a ClaimUid>) {
+        let Some(live) = self.live.as_mut().filter(|live| live.daemon.control.protocol == Protocol::V3) else { return };
+        let control = &live.daemon.control;
         // The driver checks that its own directory exists, so one claim's failure here is no other claim's.
         for claim in claims {
             if !live.namespaces.contains_key(claim)
@@ -204,7 +214,6 @@ impl Gpu {
                 }
             }
         }
-        Ok(())
     }
 
     fn nvml(&self) -> Result<Library, nvml::Error> {

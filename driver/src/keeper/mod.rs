@@ -21,7 +21,10 @@ use self::{
     gpu::Gpu,
     protocol::{Holder, Request, Running},
 };
-use crate::{files, paths::Paths};
+use crate::{
+    files,
+    paths::{ClaimUid, Paths},
+};
 
 const CHECK_EVERY: Duration = Duration::from_secs(2);
 
@@ -43,8 +46,8 @@ impl Keeper {
         Ok(self.gpus.lock().entry(device.into()).or_insert_with(new).clone())
     }
 
-    fn sync(&self, device: &str, gpu: &mut Gpu) -> Result<Option<Running>> {
-        let result = gpu.sync().with_context(|| format!("MPS on {device}"));
+    fn sync(&self, device: &str, gpu: &mut Gpu, added: Option<ClaimUid>) -> Result<Option<Running>> {
+        let result = gpu.sync(added).with_context(|| format!("MPS on {device}"));
         match gpu.running() {
             Some(running) => self.status.lock().insert(device.into(), running),
             None => self.status.lock().remove(device),
@@ -54,7 +57,7 @@ impl Keeper {
 
     fn answer(&self, stream: &UnixStream) -> Result<Value> {
         Ok(match protocol::receive(stream)? {
-            Request::Sync { device } => json!(self.sync(&device, &mut self.gpu(&device)?.lock())?),
+            Request::Sync { device, added } => json!(self.sync(&device, &mut self.gpu(&device)?.lock(), added)?),
             Request::Status => json!(self.status.lock().values().collect::<Vec<_>>()),
             Request::TerminateClient { device, pid } => {
                 let (control, server) = self.gpu(&device)?.lock().client().context("no MPS server runs")?;
@@ -73,7 +76,7 @@ impl Keeper {
             thread::spawn(move || {
                 let Some(mut gpu) = gpu.try_lock() else { return };
                 gpu.check();
-                if let Err(error) = keeper.sync(&device, &mut gpu) {
+                if let Err(error) = keeper.sync(&device, &mut gpu, None) {
                     tracing::warn!("{error:#}");
                 }
             });

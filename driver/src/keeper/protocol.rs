@@ -54,6 +54,8 @@ pub enum Request {
     /// Starts, adjusts or stops a GPU's daemon to suit its holders. Answered with `Option<Running>`.
     Sync {
         device: String,
+        /// The one holder that is new, which spares the keeper a look at all others.
+        added: Option<ClaimUid>,
     },
     TerminateClient {
         device: String,

@@ -32,6 +32,15 @@ fn durable_write(c: &Cluster) -> Result<()> {
     Ok(File::open(dir)?.sync_all()?)
 }
 
+/// User and system time of the driver and the keeper.
+fn cpu_ms(c: &Cluster) -> f64 {
+    let ticks = |pid: u32| {
+        let stat = fs::read_to_string(c.file(&format!("/proc/{pid}/stat"))).unwrap_or_default();
+        stat.split(' ').skip(13).take(2).filter_map(|field| field.parse::<f64>().ok()).sum::<f64>()
+    };
+    10.0 * c.pids(|command| command.starts_with("tranche-driver ")).into_iter().map(ticks).sum::<f64>()
+}
+
 pub fn run(report: &mut Report) -> Result<()> {
     let c = Cluster::up(&["--gpus=t4:8"]);
     c.wait_settled();
@@ -61,11 +70,17 @@ pub fn run(report: &mut Report) -> Result<()> {
         written.and(c.inside(call(client.clone(), Vec::new()))).map(|empty| took + empty)
     };
     let floor = (0..100).map(bare).collect::<Result<Vec<_>>>()?;
-    let first = in_turn(&claims[8..108])?;
+    let mut hundred = |name: &str, claims: &[dra::Claim]| -> Result<Vec<Duration>> {
+        let (before, times, after) = (cpu_ms(&c), in_turn(claims)?, cpu_ms(&c));
+        report.add(format!("CPU for each prepare, {name}"), (after - before) / claims.len() as f64, "ms");
+        Ok(times)
+    };
+    let first = hundred("1st to 100th", &claims[8..108])?;
     let memory = resident_mib(&c.file(&format!("/proc/{}", c.driver_pids()[0])))?;
-    let later = in_turn(&claims[108..308])?;
+    in_turn(&claims[108..208])?;
+    let last = hundred("201st to 300th", &claims[208..308])?;
     let what = "an empty call, an API read and a durable write";
-    for (name, times) in [("1st to 100th", &first[..]), ("201st to 300th", &later[100..])] {
+    for (name, times) in [("1st to 100th", &first), ("201st to 300th", &last)] {
         for percent in [50, 99] {
             report
                 .add(format!("prepare, {name}, p{percent}"), percentile(times, percent), "ms")
