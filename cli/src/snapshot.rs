@@ -123,6 +123,10 @@ pub async fn statuses<'a>(
     drivers: impl Iterator<Item = (&'a str, &'a core::Pod)>,
 ) -> BTreeMap<&'a str, Result<NodeStatus>> {
     let ask = async |pod: &core::Pod| {
+        let mut containers = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+        if let Some(reason) = containers.find_map(|c| c.state.as_ref()?.waiting.as_ref()?.reason.as_ref()) {
+            anyhow::bail!("its pod {} is in {reason}", pod.name_any());
+        }
         let path = format!(
             "/api/v1/namespaces/{}/pods/{}:{DRIVER_PORT}/proxy{STATUS_PATH}",
             pod.namespace().unwrap_or_default(),
