@@ -1,6 +1,7 @@
 //! The node side of Tranche.
 
 pub mod cdi;
+mod client;
 pub mod config;
 mod failpoint;
 mod files;

@@ -9,6 +9,7 @@ use tokio::{
 };
 
 use crate::{
+    client,
     config::Config,
     http, kubelet,
     monitor::Monitor,
@@ -47,7 +48,7 @@ async fn serve(paths: Paths, config: Config, options: Options) -> Result<()> {
     let setup = Arc::new(Setup::new(paths, config.clone()));
     let for_monitor = setup.clone();
     let (inventory, samples) = Monitor::new(&options.node, host, config, move || for_monitor.in_use()).spawn();
-    let client = kube::Client::try_default().await.context("connecting to Kubernetes")?;
+    let client = client::connect().await.context("connecting to Kubernetes")?;
     let (counters, readings, last_prepare, registered, rival, ledger_checked) = Default::default();
     let driver = Arc::new(Driver {
         node: options.node,

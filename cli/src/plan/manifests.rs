@@ -32,6 +32,19 @@ pub fn read(path: &Path) -> Result<Vec<Value>> {
     parse(&bytes).with_context(named)
 }
 
+/// Other kinds are passed over, so a misspelt one would silently be missing from the plan.
+fn check_kind(kind: &str) -> Result<()> {
+    let known = "Pod Deployment StatefulSet DaemonSet ReplicaSet ReplicationController Job CronJob \
+                 ResourceClaim ResourceClaimTemplate DeviceClass ResourceQuota";
+    if let Some(meant) = known.split(' ').find(|known| *known != kind && known.eq_ignore_ascii_case(kind)) {
+        bail!("there is no kind {kind:?}; write {meant}");
+    }
+    if !kind.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
+        bail!("there is no kind {kind:?}; a kind has only ASCII letters, digits and hyphens");
+    }
+    Ok(())
+}
+
 fn parse(bytes: &[u8]) -> Result<Vec<Value>> {
     let text = text::decode(bytes).map_err(|error| anyhow!(error))?;
     let json: Result<Vec<Value>, _> = serde_json::Deserializer::from_str(&text).into_iter().collect();
@@ -49,7 +62,10 @@ fn parse(bytes: &[u8]) -> Result<Vec<Value>> {
                 }
                 pending.push(list["items"].take());
             }
-            (Some(_), _) => objects.push(next),
+            (Some(kind), _) => {
+                check_kind(&kind).with_context(|| format!("object {}", objects.len() + 1))?;
+                objects.push(next);
+            }
             (None, _) => bail!("object {} has no kind, so it is not a Kubernetes manifest", objects.len() + 1),
         }
     }
@@ -74,5 +90,12 @@ mod tests {
             assert_eq!(parse(text.as_bytes()).unwrap(), clean, "{text}");
         }
         assert!(parse(b"replicas: 3").unwrap_err().to_string().contains("no kind"));
+    }
+
+    #[test]
+    fn a_misspelt_kind_is_an_error_and_a_foreign_one_is_not() {
+        let read = |kind: &str| parse(format!("kind: {kind}").as_bytes()).map_err(|error| format!("{error:#}"));
+        assert_eq!(read("statefulset").unwrap_err(), "object 1: there is no kind \"statefulset\"; write StatefulSet");
+        assert_eq!(["Pod.", "Ｐod", "RayJob"].map(|kind| read(kind).is_ok()), [false, false, true]);
     }
 }

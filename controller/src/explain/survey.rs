@@ -123,7 +123,9 @@ impl<'a> Survey<'a> {
         }
         self.with_room += with_room;
         self.most_matching = self.most_matching.max(matching);
-        if self.best_node.is_none_or(|(best, other)| (with_room, &other.name) > (best, &node.name)) {
+        if matcher.alternative.count > Some(1)
+            && self.best_node.is_none_or(|(best, other)| (with_room, &other.name) > (best, &node.name))
+        {
             self.best_node = Some((with_room, node));
         }
         undecided || with_room > 0

@@ -18,7 +18,7 @@ use crate::hollow::{self, Machine};
 fn replay(machines: &[Machine], arrivals: &[&Task], placement: &str) -> Result<f64> {
     // The real node has no GPU, so that the trace's models are the only ones.
     let c = Cluster::up(&["--no-install"]);
-    c.helm(&["--set=simulator.pools.default=null", &format!("--set=placement={placement}")]).ok();
+    c.helm(&["--set=driver.config.gpus[0].exclude=true", &format!("--set=placement={placement}")]).ok();
     c.wait_settled();
     c.spawn(hollow::run(c.client.clone(), machines.to_vec()));
     wait_eq("nodes that the controller knows", machines.len(), || {
