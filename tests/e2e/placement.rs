@@ -20,6 +20,9 @@ fn pods_are_packed_or_spread_and_advice_strands_none() {
         let nodes: BTreeSet<String> =
             c.list("Pod", &c.ns, "").iter().map(|pod| pod["spec"]["nodeName"].to_string()).collect();
         c.clear();
+        wait_eq("what the controller takes for booked", 0, || {
+            c.metric("controller", &["node_memory_booked_bytes"]).iter().sum::<u64>()
+        });
         nodes.len()
     };
     let strategy = |name: &str| json!({"metadata": {"annotations": {"tranche.dev/placement": name}}});

@@ -256,13 +256,16 @@ mod tests {
     #[test]
     fn the_pods_for_a_nodes_last_places_wait_for_those_ahead_but_not_for_ever() {
         let (mut world, mut queue, now) = (world(&["t4"]), pace::Queue::default(), Instant::now());
+        // A quiet time before them is no stall.
+        queue.take_due(&world, now);
+        let now = now + std::time::Duration::from_secs(60);
         place(&mut world, 4, Strategy::Pack);
         world.advice().keys().for_each(|pod| queue.push(pod.clone()));
         assert_eq!(queue.take_due(&world, now).len(), 2);
         world.set_advice(&Key::new("ns", "0"), None);
         assert_eq!(queue.take_due(&world, now), [Key::new("ns", "2")]);
         assert_eq!(
-            [1, 5].map(|seconds| queue.take_due(&world, now + std::time::Duration::from_secs(seconds)).len()),
+            [1, 12].map(|seconds| queue.take_due(&world, now + std::time::Duration::from_secs(seconds)).len()),
             [0, 1]
         );
     }

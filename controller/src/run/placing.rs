@@ -64,14 +64,13 @@ pub async fn release_all(controller: &Controller, older_than: Duration) {
         .await;
 }
 
-/// Advice is over once the scheduler has allocated the pod's claims, or has turned the pod down.
+/// Advice is over once the scheduler has bound the pod, or has turned it down.
 fn retire_advice(world: &mut World) {
     let is_over = |key: &Key, given: Instant| {
         let Some(pod) = world.pods.get(key).filter(|pod| pod.waiting.is_some()) else { return true };
-        let wants = world.wants(key, pod);
         // Its claim may only be late.
         let refused = pod.is_stuck(Timestamp::now()) && given.elapsed() > Duration::from_secs(10);
-        (wants.open.is_empty() && wants.missing.is_empty()) || refused || given.elapsed() > ADVICE_LIFETIME
+        pod.node.is_some() || refused || given.elapsed() > ADVICE_LIFETIME
     };
     let over: Vec<Key> =
         world.advice().iter().filter(|(key, advice)| is_over(key, advice.given)).map(|(key, _)| key.clone()).collect();
