@@ -54,8 +54,8 @@ impl Driver {
         }
         if self.rival.load(Ordering::Relaxed) && !inventory.devices.is_empty() {
             let message = format!(
-                "a device plugin also advertises {NVIDIA_GPU} on this node, so both can hand out the same GPU; turn it off here, \
-                 or exclude its GPUs in driver.config.gpus"
+                "a device plugin also advertises {NVIDIA_GPU} on this node, so both can hand out the same GPU; turn it off here. \
+                 If driver.config.gpus excludes all of its GPUs, this does no harm"
             );
             problems.push(problem("RivalDevicePlugin", message));
         }

@@ -141,6 +141,7 @@ pub fn ask(lines: &Lines, settings: Settings) -> Result<Option<Ask>, String> {
         (None, Some(cores)) => whole(HAMI_CORES, cores, 0, 100)?,
         (None, None) => 0,
     };
+    let priority = if get(HAMI_PRIORITY) > Some(Quantity::ZERO) { Priority::Low } else { Priority::default() };
     let mut ask = match sizes[..] {
         [first, second, ..] => {
             return Err(format!("{first} and {second} both set the size; write only one, such as {GPU_MEMORY}: 2Gi"));
@@ -148,7 +149,7 @@ pub fn ask(lines: &Lines, settings: Settings) -> Result<Option<Ask>, String> {
         [] if hami && count == Some(0) => return Ok(None),
         [] if hami => Ask::new(Amount::Fraction(100, 100), 0),
         [] if cap > 0 => return Err(format!("{GPU_SM_PERCENT} needs a size beside it; add, say, {GPU_MEMORY}: 2Gi")),
-        [] => return replicas(count, settings),
+        [] => return Ok(replicas(count, settings)?.map(|ask| Ask { priority, ..ask })),
         [name] => {
             let amount = lines[name];
             match name {
@@ -188,10 +189,7 @@ pub fn ask(lines: &Lines, settings: Settings) -> Result<Option<Ask>, String> {
     } else if devices < 1 {
         return Err(format!("it asks for a size on {devices} GPUs; write {NVIDIA_GPU}: 1, or remove the size"));
     }
-    if get(HAMI_PRIORITY).is_some_and(|priority| priority > Quantity::ZERO) {
-        ask.priority = Priority::Low;
-    }
-    Ok(Some(ask))
+    Ok(Some(Ask { priority, ..ask }))
 }
 
 /// A whole number of `nvidia.com/gpu` and nothing else.
@@ -245,6 +243,14 @@ mod tests {
             ("kai:gpu-memory=2000", 0, Some((Memory(Bytes::mib(2000)), 0))),
         ] {
             assert_eq!(read(text, replicas), Ok(meaning), "{text}");
+        }
+    }
+
+    #[test]
+    fn hamis_priority_holds_with_a_size_and_with_replicas() {
+        for size in [NVIDIA_GPU, HAMI_PERCENTAGE] {
+            let lines = [size, HAMI_PRIORITY].map(|name| (name, Quantity::whole(1))).into();
+            assert_eq!(ask(&lines, Settings { replicas: 4, max_devices: 8 }).unwrap().unwrap().priority, Priority::Low);
         }
     }
 

@@ -178,7 +178,7 @@ impl Round<'_> {
     fn report_stranger(&mut self, device: &str, process: &Process) {
         if self.age(process) >= STRANGER_PATIENCE && self.first_time(process) {
             let message = format!(
-                "process {} uses {} of {device} outside any claim, and is left alone; set memory aside for it with reservedMemory",
+                "process {} uses {} of {device} outside any claim, and is left alone; if it is meant to run, see that reservedMemory covers it",
                 process.pid,
                 process.memory()
             );
