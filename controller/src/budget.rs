@@ -7,9 +7,11 @@ use std::{
     sync::Arc,
 };
 
+use k8s_openapi::api::core::v1::ResourceQuota;
 use serde::{Deserialize, Serialize};
 use tranche_api::{
     names::BUDGET,
+    quantity::Quantity,
     units::{Bytes, MIN_SHARE},
 };
 
@@ -80,6 +82,12 @@ fn may_be_ours(world: &World, alternative: &Alternative) -> bool {
         world.specimens().iter().any(|gpu| matches!(matcher.suit(gpu, &fuel), Suit::Yes(_)))
     };
     world.mode_of(&alternative.class).is_some() || (world.classes.contains_key(&alternative.class) && selects())
+}
+
+/// A quota with scopes sets none: scopes select pods, and a claim is not one.
+pub fn of(quota: &ResourceQuota) -> Option<Bytes> {
+    let spec = quota.spec.as_ref().filter(|spec| spec.scopes.is_none() && spec.scope_selector.is_none())?;
+    Some(spec.hard.as_ref()?.get(BUDGET)?.0.parse::<Quantity>().unwrap_or_default().into())
 }
 
 pub fn limit<'a>(world: &'a World, namespace: &'a str) -> Option<(&'a str, Bytes)> {

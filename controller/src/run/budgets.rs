@@ -4,9 +4,16 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
-use k8s_openapi::api::{core::v1::ConfigMap, resource::v1::ResourceClaim};
-use kube::{Api, ResourceExt, api::PostParams};
+use k8s_openapi::api::{
+    core::v1::{ConfigMap, ResourceQuota},
+    resource::v1::ResourceClaim,
+};
+use kube::{
+    Api, ResourceExt,
+    api::{ListParams, PostParams},
+};
 use serde_json::json;
+use tranche_api::units::Bytes;
 
 use super::Controller;
 use crate::{
@@ -16,7 +23,7 @@ use crate::{
 };
 
 const CONFIG_MAP: &str = "tranche-budgets";
-/// Within the webhook's timeout, after which the API server would admit the claim unchecked.
+/// Far within the webhook's timeout, after which the API server would admit the claim unchecked.
 const TIMEOUT: Duration = Duration::from_secs(4);
 
 pub async fn admit(
@@ -25,21 +32,37 @@ pub async fn admit(
     claim: &ResourceClaim,
     dry_run: bool,
 ) -> Result<(), String> {
-    {
-        let world = controller.world.read();
-        // A claim that the other webhook refuses must not hold a reservation.
-        if budget::limit(&world, namespace).is_none() || !admit::check_claim(&world, &claim.spec).errors.is_empty() {
-            return Ok(());
-        }
+    // A claim that the other webhook refuses must not hold a reservation.
+    if !admit::check_claim(&controller.world.read(), &claim.spec).errors.is_empty() {
+        return Ok(());
+    }
+    if !is_known(controller, namespace) && !has_budget(controller, namespace).await {
+        return Ok(());
     }
     let outcome = tokio::time::timeout(TIMEOUT, reserve(controller, namespace, claim, dry_run)).await;
     outcome.unwrap_or_else(|_| Err("the namespace's GPU budget could not be checked in time; try again".into()))
+}
+
+fn is_known(controller: &Controller, namespace: &str) -> bool {
+    budget::limit(&controller.world.read(), namespace).is_some()
+}
+
+/// A quota that came in the same file as the claim may not be in the cache yet.
+async fn has_budget(controller: &Controller, namespace: &str) -> bool {
+    let api = Api::<ResourceQuota>::namespaced(controller.client.clone(), namespace);
+    let Ok(Ok(quotas)) = tokio::time::timeout(TIMEOUT, api.list(&ListParams::default())).await else { return false };
+    quotas.iter().any(|quota| budget::of(quota).is_some())
 }
 
 async fn reserve(controller: &Controller, namespace: &str, claim: &ResourceClaim, dry_run: bool) -> Result<(), String> {
     let (api, demand) = (Api::<ConfigMap>::default_namespaced(controller.client.clone()), Demand::read(&claim.spec));
     let failed = |error: kube::Error| format!("the namespace's GPU budget could not be checked: {error}");
     let uid = claim.uid().unwrap_or_default();
+    while !is_known(controller, namespace) {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    // Most of a burst is refused here, without waiting for its turn.
+    budget::check(&controller.world.read(), namespace, &demand, Bytes(0)).map_err(|exceeded| exceeded.to_string())?;
     let _turn = controller.budget_turn.lock().await;
     loop {
         let (mut map, now) = (api.get(CONFIG_MAP).await.map_err(failed)?, Timestamp::now().as_second());

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use k8s_openapi::api::{core::v1 as core, resource::v1 as api};
 use tranche_api::names::{self, DRIVER};
 
-use super::{Claim, Class, Gpu, Key, Machine, Pod, Template, World, in_namespace, node::Slice, quantity};
+use super::{Claim, Class, Gpu, Key, Machine, Pod, Template, World, in_namespace, node::Slice};
 
 /// Longer than a budget's reservations last.
 const TOMBSTONE: Duration = Duration::from_secs(120);
@@ -168,13 +168,7 @@ impl Tracked for core::Pod {
 impl Tracked for core::ResourceQuota {
     fn set(world: &mut World, key: Key, quota: Option<&Self>) {
         world.budgets.remove(&key);
-        // Scopes select pods, and a claim is not one.
-        let spec = quota
-            .and_then(|quota| quota.spec.as_ref())
-            .filter(|spec| spec.scopes.is_none() && spec.scope_selector.is_none());
-        world.budgets.extend(
-            spec.and_then(|spec| spec.hard.as_ref()?.get(names::BUDGET)).map(|limit| (key, quantity(limit).into())),
-        );
+        world.budgets.extend(quota.and_then(crate::budget::of).map(|limit| (key, limit)));
     }
 
     fn keys(world: &World) -> Vec<Key> {

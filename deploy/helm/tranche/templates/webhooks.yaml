@@ -2,7 +2,7 @@
 
 {{- define "tranche.webhook" -}}
 admissionReviewVersions: [v1]
-timeoutSeconds: 5
+timeoutSeconds: {{ eq (index . 1) "budget" | ternary 15 5 }}
 clientConfig:
   service: {name: tranche-controller, namespace: {{ index . 0 }}, path: /{{ index . 1 }}}
 {{- end }}
