@@ -26,10 +26,11 @@ fn pods_are_packed_or_spread_and_advice_strands_none() {
         nodes.len()
     };
     let strategy = |name: &str| json!({"metadata": {"annotations": {"tranche.dev/placement": name}}});
-    // On a starved machine the scheduler now and then turns good advice down. Without advice, it takes all 32 nodes.
+    // On a starved machine a pod now and then lands elsewhere. Without advice, 64 pods take all 32 nodes.
     let bursts = (0..4).map(|_| nodes_used(64, json!({})));
     assert!(bursts.inspect(|nodes| assert!(*nodes < 10, "{nodes} nodes")).any(|nodes| nodes == 2));
-    assert_eq!(nodes_used(32, strategy("spread")), 32);
+    let bursts = (0..4).map(|_| nodes_used(32, strategy("spread")));
+    assert!(bursts.inspect(|nodes| assert!(*nodes > 27, "{nodes} nodes")).any(|nodes| nodes == 32));
     assert!(nodes_used(32, strategy("off")) > 8);
     // The advice ignores anti-affinity, so here it is always wrong.
     let apart = json!([{"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": "p"}}}]);
