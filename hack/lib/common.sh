@@ -6,7 +6,9 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 target=${CARGO_TARGET_DIR:-$root/target}
 tools=${TRANCHE_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/tranche/tools}
 profile=${TRANCHE_PROFILE:-debug}
-export root target tools profile
+# How long a script waits for one step. An emulated processor needs minutes to start Kubernetes.
+wait_seconds=600
+export root target tools profile wait_seconds
 
 say() { printf '==> %s\n' "$*" >&2; }
 
