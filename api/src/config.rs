@@ -24,6 +24,40 @@ pub enum Priority {
     Low,
 }
 
+/// How a share takes its turn on the GPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ClaimSharing {
+    /// As the GPU's `sharing` attribute says.
+    #[default]
+    Auto,
+    /// Without MPS, even on a GPU whose other tenants use it.
+    Timeslice,
+}
+
+/// Whether a share's containers get the shim.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase", try_from = "serde_json::Value")]
+pub enum ClaimShim {
+    /// If the node uses it.
+    #[default]
+    Auto,
+    Off,
+}
+
+impl TryFrom<serde_json::Value> for ClaimShim {
+    type Error = String;
+
+    /// kubectl reads YAML 1.1, in which a bare `off` is `false`.
+    fn try_from(value: serde_json::Value) -> Result<Self, String> {
+        match value.to_string().trim_matches('"') {
+            "auto" => Ok(Self::Auto),
+            "off" | "false" => Ok(Self::Off),
+            _ => Err(format!("shim can be auto or off, not {value}")),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct GpuConfig {
@@ -31,10 +65,14 @@ pub struct GpuConfig {
     kind: String,
     pub mode: Option<Mode>,
     pub priority: Option<Priority>,
+    pub sharing: Option<ClaimSharing>,
+    pub shim: Option<ClaimShim>,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("config for {DRIVER}: {0}; write {{apiVersion: {API_VERSION}, kind: {KIND}, priority: normal or low}}")]
+#[error(
+    "config for {DRIVER}: {0}; write {{apiVersion: {API_VERSION}, kind: {KIND}, priority: normal or low}}, and sharing: timeslice or shim: off if you need them"
+)]
 pub struct ConfigError(String);
 
 impl GpuConfig {
@@ -53,6 +91,8 @@ impl GpuConfig {
 pub struct Settings {
     pub mode: Mode,
     pub priority: Priority,
+    pub sharing: ClaimSharing,
+    pub shim: ClaimShim,
 }
 
 /// Later entries win, and the API lists a claim's after its classes'. `mode` is the administrator's alone.
@@ -68,6 +108,8 @@ pub fn settings(entries: &[DeviceAllocationConfiguration], request: &str) -> Res
             settings.mode = config.mode.unwrap_or(settings.mode);
         }
         settings.priority = config.priority.unwrap_or(settings.priority);
+        settings.sharing = config.sharing.unwrap_or(settings.sharing);
+        settings.shim = config.shim.unwrap_or(settings.shim);
     }
     Ok(settings)
 }
@@ -87,9 +129,18 @@ mod tests {
     #[test]
     fn a_claim_sets_its_priority_but_not_its_mode() {
         let entries = [entry("FromClaim", &[], "mode", "exclusive"), entry("FromClaim", &["a"], "priority", "low")];
-        assert_eq!(settings(&entries, "a/big"), Ok(Settings { mode: Mode::Shared, priority: Priority::Low }));
+        assert_eq!(settings(&entries, "a/big"), Ok(Settings { priority: Priority::Low, ..Settings::default() }));
         assert_eq!(settings(&entries, "b"), Ok(Settings::default()));
         assert_eq!(settings(&[entry("FromClass", &["a"], "mode", "exclusive")], "a").unwrap().mode, Mode::Exclusive);
+    }
+
+    #[test]
+    fn the_shim_is_off_however_yaml_has_read_the_word() {
+        let shim = |value: Value| {
+            GpuConfig::parse(&json!({"apiVersion": API_VERSION, "kind": KIND, "shim": value})).map(|config| config.shim)
+        };
+        assert_eq!([shim(json!("off")), shim(json!(false))], [Ok(Some(ClaimShim::Off)), Ok(Some(ClaimShim::Off))]);
+        assert!(shim(json!("never")).unwrap_err().to_string().contains("auto or off"));
     }
 
     #[test]

@@ -1,6 +1,9 @@
 //! The CDI spec of a claim: what the runtime adds to each container that names it. No I/O.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use serde::Serialize;
 use tranche_api::{
@@ -11,11 +14,12 @@ use tranche_api::{
 
 use crate::{
     ledger::{Access, Entry, Grant},
-    root::{DriverRoot, triplet},
+    root::{DriverRoot, Library, triplet},
 };
 
 /// Not `/tmp/nvidia-mps`, where NVIDIA's toolkit mounts the host's own.
 pub const PIPE_DIR: &str = "/run/tranche-mps";
+const LIBRARY_DIR: &str = "/usr/local/nvidia/lib64";
 /// The request of a sum. No request can have this name, so only a container that names the whole claim gets it.
 const WHOLE_CLAIM: &str = "@all";
 /// CUDA needs the first two.
@@ -70,6 +74,24 @@ pub struct Supply {
     pub mps: Option<(PathBuf, PathBuf)>,
     /// The command that sets the hard limit.
     pub limit_hook: Option<Vec<String>>,
+    /// Whether that command is expected to succeed. CUDA then reports the limit as the total.
+    pub cgroup_limit_expected: bool,
+    pub sm_count: u32,
+    #[doc(hidden)]
+    pub shim: ShimEdits,
+}
+
+/// What the shim adds to a container. The paths that are values are the host's.
+#[doc(hidden)]
+#[derive(Clone, Debug, Default)]
+pub struct ShimEdits {
+    /// With the shim: by how much the total that CUDA reports is less than the share.
+    pub context: Option<Bytes>,
+    /// By soname: the file that is mounted in place of NVIDIA's library.
+    pub in_place_of: BTreeMap<&'static str, PathBuf>,
+    /// By container path.
+    pub read_only: BTreeMap<PathBuf, PathBuf>,
+    pub writable: BTreeMap<PathBuf, PathBuf>,
 }
 
 #[derive(Debug, Serialize)]
@@ -150,26 +172,69 @@ pub fn spec(root: &DriverRoot, common_nodes: &[String], parts: &[(Part, Supply)]
     }
 }
 
+/// Mounts `file` under each name of `library`, wherever the container will look for it.
+fn library_mounts(root: &DriverRoot, library: &Library, file: &Path) -> Vec<Mount> {
+    // Without the ld cache, a library has to lie where the image's loader looks, and that depends on the image.
+    let dirs = [LIBRARY_DIR.into(), format!("/usr/lib/{}", triplet()), "/usr/lib64".into()];
+    let dirs = if root.cdi_hook.is_some() { &dirs[..1] } else { &dirs[..] };
+    let places = dirs.iter().flat_map(|dir| library.names.iter().map(move |name| Path::new(dir).join(name)));
+    places.map(|place| mount(file, place, "ro")).collect()
+}
+
+/// A device's mounts replace the claim's common ones at the same path, so only a share's containers get the shim.
+fn shim_mounts(root: &DriverRoot, shim: &ShimEdits) -> Vec<Mount> {
+    let mut mounts = Vec::new();
+    for library in &root.libraries {
+        if let Some(file) = library.names.iter().find_map(|name| shim.in_place_of.get(name.as_str())) {
+            mounts.extend(library_mounts(root, library, file));
+        }
+    }
+    mounts.extend(shim.read_only.iter().map(|(container, host)| mount(host, container, "ro")));
+    mounts.extend(shim.writable.iter().map(|(container, host)| mount(host, container, "rw")));
+    mounts
+}
+
+/// The part of the reported total that a program can allocate, with room left for its context and its modules.
+fn memory_fraction(limit: Bytes, supply: &Supply) -> f64 {
+    // A context grows by about 3 MiB with each SM.
+    let allowance = CONTEXT_ALLOWANCE.max(Bytes::mib(256 + 3 * u64::from(supply.sm_count)));
+    let allocatable = (limit - allowance).max(Bytes(limit.0 / 2));
+    let ratio = |part: Bytes, whole: Bytes| part.0 as f64 / whole.0.max(1) as f64;
+    let fraction = match supply.shim.context {
+        // NVML's total is the limit, and CUDA's is less by a context. The fraction has to fit with either.
+        Some(context) => ratio(allocatable, limit - context).min(ratio(limit - context, limit)),
+        None if supply.cgroup_limit_expected => ratio(allocatable, limit),
+        None => ratio(allocatable, supply.total_memory.max(limit)),
+    };
+    (fraction * 1000.0).floor() / 1000.0
+}
+
+/// What makes a process a client of the daemon at `pipe`, within its share.
+pub(crate) fn mps_environment(grant: &Grant, pipe: &Path) -> Vec<(&'static str, String)> {
+    let percent = if grant.booked.sm_percent == 0 { 100 } else { grant.booked.sm_percent };
+    vec![
+        ("CUDA_MPS_PIPE_DIRECTORY", pipe.display().to_string()),
+        ("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", format!("0={}M", grant.memory_limit().floor_mib())),
+        ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", percent.to_string()),
+        ("CUDA_MPS_CLIENT_PRIORITY", u8::from(grant.priority == Priority::Low).to_string()),
+    ]
+}
+
 fn driver_edits(root: &DriverRoot) -> Edits {
     // CUDA images ask for all GPUs, and NVIDIA's runtime would oblige.
     let mut edits = Edits { env: vec!["NVIDIA_VISIBLE_DEVICES=void".into()], ..Edits::default() };
     edits.mounts.extend(root.smi.iter().map(|smi| mount(smi, "/usr/bin/nvidia-smi", "ro")));
     edits.mounts.extend(root.sockets.iter().map(|(host, container)| mount(host, container, "ro")));
-    let home = "/usr/local/nvidia/lib64";
-    // Without the ld cache, a library has to lie where the image's loader looks, and that depends on the image.
-    let dirs = [home.into(), format!("/usr/lib/{}", triplet()), "/usr/lib64".into()];
-    let dirs = if root.cdi_hook.is_some() { &dirs[..1] } else { &dirs[..] };
     for library in &root.libraries {
-        let places = dirs.iter().flat_map(|dir| library.names.iter().map(move |name| Path::new(dir).join(name)));
-        edits.mounts.extend(places.map(|place| mount(&library.path, place, "ro")));
+        edits.mounts.extend(library_mounts(root, library, &library.path));
     }
     match &root.cdi_hook {
         Some(path) => {
-            let command = [&path.to_string_lossy(), "update-ldcache", "--folder", home];
+            let command = [&path.to_string_lossy(), "update-ldcache", "--folder", LIBRARY_DIR];
             edits.hooks.push(hook("createContainer", command.map(Into::into).into()));
         }
         // Triton, and so torch.compile and vLLM, would ask the ld cache.
-        None => edits.env.push(format!("TRITON_LIBCUDA_PATH={home}")),
+        None => edits.env.push(format!("TRITON_LIBCUDA_PATH={LIBRARY_DIR}")),
     }
     edits
 }
@@ -180,21 +245,15 @@ fn own_edits(root: &DriverRoot, grant: &Grant, supply: &Supply) -> Edits {
         return edits;
     }
     let limit = grant.memory_limit();
-    // Under a cgroup limit CUDA reports the limit as the total, so this errs low there.
-    let allocatable = (limit - CONTEXT_ALLOWANCE).max(Bytes(limit.0 / 2));
-    let fraction = (allocatable.0 as f64 / supply.total_memory.max(limit).0 as f64 * 1000.0).floor() / 1000.0;
+    let fraction = memory_fraction(limit, supply);
     edits.env =
         vec![format!("TRANCHE_GPU_MEMORY_BYTES={}", limit.0), format!("TRANCHE_GPU_MEMORY_FRACTION={fraction:.3}")];
     if let Some((pipe, shm)) = &supply.mps {
         edits.mounts = vec![mount(pipe, PIPE_DIR, "rw"), mount(shm, "/dev/shm", "rw")];
-        let percent = if grant.booked.sm_percent == 0 { 100 } else { grant.booked.sm_percent };
-        edits.env.extend([
-            format!("CUDA_MPS_PIPE_DIRECTORY={PIPE_DIR}"),
-            format!("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0={}M", limit.floor_mib()),
-            format!("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={percent}"),
-            format!("CUDA_MPS_CLIENT_PRIORITY={}", u8::from(grant.priority == Priority::Low)),
-        ]);
+        let variables = mps_environment(grant, Path::new(PIPE_DIR));
+        edits.env.extend(variables.iter().map(|(name, value)| format!("{name}={value}")));
     }
+    edits.mounts.extend(shim_mounts(root, &supply.shim));
     edits.hooks.extend(supply.limit_hook.clone().map(|command| hook("createRuntime", command)));
     edits
 }
@@ -202,7 +261,6 @@ fn own_edits(root: &DriverRoot, grant: &Grant, supply: &Supply) -> Edits {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::root::Library;
 
     fn entry() -> Entry {
         Entry::decode(include_bytes!("../fixtures/ledger-v1")).unwrap()
@@ -229,6 +287,23 @@ mod tests {
             "CUDA_MPS_CLIENT_PRIORITY=1",
         ] {
             assert!(edits.env.iter().any(|set| set == variable), "{variable} in {:?}", edits.env);
+        }
+    }
+
+    #[test]
+    fn the_fraction_fits_whichever_total_a_program_sees() {
+        let t4 = Supply { total_memory: Bytes::mib(15360), sm_count: 40, ..Supply::default() };
+        let shim = |context| ShimEdits { context: Some(Bytes::mib(context)), ..ShimEdits::default() };
+        let cases = [
+            (t4.clone(), 0.166),
+            (Supply { cgroup_limit_expected: true, ..t4.clone() }, 0.833),
+            (Supply { shim: shim(104), ..t4.clone() }, 0.862),
+            // A large context leaves less of NVML's total than the allowance does of CUDA's.
+            (Supply { shim: shim(555), sm_count: 132, ..t4.clone() }, 0.819),
+            (Supply { shim: shim(4000), ..t4 }, 0.0),
+        ];
+        for (supply, fraction) in cases {
+            assert_eq!(memory_fraction(Bytes::gib(3), &supply), fraction, "{supply:?}");
         }
     }
 

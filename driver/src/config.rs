@@ -19,6 +19,9 @@ pub struct Config {
     pub sharing: SharingChoice,
     pub mps_protocol: Text<u8>,
     pub cgroup_limits: Text<bool>,
+    pub shim: ShimChoice,
+    /// Whether a claim may do without MPS on a GPU that has it.
+    pub allow_timeslice_claims: Text<bool>,
     pub watchdog: Watchdog,
     pub health: Health,
     pub gpus: Vec<Rule>,
@@ -35,6 +38,8 @@ impl Default for Config {
             sharing: SharingChoice::Auto,
             mps_protocol: Text(2),
             cgroup_limits: Text(true),
+            shim: ShimChoice::Auto,
+            allow_timeslice_claims: Text(true),
             watchdog: Watchdog::default(),
             health: Health::default(),
             gpus: Vec::new(),
@@ -48,6 +53,18 @@ pub enum SharingChoice {
     Auto,
     Mps,
     Timeslice,
+}
+
+/// YAML 1.1, which Helm reads, turns a bare `on` and `off` into `true` and `false`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ShimChoice {
+    /// Once a trial on this node has passed.
+    Auto,
+    #[serde(alias = "true")]
+    On,
+    #[serde(alias = "false")]
+    Off,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -155,8 +172,7 @@ impl Config {
 mod tests {
     use super::*;
 
-    const CLEAN: &str =
-        "mpsProtocol: 3\nwatchdog:\n  mode: off\n  graceSeconds: 5\ngpus:\n- gpu: 0\n  shares: 4\n  exclude: true\n";
+    const CLEAN: &str = "shim: off\nmpsProtocol: 3\nwatchdog:\n  mode: off\n  graceSeconds: 5\ngpus:\n- gpu: 0\n  shares: 4\n  exclude: true\n";
 
     #[test]
     fn files_as_people_save_them_mean_the_same() {

@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::resource::v1::{DeviceRequestAllocationResult, ResourceClaim};
 use tranche_api::{
-    config::{self, ConfigError, Mode},
+    config::{self, ClaimSharing, ClaimShim, ConfigError, Mode},
     device::{Kind, Offer, Sharing},
     names::{self, CAPACITY_GATE, DRIVER, EXCLUSIVE_CLASS, SHARED_CLASS},
     quantity::Quantity,
@@ -68,14 +68,17 @@ pub fn entry<'a>(
         let offer = offer(&result.device).ok_or_else(|| Refusal::NoSuchDevice(result.device.clone()))?;
         let settings = config::settings(configs, &result.request)?;
         let (access, booked) = terms(result, offer, settings.mode)?;
+        let opted_out_of_mps = access == Access::Mps && settings.sharing == ClaimSharing::Timeslice;
         Ok(Grant {
             request: result.request.clone(),
             device: result.device.clone(),
             uuid: offer.uuid.clone(),
             share_id: result.share_id.clone(),
-            access,
+            access: if opted_out_of_mps { Access::Timeslice } else { access },
             booked,
             priority: settings.priority,
+            opted_out_of_mps,
+            opted_out_of_shim: settings.shim == ClaimShim::Off,
         })
     };
     let grants = results(claim, node).map(grant).collect::<Result<Vec<_>, _>>()?;

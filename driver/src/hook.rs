@@ -107,6 +107,11 @@ pub fn outcomes(paths: &Paths) -> BTreeMap<ClaimUid, Result<(), String>> {
     outcomes
 }
 
+/// Whether a limit could not be set for any present container on this GPU.
+pub(crate) fn has_failed_on(paths: &Paths, gpu: &str) -> bool {
+    list(paths).iter().filter_map(|(_, path)| read(path)).any(|record| record.gpu == gpu && record.error.is_some())
+}
+
 /// Copies this program to the host with its loader and libraries, since the host may have no glibc. Returns the
 /// command that runs the copy.
 pub fn install(paths: &Paths) -> Result<Vec<String>> {

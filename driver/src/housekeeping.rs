@@ -125,6 +125,7 @@ impl Driver {
                 let means = |grant: &Grant| Means {
                     watchdog: self.setup.config.watchdog.mode,
                     mps: daemons.iter().find(|running| running.device == grant.device).cloned(),
+                    shim: self.setup.shim.status(&entry.uid),
                     cgroup: match inventory
                         .device(&grant.device)
                         .filter(|_| grant.access.sharing().is_some())

@@ -3,11 +3,14 @@
 pub mod cdi;
 mod client;
 pub mod config;
+#[doc(hidden)]
+pub mod enforce;
 mod failpoint;
 mod files;
 pub mod grant;
 mod health;
 pub mod hook;
+mod host;
 mod housekeeping;
 mod http;
 pub mod inventory;

@@ -50,12 +50,24 @@ enum Command {
     },
     /// Check sharing and limits on an idle GPU, with no cluster
     Selftest(selftest::Options),
+    /// Run the self-test, the shim's checks and the machine's own PyTorch, JAX, Triton and CuPy on an idle GPU
+    HardwareCheck(selftest::hardware::Options),
     /// Fail unless the container runtime has given this container a GPU. `kubectl tranche doctor` runs it
     CheckInjection,
     #[command(hide = true)]
     SelftestTenant { library: PathBuf },
     #[command(hide = true)]
     LimitHook(hook::Options),
+}
+
+/// Returns whether it passed.
+fn print_report(report: &selftest::Report, json: bool) -> Result<bool> {
+    if json {
+        println!("{}", serde_json::to_string_pretty(report)?);
+    } else {
+        print!("{report}");
+    }
+    Ok(report.passed())
 }
 
 fn run(cli: Cli) -> Result<bool> {
@@ -82,10 +94,9 @@ fn run(cli: Cli) -> Result<bool> {
             let inventory = Monitor::new(&node, host, Arc::new(config), Default::default).discover();
             println!("{}", serde_json::to_string_pretty(&inventory)?);
         }
-        Command::Selftest(options) => {
-            let report = selftest::run(&host, config, &options)?;
-            print!("{}", if options.json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_string() });
-            return Ok(report.passed());
+        Command::Selftest(options) => return print_report(&selftest::run(&host, config, &options)?, options.json),
+        Command::HardwareCheck(options) => {
+            return print_report(&selftest::hardware::run(&host, config, &options)?, options.json);
         }
         Command::CheckInjection => {
             return Ok(std::env::var_os("TRANCHE_GPU_MEMORY_BYTES").is_some() && fs::exists("/dev/nvidiactl")?);

@@ -21,6 +21,7 @@ use tranche_api::{device::Version, status::Usage, units::Bytes};
 
 use crate::inventory::{Card, Instance, Survey};
 
+pub const DEFAULT_MODE: u32 = 0;
 pub const EXCLUSIVE_PROCESS: u32 = 3;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -157,6 +158,10 @@ impl Library {
         let memory_bytes = optional(device.memory_info())?.map(|memory| Bytes(memory.used));
         let used = Usage { memory_bytes, sm_percent: device.utilization_rates().ok().map(|rates| rates.gpu) };
         Ok(Sample { used, processes: processes.into_values().collect() })
+    }
+
+    pub fn total_memory(&self, uuid: &str) -> Result<Bytes, Error> {
+        self.nvml.device_by_uuid(uuid)?.memory_info().map(|memory| Bytes(memory.total))
     }
 
     pub fn compute_mode(&self, uuid: &str) -> Result<u32, Error> {

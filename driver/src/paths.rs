@@ -83,6 +83,14 @@ impl Paths {
         self.run_dir.join("limits")
     }
 
+    pub(crate) fn shim_dir(&self) -> PathBuf {
+        self.run_dir.join("shim")
+    }
+
+    pub(crate) fn timesliced_dir(&self) -> PathBuf {
+        self.run_dir.join("timesliced")
+    }
+
     pub fn cdi_file(&self, claim: &ClaimUid) -> PathBuf {
         self.cdi_dir.join(format!("{DRIVER}-claim_{claim}.json"))
     }
@@ -96,7 +104,7 @@ impl Paths {
 
     /// Closed to the host's other users, who could otherwise reach every GPU's pipe.
     pub fn create_run_dirs(&self) -> io::Result<()> {
-        for dir in [self.holders_dir(), self.daemons_dir(), self.limits_dir()] {
+        for dir in [self.holders_dir(), self.daemons_dir(), self.limits_dir(), self.shim_dir(), self.timesliced_dir()] {
             files::at(&dir, DirBuilder::new().recursive(true).mode(0o700).create(&dir))?;
         }
         Ok(())

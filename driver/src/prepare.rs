@@ -135,6 +135,14 @@ impl Driver {
                 }
                 (entry, _) => entry?,
             });
+            if let Some(grant) = entry.grants.iter().find(|grant| grant.opted_out_of_mps) {
+                ensure!(
+                    setup.config.allow_timeslice_claims.0,
+                    "it asks for sharing: timeslice on {}, which has MPS, and driver.config.allowTimesliceClaims forbids \
+                     that; remove the line, or select a GPU whose sharing is timeslice",
+                    grant.device
+                );
+            }
             failpoint::pass(&setup.paths, "prepare-before-ledger");
             {
                 let mut ledger = setup.ledger.lock()?;

@@ -10,7 +10,7 @@ use tranche_api::event::{Notice, Subject};
 
 use crate::{
     grant, hook,
-    keeper::protocol::Holder,
+    keeper::protocol::{Holder, Timesliced},
     ledger::Entry,
     paths::ClaimUid,
     prepare::{API_TIMEOUT, Driver},
@@ -48,8 +48,9 @@ impl Driver {
         let mut outcome = self.rebuild().await;
         self.drop_stale(self.setup.ledger.entries()).await;
         let paths = &self.setup.paths;
-        let holders = Holder::list(paths)?.into_iter().map(|(_, claim)| claim);
-        let traces = holders.chain(hook::list(paths).into_iter().map(|(claim, _)| claim));
+        let holders = Holder::list(paths)?.into_iter().chain(Timesliced::list(paths)?).map(|(_, claim)| claim);
+        let traces =
+            holders.chain(hook::list(paths).into_iter().map(|(claim, _)| claim)).chain(self.setup.shim.claims()?);
         let mut claims: Vec<ClaimUid> =
             self.setup.ledger.entries().iter().map(|entry| entry.uid.clone()).chain(traces).collect();
         claims.sort();
@@ -67,7 +68,8 @@ impl Driver {
             });
             outcome = outcome.and(result.await.with_context(|| format!("claim {uid}")));
         }
-        outcome
+        let setup = self.setup.clone();
+        outcome.and(tokio::task::spawn_blocking(move || setup.shim.remove_unused_libraries()).await?)
     }
 
     /// Removes those of `entries` whose allocation has gone, unless a process of theirs is still on the GPU.

@@ -53,23 +53,24 @@ pub struct Means {
     pub mps: Option<Running>,
     /// `None` until a container has started.
     pub cgroup: Option<Result<(), String>>,
+    /// `None` until the claim's files are in place.
+    pub shim: Option<Result<(), String>>,
 }
 
 fn limits(grant: &Grant, means: &Means) -> Value {
     let mps = means.mps.as_ref().filter(|_| grant.access == Access::Mps);
     let by_mps = mps.map(|running| if running.protocol == Protocol::V3 { "mps-namespace" } else { "mps-environment" });
     let by_cgroup = matches!(means.cgroup, Some(Ok(()))).then_some("cgroup");
+    let by_shim = matches!(means.shim, Some(Ok(()))).then_some("shim");
     let by_watchdog = (means.watchdog == WatchdogMode::Enforce).then_some("watchdog");
     let (memory, sms, notes): (Vec<_>, Vec<_>, Vec<_>) = match grant.access.sharing() {
         None => (vec!["hardware"], vec!["hardware"], Vec::new()),
         Some(_) => (
-            [by_cgroup, by_mps, by_watchdog].into_iter().flatten().collect(),
+            [by_shim, by_cgroup, by_mps, by_watchdog].into_iter().flatten().collect(),
             by_mps.filter(|_| grant.booked.sm_percent > 0).into_iter().collect(),
-            means
-                .cgroup
-                .clone()
-                .and_then(Result::err)
+            [&means.shim, &means.cgroup]
                 .into_iter()
+                .filter_map(|outcome| outcome.clone()?.err())
                 .chain(mps.and_then(|running| running.fallback.clone()))
                 .collect(),
         ),

@@ -12,7 +12,8 @@ use crate::{config::Config, files};
 
 const NVML: &str = "libnvidia-ml.so.1";
 pub const MPS_CONTROL: &str = "nvidia-cuda-mps-control";
-const ROOTS: [&str; 4] = ["/run/nvidia/driver", "/home/kubernetes/bin/nvidia", "/opt/nvidia", "/"];
+/// The last is where a container has the driver on GKE and on many rented machines, for the hardware check.
+const ROOTS: [&str; 5] = ["/run/nvidia/driver", "/home/kubernetes/bin/nvidia", "/opt/nvidia", "/", "/usr/local/nvidia"];
 const BINARY_DIRS: [&str; 6] = ["usr/bin", "usr/sbin", "bin", "sbin", "usr/local/bin", "usr/libexec/nvidia/tesla/bin"];
 const HOOK_DIRS: [&str; 3] = ["usr/bin", "usr/local/bin", "usr/local/nvidia/toolkit"];
 const SOCKETS: [&str; 2] = ["run/nvidia-persistenced/socket", "run/nvidia-fabricmanager/socket"];
@@ -48,6 +49,7 @@ fn library_dirs() -> Vec<PathBuf> {
         "usr/local/glibc/usr/lib",
         "usr/local/glibc/lib",
         "usr/local/lib",
+        "lib",
     ];
     [multiarch.as_str(), &debian].into_iter().chain(others).map(PathBuf::from).collect()
 }

@@ -12,11 +12,13 @@ use tranche_api::{device::Sharing, text::stable_hash};
 use crate::{
     cdi::{self, COMMON_NODES, Part, Supply},
     config::Config,
+    enforce::shim::{self, Shim},
     failpoint, files, hook,
     inventory::{Device, Inventory},
-    keeper::protocol::{self, Holder, Request, Running},
+    keeper::protocol::{self, Holder, Request, Running, Timesliced},
     ledger::{Access, Entry, Ledger},
     mps::{Namespace, Protocol},
+    nvml,
     paths::{ClaimUid, Paths},
     root::{DriverRoot, Host},
 };
@@ -30,6 +32,7 @@ pub struct Setup {
     pub paths: Paths,
     pub config: Arc<Config>,
     pub ledger: Ledger,
+    pub shim: Shim,
     hook_command: OnceLock<Result<Vec<String>, String>>,
 }
 
@@ -45,7 +48,13 @@ fn namespace(part: &Part) -> Namespace {
 
 impl Setup {
     pub fn new(paths: Paths, config: Arc<Config>) -> Self {
-        Self { ledger: Ledger::new(&paths.plugin_dir(), &paths.run_dir), paths, config, hook_command: OnceLock::new() }
+        Self {
+            ledger: Ledger::new(&paths.plugin_dir(), &paths.run_dir),
+            shim: Shim::new(paths.clone(), config.shim),
+            paths,
+            config,
+            hook_command: OnceLock::new(),
+        }
     }
 
     /// By GPU UUID: how its tenants share it. Holders count too, in case the ledger is lost.
@@ -75,7 +84,7 @@ impl Setup {
         let host = Host(self.paths.host_root.clone());
         let present = |node: &str| host.local(&root.dev.join(node)).exists();
         let parts = cdi::parts(entry);
-        let (mut daemons, mut supplies) = (BTreeMap::new(), Vec::new());
+        let (mut daemons, mut supplies, mut gpus) = (BTreeMap::new(), Vec::new(), Vec::new());
         for part in &parts {
             let grant = &part.grant;
             let device = inventory
@@ -93,8 +102,12 @@ impl Setup {
                     path.display()
                 ));
             }
-            let mut supply =
-                Supply { nodes: device.nodes.clone(), total_memory: device.total_memory, ..Supply::default() };
+            let mut supply = Supply {
+                nodes: device.nodes.clone(),
+                total_memory: device.total_memory,
+                sm_count: device.offer.sm_count,
+                ..Supply::default()
+            };
             if grant.access == Access::Mps {
                 if !daemons.contains_key(&grant.device) {
                     daemons.insert(grant.device.clone(), self.hold(entry, &parts, device, root)?);
@@ -106,6 +119,8 @@ impl Setup {
                     grant.device
                 );
                 supply.mps = Some((pipe, shm));
+            } else if grant.opted_out_of_mps {
+                self.allow_plain_processes(&entry.uid, device, root)?;
             } else if grant.access != Access::Admin && self.paths.daemons_dir().join(&grant.device).exists() {
                 let still = self.sync(&grant.device, None, STOP_TIMEOUT)?;
                 ensure!(still.is_none(), "MPS still runs on {}; the next attempt will find it stopped", grant.device);
@@ -115,11 +130,51 @@ impl Setup {
                 supply.limit_hook = self.limit_hook(device).ok().map(|command| [command, &arguments].concat());
             }
             supplies.push((part.clone(), supply));
+            gpus.push(device);
         }
+        self.add_shim(entry, root, &gpus, &mut supplies)?;
         failpoint::pass(&self.paths, "prepare-after-mps");
         let common: Vec<String> = COMMON_NODES.into_iter().filter(|node| present(node)).map(Into::into).collect();
         files::write(&self.paths.cdi_file(&entry.uid), &serde_json::to_vec(&cdi::spec(root, &common, &supplies))?)?;
         failpoint::pass(&self.paths, "prepare-after-cdi");
+        Ok(())
+    }
+
+    /// `gpus` has the device of each of `supplies`.
+    fn add_shim(
+        &self,
+        entry: &Entry,
+        root: &DriverRoot,
+        gpus: &[&Device],
+        supplies: &mut [(Part, Supply)],
+    ) -> Result<()> {
+        let mut shares: Vec<_> =
+            supplies.iter_mut().zip(gpus).filter(|((part, _), _)| part.grant.access.sharing().is_some()).collect();
+        let inputs: Vec<_> =
+            shares.iter().map(|((part, supply), gpu)| shim::Share { part, gpu: &gpu.offer, supply }).collect();
+        let edits = self.shim.prepare(entry, root, &inputs)?;
+        for (((_, supply), gpu), edits) in shares.iter_mut().zip(edits) {
+            supply.cgroup_limit_expected = edits.context.is_none()
+                && self.limit_hook(gpu).is_ok()
+                && !hook::has_failed_on(&self.paths, &gpu.offer.uuid);
+            supply.shim = edits;
+        }
+        Ok(())
+    }
+
+    /// Gets an MPS GPU into the default compute mode, for a claim that does without MPS.
+    fn allow_plain_processes(&self, claim: &ClaimUid, device: &Device, root: &DriverRoot) -> Result<()> {
+        let name = &device.offer.name;
+        // The file comes first, so that a daemon that starts after the next line finds it.
+        files::write(&Timesliced::path(&self.paths, name, claim), b"")?;
+        if !self.paths.daemons_dir().join(name).exists() {
+            return Ok(());
+        }
+        // A keeper of the first release knows nothing of these files, and stays for as long as its node has shares.
+        if self.sync(name, None, START_TIMEOUT)?.is_some_and(|running| !running.default_mode) {
+            let nvml = nvml::Library::open(&Host(self.paths.host_root.clone()).local(&root.nvml))?;
+            nvml.set_compute_mode(&device.offer.uuid, nvml::DEFAULT_MODE).context("setting the compute mode")?;
+        }
         Ok(())
     }
 
@@ -157,6 +212,11 @@ impl Setup {
                 tracing::warn!(%uid, "{error:#}; the keeper will catch up by itself");
             }
         }
+        // The keeper sees within seconds that it can take the GPU out of the default compute mode.
+        for (device, _) in Timesliced::list(&self.paths)?.iter().filter(|(_, claim)| claim == uid) {
+            files::remove(&Timesliced::path(&self.paths, device, uid))?;
+        }
+        self.shim.unprepare(uid)?;
         hook::list(&self.paths)
             .iter()
             .filter(|(claim, _)| claim == uid)

@@ -128,7 +128,7 @@ fn converse(shared: &Shared, number: u64, stream: UnixStream) {
     let mut caller = Caller { connection: number, pid: peer.pid() as u32, uid: peer.uid(), ..Caller::default() };
     let mut connection = Connection::from(stream);
     while let Ok(request) = connection.receive::<Request>() {
-        if matches!(request, Request::Open { .. }) {
+        if matches!(request, Request::Open { .. } | Request::TotalMemory { .. }) {
             let read = |file| fs::read_to_string(format!("/proc/{}/{file}", caller.pid)).unwrap_or_default();
             let cgroups = read("cgroup");
             let line = cgroups.lines().find(|line| line.contains(":memory:")).or(cgroups.lines().last());

@@ -125,6 +125,12 @@ fn gpu(node: &str, index: u32, group: &Group) -> Result<Gpu> {
     })
 }
 
+/// What a context takes before its first allocation. From Hopper on it grows with the SMs that the process may use.
+pub(crate) fn context_size(compute_capability: Version, sm_count: u32) -> Bytes {
+    let per_sm = if compute_capability.0 >= 9 { 3 } else { 0 };
+    Bytes::mib(104).max(Bytes::mib(per_sm * u64::from(sm_count)))
+}
+
 /// `nvmlSystemGetCudaDriverVersion` for a driver branch.
 pub fn cuda_version(driver: &str) -> i32 {
     let known = [(615, 13040), (595, 13020), (590, 13010), (580, 13000), (570, 12080), (555, 12050), (550, 12040)];

@@ -14,12 +14,10 @@ use tranche_api::{
 
 use crate::{
     hardware::Gpu,
-    wire::{Code, Fault, GpuView, Node, Process, Request, Role, ServerView, cuda_error, nvml_error},
+    wire::{Code, Fault, GpuView, MemoryInfo, Node, Process, Request, Role, ServerView, cuda_error, nvml_error},
 };
 
 const EXCLUSIVE_PROCESS: u32 = 3;
-/// What a context takes before its first allocation. It counts against every limit.
-const CONTEXT: Bytes = Bytes::mib(104);
 const SERVER_CONTEXT: Bytes = Bytes::mib(28);
 const LOAD_WINDOW: Duration = Duration::from_secs(2);
 
@@ -61,6 +59,7 @@ pub struct Machine {
     pub hanging: bool,
     pid_namespace: String,
     ignore_limits: bool,
+    bypasses_shim: bool,
     unsupported: Vec<String>,
     lost: BTreeSet<usize>,
     compute_modes: BTreeMap<usize, u32>,
@@ -85,11 +84,19 @@ impl Machine {
                 gpus: self.gpus.clone(),
                 events: self.events.len(),
                 pid_namespace: self.pid_namespace.clone(),
+                bypasses_shim: self.bypasses_shim,
             }),
             Request::Gpu(gpu) => reply(self.view(gpu, now)?),
             Request::Event(number) => reply(self.events.get(number)),
             Request::Open { device, role } => reply(self.open(caller, device, role)?),
             Request::Allocate(size) => reply(self.allocate(caller.connection, size)?),
+            Request::Free(size) => {
+                let context = self.context(caller.connection)?;
+                context.used = context.used - size;
+                reply(())
+            }
+            Request::MemoryInfo => reply(self.memory_info(caller.connection)?),
+            Request::TotalMemory { device } => reply(self.total_memory(&device, &caller.cgroup)?),
             Request::Synchronize => reply(self.context(caller.connection).map(drop)?),
             Request::Work { millis } => {
                 let work = &mut self.context(caller.connection)?.work;
@@ -210,23 +217,42 @@ impl Machine {
         let (owner, reach) = (caller.clone(), f64::from(sms) / f64::from(all));
         let context = Context { owner, gpu, device, role, used: Bytes(0), reach, work: VecDeque::new(), error: None };
         self.contexts.insert(caller.connection, context);
-        let overhead = if role == Role::Server { SERVER_CONTEXT } else { CONTEXT };
+        let overhead = if role == Role::Server { SERVER_CONTEXT } else { Bytes(0) };
         self.allocate(caller.connection, overhead).map(|()| sms).inspect_err(|_| {
             self.contexts.remove(&caller.connection);
         })
     }
 
-    fn allocate(&mut self, connection: u64, size: Bytes) -> Result<(), Code> {
+    /// The total is the card's, except under a cgroup limit.
+    fn total_memory(&self, device: &str, cgroup: &str) -> Result<Bytes, Code> {
+        let (gpu, usable, _) = self.locate(device)?;
+        let limit = self.cgroup_limits.get(&(gpu, cgroup.to_owned())).filter(|_| !self.ignore_limits);
+        Ok(limit.map_or(usable, |limit| usable.min(*limit)))
+    }
+
+    /// Free is the least that the card, an MPS limit and a cgroup limit leave.
+    fn memory_info(&mut self, connection: u64) -> Result<MemoryInfo, Code> {
         self.context(connection)?;
         let context = &self.contexts[&connection];
+        let cgroup = &context.owner.cgroup;
         let (gpu, usable, _) = self.locate(&context.device)?;
-        let over_own = self.gpus[gpu].compute_capability >= VOLTA
-            && matches!(context.role, Role::Client { memory: Some(limit), .. } if context.used + size > limit);
-        let over_cgroup = self.cgroup_limits.get(&(gpu, context.owner.cgroup.clone())).is_some_and(|limit| {
-            self.used(|other| other.gpu == gpu && other.owner.cgroup == context.owner.cgroup) + size > *limit
-        });
-        let full = self.used(|other| other.device == context.device) + size > usable;
-        if full || (!self.ignore_limits && (over_own || over_cgroup)) {
+        let on_card = usable - self.used(|other| other.device == context.device);
+        let under_mps = match context.role {
+            Role::Client { memory: Some(limit), .. } if self.gpus[gpu].compute_capability >= VOLTA => {
+                Some(limit - context.used)
+            }
+            _ => None,
+        };
+        let in_cgroup = self
+            .cgroup_limits
+            .get(&(gpu, cgroup.clone()))
+            .map(|limit| *limit - self.used(|other| other.gpu == gpu && other.owner.cgroup == *cgroup));
+        let limits = [under_mps, in_cgroup].into_iter().flatten().filter(|_| !self.ignore_limits);
+        Ok(MemoryInfo { free: limits.fold(on_card, Bytes::min), total: self.total_memory(&context.device, cgroup)? })
+    }
+
+    fn allocate(&mut self, connection: u64, size: Bytes) -> Result<(), Code> {
+        if size > self.memory_info(connection)?.free {
             return Err(cuda_error::OUT_OF_MEMORY);
         }
         let context = self.context(connection)?;
@@ -268,8 +294,11 @@ impl Machine {
             }
             Fault::Hang => self.hanging = true,
             Fault::IgnoreLimits => self.ignore_limits = true,
+            Fault::BypassShim => self.bypasses_shim = true,
             Fault::Unsupported { field } => self.unsupported.push(field),
-            Fault::Clear => (self.hanging, self.ignore_limits, self.unsupported) = Default::default(),
+            Fault::Clear => {
+                (self.hanging, self.ignore_limits, self.bypasses_shim, self.unsupported) = Default::default()
+            }
             Fault::Driver { version } => self.driver = version,
             Fault::Uninstall => {}
             Fault::Reboot => {
@@ -301,12 +330,29 @@ mod tests {
     const QUARTER: Role = Role::Client { server: 1, memory: Some(Bytes::gib(3)), thread_percent: 25.0 };
 
     #[test]
-    fn limits_are_per_process_and_count_the_context() {
+    fn limits_are_per_process() {
         let mut a100 = machine("a100");
         open(&mut a100, 1, Role::Server).unwrap();
         assert_eq!([open(&mut a100, 2, QUARTER), open(&mut a100, 3, QUARTER)], [Ok(26), Ok(26)]);
-        assert_eq!(a100.allocate(2, Bytes::gib(3)), Err(cuda_error::OUT_OF_MEMORY));
+        assert_eq!(a100.allocate(2, Bytes::mib(3073)), Err(cuda_error::OUT_OF_MEMORY));
         assert_eq!([a100.allocate(2, Bytes::gib(2)), a100.allocate(3, Bytes::gib(2))], [Ok(()), Ok(())]);
+    }
+
+    #[test]
+    fn free_follows_an_mps_limit_and_the_total_follows_only_a_cgroup_limit() {
+        let mut t4 = machine("t4");
+        let seen = |t4: &mut Machine, pid| {
+            let MemoryInfo { free, total } = t4.memory_info(pid).unwrap();
+            [free, total].map(Bytes::floor_mib)
+        };
+        open(&mut t4, 1, Role::Server).unwrap();
+        open(&mut t4, 2, QUARTER).unwrap();
+        open(&mut t4, 3, Role::Plain).unwrap();
+        t4.allocate(2, Bytes::gib(1)).unwrap();
+        assert_eq!(seen(&mut t4, 2), [2048, 14912]);
+        assert_eq!(seen(&mut t4, 3), [14912 - 28 - 1024, 14912]);
+        t4.cgroup_limits.insert((0, String::new()), Bytes::gib(4));
+        assert_eq!(seen(&mut t4, 3), [4096 - 28 - 1024, 4096]);
     }
 
     #[test]

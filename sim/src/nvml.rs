@@ -48,6 +48,18 @@ fn processes(view: &GpuView, handle: Handle) -> impl Iterator<Item = &Process> {
     view.processes.iter().filter(move |process| only.is_none_or(|instance| instance.uuid == process.device))
 }
 
+fn memory(handle: Handle, version: u32) -> Result<sys::nvmlMemory_v2_t, Code> {
+    let view = view(handle, "memory")?;
+    if view.gpu.unified {
+        return Err(NOT_SUPPORTED);
+    }
+    let (total, reserved) =
+        instance(&view, handle).map_or((view.gpu.total, view.gpu.reserved), |instance| (instance.memory, Bytes(0)));
+    let used: Bytes = processes(&view, handle).map(|process| process.used).sum();
+    let free = total - reserved - used;
+    Ok(sys::nvmlMemory_v2_t { version, total: total.0, reserved: reserved.0, free: free.0, used: used.0 })
+}
+
 fn put<T>(out: *mut T, value: T) -> Result<(), Code> {
     if out.is_null() {
         return Err(INVALID_ARGUMENT);
@@ -131,6 +143,7 @@ macro_rules! exports {
 pub(crate) use exports;
 
 exports! {
+    fn nvmlInit() { visible().map(drop) }
     fn nvmlInit_v2() { visible().map(drop) }
     fn nvmlInitWithFlags(_flags: u32) { visible().map(drop) }
     fn nvmlShutdown() { Ok(()) }
@@ -195,14 +208,15 @@ exports! {
         put(out, info)
     }
 
+    // In this older form, what is reserved counts as used.
+    fn nvmlDeviceGetMemoryInfo(handle: Handle, out: *mut sys::nvmlMemory_t) {
+        let sys::nvmlMemory_v2_t { total, free, .. } = memory(handle, 0)?;
+        put(out, sys::nvmlMemory_t { total, free, used: total - free })
+    }
+
     fn nvmlDeviceGetMemoryInfo_v2(handle: Handle, out: Option<&mut sys::nvmlMemory_v2_t>) {
-        let (view, out) = (view(handle, "memory")?, out.ok_or(INVALID_ARGUMENT)?);
-        if view.gpu.unified {
-            return Err(NOT_SUPPORTED);
-        }
-        let (total, reserved) = instance(&view, handle).map_or((view.gpu.total, view.gpu.reserved), |i| (i.memory, Bytes(0)));
-        let used: Bytes = processes(&view, handle).map(|process| process.used).sum();
-        (out.total, out.reserved, out.used, out.free) = (total.0, reserved.0, used.0, (total - reserved - used).0);
+        let out = out.ok_or(INVALID_ARGUMENT)?;
+        *out = memory(handle, out.version)?;
         Ok(())
     }
 

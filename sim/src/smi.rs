@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use anyhow::{Context, Result, anyhow, bail};
+use nvml_wrapper::Nvml;
 use tranche_api::{text::clip, units::Bytes};
 
 use crate::{
@@ -16,13 +17,37 @@ struct Row {
     bus: usize,
     view: GpuView,
     seen: Vec<Process>,
+    memory: Memory,
+}
+
+struct Memory {
+    total: Bytes,
+    reserved: Bytes,
+    used: Bytes,
+    free: Bytes,
+}
+
+impl Memory {
+    /// The real tool asks whichever `libnvidia-ml.so.1` the loader finds, which in a share is the shim.
+    fn from_nvml(nvml: &Nvml, uuid: &str) -> Option<Self> {
+        let memory = nvml.device_by_uuid(uuid).ok()?.memory_info().ok()?;
+        Some(Self {
+            total: Bytes(memory.total),
+            reserved: Bytes(memory.reserved),
+            used: Bytes(memory.used),
+            free: Bytes(memory.free),
+        })
+    }
+
+    /// For a root that is not on the loader's path.
+    fn from_daemon(view: &GpuView) -> Self {
+        let (total, reserved) = (view.gpu.total, view.gpu.reserved);
+        let used = view.processes.iter().map(|process| process.used).sum();
+        Self { total, reserved, used, free: total - reserved - used }
+    }
 }
 
 impl Row {
-    fn used(&self) -> Bytes {
-        self.view.processes.iter().map(|process| process.used).sum()
-    }
-
     fn utilization(&self) -> u32 {
         self.view.processes.iter().map(|process| process.sm_percent).sum::<u32>().min(100)
     }
@@ -47,11 +72,14 @@ pub fn run(arguments: &[String]) -> Result<String> {
     let silent = "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.";
     let root = Root::own().context(silent)?;
     let node: Node = root.call(&Request::Node).map_err(|_| anyhow!(silent))?;
+    let nvml = Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().ok();
     let mut rows = Vec::new();
     for (index, (at, _)) in node.gpus.iter().enumerate().filter(|(_, gpu)| root.sees(gpu)).enumerate() {
         let lost = |_| anyhow!("Unable to determine the device handle for GPU{index}: GPU is lost.");
         let view: GpuView = root.call(&Request::Gpu(at)).map_err(lost)?;
-        rows.push(Row { index, bus: 0x3b + at, seen: seen(&view.processes, &node.pid_namespace), view });
+        let memory = nvml.as_ref().and_then(|nvml| Memory::from_nvml(nvml, &view.gpu.uuid));
+        let memory = memory.unwrap_or_else(|| Memory::from_daemon(&view));
+        rows.push(Row { index, bus: 0x3b + at, seen: seen(&view.processes, &node.pid_namespace), view, memory });
     }
     if rows.is_empty() {
         bail!("No devices were found");
@@ -88,9 +116,10 @@ fn gpu_field(row: &Row, driver: &str, field: &str) -> Field {
         "driver_version" => (driver.into(), ""),
         "compute_cap" => (format!("{}.{}", gpu.compute_capability.0, gpu.compute_capability.1), ""),
         "compute_mode" => (row.compute_mode().into(), ""),
-        "memory.total" => memory(gpu.total),
-        "memory.used" => memory(row.used()),
-        "memory.free" => memory(gpu.total - gpu.reserved - row.used()),
+        "memory.total" => memory(row.memory.total),
+        "memory.reserved" => memory(row.memory.reserved),
+        "memory.used" => memory(row.memory.used),
+        "memory.free" => memory(row.memory.free),
         "utilization.gpu" => (row.utilization().to_string(), " %"),
         _ => return None,
     })
@@ -144,7 +173,7 @@ fn table(driver: &str, rows: &[Row]) -> Result<String> {
     out += &columns(["GPU", "Name", "Bus-Id", "Memory-Usage", "GPU-Util", "Compute M."]);
     for row in rows {
         let gpu = &row.view.gpu;
-        let memory = format!("{}MiB / {}MiB", row.used().floor_mib(), gpu.total.floor_mib());
+        let memory = format!("{}MiB / {}MiB", row.memory.used.floor_mib(), row.memory.total.floor_mib());
         let memory = if gpu.unified { "Not Supported" } else { &memory };
         let (bus, load) = (format!("00000000:{:02X}:00.0", row.bus), format!("{}%", row.utilization()));
         out += &columns([&row.index.to_string(), &clip(&gpu.name, 25), &bus, memory, &load, row.compute_mode()]);

@@ -9,6 +9,7 @@ use std::{
 };
 
 use nix::libc;
+use tranche_api::device::Version;
 
 use crate::{
     hardware::{Gpu, Instance},
@@ -47,23 +48,30 @@ impl Root {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct CudaDevice {
     pub uuid: String,
     pub name: String,
     pub sm_count: u32,
+    pub compute_capability: Version,
 }
 
 /// The devices in CUDA's order, after `CUDA_VISIBLE_DEVICES`. The list ends at the first entry that matches nothing.
 pub fn cuda_devices(root: &Root, gpus: &[Gpu]) -> Vec<CudaDevice> {
     let mut all = Vec::new();
     for gpu in gpus.iter().filter(|gpu| root.sees(gpu)) {
+        let compute_capability = gpu.compute_capability;
         if gpu.instances.is_empty() {
-            all.push(CudaDevice { uuid: gpu.uuid.clone(), name: gpu.name.clone(), sm_count: gpu.sm_count });
+            all.push(CudaDevice {
+                uuid: gpu.uuid.clone(),
+                name: gpu.name.clone(),
+                sm_count: gpu.sm_count,
+                compute_capability,
+            });
         }
         all.extend(gpu.instances.iter().filter(|instance| root.sees_instance(gpu, instance)).map(|instance| {
             let name = format!("{} MIG {}", gpu.name, instance.profile);
-            CudaDevice { uuid: instance.uuid.clone(), name, sm_count: instance.sm_count }
+            CudaDevice { uuid: instance.uuid.clone(), name, sm_count: instance.sm_count, compute_capability }
         }));
     }
     match std::env::var("CUDA_VISIBLE_DEVICES") {

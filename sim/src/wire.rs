@@ -26,6 +26,7 @@ pub mod cuda_error {
     pub const NO_DEVICE: Code = 100;
     pub const INVALID_DEVICE: Code = 101;
     pub const INVALID_CONTEXT: Code = 201;
+    pub const NOT_FOUND: Code = 500;
     pub const NOT_PERMITTED: Code = 800;
     pub const MPS_CONNECTION_FAILED: Code = 805;
     pub const MPS_RPC_FAILURE: Code = 806;
@@ -67,12 +68,19 @@ pub enum Request {
     },
     /// The GPU and XID of the event with this number, if it has happened.
     Event(usize),
-    /// Opens a context that lasts as long as the connection. Answered with its SM count.
+    /// Starts to use a device, for as long as the connection lasts. Answered with the SMs that it may use.
     Open {
         device: String,
         role: Role,
     },
     Allocate(Bytes),
+    Free(Bytes),
+    /// Answered with [`MemoryInfo`].
+    MemoryInfo,
+    /// The total that CUDA reports to the caller, who need not have a context.
+    TotalMemory {
+        device: String,
+    },
     Work {
         millis: u64,
     },
@@ -103,11 +111,13 @@ pub enum Fault {
     MpsFault { gpu: usize },
     /// Make every NVML call block
     Hang,
-    /// Let allocations and SM use exceed every limit
+    /// Let allocations and SM use exceed every limit of NVIDIA's driver
     IgnoreLimits,
+    /// Make cuGetProcAddress hand out a way to allocate that the shim does not know
+    BypassShim,
     /// Make NVML answer "not supported" for a field, such as name, minor, pci or cores
     Unsupported { field: String },
-    /// End hang, ignore-limits and unsupported
+    /// End hang, ignore-limits, bypass-shim and unsupported
     Clear,
     /// Replace the driver with another version
     Driver { version: String },
@@ -124,6 +134,13 @@ pub struct Node {
     pub events: usize,
     /// The PID namespace in which the daemon numbers processes.
     pub pid_namespace: String,
+    pub bypasses_shim: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MemoryInfo {
+    pub free: Bytes,
+    pub total: Bytes,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -55,3 +55,18 @@ fn twenty_workers_each_see_cuda_0_and_of_fifty_only_those_that_fit_run() {
     }
     c.pod("workers-0").running().exec_in("monitor", "ls /dev/nvidiactl").failed();
 }
+
+#[test]
+fn vllm_a_pytorch_job_and_a_notebook_are_admitted_and_placed_on_one_l4() {
+    // A hollow node pulls no image.
+    let c = Lease::own(&["--gpus=l4", "--hollow-nodes=1"]);
+    c.patch("Node", "", "node-a", json!({"spec": {"unschedulable": true}}));
+    for name in ["vllm", "pytorch-job", "notebook"] {
+        let applied = c.kubectl(&format!("apply --validate=strict -f deploy/examples/{name}.yaml"), "");
+        assert_eq!((applied.code, applied.err.as_str()), (Some(0), ""));
+    }
+    c.wait_census(3, 0);
+    let memory = |pod: &Pod| pod.results()[0]["consumedCapacity"]["memory"].clone();
+    assert_eq!(c.pods_in(&c.ns, "").iter().map(memory).collect::<Vec<_>>(), ["4Gi", "5615Mi", "8Gi"]);
+    assert_eq!(c.tenancy(&c.ns).into_values().collect::<Vec<_>>(), [3]);
+}

@@ -4,17 +4,16 @@ use crate::prelude::*;
 
 const TWO_PROCESSES: &str = "gpu-load --memory 2Gi & gpu-load --memory 2Gi & trap exit TERM; sleep inf & wait";
 
+/// Makes the next command load NVIDIA's library itself.
+const AROUND_THE_SHIM: &str = "ln -sf /usr/lib/tranche/libcuda.real.so /tmp/libcuda.so.1; LD_LIBRARY_PATH=/tmp";
+
 fn processes(pod: &Pod) -> usize {
     pod.exec("nvidia-smi --query-compute-apps=pid --format=csv,noheader").ok().lines().count()
 }
 
-fn limits(pod: &Pod) -> Value {
-    pod.claim()["status"]["devices"][0]["data"].clone()
-}
-
 #[test]
-fn a_claim_over_its_total_loses_a_process_and_its_neighbours_run_on() {
-    let c = Lease::of("t4,m4000");
+fn without_the_shim_a_claim_over_its_total_loses_a_process_and_its_neighbours_run_on() {
+    let c = Lease::with("t4,m4000", json!({"driver": {"config": {"shim": "off"}}}));
     for (model, held_by) in [("T4", json!(["mps-environment", "watchdog"])), ("M4000", json!(["watchdog"]))] {
         let on = |memory| selecting(share(memory, 25), &format!("@.productName.contains('{model}')"));
         let name = |what: &str| format!("{what}-{}", model.to_lowercase());
@@ -29,13 +28,20 @@ fn a_claim_over_its_total_loses_a_process_and_its_neighbours_run_on() {
         let script = "unset CUDA_MPS_PINNED_DEVICE_MEM_LIMIT; exec gpu-load --memory 5Gi";
         c.launch(&name("unset"), on("3Gi"), script).loaded().phase("Failed").wait_event("GpuMemoryExceeded");
         neighbour.assert_undisturbed();
-        assert_eq!(limits(&neighbour)["memory"], json!({"limit": "1Gi", "heldBy": held_by}));
+        assert_eq!(neighbour.limits()["memory"], json!({"limit": "1Gi", "heldBy": held_by}));
     }
 }
 
 #[test]
+fn the_watchdog_stops_a_process_that_goes_around_the_shim() {
+    let c = Lease::of("m4000");
+    let script = format!("{AROUND_THE_SHIM} exec gpu-load --memory 5Gi");
+    c.launch("p", share("3Gi", 0), &script).loaded().phase("Failed").wait_event("GpuMemoryExceeded");
+}
+
+#[test]
 fn in_warn_mode_nothing_is_stopped_and_a_host_process_is_only_reported() {
-    let c = Lease::with("m4000", json!({"driver": {"config": {"watchdog": {"mode": "warn"}}}}));
+    let c = Lease::with("m4000", json!({"driver": {"config": {"shim": "off", "watchdog": {"mode": "warn"}}}}));
     let libraries = format!("LD_LIBRARY_PATH={SIM_ROOT}/usr/lib/{}-linux-gnu", std::env::consts::ARCH);
     let mut host = c
         .command(&["env", &libraries, "gpu-load", "--memory", "1001Mi"])
@@ -57,10 +63,10 @@ fn from_driver_615_the_cgroup_and_the_mps_server_hold_the_limit() {
     let version = || c.devices("node-a").first().map(|gpu| gpu["attributes"]["driverVersion"]["version"].clone());
     wait_eq("the driver's version", Some(json!("615.71.9")), version);
     let pod = c.launch("p", share("3Gi", 25), "exec gpu-load --memory 2Gi").loaded().running();
-    assert_has(&pod.exec("gpu-load --memory 2Gi --seconds 0").failed(), "out of memory");
+    assert_has(&pod.exec(&format!("{AROUND_THE_SHIM} gpu-load --memory 2Gi --seconds 0")).failed(), "out of memory");
     assert_has(&pod.exec("unset CUDA_MPS_ACTIVE_THREAD_PERCENTAGE; gpu-load --memory 1Mi --seconds 0").ok(), "10 SMs");
-    wait_eq("what holds it", json!(["cgroup", "mps-namespace", "watchdog"]), || {
-        limits(&pod)["memory"]["heldBy"].clone()
+    wait_eq("what holds it", json!(["shim", "cgroup", "mps-namespace", "watchdog"]), || {
+        pod.limits()["memory"]["heldBy"].clone()
     });
     pod.assert_undisturbed();
 }
@@ -69,8 +75,8 @@ fn from_driver_615_the_cgroup_and_the_mps_server_hold_the_limit() {
 fn where_protocol_3_is_missing_the_status_gives_the_reason() {
     let c = Lease::with("t4", json!({"driver": {"config": {"mpsProtocol": 3}}}));
     let pod = c.tenant("p");
-    assert_has(&wait_text("protocol 3 is not available", || limits(&pod)["notes"].to_string()), "that needs 615");
-    assert_eq!(limits(&pod)["smPercent"], json!({"limit": 25, "heldBy": ["mps-environment"]}));
+    assert_has(&wait_text("protocol 3 is not available", || pod.limits()["notes"].to_string()), "that needs 615");
+    assert_eq!(pod.limits()["smPercent"], json!({"limit": 25, "heldBy": ["mps-environment"]}));
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod cli;
 mod crashes;
 mod examples;
 mod explanations;
+mod hardware_check;
 mod health;
 mod limits;
 mod monitoring;
@@ -19,7 +20,9 @@ mod placement;
 mod platforms;
 mod selftest;
 mod sharing;
+mod shim;
 mod simulator;
+mod timeslice;
 mod translation;
 
 mod prelude {

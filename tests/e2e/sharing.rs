@@ -17,7 +17,7 @@ fn root_and_another_uid_are_each_held_to_their_share() {
     for pod in [&root, &user] {
         assert_has(&pod.exec("gpu-load --memory 2Gi --seconds 0").ok(), "cuda:0 of 1: Tesla T4, 10 SMs\nallocated");
         assert_has(&pod.exec("gpu-load --memory 4Gi --seconds 0").failed(), "out of memory");
-        assert_eq!(pod.exec("echo $TRANCHE_GPU_MEMORY_BYTES $TRANCHE_GPU_MEMORY_FRACTION").ok(), "3221225472 0.166\n");
+        assert_eq!(pod.exec("echo $TRANCHE_GPU_MEMORY_BYTES $TRANCHE_GPU_MEMORY_FRACTION").ok(), "3221225472 0.862\n");
     }
 
     let control = |line: &str| {

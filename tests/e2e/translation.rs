@@ -118,7 +118,6 @@ fn nonsense_is_refused_and_what_is_not_ours_is_left_alone() {
         (json!({NVIDIA_GPU: "1.5"}), "write nvidia.com/gpu: 0.5, or tranche.dev/gpu-milli: 2000"),
         (json!({NVIDIA_GPU: "0.5", GPU_MEMORY: "1Gi"}), "write only one"),
         (json!({GPU_MEMORY: "2100"}), "write tranche.dev/gpu-memory: 2100Mi"),
-        (json!({NVIDIA_GPU: "2", "nvidia.com/gpumem": "1000"}), "a part of each of 2 GPUs"),
     ] {
         for kind in KINDS {
             assert_has(&c.dry_run(&c.ns, &workload(kind, 1, limited("p", limits.clone()))).unwrap_err(), advice);

@@ -10,6 +10,7 @@ mod pods;
 mod root;
 
 use std::{
+    io::Write,
     path::{Path, PathBuf},
     process::Command,
     thread,
@@ -36,11 +37,27 @@ pub fn built() -> PathBuf {
     if dir.ends_with("deps") { dir.parent().unwrap().into() } else { dir }
 }
 
+/// The directory of all that `hack/setup` has fetched.
+pub fn tools() -> PathBuf {
+    std::env::var_os("TRANCHE_TOOLS").expect("this test cannot run by itself; use hack/test FILTER").into()
+}
+
 /// A program that `hack/setup` has fetched.
 pub fn tool(name: &str) -> PathBuf {
-    Path::new(&std::env::var_os("TRANCHE_TOOLS").expect("this test cannot run by itself; use hack/test FILTER"))
-        .join("bin")
-        .join(name)
+    tools().join("bin").join(name)
+}
+
+/// Whether `hack/setup` could fetch a file that a test needs. If not, the test says so, and in CI it fails.
+#[track_caller]
+pub fn was_fetched(file: &Path) -> bool {
+    if file.exists() {
+        return true;
+    }
+    let notice = format!("hack/setup could not fetch {}", file.display());
+    assert!(std::env::var_os("CI").is_none(), "{notice}");
+    // The test runner would hide what `eprintln!` writes.
+    writeln!(std::io::stderr(), "NOT RUN: {}: {notice}", thread::current().name().unwrap_or_default()).unwrap();
+    false
 }
 
 /// Polls until `look` is `Ok`. Its last error says what was seen instead.

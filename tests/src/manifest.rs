@@ -72,6 +72,11 @@ pub fn pod(name: &str, script: &str, resources: Value) -> Value {
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
 }
 
+/// For a pod that asks in `resources.limits`.
+pub fn without_shim(pod: Value) -> Value {
+    with(pod, json!({"metadata": {"annotations": {"tranche.dev/shim": "off"}}}))
+}
+
 /// `field` is `resourceClaimName` or `resourceClaimTemplateName`.
 pub fn pod_using(name: &str, script: &str, field: &str, source: &str) -> Value {
     with(

@@ -78,7 +78,15 @@ impl Cluster {
 
     /// Whatever claims have left on the node.
     pub fn traces(&self) -> Vec<String> {
-        let dirs = ["/run/cdi", LEDGER, "/run/tranche/holders", "/run/tranche/mps", "/run/tranche/limits"];
+        let dirs = [
+            "/run/cdi",
+            LEDGER,
+            "/run/tranche/holders",
+            "/run/tranche/mps",
+            "/run/tranche/limits",
+            "/run/tranche/shim",
+            "/run/tranche/timesliced",
+        ];
         let files = dirs.iter().flat_map(|dir| self.names(dir).into_iter().map(move |name| format!("{dir}/{name}")));
         let mut traces: Vec<String> = files
             .filter(|path| !path.contains(".damaged-"))

@@ -118,6 +118,11 @@ impl Pod<'_> {
         })
     }
 
+    /// What the driver has written into its first claim's status about the first device.
+    pub fn limits(&self) -> Value {
+        self.claim()["status"]["devices"][0]["data"].clone()
+    }
+
     /// The results of its first claim, once that is allocated.
     #[track_caller]
     pub fn results(&self) -> Vec<Value> {

@@ -17,7 +17,7 @@ use tranche_api::{
 };
 use tranche_controller::{
     place::Strategy,
-    translate::Settings,
+    translate::{Settings, TimesliceClaims},
     world::{Class, World},
 };
 
@@ -134,12 +134,13 @@ pub async fn run(connection: &Connection, options: Options, format: Option<Forma
         replicas: options.replicas_per_gpu.or(number("--replicas-per-gpu=")).unwrap_or(0),
         max_devices: number("--max-devices=").unwrap_or(8),
     };
+    let policy = flag("--forbid-timeslice-claims").map_or(TimesliceClaims::Allowed, |_| TimesliceClaims::Forbidden);
     let strategy =
         options.placement.or(flag("--placement=").and_then(|text| text.parse().ok())).unwrap_or(Strategy::Pack);
     let namespace =
         connection.namespace.as_deref().or(client.as_ref().map(Client::default_namespace)).unwrap_or("default");
 
-    let workloads = workloads::load(&mut snapshot.world, &objects, namespace, settings)?;
+    let workloads = workloads::load(&mut snapshot.world, &objects, namespace, settings, policy)?;
     workloads::forget_present(&mut snapshot, &workloads);
     let (mut rehearsal, mut pods) = (Rehearsal::new(snapshot.world, strategy, spare)?, Vec::new());
     for workload in &workloads {

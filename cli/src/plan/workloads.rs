@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tranche_controller::{
     admit,
-    translate::{self, Settings},
+    translate::{self, Settings, TimesliceClaims},
     world::{Key, Tracked, World},
 };
 
@@ -75,7 +75,7 @@ fn add<K: Tracked + DeserializeOwned>(
     Ok(())
 }
 
-fn workload(object: &Value, namespace: &str, settings: Settings) -> Result<Option<Workload>> {
+fn workload(object: &Value, namespace: &str, settings: Settings, policy: TimesliceClaims) -> Result<Option<Workload>> {
     let count =
         |pointer: &str| match object.pointer(pointer).filter(|value| !value.is_null()) {
             None => Ok(None),
@@ -108,13 +108,20 @@ fn workload(object: &Value, namespace: &str, settings: Settings) -> Result<Optio
     if pod["spec"]["resourceClaims"].is_array() {
         pod["spec"]["nodeName"] = Value::Null;
     }
-    translate::translate_pod(&mut pod, settings).map_err(|error| anyhow!("it would be refused: {error}"))?;
+    translate::translate_pod_under(&mut pod, settings, policy)
+        .map_err(|error| anyhow!("it would be refused: {error}"))?;
     let key = Key::new(object["metadata"]["namespace"].as_str().unwrap_or(namespace), name(object));
     Ok(Some(Workload { kind: kind.into(), pod: typed(&pod, Some(key.namespace()))?, key, replicas }))
 }
 
 /// Puts classes, claims, templates and quotas into `world`, and returns the workloads.
-pub fn load(world: &mut World, objects: &[Value], namespace: &str, settings: Settings) -> Result<Vec<Workload>> {
+pub fn load(
+    world: &mut World,
+    objects: &[Value],
+    namespace: &str,
+    settings: Settings,
+    policy: TimesliceClaims,
+) -> Result<Vec<Workload>> {
     let mut workloads = Vec::new();
     for object in objects {
         match object["kind"].as_str().unwrap_or_default() {
@@ -124,7 +131,7 @@ pub fn load(world: &mut World, objects: &[Value], namespace: &str, settings: Set
             "ResourceClaimTemplate" => {
                 add::<api::ResourceClaimTemplate>(world, object, Some(namespace), |template| Some(&template.spec.spec))
             }
-            _ => workload(object, namespace, settings).map(|workload| workloads.extend(workload)),
+            _ => workload(object, namespace, settings, policy).map(|workload| workloads.extend(workload)),
         }
         .with_context(|| label(object))?;
     }

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use k8s_openapi::api::resource::v1 as api;
 use tranche_api::{
-    config::{GpuConfig, Mode},
+    config::{ClaimSharing, GpuConfig, Mode},
     device::{Kind, Offer},
     names::{self, CAPACITIES, CAPACITY_GATE, DRIVER, EXCLUSIVE_CLASS, MIG_CLASS, SHARED_CLASS},
     quantity::Quantity,
@@ -51,6 +51,16 @@ pub fn check_claim(world: &World, spec: &api::ResourceClaimSpec) -> Findings {
         }
     }
     findings
+}
+
+/// For a cluster whose administrator has forbidden claims to do without MPS.
+pub(crate) fn forbidden_timeslice(spec: &api::ResourceClaimSpec) -> Option<String> {
+    let demand = Demand::read(spec);
+    let alternative = demand.alternatives().find(|alternative| alternative.sharing == Some(ClaimSharing::Timeslice))?;
+    Some(format!(
+        "request {}: driver.config.allowTimesliceClaims forbids sharing: timeslice; remove the line, or select a GPU whose sharing is timeslice",
+        alternative.name
+    ))
 }
 
 fn faults(world: &World, alternative: &Alternative, mode: Mode) -> Vec<String> {

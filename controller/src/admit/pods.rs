@@ -2,16 +2,21 @@
 
 use std::{cell::Cell, collections::BTreeMap, sync::Arc};
 
-use k8s_openapi::api::core::v1::{Container, PodSpec};
+use k8s_openapi::api::core::v1::{Container, PodSpec, ResourceClaim};
+use serde_json::Value;
 use tranche_api::{
     cards::CARDS,
-    config::Mode,
+    config::{ClaimSharing, ClaimShim, Mode},
     names::{self, DRIVER, EXCLUSIVE_CLASS},
 };
 
 use super::Findings;
 use crate::{
     eval::{FUEL, Matcher, Suit},
+    translate::{
+        self, CLAIM_PREFIX, SHIM_ANNOTATION,
+        sharing::{DevShm, dev_shm, replaced_warning},
+    },
     world::{Alternative, Attribute, Demand, Gpu, Request, World, fingerprint},
 };
 
@@ -26,9 +31,53 @@ pub fn check_pod(world: &World, spec: &PodSpec, demands: &BTreeMap<String, Arc<D
     Findings { errors: containers.filter_map(named).collect(), warnings: Vec::new() }
 }
 
-fn fault(world: &World, container: &Container, demands: &BTreeMap<String, Arc<Demand>>) -> Option<String> {
-    let references = container.resources.as_ref()?.claims.as_ref()?;
-    let mut given: Vec<(&str, &Demand, &Request)> = Vec::new();
+/// What a pod would lose without being told. Translation says the same for the claims that it makes.
+pub(crate) fn pod_warnings(world: &World, pod: &Value, demands: &BTreeMap<String, Arc<Demand>>) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for (_, container) in translate::containers(pod) {
+        let references: Vec<ResourceClaim> =
+            serde_json::from_value(container["resources"]["claims"].clone()).unwrap_or_default();
+        let (mut shares, mut whole) = (Vec::new(), Vec::new());
+        for (claim, _, request) in given_requests(world, &references, demands) {
+            for alternative in &request.alternatives {
+                let is_share = world.mode_of(&alternative.class) == Some(Mode::Shared);
+                if is_share { shares.push((claim, alternative)) } else { whole.push(claim) }
+            }
+        }
+        let mut own_shares = shares.iter().filter(|(claim, _)| !claim.starts_with(CLAIM_PREFIX));
+        let mut warn = |text: String| {
+            warnings.push(format!("container {}: {text}", container["name"].as_str().unwrap_or_default()))
+        };
+        if let DevShm::Private { volume } | DevShm::Shared { volume } = dev_shm(pod, container)
+            && own_shares.clone().any(|(_, alternative)| !avoids_mps(world, alternative))
+        {
+            warn(format!(
+                "{}; to keep it, write sharing: timeslice in the claim's GpuConfig",
+                replaced_warning(volume)
+            ));
+        }
+        if translate::shim_choice(pod) != Ok(ClaimShim::Auto)
+            && let Some((claim, _)) = own_shares.find(|(_, alternative)| alternative.shim != Some(ClaimShim::Off))
+        {
+            warn(format!("{SHIM_ANNOTATION} does not change claim {claim}; write shim: \"off\" in its GpuConfig"));
+        }
+        let has_share = |claim: &str| shares.iter().any(|(other, _)| *other == claim);
+        if let Some(claim) = whole.iter().find(|claim| !shares.is_empty() && !has_share(claim)) {
+            warn(format!(
+                "claim {claim} has a whole GPU, whose libraries can replace the shim of its share; put both requests in one claim"
+            ));
+        }
+    }
+    warnings
+}
+
+/// The requests for our devices that a container names, each with its claim.
+fn given_requests<'a>(
+    world: &World,
+    references: &[ResourceClaim],
+    demands: &'a BTreeMap<String, Arc<Demand>>,
+) -> Vec<(&'a str, &'a Demand, &'a Request)> {
+    let mut given = Vec::new();
     for (name, demand) in demands {
         let named = |request: &Request| {
             references.iter().any(|r| r.name == *name && r.request.as_ref().is_none_or(|only| *only == request.name))
@@ -43,11 +92,17 @@ fn fault(world: &World, container: &Container, demands: &BTreeMap<String, Arc<De
                 .map(|request| (name.as_str(), &**demand, request)),
         );
     }
+    given
+}
+
+fn fault(world: &World, container: &Container, demands: &BTreeMap<String, Arc<Demand>>) -> Option<String> {
+    let references = container.resources.as_ref()?.claims.as_ref()?;
+    let given = given_requests(world, references, demands);
     let (claim, demand, _) = *given.first()?;
     let alternatives = || given.iter().flat_map(|(.., request)| &request.alternatives);
     let shared = |alternative: &&Alternative| world.mode_of(&alternative.class) == Some(Mode::Shared);
     let several = given.len() > 1 || alternatives().filter(shared).any(|alternative| alternative.count != Some(1));
-    if !several || alternatives().filter(shared).all(|alternative| selects_timeslice(world, alternative)) {
+    if !several || alternatives().filter(shared).all(|alternative| avoids_mps(world, alternative)) {
         return None;
     }
     let ties = |c: &crate::world::Constraint| {
@@ -64,9 +119,14 @@ fn fault(world: &World, container: &Container, demands: &BTreeMap<String, Arc<De
     let list: Vec<String> = given.iter().map(|(claim, _, request)| format!("{claim}/{}", request.name)).collect();
     Some(format!(
         "it could get a share of an MPS GPU together with another GPU ({}), and a process can use only one then; ask for one larger share, \
-         tie the requests of one claim with matchAttribute: {DRIVER}/uuid, select sharing == \"timeslice\", or use {EXCLUSIVE_CLASS}",
+         tie the requests of one claim with matchAttribute: {DRIVER}/uuid, write sharing: timeslice in each claim's GpuConfig, or use {EXCLUSIVE_CLASS}",
         list.join(", ")
     ))
+}
+
+fn avoids_mps(world: &World, alternative: &Alternative) -> bool {
+    let of_class = || Some(world.classes.get(&alternative.class)?.sharing);
+    alternative.sharing.or_else(of_class) == Some(ClaimSharing::Timeslice) || selects_timeslice(world, alternative)
 }
 
 /// Whether its selectors look at `sharing`, and turn down every known model once that says `mps`.

@@ -38,7 +38,11 @@ use tokio::{
 use tranche_api::cluster::Cluster;
 
 pub use self::watch::has_consumable_capacity;
-use crate::{place::Strategy, translate, world::World};
+use crate::{
+    place::Strategy,
+    translate::{self, TimesliceClaims},
+    world::World,
+};
 
 const NAME: &str = "tranche-controller";
 const LEASE_SECONDS: u64 = 15;
@@ -53,6 +57,9 @@ pub struct Options {
     placement: Strategy,
     #[command(flatten)]
     translate: translate::Settings,
+    /// Refuse claims that would do without MPS on a GPU that has it
+    #[arg(long)]
+    forbid_timeslice_claims: bool,
     /// How long each webhook certificate is valid
     #[arg(long, default_value_t = 7_776_000)]
     certificate_seconds: u32,
@@ -84,6 +91,10 @@ pub(crate) struct Controller {
 impl Controller {
     fn namespace(&self) -> &str {
         self.client.default_namespace()
+    }
+
+    fn timeslice_claims(&self) -> TimesliceClaims {
+        if self.options.forbid_timeslice_claims { TimesliceClaims::Forbidden } else { TimesliceClaims::Allowed }
     }
 
     fn is_leading(&self) -> bool {

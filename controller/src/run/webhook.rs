@@ -29,7 +29,8 @@ use tokio_rustls::{TlsAcceptor, rustls::ServerConfig, server::TlsStream};
 use super::{Controller, budgets};
 use crate::{
     admit::{self, Findings},
-    place, translate,
+    place,
+    translate::{self, TimesliceClaims},
     world::{Demand, Key},
 };
 
@@ -142,10 +143,10 @@ pub fn router(controller: Arc<Controller>) -> Router {
 }
 
 async fn translate(State(controller): Shared, Json(Review { request }): Json<Review>) -> Json<Value> {
-    let settings = controller.options.translate;
+    let (settings, policy) = (controller.options.translate, controller.timeslice_claims());
     request.mutate(|object| match request.kind() {
-        "Pod" => translate::translate_pod(object, settings),
-        _ => translate::translate_workload(object, request.old_object.as_ref(), settings).map(|()| Vec::new()),
+        "Pod" => translate::translate_pod_under(object, settings, policy),
+        _ => translate::translate_workload_under(object, request.old_object.as_ref(), settings, policy),
     })
 }
 
@@ -160,14 +161,23 @@ async fn place(State(controller): Shared, Json(Review { request }): Json<Review>
 
 async fn validate(State(controller): Shared, Json(Review { request }): Json<Review>) -> Json<Value> {
     let world = &controller.world;
+    let check_claim = |spec: api::ResourceClaimSpec| {
+        let mut findings = admit::check_claim(&world.read(), &spec);
+        if controller.timeslice_claims() == TimesliceClaims::Forbidden {
+            findings.errors.extend(admit::forbidden_timeslice(&spec));
+        }
+        findings
+    };
     let findings = match request.kind() {
-        "ResourceClaim" => request.part("/spec").map(|spec| admit::check_claim(&world.read(), &spec)),
-        "ResourceClaimTemplate" => request.part("/spec/spec").map(|spec| admit::check_claim(&world.read(), &spec)),
+        "ResourceClaim" => request.part("/spec").map(check_claim),
+        "ResourceClaimTemplate" => request.part("/spec/spec").map(check_claim),
         "DeviceClass" => request.part("").map(|class| admit::check_class(&world.read(), &class)),
         _ => match request.part::<PodSpec>("/spec") {
             Some(spec) => {
                 let demands = demands(&controller, &request, &spec).await;
-                Some(admit::check_pod(&world.read(), &spec, &demands))
+                let world = world.read();
+                let warnings = admit::pod_warnings(&world, &request.object, &demands);
+                Some(Findings { warnings, ..admit::check_pod(&world, &spec, &demands) })
             }
             None => None,
         },

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tranche_api::{
-    config::{API_VERSION, KIND, Priority},
+    config::{API_VERSION, ClaimSharing, ClaimShim, KIND, Priority},
     names::{DRIVER, EXCLUSIVE_CLASS, MANAGED_BY_LABEL, SHARED_CLASS},
     text::stable_hash,
     units::{Bytes, MIN_SHARE},
@@ -45,6 +45,25 @@ pub struct Ask {
     pub priority: Priority,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub filters: Vec<Filter>,
+    /// On how many different GPUs it wants a share of this amount.
+    #[serde(default = "one", skip_serializing_if = "is_one")]
+    pub gpus: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sharing: ClaimSharing,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub shim: ClaimShim,
+}
+
+fn one() -> u32 {
+    1
+}
+
+fn is_one(count: &u32) -> bool {
+    *count == 1
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 /// The memory sizes of shareable GPUs, in MiB.
@@ -103,7 +122,15 @@ impl Filter {
 
 impl Ask {
     pub fn new(amount: Amount, sm_percent: u32) -> Self {
-        Self { amount, sm_percent, priority: Priority::Normal, filters: Vec::new() }
+        Self {
+            amount,
+            sm_percent,
+            priority: Priority::Normal,
+            filters: Vec::new(),
+            gpus: 1,
+            sharing: ClaimSharing::Auto,
+            shim: ClaimShim::Auto,
+        }
     }
 
     /// The same for equal asks, so that they share a template.
@@ -118,6 +145,34 @@ impl Ask {
 
     pub fn demand(&self, sizes: &Sizes) -> Option<Demand> {
         serde_json::from_value(self.template("", sizes)?["spec"]["spec"].take()).ok().map(|spec| Demand::read(&spec))
+    }
+
+    /// Before Kubernetes 1.36, a `count` could put two shares on one GPU. So each GPU gets a request of its own.
+    fn on_each_gpu(&self, request: Value) -> Value {
+        if self.gpus == 1 {
+            return json!({"requests": [request]});
+        }
+        let numbered = |number: u32| {
+            let mut request = request.clone();
+            request["name"] = format!("gpu-{number}").into();
+            request
+        };
+        let requests: Vec<Value> = (0..self.gpus).map(numbered).collect();
+        json!({"requests": requests, "constraints": [{"distinctAttribute": format!("{DRIVER}/uuid")}]})
+    }
+
+    /// `None` where the defaults will do.
+    fn gpu_config(&self) -> Option<Value> {
+        let fields = [
+            ("priority", is_default(&self.priority), json!(self.priority)),
+            ("sharing", is_default(&self.sharing), json!(self.sharing)),
+            ("shim", is_default(&self.shim), json!(self.shim)),
+        ];
+        let mut config = None;
+        for (name, _, value) in fields.into_iter().filter(|(_, is_default, _)| !is_default) {
+            config.get_or_insert_with(|| json!({"apiVersion": API_VERSION, "kind": KIND}))[name] = value;
+        }
+        config
     }
 
     /// `None` for a fraction while there is no GPU to take it of.
@@ -153,9 +208,8 @@ impl Ask {
                 json!({"name": "gpu", "firstAvailable": alternatives})
             }
         };
-        let mut devices = json!({"requests": [request]});
-        if self.priority != Priority::Normal {
-            let parameters = json!({"apiVersion": API_VERSION, "kind": KIND, "priority": self.priority});
+        let mut devices = self.on_each_gpu(request);
+        if let Some(parameters) = self.gpu_config() {
             devices["config"] = json!([{"opaque": {"driver": DRIVER, "parameters": parameters}}]);
         }
         Some(json!({
@@ -189,6 +243,18 @@ mod tests {
                 let fit = |copies| Evaluator::new(&world, vec![&demand; copies]).unwrap().fit(node, Against::Booked);
                 assert!(matches!(fit(times), Fit::Yes(_)), "{parts}/{of} on {}", node.name);
             }
+        }
+    }
+
+    #[test]
+    fn shares_of_several_gpus_each_get_a_gpu_of_their_own() {
+        let world = world(&["t4", "t4:3"]);
+        for amount in [Amount::Memory(Bytes::gib(1)), Amount::Fraction(1, 10)] {
+            let demand = Ask { gpus: 3, ..Ask::new(amount, 0) }.demand(&Sizes::of(&world)).unwrap();
+            let evaluator = Evaluator::new(&world, vec![&demand]).unwrap();
+            assert_eq!(evaluator.fit(&world.nodes()[0], Against::Booked), Fit::No);
+            let Fit::Yes(picks) = evaluator.fit(&world.nodes()[1], Against::Booked) else { panic!("{amount:?}") };
+            assert_eq!(picks.iter().map(|pick| pick.gpu).collect::<BTreeSet<_>>().len(), 3);
         }
     }
 

@@ -1,6 +1,7 @@
 //! Turns GPU lines in `resources.limits` into claims. It works on JSON, so that fields it does not know survive.
 
 mod ask;
+pub(crate) mod sharing;
 mod syntax;
 pub mod templates;
 mod workload;
@@ -9,14 +10,21 @@ use std::collections::BTreeMap;
 
 pub use ask::{Amount, Ask, Filter, Sizes};
 use serde_json::{Value, json};
-use tranche_api::names::NVIDIA_GPU;
+#[doc(hidden)]
+pub use sharing::TimesliceClaims;
+use tranche_api::{config::ClaimShim, names::NVIDIA_GPU};
+pub(crate) use workload::translate_workload_under;
 pub use workload::{template_pointer, translate_workload};
 
 /// On a translated pod: what each of its generated templates has to ask for.
 pub const ASKS_ANNOTATION: &str = "tranche.dev/requests";
 /// On a generated fraction's claims: the GPU sizes that they cover.
 pub const SIZES_ANNOTATION: &str = "tranche.dev/gpu-sizes";
-const CLAIM_PREFIX: &str = "tranche-gpu-";
+/// On a pod: `off` keeps the shim out of its generated claims.
+pub(crate) const SHIM_ANNOTATION: &str = "tranche.dev/shim";
+pub(crate) const CLAIM_PREFIX: &str = "tranche-gpu-";
+/// The API's limit on the requests of one claim.
+const MOST_REQUESTS: u32 = 32;
 const PEER_SCHEDULERS: [&str; 2] = ["kai-scheduler", "hami-scheduler"];
 
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -32,18 +40,26 @@ pub struct Settings {
 /// Anyone can write the annotation, so an entry counts only under the name that follows from it.
 pub fn read_asks(annotation: &str) -> BTreeMap<String, Ask> {
     let mut asks: BTreeMap<String, Ask> = serde_json::from_str(annotation).unwrap_or_default();
-    asks.retain(|name, ask| *name == ask.template_name());
+    asks.retain(|name, ask| *name == ask.template_name() && (1..=MOST_REQUESTS).contains(&ask.gpus));
     asks
 }
 
 /// Where a container is in a pod: its list and its position.
-type Place = (&'static str, usize);
+pub(crate) type Place = (&'static str, usize);
 
-fn containers(pod: &Value) -> impl Iterator<Item = (Place, &Value)> {
+pub(crate) fn containers(pod: &Value) -> impl Iterator<Item = (Place, &Value)> {
     let list = move |name: &'static str| {
         pod["spec"][name].as_array().into_iter().flatten().enumerate().map(move |(at, c)| ((name, at), c))
     };
     list("containers").chain(list("initContainers")).filter(|(_, container)| container.is_object())
+}
+
+pub(crate) fn shim_choice(pod: &Value) -> Result<ClaimShim, String> {
+    match &pod["metadata"]["annotations"][SHIM_ANNOTATION] {
+        Value::Null => Ok(ClaimShim::Auto),
+        value => ClaimShim::try_from(value.clone())
+            .map_err(|error| format!("annotation {SHIM_ANNOTATION}: {}", tranche_api::text::clip(&error, 100))),
+    }
 }
 
 /// What each container of a pod or a pod template asks for.
@@ -72,7 +88,9 @@ fn asks(pod: &Value, settings: Settings) -> Result<Vec<(Place, Ask)>, String> {
         });
         let ask =
             ask.map_err(|error| format!("container {}: {error}", container["name"].as_str().unwrap_or_default()))?;
-        asks.extend(ask.map(|ask| (place, Ask { filters: syntax::filters(annotations), ..ask })));
+        if let Some(ask) = ask {
+            asks.push((place, Ask { filters: syntax::filters(annotations), shim: shim_choice(pod)?, ..ask }));
+        }
     }
     Ok(asks)
 }
@@ -80,9 +98,9 @@ fn asks(pod: &Value, settings: Settings) -> Result<Vec<(Place, Ask)>, String> {
 /// An ask that serves two containers which run one after the other.
 fn covering(a: &Ask, b: &Ask) -> Option<Ask> {
     let amount = match (a.amount, b.amount) {
-        (Amount::Gpus(x), Amount::Gpus(y)) => Amount::Gpus(x.max(y)),
-        (whole @ Amount::Gpus(_), _) | (_, whole @ Amount::Gpus(_)) => {
-            return Some(Ask { amount: whole, sm_percent: 0, ..a.clone() });
+        (Amount::Gpus(_), _) | (_, Amount::Gpus(_)) => {
+            let count = |ask: &Ask| if let Amount::Gpus(count) = ask.amount { count } else { ask.gpus };
+            return Some(Ask { amount: Amount::Gpus(count(a).max(count(b))), sm_percent: 0, gpus: 1, ..a.clone() });
         }
         (Amount::Memory(x), Amount::Memory(y)) => Amount::Memory(x.max(y)),
         (Amount::Fraction(p, q), Amount::Fraction(r, s)) => {
@@ -90,7 +108,27 @@ fn covering(a: &Ask, b: &Ask) -> Option<Ask> {
         }
         _ => return None,
     };
-    Some(Ask { amount, sm_percent: if a.sm_percent == 0 { 0 } else { a.sm_percent.max(b.sm_percent) }, ..a.clone() })
+    let sm_percent = if a.sm_percent == 0 { 0 } else { a.sm_percent.max(b.sm_percent) };
+    Some(Ask { amount, sm_percent, gpus: a.gpus.max(b.gpus), ..a.clone() })
+}
+
+/// What a pod or a pod template is translated to.
+struct Translation {
+    /// Each with its containers.
+    claims: Vec<(Ask, Vec<Place>)>,
+    warnings: Vec<String>,
+}
+
+fn translation(pod: &Value, settings: Settings, policy: TimesliceClaims) -> Result<Translation, String> {
+    let mut claims = claims(pod, settings)?;
+    let mut warnings = Vec::new();
+    for (ask, places) in &mut claims {
+        let users: Vec<&Value> = places.iter().map(|(list, at)| &pod["spec"][list][at]).collect();
+        let name = users.first().and_then(|container| container["name"].as_str()).unwrap_or_default();
+        let named = |text: String| format!("container {name}: {text}");
+        warnings.extend(sharing::choose(pod, &users, ask, policy).map_err(named)?.map(named));
+    }
+    Ok(Translation { claims, warnings })
 }
 
 /// The pod's claims, each with its containers. An init container borrows a claim, so nothing is booked twice.
@@ -146,7 +184,16 @@ fn remove_line(container: &mut Value, name: &str) {
 
 /// Gives a pod its claims. Returns warnings. The templates are made later, so that admission has no side effect.
 pub fn translate_pod(pod: &mut Value, settings: Settings) -> Result<Vec<String>, String> {
-    let claims = claims(pod, settings)?;
+    translate_pod_under(pod, settings, TimesliceClaims::Allowed)
+}
+
+#[doc(hidden)]
+pub fn translate_pod_under(
+    pod: &mut Value,
+    settings: Settings,
+    policy: TimesliceClaims,
+) -> Result<Vec<String>, String> {
+    let Translation { claims, mut warnings } = translation(pod, settings, policy)?;
     if claims.is_empty() {
         return Ok(Vec::new());
     }
@@ -154,7 +201,6 @@ pub fn translate_pod(pod: &mut Value, settings: Settings) -> Result<Vec<String>,
         return Err("a pod with nodeName skips the scheduler, which is what allocates GPUs; use nodeSelector: {kubernetes.io/hostname: NODE}".into());
     }
     let mut asks = read_asks(pod["metadata"]["annotations"][ASKS_ANNOTATION].as_str().unwrap_or_default());
-    let mut warnings = Vec::new();
     for (ask, places) in claims {
         let name = format!("{CLAIM_PREFIX}{}", pod["spec"]["resourceClaims"].as_array().map_or(0, Vec::len));
         push(
@@ -170,6 +216,7 @@ pub fn translate_pod(pod: &mut Value, settings: Settings) -> Result<Vec<String>,
         if let Amount::Fraction(parts @ 2.., of) = ask.amount
             && of == settings.replicas
             && ask.sm_percent == 0
+            && ask.gpus == 1
         {
             warnings.push(format!("{NVIDIA_GPU}: {parts} means {parts}/{of} of one GPU here, not {parts} GPUs"));
         }
@@ -235,5 +282,7 @@ mod tests {
     #[test]
     fn a_forged_annotation_cannot_name_someone_elses_template() {
         assert_eq!(read_asks(&json!({"theirs": Ask::new(Amount::Gpus(1), 0)}).to_string()), BTreeMap::new());
+        let endless = Ask { gpus: u32::MAX, ..Ask::new(Amount::Fraction(1, 2), 0) };
+        assert_eq!(read_asks(&json!({endless.template_name(): endless}).to_string()), BTreeMap::new());
     }
 }

@@ -104,8 +104,12 @@ fn thousandths(name: &str, milli: i64, caps_sms: bool, settings: Settings) -> Re
 }
 
 fn gpus(count: i64, settings: Settings) -> Result<Ask, String> {
+    gpu_count(count, settings).map(|count| Ask::new(Amount::Gpus(count), 0))
+}
+
+fn gpu_count(count: i64, settings: Settings) -> Result<u32, String> {
     let allowed = u32::try_from(count).ok().filter(|count| *count <= settings.max_devices);
-    allowed.map(|count| Ask::new(Amount::Gpus(count), 0)).ok_or_else(|| {
+    allowed.ok_or_else(|| {
         format!(
             "it asks for {count} GPUs, and the most is {}; ask for fewer, or raise the chart value maxDevicesPerClaim",
             settings.max_devices
@@ -182,10 +186,13 @@ pub fn ask(lines: &Lines, settings: Settings) -> Result<Option<Ask>, String> {
     if devices > 1 && ask.amount == Amount::Fraction(100, 100) && ask.sm_percent.is_multiple_of(100) {
         ask = gpus(devices, settings)?;
     } else if devices > 1 {
-        return Err(format!(
-            "it asks for a part of each of {devices} GPUs, and a container can share only one; ask for a part of one, or write {GPU_MILLI}: {} for whole ones",
-            devices.saturating_mul(1000)
-        ));
+        if matches!(ask.amount, Amount::Gpus(_)) {
+            return Err(format!(
+                "two lines give the number of GPUs; for whole ones write only {GPU_MILLI}: {}",
+                devices.saturating_mul(1000)
+            ));
+        }
+        ask.gpus = gpu_count(devices, settings)?;
     } else if devices < 1 {
         return Err(format!("it asks for a size on {devices} GPUs; write {NVIDIA_GPU}: 1, or remove the size"));
     }
@@ -208,7 +215,7 @@ fn replicas(count: Option<i64>, settings: Settings) -> Result<Option<Ask>, Strin
 mod tests {
     use super::*;
 
-    fn read(text: &'static str, replicas: u32) -> Result<Option<(Amount, u32)>, String> {
+    fn parse_lines(text: &'static str, replicas: u32) -> Result<Option<Ask>, String> {
         let name = |short: &'static str| {
             RESOURCES
                 .into_iter()
@@ -220,7 +227,23 @@ mod tests {
             .map(|line| line.split_once('=').unwrap())
             .map(|(short, value)| (name(short), value.parse().unwrap()))
             .collect();
-        ask(&lines, Settings { replicas, max_devices: 8 }).map(|ask| ask.map(|ask| (ask.amount, ask.sm_percent)))
+        ask(&lines, Settings { replicas, max_devices: 8 })
+    }
+
+    fn read(text: &'static str, replicas: u32) -> Result<Option<(Amount, u32)>, String> {
+        parse_lines(text, replicas).map(|ask| ask.map(|ask| (ask.amount, ask.sm_percent)))
+    }
+
+    #[test]
+    fn a_count_beside_a_size_means_that_size_on_each_gpu() {
+        for (text, amount) in [
+            ("gpu=2 gpumem=4000", Amount::Memory(Bytes::mib(4000))),
+            ("gpu=2 gpu-memory=4Gi", Amount::Memory(Bytes::gib(4))),
+            ("gpu=2 gpumem-percentage=50", Amount::Fraction(50, 100)),
+            ("kai:gpu-fraction=0.5 kai:gpu-fraction-num-devices=2", Amount::Fraction(500, 1000)),
+        ] {
+            assert_eq!(parse_lines(text, 0), Ok(Some(Ask { gpus: 2, ..Ask::new(amount, 0) })), "{text}");
+        }
     }
 
     #[test]
@@ -263,9 +286,9 @@ mod tests {
             ("gpu-memory=2100", "write tranche.dev/gpu-memory: 2100Mi"),
             ("gpu-milli=0.5", "write tranche.dev/gpu-milli: 500"),
             ("sm-percent=20", "needs a size"),
-            ("gpu=2 gpumem=3000", "can share only one"),
+            ("gpu=9 gpumem=3000", "the most is 8"),
             ("gpumem=3Gi", "with no unit"),
-            ("kai:gpu-fraction=0.5 kai:gpu-fraction-num-devices=2", "can share only one"),
+            ("gpu=2 gpu-milli=2000", "two lines give the number"),
             ("gpu=-0.5", "at least a thousandth"),
             ("gpu-milli=9223372036854775807", "whole ones"),
         ] {

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tranche_api::names::{GPU_MILLI, NVIDIA_GPU};
 
-use super::{Settings, claims, containers, remove_line, set, syntax};
+use super::{Settings, TimesliceClaims, containers, remove_line, set, syntax, translation};
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
@@ -42,6 +42,16 @@ fn declares(workload: &Value, list: &str, name: &Value, line: &str) -> bool {
 
 /// `old` is the stored object, on an update.
 pub fn translate_workload(workload: &mut Value, old: Option<&Value>, settings: Settings) -> Result<(), String> {
+    translate_workload_under(workload, old, settings, TimesliceClaims::Allowed).map(drop)
+}
+
+/// Returns the warnings of its pods, which would otherwise reach only the workload's controller.
+pub(crate) fn translate_workload_under(
+    workload: &mut Value,
+    old: Option<&Value>,
+    settings: Settings,
+    policy: TimesliceClaims,
+) -> Result<Vec<String>, String> {
     let mut rewritten = template(workload).clone();
     for ((list, at), current) in containers(template(workload)) {
         let (Ok(lines), name) = (syntax::lines(current), &current["name"]) else { continue };
@@ -58,9 +68,8 @@ pub fn translate_workload(workload: &mut Value, old: Option<&Value>, settings: S
         }
     }
     // What was stored before Tranche came can still be scaled and deleted.
-    if old.is_none_or(|old| *template(old) != rewritten) {
-        claims(&rewritten, settings)?;
-    }
+    let has_changed = old.is_none_or(|old| *template(old) != rewritten);
+    let warnings = if has_changed { translation(&rewritten, settings, policy)?.warnings } else { Vec::new() };
     for ((list, at), current) in containers(&rewritten.clone()) {
         let fraction = syntax::lines(current).ok().and_then(|lines| lines.get(NVIDIA_GPU).copied());
         if let Some(fraction) = fraction.filter(|amount| amount.as_integer().is_none()) {
@@ -71,7 +80,7 @@ pub fn translate_workload(workload: &mut Value, old: Option<&Value>, settings: S
     }
     let pointer = template_pointer(workload);
     workload.pointer_mut(pointer).into_iter().for_each(|template| *template = rewritten.clone());
-    Ok(())
+    Ok(warnings)
 }
 
 #[cfg(test)]
@@ -101,7 +110,7 @@ mod tests {
 
     #[test]
     fn an_invalid_template_that_is_already_stored_does_not_block_updates() {
-        let invalid = json!({NVIDIA_GPU: "2", "nvidia.com/gpumem": "3000"});
+        let invalid = json!({NVIDIA_GPU: "99", "nvidia.com/gpumem": "3000"});
         assert_eq!(update(invalid.clone(), invalid.clone()), Ok(invalid));
     }
 }

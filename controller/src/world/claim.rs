@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use k8s_openapi::{api::resource::v1 as api, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use tranche_api::{
-    config::{GpuConfig, Mode},
+    config::{ClaimSharing, ClaimShim, GpuConfig, Mode},
     names::{self, CAPACITIES, DRIVER},
     quantity::Quantity,
 };
@@ -39,6 +39,30 @@ pub struct Alternative {
     pub unknown_capacities: Vec<String>,
     pub admin: bool,
     pub tolerations: Vec<Toleration>,
+    /// What the claim's own `GpuConfig` says for it.
+    pub sharing: Option<ClaimSharing>,
+    pub shim: Option<ClaimShim>,
+}
+
+impl Alternative {
+    /// Whether a list of request names means this one. An empty list means all.
+    fn is_among(&self, requests: &[String]) -> bool {
+        let parent = self.name.split('/').next();
+        requests.is_empty() || requests.iter().any(|name| *name == self.name || Some(name.as_str()) == parent)
+    }
+
+    fn configured(mut self, entries: &[api::DeviceClaimConfiguration]) -> Self {
+        for entry in entries {
+            let opaque = entry.opaque.as_ref().filter(|opaque| opaque.driver == DRIVER);
+            if let Some(config) = opaque.and_then(|opaque| GpuConfig::parse(&opaque.parameters.0).ok())
+                && self.is_among(entry.requests.as_deref().unwrap_or_default())
+            {
+                self.sharing = config.sharing.or(self.sharing);
+                self.shim = config.shim.or(self.shim);
+            }
+        }
+        self
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -50,9 +74,7 @@ pub struct Constraint {
 
 impl Constraint {
     pub fn covers(&self, alternative: &Alternative) -> bool {
-        let parent = alternative.name.split('/').next();
-        self.requests.is_empty()
-            || self.requests.iter().any(|name| *name == alternative.name || Some(name.as_str()) == parent)
+        alternative.is_among(&self.requests)
     }
 }
 
@@ -78,6 +100,8 @@ fn alternative(name: String, request: &api::DeviceSubRequest, admin: bool) -> Al
             .flatten()
             .map(|t| Toleration::new(&t.key, &t.operator, &t.value, &t.effect))
             .collect(),
+        sharing: None,
+        shim: None,
     }
 }
 
@@ -103,10 +127,13 @@ pub fn sub_requests(request: &api::DeviceRequest) -> Vec<(String, api::DeviceSub
 impl Demand {
     pub fn read(spec: &api::ResourceClaimSpec) -> Self {
         let Some(devices) = &spec.devices else { return Self::default() };
+        let configs = devices.config.as_deref().unwrap_or_default();
         let request = |request: &api::DeviceRequest| {
             let admin = request.exactly.as_ref().is_some_and(|exact| exact.admin_access == Some(true));
-            let alternatives =
-                sub_requests(request).into_iter().map(|(name, sub)| alternative(name, &sub, admin)).collect();
+            let alternatives = sub_requests(request)
+                .into_iter()
+                .map(|(name, sub)| alternative(name, &sub, admin).configured(configs))
+                .collect();
             Request { name: request.name.clone(), alternatives }
         };
         let constraint = |c: &api::DeviceConstraint| {
@@ -207,20 +234,19 @@ pub struct Class {
     /// Whether it is written for this driver's devices.
     pub ours: bool,
     pub mode: Mode,
+    pub sharing: ClaimSharing,
 }
 
 impl Class {
     pub fn read(class: &api::DeviceClass) -> Self {
         let configs = class.spec.config.iter().flatten().filter_map(|config| config.opaque.as_ref());
         let configs: Vec<_> = configs.filter(|opaque| opaque.driver == DRIVER).collect();
+        let parsed = || configs.iter().filter_map(|opaque| GpuConfig::parse(&opaque.parameters.0).ok());
         let selectors = expressions(&class.spec.selectors);
         Self {
             ours: !configs.is_empty() || selectors.iter().any(|selector| selector.contains(DRIVER)),
-            mode: configs
-                .iter()
-                .filter_map(|opaque| GpuConfig::parse(&opaque.parameters.0).ok()?.mode)
-                .next_back()
-                .unwrap_or_default(),
+            mode: parsed().filter_map(|config| config.mode).next_back().unwrap_or_default(),
+            sharing: parsed().filter_map(|config| config.sharing).next_back().unwrap_or_default(),
             selectors,
         }
     }
@@ -234,6 +260,6 @@ impl Class {
             _ => return None,
         };
         let selector = format!("device.driver == \"{DRIVER}\" && device.attributes[\"{DRIVER}\"].type == \"{kind}\"");
-        Some(Self { selectors: vec![selector], ours: true, mode })
+        Some(Self { selectors: vec![selector], ours: true, mode, sharing: ClaimSharing::Auto })
     }
 }

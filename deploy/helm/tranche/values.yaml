@@ -39,6 +39,10 @@ driver:
     # libraryDir: usr/lib/nvidia
     # auto, mps or timeslice.
     sharing: auto
+    # Whether a claim may do without MPS on a GPU that has it, with sharing: timeslice.
+    allowTimesliceClaims: true
+    # The library that shows a share as the card and holds it to its size: on, off, or auto for after a trial.
+    shim: auto
     # 3 gives each share an MPS namespace, from NVIDIA driver 615. It has not been tried on hardware.
     mpsProtocol: 2
     # From NVIDIA driver 615, set a hard memory limit on each container's cgroup.

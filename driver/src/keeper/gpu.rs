@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use serde::{Deserialize, Serialize};
 
-use super::protocol::{Holder, Incident, Running};
+use super::protocol::{Holder, Incident, Running, Timesliced};
 use crate::{
     files,
     mps::{Control, Daemon, Launch, Namespace, Protocol, reply::ServerState},
@@ -86,6 +86,7 @@ impl Gpu {
             && self.live.as_mut().is_some_and(|live| !live.daemon.has_exited())
         {
             self.add_namespaces([&claim]);
+            self.follow_timesliced_claims()?;
             return Ok(self.running());
         }
         let holders = Holder::list(&self.paths)?.into_iter().filter(|(device, _)| *device == self.device);
@@ -101,6 +102,7 @@ impl Gpu {
         }
         self.drop_namespaces(&claims)?;
         self.add_namespaces(&claims);
+        self.follow_timesliced_claims()?;
         Ok(self.running())
     }
 
@@ -145,7 +147,8 @@ impl Gpu {
             .with_context(|| format!("mounting a tmpfs with {options} on {}", shm.display()))?;
         }
         (self.record.uuid, self.record.nvml) = (holder.uuid.clone(), holder.root.nvml.clone());
-        self.take_exclusive_mode()?;
+        let default_mode = self.has_timesliced_claims()?;
+        self.set_mode(default_mode)?;
 
         let launch =
             Launch { host: &host, root: &holder.root, dir: &dir, uuid: &holder.uuid, shm: Some(&shm), verbose: true };
@@ -182,6 +185,7 @@ impl Gpu {
             result => result?,
         };
         running.server_pid = server;
+        running.default_mode = default_mode;
         if let Some(cause) = self.loss.take() {
             let at = jiff::Timestamp::now().strftime("%FT%TZ").to_string();
             running.incident = Some(Incident { at, cause, claims: claims.iter().cloned().collect() });
@@ -220,15 +224,31 @@ impl Gpu {
         Library::open(&self.host().local(&self.record.nvml))
     }
 
-    fn take_exclusive_mode(&mut self) -> Result<()> {
+    fn has_timesliced_claims(&self) -> Result<bool> {
+        Ok(Timesliced::list(&self.paths)?.iter().any(|(device, _)| *device == self.device))
+    }
+
+    fn follow_timesliced_claims(&mut self) -> Result<()> {
+        let default_mode = self.has_timesliced_claims()?;
+        if self.running().is_some_and(|running| running.default_mode != default_mode) {
+            self.set_mode(default_mode)?;
+            self.record.running.iter_mut().for_each(|running| running.default_mode = default_mode);
+            self.save()?;
+        }
+        Ok(())
+    }
+
+    /// `EXCLUSIVE_PROCESS` keeps out a process that has lost its way to MPS, but also every tenant that does without.
+    fn set_mode(&mut self, default_mode: bool) -> Result<()> {
+        let wanted = if default_mode { nvml::DEFAULT_MODE } else { nvml::EXCLUSIVE_PROCESS };
         let (nvml, uuid) = (self.nvml().context("opening NVML")?, self.record.uuid.clone());
         match nvml.compute_mode(&uuid) {
             Err(nvml::Error::NotSupported) => return Ok(()),
             mode => self.record.former_mode.get_or_insert(mode.context("reading the compute mode")?),
         };
         self.save()?;
-        nvml.set_compute_mode(&uuid, nvml::EXCLUSIVE_PROCESS).context("setting the compute mode")?;
-        ensure!(nvml.compute_mode(&uuid)? == nvml::EXCLUSIVE_PROCESS, "the compute mode did not change");
+        nvml.set_compute_mode(&uuid, wanted).context("setting the compute mode")?;
+        ensure!(nvml.compute_mode(&uuid)? == wanted, "the compute mode did not change");
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use std::{
     fs,
     io::{self, BufRead, BufReader, Write},
     os::unix::net::UnixStream,
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -42,11 +42,27 @@ impl Holder {
 
     /// The device and the claim of each holder file.
     pub fn list(paths: &Paths) -> io::Result<Vec<(String, ClaimUid)>> {
-        let parse = |name: &String| {
-            name.split_once('_').and_then(|(device, claim)| Some((device.into(), ClaimUid::parse(claim)?)))
-        };
-        Ok(files::names(&paths.holders_dir())?.iter().filter_map(parse).collect())
+        devices_and_claims(&paths.holders_dir())
     }
+}
+
+/// An empty file for each claim that uses a GPU without MPS. While a GPU has one, it stays in the default compute mode.
+pub(crate) struct Timesliced;
+
+impl Timesliced {
+    pub fn path(paths: &Paths, device: &str, claim: &ClaimUid) -> PathBuf {
+        paths.timesliced_dir().join(format!("{device}_{claim}"))
+    }
+
+    pub fn list(paths: &Paths) -> io::Result<Vec<(String, ClaimUid)>> {
+        devices_and_claims(&paths.timesliced_dir())
+    }
+}
+
+fn devices_and_claims(dir: &Path) -> io::Result<Vec<(String, ClaimUid)>> {
+    let parse =
+        |name: &String| name.split_once('_').and_then(|(device, claim)| Some((device.into(), ClaimUid::parse(claim)?)));
+    Ok(files::names(dir)?.iter().filter_map(parse).collect())
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -74,6 +90,8 @@ pub struct Running {
     /// Why protocol 3 was asked for and is not in use.
     pub fallback: Option<String>,
     pub incident: Option<Incident>,
+    /// Whether the GPU is in the default compute mode, for tenants that do without MPS.
+    pub default_mode: bool,
 }
 
 /// The last time that the server was lost, with whose shares.

@@ -25,7 +25,14 @@ pub struct NoRoom {
 pub struct Book {
     entries: BTreeMap<ClaimUid, Arc<Entry>>,
     /// So that admitting a claim looks only at its own devices' tenants.
-    tenants: BTreeMap<String, Vec<(ClaimUid, Access, Capacity)>>,
+    tenants: BTreeMap<String, Vec<Tenant>>,
+}
+
+struct Tenant {
+    claim: ClaimUid,
+    /// `None` if it has the device to itself.
+    gpu_sharing: Option<Sharing>,
+    booked: Capacity,
 }
 
 fn counted(entry: &Entry) -> impl Iterator<Item = &Grant> {
@@ -42,28 +49,29 @@ impl Book {
     }
 
     pub fn booked(&self, device: &str) -> Capacity {
-        self.tenants.get(device).into_iter().flatten().map(|(.., booked)| *booked).sum()
+        self.tenants.get(device).into_iter().flatten().map(|tenant| tenant.booked).sum()
     }
 
     /// By GPU UUID: how its present tenants share it.
     pub fn sharing(&self) -> BTreeMap<String, Sharing> {
         let grants = self.entries().flat_map(|entry| counted(entry));
-        grants.map(|grant| (grant.uuid.clone(), grant.access.sharing().unwrap_or(Sharing::None))).collect()
+        grants.map(|grant| (grant.uuid.clone(), grant.gpu_sharing().unwrap_or(Sharing::None))).collect()
     }
 
     /// Whether `entry` fits beside all other claims. An earlier entry of the same claim does not count.
     pub fn check(&self, entry: &Entry, total: impl Fn(&str) -> Capacity) -> Result<(), NoRoom> {
         for grant in counted(entry) {
             let own = || counted(entry).filter(|own| own.device == grant.device);
-            let others = || self.tenants.get(&grant.device).into_iter().flatten().filter(|(uid, ..)| *uid != entry.uid);
+            let others =
+                || self.tenants.get(&grant.device).into_iter().flatten().filter(|tenant| tenant.claim != entry.uid);
             let (total, tenants) = (total(&grant.device), others().count());
             let needed = own().map(|own| own.booked).sum::<Capacity>();
-            let taken_whole = others().any(|(_, access, _)| *access == Access::Exclusive);
+            let taken_whole = others().any(|tenant| tenant.gpu_sharing.is_none());
             let free =
-                if taken_whole { Capacity::default() } else { total - others().map(|(.., booked)| *booked).sum() };
+                if taken_whole { Capacity::default() } else { total - others().map(|tenant| tenant.booked).sum() };
             let fits = match grant.access {
                 Access::Exclusive => tenants == 0 && own().count() == 1,
-                access => needed.fits_in(free) && others().all(|(_, other, _)| *other == access),
+                _ => needed.fits_in(free) && others().all(|tenant| tenant.gpu_sharing == grant.gpu_sharing()),
             };
             if !fits {
                 return Err(NoRoom { device: grant.device.clone(), total, free, tenants, needed });
@@ -75,7 +83,8 @@ impl Book {
     pub fn insert(&mut self, entry: Arc<Entry>) {
         self.remove(&entry.uid);
         for grant in counted(&entry) {
-            self.tenants.entry(grant.device.clone()).or_default().push((entry.uid.clone(), grant.access, grant.booked));
+            let tenant = Tenant { claim: entry.uid.clone(), gpu_sharing: grant.gpu_sharing(), booked: grant.booked };
+            self.tenants.entry(grant.device.clone()).or_default().push(tenant);
         }
         self.entries.insert(entry.uid.clone(), entry);
     }
@@ -83,7 +92,7 @@ impl Book {
     pub fn remove(&mut self, uid: &ClaimUid) {
         for grant in self.entries.remove(uid).iter().flat_map(|entry| &entry.grants) {
             let left = self.tenants.get_mut(&grant.device).map(|tenants| {
-                tenants.retain(|(tenant, ..)| tenant != uid);
+                tenants.retain(|tenant| tenant.claim != *uid);
                 tenants.len()
             });
             if left == Some(0) {

@@ -36,6 +36,11 @@ pub struct Grant {
     pub access: Access,
     pub booked: Capacity,
     pub priority: Priority,
+    /// Time-sliced by its own choice, on a GPU that has MPS.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub opted_out_of_mps: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub opted_out_of_shim: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,6 +65,11 @@ impl Access {
 }
 
 impl Grant {
+    /// How its GPU was shared when it was prepared. `None` unless it is a share.
+    pub(crate) fn gpu_sharing(&self) -> Option<Sharing> {
+        if self.opted_out_of_mps { Some(Sharing::Mps) } else { self.access.sharing() }
+    }
+
     /// The limits are in whole MiB.
     pub fn memory_limit(&self) -> Bytes {
         Bytes::mib(self.booked.memory.ceil_mib())
@@ -102,6 +112,15 @@ mod tests {
         assert_eq!(accesses, [Access::Mps, Access::Timeslice, Access::Exclusive, Access::Admin]);
         assert_eq!(entry.grants[0].booked, Capacity { memory: Bytes::gib(3), sm_percent: 25, shares: 1 });
         assert_eq!(entry.encode(), V1);
+    }
+
+    #[test]
+    fn what_a_claim_opted_out_of_is_stored_in_the_same_format() {
+        let mut entry = Entry::decode(V1).unwrap();
+        (entry.grants[1].opted_out_of_mps, entry.grants[1].opted_out_of_shim) = (true, true);
+        let file = entry.encode();
+        assert!(file.starts_with(b"tranche-ledger 1 "));
+        assert_eq!(Entry::decode(&file), Ok(entry));
     }
 
     #[test]

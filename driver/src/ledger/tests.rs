@@ -18,6 +18,8 @@ fn entry(rng: &mut fastrand::Rng) -> Entry {
             access,
             booked,
             priority: Default::default(),
+            opted_out_of_mps: false,
+            opted_out_of_shim: false,
         }
     };
     let uid = ClaimUid::parse(&format!("c{}", rng.u8(..16))).unwrap();

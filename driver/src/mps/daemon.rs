@@ -7,7 +7,7 @@ use std::{
     io::{Read, Seek},
     os::unix::{ffi::OsStrExt, fs::symlink, process::CommandExt},
     path::{Path, PathBuf},
-    process::{Child, Stdio},
+    process::{Child, Command, Stdio},
     thread,
     time::{Duration, Instant},
 };
@@ -53,6 +53,21 @@ pub struct Daemon {
     pub control: Control,
 }
 
+/// Makes `shm` the command's `/dev/shm`. An MPS server and its clients have to see the same one.
+pub(crate) fn give_shm(command: &mut Command, shm: &Path) -> Result<()> {
+    let shm = CString::new(shm.as_os_str().as_bytes())?;
+    // SAFETY: between fork and exec this makes only system calls, and allocates nothing.
+    unsafe {
+        command.pre_exec(move || {
+            unshare(CloneFlags::CLONE_NEWNS)?;
+            // A slave still sees other GPUs' mounts go away, and so does not keep them alive.
+            mount(None::<&str>, c"/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_SLAVE, None::<&str>)?;
+            Ok(mount(Some(shm.as_c_str()), c"/dev/shm", None::<&str>, MsFlags::MS_BIND, None::<&str>)?)
+        });
+    }
+    Ok(())
+}
+
 impl Launch<'_> {
     /// A daemon that every UID can use.
     pub fn multi_user(&self, protocol: Protocol) -> Result<Daemon> {
@@ -84,21 +99,16 @@ impl Launch<'_> {
         command
             .stdout(if self.verbose { Stdio::inherit() } else { errors.try_clone()?.into() })
             .stderr(errors.try_clone()?);
-        let shm = self.shm.map(|path| CString::new(path.as_os_str().as_bytes())).transpose()?;
         // SAFETY: between fork and exec this makes only system calls, and allocates nothing.
         unsafe {
-            command.pre_exec(move || {
+            command.pre_exec(|| {
                 SigSet::empty().thread_set_mask()?;
                 let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-                setrlimit(Resource::RLIMIT_NOFILE, most_files.min(65536), most_files)?;
-                if let Some(shm) = &shm {
-                    unshare(CloneFlags::CLONE_NEWNS)?;
-                    // A slave still sees other GPUs' mounts go away, and so does not keep them alive.
-                    mount(None::<&str>, c"/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_SLAVE, None::<&str>)?;
-                    mount(Some(shm.as_c_str()), c"/dev/shm", None::<&str>, MsFlags::MS_BIND, None::<&str>)?;
-                }
-                Ok(())
+                Ok(setrlimit(Resource::RLIMIT_NOFILE, most_files.min(65536), most_files)?)
             });
+        }
+        if let Some(shm) = self.shm {
+            give_shm(&mut command, shm)?;
         }
         let child = command.spawn().with_context(|| format!("starting {}", control.tool.display()))?;
         let (mut daemon, started) = (Daemon { child, control }, Instant::now());

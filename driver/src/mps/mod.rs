@@ -5,6 +5,7 @@ mod daemon;
 pub mod reply;
 
 pub use control::{Control, Error, Namespace, Protocol, SERVER, wait};
+pub(crate) use daemon::give_shm;
 pub use daemon::{Daemon, Launch};
 
 use crate::root::{DriverRoot, Host};

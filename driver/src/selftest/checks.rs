@@ -2,19 +2,21 @@
 
 use std::{
     fs,
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
 use tranche_api::{device::Offer, units::Bytes};
 
-use super::tenant::Tenant;
+use super::{report::CannotRun, target::Target};
 use crate::{
+    enforce::shim::trial::Route,
+    host::tenant::Tenant,
     mps::{Daemon, Launch, Protocol},
     nvml::{self, Library},
     root::{DriverRoot, Host},
@@ -23,6 +25,8 @@ use crate::{
 const SMALL: Bytes = Bytes::gib(1);
 const LARGE: Bytes = Bytes::gib(2);
 const NOBODY: u32 = 65534;
+/// The inode that Linux gives the host's PID namespace.
+const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
 pub struct Bench<'a> {
     pub host: &'a Host,
@@ -42,7 +46,19 @@ fn yes_no(yes: bool) -> String {
     if yes { "yes" } else { "no" }.into()
 }
 
-impl Bench<'_> {
+impl Mps {
+    pub fn route(&self, gpu_uuid: &str) -> Route {
+        let environment = vec![("CUDA_MPS_PIPE_DIRECTORY", self.daemon.control.pipe.display().to_string())];
+        Route { gpu_uuid: gpu_uuid.into(), environment, shm: None }
+    }
+}
+
+impl<'a> Bench<'a> {
+    /// `dir` is for temporary files.
+    pub fn new(target: &'a Target, dir: &'a Path) -> Self {
+        Self { host: &target.host, root: &target.root, nvml: &target.nvml, gpu: &target.device.offer, dir }
+    }
+
     fn libcuda(&self) -> Result<PathBuf> {
         Ok(self.host.local(self.root.library("libcuda.so.1").context("the driver root has no libcuda.so.1")?))
     }
@@ -92,7 +108,10 @@ impl Bench<'_> {
 
     fn seen(&self, tenant: &Tenant) -> Result<nvml::Process> {
         let found = self.nvml.sample(&self.gpu.uuid)?.processes.into_iter().find(|process| process.pid == tenant.pid());
-        found.context("NVML does not list the process; in a container, use the host's PID namespace")
+        if found.is_none() && fs::metadata("/proc/self/ns/pid")?.ino() != HOST_PID_NAMESPACE {
+            bail!(CannotRun("NVML lists the host's PIDs; run this in the host's PID namespace".into()));
+        }
+        found.context("NVML does not list the process")
     }
 
     pub fn cuda(&self) -> Result<String> {

@@ -1,16 +1,22 @@
 //! Confirms on one GPU, with no cluster, what Tranche relies on.
 
 mod checks;
-pub mod tenant;
+mod frameworks;
+#[doc(hidden)]
+pub mod hardware;
+mod report;
+mod shim_checks;
+mod target;
 
-use std::{fmt, sync::Arc};
+use anyhow::Result;
 
-use anyhow::{Context, Result, ensure};
-use serde::Serialize;
-use tranche_api::device::{Kind, VOLTA};
-
-use self::checks::{Bench, Mps};
-use crate::{config::Config, monitor::Monitor, nvml::Library, root::Host};
+pub use self::report::Report;
+use self::{
+    checks::{Bench, Mps},
+    target::Target,
+};
+pub use crate::host::tenant;
+use crate::{config::Config, root::Host};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -24,90 +30,27 @@ pub struct Options {
     pub json: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Outcome {
-    Pass,
-    Fail,
-    Skip,
-    /// The answer to a question that NVIDIA's documentation leaves open. Tranche works either way.
-    Note,
-}
-
-#[derive(Serialize)]
-struct Line {
-    check: &'static str,
-    outcome: Outcome,
-    detail: String,
-}
-
-#[derive(Serialize)]
-pub struct Report {
-    simulated: bool,
-    checks: Vec<Line>,
-}
-
-impl Report {
-    pub fn passed(&self) -> bool {
-        self.checks.iter().all(|line| line.outcome != Outcome::Fail)
-    }
-
-    fn check(&mut self, check: &'static str, result: Result<String>) {
-        let (outcome, detail) =
-            result.map_or_else(|error| (Outcome::Fail, format!("{error:#}")), |seen| (Outcome::Pass, seen));
-        self.checks.push(Line { check, outcome, detail });
-    }
-
-    fn note(&mut self, check: &'static str, result: Result<String>) {
-        self.checks.push(Line {
-            check,
-            outcome: Outcome::Note,
-            detail: result.unwrap_or_else(|error| format!("{error:#}")),
-        });
-    }
-
-    fn skip(&mut self, check: &'static str, why: &str) {
-        self.checks.push(Line { check, outcome: Outcome::Skip, detail: why.into() });
-    }
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Line { check, outcome, detail } in &self.checks {
-            writeln!(f, "{}  {check:<44}{detail}", format!("{outcome:?}").to_uppercase())?;
-        }
-        if self.simulated {
-            writeln!(f, "\nThis GPU is simulated: the results say nothing about hardware.")?;
-        }
-        Ok(())
-    }
-}
-
 pub fn run(host: &Host, config: Config, options: &Options) -> Result<Report> {
-    let inventory = Monitor::new("", host.clone(), Arc::new(config), Default::default).discover();
-    let why = inventory
-        .problems
-        .first()
-        .map_or("no NVIDIA driver was found; name its root with --driver-root", |problem| &problem.message);
-    let mut gpus = inventory.devices.iter().filter(|device| device.offer.kind == Kind::Gpu);
-    let device = match &options.gpu {
-        Some(id) => gpus
-            .find(|d| d.offer.uuid == *id || d.offer.index.to_string() == *id)
-            .with_context(|| format!("there is no shareable GPU {id}"))?,
-        None => gpus.next().with_context(|| format!("there is no shareable GPU: {why}"))?,
-    };
-    let (gpu, root) = (&device.offer, inventory.root.as_ref().context("no driver root")?);
-    let nvml = Library::open(&host.local(&root.nvml))?;
-    let busy = nvml.sample(&gpu.uuid)?.processes.len();
-    ensure!(
-        busy == 0,
-        "GPU {} is busy with {busy} compute process(es), which the test could disturb; stop them, or choose another with --gpu",
-        gpu.index
-    );
-
+    let target = Target::find(host, config, options.gpu.as_deref())?;
+    target.ensure_idle()?;
     let dir = tempfile::tempdir()?;
-    let bench = Bench { host, root, nvml: &nvml, gpu, dir: dir.path() };
-    let mut report = Report { simulated: gpu.simulated, checks: Vec::new() };
+    let bench = Bench::new(&target, dir.path());
+    let mut report = Report::new(target.device.offer.simulated);
+    check_gpu(&target, &bench, &mut report);
+    if target.has_mps() {
+        let question = "does an idle server keep others out?";
+        if options.change_compute_mode {
+            report.note(question, bench.idle_server_keeps_others_out());
+        } else {
+            report.skip(question, "needs --change-compute-mode");
+        }
+    }
+    Ok(report)
+}
+
+/// The checks that change no setting of the GPU.
+fn check_gpu(target: &Target, bench: &Bench, report: &mut Report) {
+    let (device, gpu) = (&target.device, &target.device.offer);
     let found = format!(
         "{}, {}, driver {}; {}: {}",
         gpu.product_name,
@@ -120,20 +63,13 @@ pub fn run(host: &Host, config: Config, options: &Options) -> Result<Report> {
     report.check("CUDA", bench.cuda());
     report.check("memory per process", bench.accounting());
     report.note("cgroup memory limits", Ok(device.no_cgroup_limit.clone().unwrap_or("NVML has the calls".into())));
-    if gpu.compute_capability < VOLTA || root.mps_control.is_none() {
-        report.skip("MPS", &device.sharing_reason);
-        return Ok(report);
+    if !target.has_mps() {
+        return report.skip("MPS", &device.sharing_reason);
     }
     match bench.mps("main") {
-        Ok(mps) => with_mps(&bench, mps, &mut report),
+        Ok(mps) => with_mps(bench, mps, report),
         Err(error) => report.check("MPS in use", Err(error)),
     }
-    if options.change_compute_mode {
-        report.note("does an idle server keep others out?", bench.idle_server_keeps_others_out());
-    } else {
-        report.skip("does an idle server keep others out?", "needs --change-compute-mode");
-    }
-    Ok(report)
 }
 
 fn with_mps(bench: &Bench, mps: Mps, report: &mut Report) {

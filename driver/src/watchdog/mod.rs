@@ -25,6 +25,7 @@ use self::judge::{Account, Process};
 pub use self::pods::{Pod, Pods};
 use crate::{
     config::WatchdogMode,
+    enforce::shim::{Measurer, Sampled},
     keeper::protocol::{self, Request},
     ledger::Entry,
     monitor::Samples,
@@ -200,6 +201,7 @@ fn usage(account: &Account) -> Usage {
 
 pub(crate) async fn run(driver: Arc<Driver>, pods: Pods, mut samples: watch::Receiver<Arc<Samples>>) {
     let mut memory = Memory::default();
+    let mut measurer = Measurer::default();
     while samples.changed().await.is_ok() {
         let samples = samples.borrow_and_update().clone();
         let servers: Vec<u32> =
@@ -228,6 +230,10 @@ pub(crate) async fn run(driver: Arc<Driver>, pods: Pods, mut samples: watch::Rec
             for account in &accounts {
                 round.enforce(device, account, &entries);
                 round.drain(device, account);
+                let claims = entries.iter().filter(|entry| account.claims.contains(&entry.uid));
+                let shares: Vec<_> = claims.flat_map(|entry| driver.setup.shim.share_files(entry, device)).collect();
+                let sampled = |(process, _): &(Process, _)| Sampled { host_pid: process.pid, used: process.memory() };
+                measurer.measure(device, &shares, account.processes.iter().map(sampled));
                 // What claims use together is shown under the first, so that sums stay right.
                 let idle = Usage { memory_bytes: Some(Bytes(0)), sm_percent: None };
                 let shown = std::iter::once(usage(account)).chain(std::iter::repeat(idle));
@@ -237,6 +243,7 @@ pub(crate) async fn run(driver: Arc<Driver>, pods: Pods, mut samples: watch::Rec
             readings.devices.insert(device.clone(), reading);
         }
         memory = round.next;
+        measurer.end_round();
         driver.counters.retain(&entries);
         *driver.readings.lock() = Arc::new(readings);
     }

@@ -9,15 +9,24 @@ use std::{
 use clap::Parser;
 use nix::sys::signal::{SigSet, Signal};
 use tranche_api::units::Bytes;
-use tranche_cuda::{Context, Error};
+use tranche_cuda::{Context, Error, Lookup};
 
-/// Allocate GPU memory on cuda:0 and hold it
+/// Allocate GPU memory and hold it
 #[derive(Parser)]
 #[command(version)]
 struct Cli {
     /// A quantity such as 2Gi
-    #[arg(long)]
-    memory: Bytes,
+    #[arg(long, required_unless_present = "percent")]
+    memory: Option<Bytes>,
+    /// A percentage of the total that CUDA reports, as vLLM and JAX size themselves
+    #[arg(long, conflicts_with = "memory", value_parser = clap::value_parser!(u64).range(1..=100))]
+    percent: Option<u64>,
+    /// Also load a simulated module of this size, which no allocating call shows
+    #[arg(long, hide = true)]
+    module: Option<Bytes>,
+    /// The CUDA device
+    #[arg(long, default_value_t = 0)]
+    device: i32,
     /// How long to hold it. Without this, until stopped
     #[arg(long)]
     seconds: Option<u64>,
@@ -29,10 +38,21 @@ struct Cli {
 const PERIOD: Duration = Duration::from_millis(500);
 
 fn run(cli: &Cli) -> Result<(), Error> {
-    let context = Context::open("libcuda.so.1")?;
-    println!("cuda:0 of {}: {}, {} SMs", context.device_count()?, context.name()?, context.sm_count()?);
-    let block = context.allocate(usize::try_from(cli.memory.0).unwrap_or(usize::MAX))?;
-    println!("allocated {}", cli.memory);
+    let context = Context::open_device("libcuda.so.1", cli.device, Lookup::GetProcAddress)?;
+    println!("cuda:{} of {}: {}, {} SMs", cli.device, context.device_count()?, context.name()?, context.sm_count()?);
+    let size = match cli.percent {
+        Some(percent) => {
+            let total = Bytes(context.memory_info()?.total as u64);
+            println!("CUDA reports a total of {}Mi", total.floor_mib());
+            Bytes(total.0 / 100 * percent)
+        }
+        None => cli.memory.unwrap_or_default(),
+    };
+    if let Some(size) = cli.module {
+        context.load_module(&size.0.to_string())?;
+    }
+    let block = context.allocate(usize::try_from(size.0).unwrap_or(usize::MAX))?;
+    println!("allocated {size}");
     let started = Instant::now();
     while cli.seconds.is_none_or(|seconds| started.elapsed().as_secs() < seconds) {
         let period = Instant::now();

@@ -15,19 +15,22 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{ if eq (toString .) "true" }}true{{ end }}
 {{- end }}
 
-{{/* A bare `off` reaches a template as false. */}}
+{{/* A bare `on` or `off` reaches a template as true or false. */}}
 {{- define "tranche.word" -}}
-{{ if kindIs "bool" . }}off{{ else }}{{ . }}{{ end }}
+{{ if kindIs "bool" . }}{{ ternary "on" "off" . }}{{ else }}{{ . }}{{ end }}
 {{- end }}
 
 {{/* The same text for a number or a flag with and without quotes. */}}
 {{- define "tranche.driverConfig" -}}
 {{- $config := deepCopy .Values.driver.config }}
 {{- $_ := set $config.watchdog "mode" (include "tranche.word" $config.watchdog.mode) }}
+{{- if hasKey $config "shim" }}
+{{- $_ := set $config "shim" (include "tranche.word" $config.shim) }}
+{{- end }}
 {{- if .Values.simulator.pools }}
 {{- $_ := set $config "fallbackRoot" "/var/lib/tranche-sim" }}
 {{- end }}
-{{- regexReplaceAll "(?m)^( *(?:- )?(?:(?:mpsProtocol|cgroupLimits|graceSeconds|recoverSeconds|exclude|shares|gpu): |- ))\"([0-9]+|true|false)\"$" (toYaml $config) "${1}${2}" }}
+{{- regexReplaceAll "(?m)^( *(?:- )?(?:(?:allowTimesliceClaims|mpsProtocol|cgroupLimits|graceSeconds|recoverSeconds|exclude|shares|gpu): |- ))\"([0-9]+|true|false)\"$" (toYaml $config) "${1}${2}" }}
 {{- end }}
 
 {{- define "tranche.onGpuNodes" -}}

@@ -32,6 +32,9 @@ spec:
         - --placement={{ include "tranche.word" .Values.placement }}
         - --replicas-per-gpu={{ int .Values.translate.replicas }}
         - --max-devices={{ int .Values.maxDevicesPerClaim }}
+        {{- if eq (toString .Values.driver.config.allowTimesliceClaims) "false" }}
+        - --forbid-timeslice-claims
+        {{- end }}
         - --certificate-seconds={{ int .Values.controller.certificateSeconds }}
         env:
         - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}

@@ -7,6 +7,7 @@ mod plot;
 mod prepare;
 mod replay;
 mod report;
+mod shim;
 mod soak;
 mod trace;
 
@@ -28,6 +29,8 @@ pub struct Options {
 enum Bench {
     /// The driver: prepare, start-up, memory and size
     Prepare,
+    /// What the shim adds to a program's start and to an allocation
+    Shim,
     /// Placement and explanation on a large cluster, and the webhook
     Controller,
     /// 1,024 quarter-GPU pods on 32 hollow nodes, with advice and without
@@ -63,6 +66,7 @@ pub fn run(options: Options) -> Result<()> {
     let mut report = Report::new();
     match options.bench {
         Bench::Prepare => prepare::run(&mut report),
+        Bench::Shim => shim::run(&mut report),
         Bench::Controller => controller::run(&mut report),
         Bench::Burst => burst::run(&mut report),
         Bench::Soak { pods, seed } => soak::run(&mut report, pods, seed),

@@ -1,0 +1,84 @@
+//! The driver's side of a share's two files. [`tranche_shim::format`] describes them.
+//!
+//! Tenants can write to the usage file. So the driver never maps it, and nothing but the same tenant's own count
+//! depends on what it reads there.
+
+use std::{
+    fs::{self, File},
+    io,
+    mem::offset_of,
+    os::unix::fs::{FileExt, PermissionsExt},
+    path::{Path, PathBuf},
+};
+
+use nix::{
+    fcntl::{FcntlArg, fcntl},
+    libc,
+};
+use tranche_shim::format::{self, LIMIT_SUFFIX, Limit, SLOTS, USAGE_SUFFIX, liveness_byte};
+
+use crate::files;
+
+pub type Slot = format::Slot<u64>;
+type Usage = format::Usage<u64>;
+
+const WORD: usize = size_of::<u64>();
+
+pub struct ShareFiles {
+    pub limit: PathBuf,
+    pub usage: PathBuf,
+}
+
+fn slot_offset(index: usize) -> u64 {
+    (offset_of!(Usage, slots) + index * size_of::<Slot>()) as u64
+}
+
+fn read_words<const N: usize>(file: &File, offset: u64) -> io::Result<[u64; N]> {
+    let mut words = [[0; WORD]; N];
+    file.read_exact_at(words.as_flattened_mut(), offset)?;
+    Ok(words.map(u64::from_ne_bytes))
+}
+
+fn is_live(file: &File, index: usize) -> io::Result<bool> {
+    let mut lock =
+        libc::flock { l_type: libc::F_WRLCK as i16, l_whence: 0, l_start: liveness_byte(index), l_len: 1, l_pid: 0 };
+    fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock))?;
+    Ok(lock.l_type != libc::F_UNLCK as i16)
+}
+
+impl ShareFiles {
+    pub fn new(dir: &Path, name: &str) -> Self {
+        Self { limit: dir.join(format!("{name}{LIMIT_SUFFIX}")), usage: dir.join(format!("{name}{USAGE_SUFFIX}")) }
+    }
+
+    /// Keeps a usage file that is there, since containers may be counting in it.
+    pub fn create(&self, limit: &Limit) -> io::Result<()> {
+        files::write(&self.limit, limit.encode().as_bytes())?;
+        // A container can run as any UID.
+        fs::set_permissions(&self.limit, fs::Permissions::from_mode(0o644))?;
+        let usage = files::at(&self.usage, File::options().write(true).create(true).truncate(false).open(&self.usage))?;
+        usage.set_len(size_of::<Usage>() as u64)?;
+        usage.set_permissions(fs::Permissions::from_mode(0o666))
+    }
+
+    /// The slots of running processes, with their positions.
+    pub fn live_slots(&self) -> io::Result<Vec<(usize, Slot)>> {
+        let file = File::open(&self.usage)?;
+        let [taken] = read_words(&file, offset_of!(Usage, slots_taken) as u64)?;
+        let mut slots = Vec::new();
+        for index in (0..SLOTS).take(taken as usize) {
+            if is_live(&file, index)? {
+                let [allocated, contexts, generation, measured, changes, pid, pid_namespace, unused] =
+                    read_words(&file, slot_offset(index))?;
+                let slot = Slot { allocated, contexts, generation, measured, changes, pid, pid_namespace, unused };
+                slots.push((index, slot));
+            }
+        }
+        Ok(slots)
+    }
+
+    pub fn set_measured(&self, index: usize, measured: u64) -> io::Result<()> {
+        let offset = slot_offset(index) + offset_of!(Slot, measured) as u64;
+        File::options().write(true).open(&self.usage)?.write_all_at(&measured.to_ne_bytes(), offset)
+    }
+}

@@ -1,0 +1,75 @@
+//! Shows that the shim works on this node's NVIDIA driver, and measures a CUDA context on the way.
+//!
+//! The trial runs when a claim is prepared, as that claim's first process. So it takes only memory that is booked and
+//! not yet in use, and joins MPS exactly as the claim's containers will.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use tranche_api::units::Bytes;
+use tranche_shim::format::Limit;
+
+use super::{libraries::Libraries, standalone::Standalone};
+use crate::{
+    host::tenant::Tenant,
+    mps,
+    root::{DriverRoot, Host},
+};
+
+const LIMIT: Bytes = Bytes::mib(16);
+/// One fits the limit, and two do not.
+const BLOCK: Bytes = Bytes::mib(10);
+
+#[derive(Debug, thiserror::Error)]
+#[error("a CUDA context leaves almost nothing of the share")]
+pub struct NoRoom;
+
+/// How a process gets to one GPU.
+pub struct Route {
+    pub gpu_uuid: String,
+    pub environment: Vec<(&'static str, String)>,
+    /// The MPS server's `/dev/shm`.
+    pub shm: Option<PathBuf>,
+}
+
+impl Route {
+    pub fn without_mps(gpu_uuid: &str) -> Self {
+        let environment = vec![
+            ("CUDA_VISIBLE_DEVICES", gpu_uuid.into()),
+            // Left unset, it would mean the host's own daemon.
+            ("CUDA_MPS_PIPE_DIRECTORY", "/nonexistent".into()),
+        ];
+        Self { gpu_uuid: gpu_uuid.into(), environment, shm: None }
+    }
+
+    pub(crate) fn start_tenant(&self, standalone: &Standalone) -> Result<Tenant> {
+        let mut command = Tenant::command(&standalone.libcuda(), &self.environment)?;
+        command.env("LD_LIBRARY_PATH", &standalone.dir);
+        if let Some(shm) = &self.shm {
+            mps::give_shm(&mut command, shm)?;
+        }
+        Tenant::spawn(command)
+    }
+}
+
+/// Returns what a context takes, if NVML can tell. `scratch` is a directory for temporary files.
+pub fn run(scratch: &Path, host: &Host, root: &DriverRoot, shim: &Libraries, route: &Route) -> Result<Option<Bytes>> {
+    let dir = tempfile::tempdir_in(scratch)?;
+    let standalone = Standalone::create(dir.path(), host, root, Some(shim))?;
+    let limit = Limit { gpu_uuid: route.gpu_uuid.clone(), memory_bytes: LIMIT.0, context_bytes: 0 };
+    let files = standalone.add_share("trial", &limit)?;
+    let mut tenant = route.start_tenant(&standalone)?;
+
+    let seen = tenant.memory(&route.gpu_uuid)?;
+    for total in [seen.total, seen.device_total].into_iter().chain(seen.nvml_total) {
+        ensure!(total == LIMIT, "a share of {LIMIT} is reported as {total}");
+    }
+    ensure!(seen.free >= BLOCK, NoRoom);
+    ensure!(tenant.allocates(BLOCK)?, "{BLOCK} does not fit a share of {LIMIT}");
+    ensure!(!tenant.allocates(BLOCK)?, "twice {BLOCK} was allocated in a share of {LIMIT}");
+    let slots = files.live_slots().context("reading the usage file")?;
+    ensure!(slots.iter().any(|(_, slot)| slot.allocated == BLOCK.0), "processes cannot share a count here");
+    tenant.release_all()?;
+    ensure!(tenant.allocates(BLOCK)?, "memory that was freed cannot be allocated again");
+    Ok(seen.own_use)
+}

@@ -1,0 +1,3 @@
+//! What the driver reads from and runs on its node.
+
+pub mod tenant;

@@ -1,0 +1,127 @@
+//! The hardware check: the self-test, the shim's checks and real frameworks, in one report. It changes no setting of
+//! the GPU. This module is internal, and its API may change.
+
+use std::{
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use nix::{sys::utsname::uname, unistd::geteuid};
+use tranche_api::units::Bytes;
+use tranche_cuda::Way;
+
+use super::{
+    check_gpu,
+    checks::Bench,
+    frameworks::{self, Runner},
+    report::Report,
+    shim_checks::Share,
+    target::Target,
+};
+use crate::{
+    config::Config,
+    enforce::shim::{
+        self, Libraries, Standalone,
+        trial::{self, Route},
+    },
+    root::Host,
+};
+
+/// The frameworks get what is left of this, so that the whole check ends within five minutes.
+const TIME_LIMIT: Duration = Duration::from_secs(285);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// An index or a UUID. The default is the first GPU
+    #[arg(long)]
+    gpu: Option<String>,
+    /// The Python that has PyTorch, JAX, Triton or CuPy
+    #[arg(long, default_value = "python3")]
+    python: PathBuf,
+    #[arg(long)]
+    pub json: bool,
+}
+
+pub fn run(host: &Host, config: Config, options: &Options) -> Result<Report> {
+    let deadline = Instant::now() + TIME_LIMIT;
+    let target = Target::find(host, config, options.gpu.as_deref())?;
+    target.ensure_idle()?;
+    let dir = tempfile::tempdir()?;
+    let bench = Bench::new(&target, dir.path());
+    let mut report = Report::new(target.device.offer.simulated);
+    report.note("machine", describe_machine(&target));
+
+    eprintln!("Running the self-test");
+    check_gpu(&target, &bench, &mut report);
+    eprintln!("Checking the shim");
+    let checked = check_shim(&target, &bench, &mut report)
+        .and_then(|share| check_frameworks(&target, &share, dir.path(), &options.python, deadline, &mut report));
+    if let Err(error) = checked {
+        report.check("shim: files", Err(error));
+    }
+    Ok(report)
+}
+
+fn describe_machine(target: &Target) -> Result<String> {
+    let system = uname()?;
+    Ok(format!(
+        "Tranche {} as UID {} on Linux {} {}; NVML is {}",
+        env!("CARGO_PKG_VERSION"),
+        geteuid(),
+        system.release().display(),
+        system.machine().display(),
+        target.root.nvml.display()
+    ))
+}
+
+fn describe_trial(context: Option<Bytes>, sm_count: u32) -> String {
+    let estimate = shim::estimated_context(sm_count);
+    match context {
+        Some(context) => format!("a context takes {context}; the estimate is {estimate}"),
+        None => format!("NVML gives no figure for a context; the estimate is {estimate}"),
+    }
+}
+
+fn check_shim<'a>(target: &'a Target, bench: &Bench, report: &mut Report) -> Result<Share<'a>> {
+    let (gpu, dir) = (&target.device.offer, bench.dir);
+    let libraries = Libraries::install(&dir.join("shim"), &target.host, &target.root)?;
+    let trial = |route: &Route| trial::run(dir, &target.host, &target.root, &libraries, route);
+    let describe = |context| describe_trial(context, gpu.sm_count);
+
+    let without_mps = trial(&Route::without_mps(&gpu.uuid));
+    let context = without_mps.as_ref().ok().copied().flatten();
+    report.check("shim: trial", without_mps.map(describe));
+    if target.has_mps() {
+        let with_mps = bench.mps("trial").and_then(|mps| trial(&mps.route(&gpu.uuid)));
+        report.check("shim: trial under MPS", with_mps.map(describe));
+    }
+
+    let share = Share::create(target, &dir.join("share"), &libraries, context)?;
+    report.check("shim: totals", share.totals());
+    report.check("shim: nvidia-smi", share.nvidia_smi());
+    report.check("shim: 90% of the total", share.ninety_percent());
+    report.check("shim: second process", share.second_process());
+    for way in Way::ALL {
+        report.check(&format!("shim: {}", way.function()), share.way_to_allocate(way));
+    }
+    Ok(share)
+}
+
+fn check_frameworks(
+    target: &Target,
+    share: &Share,
+    dir: &Path,
+    python: &Path,
+    deadline: Instant,
+    report: &mut Report,
+) -> Result<()> {
+    let without_shim = Standalone::create(&dir.join("without-shim"), &target.host, &target.root, None)?;
+    let runner = Runner { python, share, without_shim, dir: dir.into(), deadline };
+    runner.write_programs()?;
+    for framework in &frameworks::ALL {
+        eprintln!("Trying {}", framework.name);
+        report.check(framework.name, runner.check(framework));
+    }
+    Ok(())
+}

@@ -1,0 +1,126 @@
+//! The exports of `libcuda.so.1`: every function that the shim changes, each handed to the module for its kind.
+//!
+//! A name without `_v2` is the old form, whose sizes have 32 bits. A name with `_ptsz` takes the null stream to mean
+//! the calling thread's own.
+
+mod api;
+mod arrays;
+mod blocks;
+mod contexts;
+mod graphs;
+mod pools;
+mod process;
+mod totals;
+mod virtual_memory;
+
+use self::api::{
+    Address, AllocationNode, AllocationProperties, Array2d, Array3d, Device, Handle, LIBRARY, MISSING_FUNCTION,
+    NodeParameters, PoolProperties, Stream,
+};
+use crate::wrap::{Pointer, SUCCESS, Status, wrappers};
+
+/// An argument that the shim only passes on.
+type Opaque = usize;
+
+wrappers! {
+    |real|
+    fn cuGetProcAddress(name: Opaque, function: Pointer<usize>, version: i32, flags: u64)
+        => substitute(function, real());
+    fn cuGetProcAddress_v2(name: Opaque, function: Pointer<usize>, version: i32, flags: u64, found: Opaque)
+        => substitute(function, real());
+
+    fn cuMemGetInfo(free: Pointer<u32>, total: Pointer<u32>) => totals::free_and_total(free, total, real());
+    fn cuMemGetInfo_v2(free: Pointer<u64>, total: Pointer<u64>) => totals::free_and_total(free, total, real());
+    fn cuDeviceTotalMem(total: Pointer<u32>, device: Device) => totals::total(total, device, real());
+    fn cuDeviceTotalMem_v2(total: Pointer<u64>, device: Device) => totals::total(total, device, real());
+
+    fn cuDevicePrimaryCtxRetain(context: Pointer<Handle>, device: Device)
+        => contexts::retain_primary(context, device, real);
+    fn cuDevicePrimaryCtxRelease(device: Device) => contexts::release_primary(device, real());
+    fn cuDevicePrimaryCtxRelease_v2(device: Device) => contexts::release_primary(device, real());
+    fn cuDevicePrimaryCtxReset(device: Device) => contexts::reset_primary(device, real());
+    fn cuDevicePrimaryCtxReset_v2(device: Device) => contexts::reset_primary(device, real());
+    fn cuCtxCreate(context: Pointer<Handle>, flags: u32, device: Device) => contexts::create(context, device, real);
+    fn cuCtxCreate_v2(context: Pointer<Handle>, flags: u32, device: Device) => contexts::create(context, device, real);
+    fn cuCtxCreate_v3(context: Pointer<Handle>, affinities: Opaque, count: i32, flags: u32, device: Device)
+        => contexts::create(context, device, real);
+    fn cuCtxCreate_v4(context: Pointer<Handle>, parameters: Opaque, flags: u32, device: Device)
+        => contexts::create(context, device, real);
+    fn cuCtxDestroy(context: Handle) => contexts::destroy(context, real());
+    fn cuCtxDestroy_v2(context: Handle) => contexts::destroy(context, real());
+
+    fn cuMemAlloc(address: Pointer<u32>, size: u32) => blocks::allocate(address, size.into(), real);
+    fn cuMemAlloc_v2(address: Pointer<u64>, size: u64) => blocks::allocate(address, size, real);
+    fn cuMemAllocManaged(address: Pointer<u64>, size: u64, flags: u32) => blocks::allocate(address, size, real);
+    fn cuMemAllocPitch(address: Pointer<u32>, pitch: Pointer<u32>, width: u32, height: u32, element: u32)
+        => blocks::allocate_pitched(address, pitch, width, height, real);
+    fn cuMemAllocPitch_v2(address: Pointer<u64>, pitch: Pointer<u64>, width: u64, height: u64, element: u32)
+        => blocks::allocate_pitched(address, pitch, width, height, real);
+    fn cuMemFree(address: u32) => blocks::free(address.into(), real);
+    fn cuMemFree_v2(address: Address) => blocks::free(address, real);
+
+    fn cuMemCreate(handle: Pointer<Handle>, size: u64, properties: Pointer<AllocationProperties>, flags: u64)
+        => virtual_memory::create(handle, size, properties, real);
+    fn cuMemRetainAllocationHandle(handle: Pointer<Handle>, address: Address)
+        => virtual_memory::retain(handle, address, real());
+    fn cuMemRelease(handle: Handle) => virtual_memory::release(handle, real);
+    fn cuMemMap(address: Address, size: u64, offset: u64, handle: Handle, flags: u64)
+        => virtual_memory::map(address, size, handle, real());
+    fn cuMemUnmap(address: Address, size: u64) => virtual_memory::unmap(address, size, real);
+
+    fn cuMemAllocAsync(address: Pointer<u64>, size: u64, stream: Stream)
+        => blocks::allocate_async(address, size, None, stream, real);
+    fn cuMemAllocAsync_ptsz(address: Pointer<u64>, size: u64, stream: Stream)
+        => blocks::allocate_async(address, size, None, stream.per_thread(), real);
+    fn cuMemAllocFromPoolAsync(address: Pointer<u64>, size: u64, pool: Handle, stream: Stream)
+        => blocks::allocate_async(address, size, Some(pool), stream, real);
+    fn cuMemAllocFromPoolAsync_ptsz(address: Pointer<u64>, size: u64, pool: Handle, stream: Stream)
+        => blocks::allocate_async(address, size, Some(pool), stream.per_thread(), real);
+    fn cuMemFreeAsync(address: Address, stream: Stream) => blocks::free(address, real);
+    fn cuMemFreeAsync_ptsz(address: Address, stream: Stream) => blocks::free(address, real);
+    fn cuMemPoolCreate(pool: Pointer<Handle>, properties: Pointer<PoolProperties>)
+        => pools::create(pool, properties, real());
+    fn cuMemPoolDestroy(pool: Handle) => pools::destroy(pool, real);
+    fn cuMemPoolTrimTo(pool: Handle, keep: u64) => pools::recount_after(real());
+    // A pool gives memory back when the program synchronises.
+    fn cuCtxSynchronize() => pools::recount_after(real());
+    fn cuCtxSynchronize_v2(context: Handle) => pools::recount_after(real());
+    fn cuEventSynchronize(event: Handle) => pools::recount_after(real());
+    fn cuStreamSynchronize(stream: Stream) => pools::recount_after(real());
+    fn cuStreamSynchronize_ptsz(stream: Stream) => pools::recount_after(real());
+
+    fn cuArrayCreate(array: Pointer<Handle>, shape: Pointer<Array2d<u32>>) => arrays::create_2d(array, shape, real);
+    fn cuArrayCreate_v2(array: Pointer<Handle>, shape: Pointer<Array2d<u64>>) => arrays::create_2d(array, shape, real);
+    fn cuArray3DCreate(array: Pointer<Handle>, shape: Pointer<Array3d<u32>>) => arrays::create(array, shape, 1, real);
+    fn cuArray3DCreate_v2(array: Pointer<Handle>, shape: Pointer<Array3d<u64>>)
+        => arrays::create(array, shape, 1, real);
+    fn cuMipmappedArrayCreate(array: Pointer<Handle>, shape: Pointer<Array3d<u64>>, levels: u32)
+        => arrays::create(array, shape, levels, real);
+    fn cuArrayDestroy(array: Handle) => arrays::destroy(array, real);
+    fn cuMipmappedArrayDestroy(array: Handle) => arrays::destroy(array, real);
+
+    fn cuGraphAddMemAllocNode(node: Opaque, graph: Handle, after: Opaque, count: u64, what: Pointer<AllocationNode>)
+        => graphs::add_allocation_node(what.get(), real);
+    fn cuGraphAddNode(node: Opaque, graph: Handle, after: Opaque, count: u64, what: Pointer<NodeParameters>)
+        => graphs::add_node(what, real);
+    fn cuGraphAddNode_v2(
+        node: Opaque, graph: Handle, after: Opaque, edges: Opaque, count: u64, what: Pointer<NodeParameters>
+    ) => graphs::add_node(what, real);
+    fn cuGraphAddNode_v3(
+        node: Opaque, graph: Handle, after: Opaque, edges: Opaque, count: u64, what: Pointer<NodeParameters>
+    ) => graphs::add_node(what, real);
+    fn cuGraphUpload(graph: Handle, stream: Stream) => graphs::upload(stream, real());
+    fn cuGraphUpload_ptsz(graph: Handle, stream: Stream) => graphs::upload(stream.per_thread(), real());
+    fn cuGraphLaunch(graph: Handle, stream: Stream) => graphs::launch(graph, stream, real);
+    fn cuGraphLaunch_ptsz(graph: Handle, stream: Stream) => graphs::launch(graph, stream.per_thread(), real);
+    fn cuDeviceGraphMemTrim(device: Device) => pools::recount_after(real());
+}
+
+/// The CUDA runtime gets its functions from `cuGetProcAddress`, which returns the addresses of NVIDIA's own exports.
+/// Comparing addresses needs no table of which name means which function in which version of CUDA.
+fn substitute(function: Pointer<usize>, status: Status) -> Status {
+    if status == SUCCESS {
+        function.update(|real| wrapper_of(real).unwrap_or(real));
+    }
+    status
+}

@@ -1,0 +1,43 @@
+//! Reports the share as the card's total and free memory. NVIDIA's figures are only ever lowered.
+
+use super::{
+    api::Device,
+    contexts::Current,
+    pools,
+    process::{PROCESS, gpu_of},
+};
+use crate::wrap::{Pointer, SUCCESS, Status};
+
+fn lower<Size: Copy + Ord + TryFrom<u64>>(figure: Pointer<Size>, most: u64) {
+    if let Ok(most) = Size::try_from(most) {
+        figure.update(|real| real.min(most));
+    }
+}
+
+pub fn free_and_total<Size: Copy + Ord + TryFrom<u64>>(
+    free: Pointer<Size>,
+    total: Pointer<Size>,
+    status: Status,
+) -> Status {
+    if status == SUCCESS
+        && let Some(current) = Current::get()
+    {
+        pools::recount_all();
+        PROCESS.with(|process| {
+            current.count_if_unseen(process);
+            let gpu = process.gpu(current.gpu);
+            lower(free, gpu.free(gpu.used()));
+            lower(total, gpu.allocatable());
+        });
+    }
+    status
+}
+
+pub fn total<Size: Copy + Ord + TryFrom<u64>>(total: Pointer<Size>, device: Device, status: Status) -> Status {
+    if status == SUCCESS
+        && let Some(gpu) = gpu_of(device)
+    {
+        lower(total, PROCESS.with(|process| process.gpu(gpu).allocatable()));
+    }
+    status
+}

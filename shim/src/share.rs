@@ -1,0 +1,133 @@
+//! One share as one process sees it: the limit, what all its processes use, and this process's own slot.
+//!
+//! A process writes only its own slot, and the share's use is the sum of the slots. A slot counts while its process
+//! holds a file lock on it. The kernel drops that lock however the process ends, so there is nothing to clean up.
+
+use alloc::{boxed::Box, format, string::String};
+use core::sync::atomic::{
+    AtomicU64,
+    Ordering::{Relaxed, SeqCst},
+};
+
+use crate::{
+    format::{self, LIMIT_SUFFIX, Limit, SLOTS, USAGE_SUFFIX, liveness_byte, ownership_byte},
+    libc::{self, File},
+};
+
+type Slot = format::Slot<AtomicU64>;
+type Usage = format::Usage<AtomicU64>;
+
+pub struct Share {
+    pub limit: Limit,
+    usage_path: String,
+    /// `None` if the file cannot be mapped. The limit then holds for each process by itself.
+    usage: Option<&'static Usage>,
+    /// Taken when the process first uses the share.
+    own: Option<OwnSlot>,
+}
+
+#[derive(Clone, Copy)]
+struct OwnSlot {
+    slot: &'static Slot,
+    /// False if the usage file had no slot to give, so that only this process knows of this one.
+    in_file: bool,
+}
+
+fn charge(slot: &Slot) -> u64 {
+    let overhead =
+        format::overhead(slot.contexts.load(SeqCst), slot.generation.load(SeqCst), slot.measured.load(SeqCst));
+    slot.allocated.load(SeqCst).saturating_add(overhead)
+}
+
+fn set_contexts(slot: &Slot, bytes: u64) {
+    slot.contexts.store(bytes, SeqCst);
+    slot.generation.fetch_add(1, SeqCst);
+}
+
+fn empty(slot: &Slot) {
+    slot.allocated.store(0, SeqCst);
+    set_contexts(slot, 0);
+}
+
+impl Share {
+    /// `stem` is the path of the share's two files, without their suffixes.
+    pub fn open(stem: &str) -> Option<Self> {
+        let limit = Limit::decode(&File::open_to_read(&format!("{stem}{LIMIT_SUFFIX}"))?.read_text()?)?;
+        let usage_path = format!("{stem}{USAGE_SUFFIX}");
+        let mapping = File::open_to_write(&usage_path).and_then(|file| file.map(size_of::<Usage>()));
+        // SAFETY: the mapping has the size of `Usage`, is never unmapped, and any bytes are valid atomics.
+        let usage = mapping.map(|address| unsafe { address.cast::<Usage>().as_ref() });
+        Some(Self { limit, usage_path, usage, own: None })
+    }
+
+    fn slots(&self) -> impl Iterator<Item = &'static Slot> + use<> {
+        self.usage.into_iter().flat_map(|usage| usage.slots.iter().take(usage.slots_taken.load(SeqCst) as usize))
+    }
+
+    fn private_charge(&self) -> u64 {
+        self.own.filter(|own| !own.in_file).map_or(0, |own| charge(own.slot))
+    }
+
+    /// Needs no system call, and may still include processes that have ended.
+    pub fn used_at_most(&self) -> u64 {
+        self.slots().map(charge).fold(self.private_charge(), u64::saturating_add)
+    }
+
+    /// Leaves out the processes that have ended, and empties their slots.
+    pub fn used(&self) -> u64 {
+        let Some(file) = File::open_to_write(&self.usage_path) else { return self.used_at_most() };
+        let mut sum = self.private_charge();
+        for (index, slot) in self.slots().enumerate().filter(|(_, slot)| charge(slot) > 0) {
+            if file.is_locked(liveness_byte(index)) {
+                sum = sum.saturating_add(charge(slot));
+            } else if file.try_lock(ownership_byte(index)) {
+                empty(slot);
+            }
+        }
+        sum
+    }
+
+    fn take_slot(&self) -> Option<&'static Slot> {
+        let usage = self.usage?;
+        let file = File::open_to_write(&self.usage_path)?;
+        let index = (0..SLOTS).find(|index| file.try_lock(ownership_byte(*index)))?;
+        let slot = usage.slots.get(index)?;
+        empty(slot);
+        slot.pid.store(libc::getpid() as u64, SeqCst);
+        slot.pid_namespace.store(libc::pid_namespace().unwrap_or(0), SeqCst);
+        usage.slots_taken.fetch_max(index as u64 + 1, SeqCst);
+        if !file.try_lock(liveness_byte(index)) {
+            return None;
+        }
+        file.keep_locks().map(|()| slot)
+    }
+
+    fn own_slot(&mut self) -> &'static Slot {
+        let own = self.own.unwrap_or_else(|| match self.take_slot() {
+            Some(slot) => OwnSlot { slot, in_file: true },
+            None => OwnSlot { slot: Box::leak(Box::default()), in_file: false },
+        });
+        self.own.insert(own).slot
+    }
+
+    /// What this process has allocated from this share.
+    pub fn allocated(&self) -> u64 {
+        self.own.map_or(0, |own| own.slot.allocated.load(Relaxed))
+    }
+
+    pub fn set_allocated(&mut self, bytes: u64) {
+        let slot = self.own_slot();
+        slot.changes.store(slot.changes.load(Relaxed).wrapping_add(1), Relaxed);
+        slot.allocated.store(bytes, SeqCst);
+    }
+
+    pub fn set_context_count(&mut self, count: u64) {
+        let bytes = self.limit.context_bytes.saturating_mul(count);
+        set_contexts(self.own_slot(), bytes);
+    }
+
+    /// For a forked child. The slot stays its parent's.
+    pub fn forget_own_slot(&mut self) {
+        self.own = None;
+    }
+}

@@ -1,0 +1,82 @@
+"""Programs that on_nvidias_libraries.rs runs through the shim."""
+
+import ctypes
+import sys
+from ctypes import CDLL, byref, c_uint64
+
+PER_THREAD_STREAM = 2
+WRAPPED = ["cuMemAlloc_v2", "cuMemGetInfo_v2", "cuMemAllocManaged", "cuMemAllocAsync", "cuMemAllocAsync_ptsz"]
+
+
+def address(library, name):
+    return ctypes.cast(library[name], ctypes.c_void_p).value
+
+
+def libraries():
+    return CDLL("libcuda.so.1"), CDLL("libcuda.real.so")
+
+
+def lookups():
+    def look_up(name, version, flags=0):
+        old, new = c_uint64(), c_uint64()
+        status = shim.cuGetProcAddress(name.encode(), byref(old), version, c_uint64(flags))
+        shim.cuGetProcAddress_v2(name.encode(), byref(new), version, c_uint64(flags), None)
+        assert status != 0 or old.value == new.value, name
+        return new.value
+
+    shim, real = libraries()
+    assert CDLL("libcuda.so")._handle == shim._handle
+    for name, version, flags, export in [
+        ("cuMemAlloc", 2000, 0, "cuMemAlloc"),
+        ("cuMemAlloc", 12000, 0, "cuMemAlloc_v2"),
+        ("cuMemCreate", 12000, 0, "cuMemCreate"),
+        ("cuMemAllocAsync", 12000, PER_THREAD_STREAM, "cuMemAllocAsync_ptsz"),
+        ("cuCtxCreate", 11040, 0, "cuCtxCreate_v3"),
+        ("cuGetProcAddress", 11030, 0, "cuGetProcAddress"),
+        ("cuGetProcAddress", 12000, 0, "cuGetProcAddress_v2"),
+    ]:
+        assert look_up(name, version, flags) == address(shim, export) != address(real, export), export
+    for name in ["cuLaunchKernel", "cuLaunchKernelEx", "cuGetExportTable", "cuMemAddressReserve"]:
+        assert look_up(name, 12000) == address(shim, name) == address(real, name), name
+    assert look_up("cudnnCreate", 12000) == 0
+
+
+def missing_function():
+    shim, real = libraries()
+    assert not hasattr(real, "cuCtxSynchronize_v2")
+    assert shim.cuCtxSynchronize_v2(None) == 801
+
+
+def runtime(path):
+    """The runtime keeps the functions that it has looked up in its own writable memory."""
+    CDLL(path).cudaGetDeviceCount(byref(ctypes.c_int()))
+    mappings = [line.split() for line in open("/proc/self/maps")]
+    last = max(index for index, fields in enumerate(mappings) if "libcudart" in fields[-1])
+    words = set()
+    # Its variables that start as zero follow its file, in a mapping with no name.
+    for fields in mappings[last : last + 2]:
+        start, end = (int(edge, 16) for edge in fields[0].split("-"))
+        if "w" in fields[1]:
+            words.update((c_uint64 * ((end - start) // 8)).from_address(start))
+    shim, real = libraries()
+    for name in WRAPPED:
+        assert address(shim, name) in words and address(real, name) not in words, name
+    assert address(real, "cuLaunchKernel") in words
+
+
+def pynvml(path):
+    sys.path.insert(0, path)
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError_DriverNotLoaded:
+        pass
+    real = CDLL("libnvidia-ml.real.so")
+    for name, is_ours in [("nvmlDeviceGetMemoryInfo", True), ("nvmlDeviceGetMemoryInfo_v2", True), ("nvmlInit_v2", False)]:
+        found = ctypes.cast(pynvml._nvmlGetFunctionPointer(name), ctypes.c_void_p).value
+        assert (found != address(real, name)) == is_ours, name
+    assert pynvml.nvmlLib.nvmlDeviceGetMemoryInfo(None, None) == real.nvmlDeviceGetMemoryInfo(None, None) != 0
+
+
+globals()[sys.argv[1]](*sys.argv[2:])

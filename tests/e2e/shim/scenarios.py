@@ -1,0 +1,252 @@
+"""Programs that on_the_simulator.rs runs through the shim. Devices 0 and 1 are 4Gi shares, and device 2 is whole."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+from ctypes import CDLL, byref, c_uint32, c_uint64
+
+MIB, GIB = 1 << 20, 1 << 30
+ALLOCATABLE = 4 * GIB - 104 * MIB
+OUT_OF_MEMORY = 2
+LIBRARY = os.environ.get("LD_LIBRARY_PATH", sys.argv[-1]) + "/libcuda.so.1"
+cuda = CDLL(LIBRARY)
+
+
+def ok(status):
+    assert status == 0, status
+
+
+def start(device=0):
+    context = c_uint64()
+    ok(cuda.cuInit(0))
+    ok(cuda.cuDevicePrimaryCtxRetain(byref(context), device))
+    ok(cuda.cuCtxSetCurrent(context))
+    return context
+
+
+def free_and_total():
+    free, total = c_uint64(), c_uint64()
+    ok(cuda.cuMemGetInfo_v2(byref(free), byref(total)))
+    return free.value, total.value
+
+
+def assert_used(size):
+    assert free_and_total() == (ALLOCATABLE - size, ALLOCATABLE), [figure / MIB for figure in free_and_total()]
+
+
+def allocate(size, function=cuda.cuMemAlloc_v2, *rest):
+    """Returns None if it is refused."""
+    address = c_uint64()
+    status = function(byref(address), c_uint64(size), *rest)
+    assert status in (0, OUT_OF_MEMORY), status
+    return address if status == 0 else None
+
+
+def spawn(function, **options):
+    command = [sys.executable, __file__, function.__name__, os.path.dirname(LIBRARY)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, **options)
+
+
+def null_pointers_and_unknown_addresses_are_passed_on():
+    start()
+    real = CDLL(LIBRARY.replace("so.1", "real.so"))
+    figure = c_uint64()
+    ok(cuda.cuMemGetInfo_v2(None, byref(figure)))
+    assert figure.value == ALLOCATABLE
+    for name, arguments in [
+        ("cuMemGetInfo_v2", [None, None]),
+        ("cuDeviceTotalMem_v2", [None, 0]),
+        ("cuDeviceTotalMem_v2", [byref(figure), -1]),
+        ("cuDeviceTotalMem_v2", [byref(figure), 99]),
+        ("cuMemAlloc_v2", [byref(figure), c_uint64(0)]),
+        ("cuMemCreate", [byref(figure), c_uint64(GIB), None, c_uint64(0)]),
+        ("cuArray3DCreate_v2", [byref(figure), None]),
+        ("cuMemFree_v2", [c_uint64(0xDEAD000)]),
+        ("cuMemFreeAsync", [c_uint64(0xDEAD000), None]),
+        ("cuMemRelease", [c_uint64(0xDEAD000)]),
+    ]:
+        assert cuda[name](*arguments) == real[name](*arguments), name
+    assert allocate(2**64 - 1) is None
+    block = allocate(GIB)
+    ok(cuda.cuMemFree_v2(block))
+    assert cuda.cuMemFree_v2(block) != 0
+    assert_used(0)
+
+
+def the_old_forms_with_32_bit_sizes_are_counted():
+    start()
+    free, total, address = c_uint32(), c_uint32(), c_uint32()
+    ok(cuda.cuMemGetInfo(byref(free), byref(total)))
+    assert total.value == ALLOCATABLE
+    assert allocate(3 * GIB)
+    assert cuda.cuMemAlloc(byref(address), c_uint32(GIB)) == OUT_OF_MEMORY
+
+
+def cycles_through_pools_do_not_drift():
+    start()
+    sizes, blocks = random.Random(1), []
+    for _ in range(500):
+        block = allocate(sizes.randrange(1, 600 * MIB), cuda.cuMemAllocAsync, None)
+        blocks += [block] if block else []
+        if not block or sizes.random() < 0.4:
+            block = blocks.pop(sizes.randrange(len(blocks)))
+            ok(cuda.cuMemFreeAsync(block, None) if sizes.random() < 0.5 else cuda.cuMemFree_v2(block))
+    for block in blocks:
+        ok(cuda.cuMemFreeAsync(block, None))
+    ok(cuda.cuStreamSynchronize(None))
+    assert_used(0)
+
+
+def a_pool_that_keeps_freed_memory_is_charged_and_gives_way():
+    start()
+    pool, release_threshold = c_uint64(), 4
+    ok(cuda.cuDeviceGetDefaultMemPool(byref(pool), 0))
+    ok(cuda.cuMemPoolSetAttribute(pool, release_threshold, byref(c_uint64(2**64 - 1))))
+    ok(cuda.cuMemFreeAsync(allocate(3 * GIB, cuda.cuMemAllocAsync, None), None))
+    ok(cuda.cuCtxSynchronize())
+    assert_used(3 * GIB)
+    assert allocate(2 * GIB)
+    assert_used(2 * GIB)
+
+
+def virtual_memory_is_charged_to_its_own_device_until_its_last_use():
+    def create(location, device):
+        return allocate(3 * GIB, cuda.cuMemCreate, (c_uint32 * 8)(1, 0, location, device), c_uint64(0))
+
+    on_device, on_host, size, zero = 1, 2, c_uint64(3 * GIB), c_uint64(0)
+    start(0)
+    handle, address, retained = create(on_device, 1), c_uint64(), c_uint64()
+    assert create(on_host, 0) and not create(on_device, 1)
+    assert_used(0)
+    start(1)
+    ok(cuda.cuMemAddressReserve(byref(address), size, zero, zero, zero))
+    ok(cuda.cuMemMap(address, size, zero, handle, zero))
+    ok(cuda.cuMemRelease(handle))
+    ok(cuda.cuMemRetainAllocationHandle(byref(retained), address))
+    ok(cuda.cuMemUnmap(address, size))
+    assert_used(3 * GIB)
+    ok(cuda.cuMemRelease(retained))
+    assert_used(0)
+
+
+def the_end_of_a_context_refunds_its_blocks():
+    primary, second = start(), c_uint64()
+    ok(cuda.cuCtxCreate_v2(byref(second), 0, 0))
+    assert allocate(GIB)
+    assert_used(GIB + 104 * MIB)
+    ok(cuda.cuCtxDestroy_v2(second))
+    ok(cuda.cuCtxSetCurrent(primary))
+    assert_used(0)
+    for end in [cuda.cuDevicePrimaryCtxReset_v2, cuda.cuDevicePrimaryCtxRelease_v2]:
+        assert allocate(3 * GIB)
+        ok(end(0))
+        start()
+        assert_used(0)
+
+
+def a_whole_gpu_beside_shares_is_left_alone():
+    start(2)
+    assert free_and_total()[1] > 14 * GIB and allocate(10 * GIB)
+
+
+def take_all_on_a_signal():
+    start()
+    print("ready", flush=True)
+    input()
+    count = 0
+    while allocate(8 * MIB):
+        count += 1
+    print(count, flush=True)
+    sys.stdin.read()
+
+
+def eight_processes_that_start_together_stay_within_the_share():
+    processes = [spawn(take_all_on_a_signal) for _ in range(8)]
+    assert [process.stdout.readline() for process in processes] == ["ready\n"] * 8
+    for process in processes:
+        print(file=process.stdin, flush=True)
+    taken = sum(int(process.stdout.readline()) for process in processes) * 8 * MIB
+    assert taken == 4 * GIB - 8 * 104 * MIB, taken / MIB
+
+
+def threads_that_race_get_exactly_the_share():
+    def take_all():
+        ok(cuda.cuCtxSetCurrent(context))
+        while allocate(8 * MIB):
+            blocks.append(1)
+
+    context, blocks = start(), []
+    threads = [threading.Thread(target=take_all) for _ in range(8)]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    assert len(blocks) * 8 * MIB == ALLOCATABLE
+
+
+def allocate_and_free_for_ever():
+    start()
+    while True:
+        block = allocate(3 * GIB)
+        print("allocated", flush=True)
+        ok(cuda.cuMemFree_v2(block))
+
+
+def a_process_killed_at_any_moment_blocks_nobody():
+    start()
+    for cycles in range(1, 21):
+        victim = spawn(allocate_and_free_for_ever)
+        assert all(victim.stdout.readline() for _ in range(cycles))
+        victim.kill()
+        victim.wait()
+        ok(cuda.cuMemFree_v2(allocate(ALLOCATABLE)))
+
+
+def hold_and_fork():
+    start()
+    assert allocate(3 * GIB)
+    if os.fork() == 0:
+        print("forked", flush=True)
+    sys.stdin.read()
+
+
+def a_forked_child_does_not_keep_its_dead_parents_count():
+    start()
+    parent = spawn(hold_and_fork)
+    assert parent.stdout.readline() == "forked\n"
+    assert not allocate(2 * GIB)
+    os.kill(parent.pid, signal.SIGKILL)
+    os.waitpid(parent.pid, 0)
+    assert allocate(ALLOCATABLE)
+
+
+def the_limit_holds():
+    start()
+    assert not allocate(4 * GIB) and allocate(ALLOCATABLE) and not allocate(2 * MIB)
+
+
+def the_limit_holds_with_an_empty_environment():
+    assert spawn(the_limit_holds, env={}).wait() == 0
+
+
+def a_damaged_usage_file_stops_no_program():
+    usage = os.path.dirname(LIBRARY) + "/shares/share-0.usage"
+    size = os.path.getsize(usage)
+    for content in [b"\xff" * size, random.Random(1).randbytes(size), b""]:
+        with open(usage, "wb") as file:
+            file.write(content)
+        assert spawn(the_limit_holds).wait() == 0
+    os.remove(usage)
+    assert spawn(the_limit_holds).wait() == 0
+
+
+def it_starts_no_thread_and_keeps_no_descriptor():
+    start()
+    assert allocate(GIB) and not allocate(4 * GIB)
+    assert len(os.listdir("/proc/self/task")) == 1
+    files = [os.path.realpath(f"/proc/self/fd/{descriptor}") for descriptor in os.listdir("/proc/self/fd")]
+    assert not [file for file in files if "shares" in file], files
+
+
+globals()[sys.argv[1]]()
