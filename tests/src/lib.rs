@@ -56,7 +56,8 @@ pub fn was_fetched(file: &Path) -> bool {
     let notice = format!("hack/setup could not fetch {}", file.display());
     assert!(std::env::var_os("CI").is_none(), "{notice}");
     // The test runner would hide what `eprintln!` writes.
-    writeln!(std::io::stderr(), "NOT RUN: {}: {notice}", thread::current().name().unwrap_or_default()).unwrap();
+    let line = format!("NOT RUN: {}: {notice}\n", thread::current().name().unwrap_or_default());
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
     false
 }
 
