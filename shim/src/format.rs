@@ -86,10 +86,11 @@ pub fn measurement(bytes: u64, generation: u64) -> u64 {
     bytes.div_ceil(MIB).saturating_mul(MIB) | (generation % MIB)
 }
 
-/// What a process is charged beyond its allocations.
+/// What a process is charged beyond its allocations. Managed memory on the host makes a measurement too low, so it
+/// never lowers the charge for the contexts.
 pub fn overhead(contexts: u64, generation: u64, measured: u64) -> u64 {
     let is_current = measured != 0 && measured % MIB == generation % MIB;
-    if is_current { measured - measured % MIB } else { contexts }
+    if is_current { contexts.max(measured - measured % MIB) } else { contexts }
 }
 
 /// The byte of the usage file that a process locks to take a slot.
@@ -137,6 +138,7 @@ mod tests {
     fn a_measurement_counts_only_in_its_own_generation() {
         let measured = measurement(300 * MIB - 1, 7);
         assert_eq!(overhead(104, 7, measured), 300 * MIB);
+        assert_eq!(overhead(400 * MIB, 7, measured), 400 * MIB);
         assert_eq!(overhead(104, 8, measured), 104);
         assert_eq!(overhead(104, MIB, 0), 104);
     }

@@ -78,7 +78,8 @@ impl Share {
         let Some(file) = File::open_to_write(&self.usage_path) else { return self.used_at_most() };
         let mut sum = self.private_charge();
         for (index, slot) in self.slots().enumerate().filter(|(_, slot)| charge(slot) > 0) {
-            if file.is_locked(liveness_byte(index)) {
+            let is_own = self.own.is_some_and(|own| core::ptr::eq(own.slot, slot));
+            if is_own || file.is_locked(liveness_byte(index)) {
                 sum = sum.saturating_add(charge(slot));
             } else if file.try_lock(ownership_byte(index)) {
                 empty(slot);
@@ -96,10 +97,18 @@ impl Share {
         slot.pid.store(libc::getpid() as u64, SeqCst);
         slot.pid_namespace.store(libc::pid_namespace().unwrap_or(0), SeqCst);
         usage.slots_taken.fetch_max(index as u64 + 1, SeqCst);
-        if !file.try_lock(liveness_byte(index)) {
-            return None;
+
+        let second = File::open_to_write(&self.usage_path)?;
+        if second.try_lock(liveness_byte(index)) {
+            second.keep_locks();
         }
-        file.keep_locks().map(|()| slot)
+        if file.is_locked(liveness_byte(index)) {
+            return file.keep_locks().map(|()| slot);
+        }
+        // On overlayfs a mapping keeps no lock, so there the descriptor has to stay open.
+        let is_live = file.try_lock(liveness_byte(index));
+        core::mem::forget(file);
+        is_live.then_some(slot)
     }
 
     fn own_slot(&mut self) -> &'static Slot {

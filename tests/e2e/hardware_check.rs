@@ -67,3 +67,15 @@ fn it_runs_on_an_old_card_and_with_its_own_glibc() {
         assert_has(&report, part);
     }
 }
+
+#[test]
+fn beside_another_process_it_checks_the_shim_and_starts_no_mps() {
+    let (archive, sim) = (Unpacked::new(), SimRoot::serve(&["--gpus=t4"]));
+    let _other = sim.hold("1Gi");
+    let report = archive.run(&sim, &[]).ok();
+    assert_has(&report, "SKIP  self-test");
+    assert_has(&report, "PASS  shim: second process");
+    assert!(!report.contains("under MPS"), "{report}");
+    let _more = sim.hold("8Gi");
+    assert_has(&archive.run(&sim, &[]).failed(), "is busy with 2 compute process");
+}

@@ -1,7 +1,5 @@
 //! `tranche-driver selftest`, on the simulator.
 
-use std::process::{Command, Stdio};
-
 use crate::prelude::*;
 
 fn checks(ran: &Ran, outcome: &str) -> Vec<String> {
@@ -31,16 +29,7 @@ fn it_passes_on_the_simulator_and_fails_when_limits_are_ignored() {
 #[test]
 fn it_refuses_a_busy_gpu_and_skips_mps_on_an_old_one() {
     let root = SimRoot::serve(&["--gpus=t4,m4000"]);
-    let libraries = root.path().join(format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH));
-    let mut load = Command::new(built().join("gpu-load"));
-    let mut load = load
-        .args(["--memory=1Gi", "--seconds=120"])
-        .env("LD_LIBRARY_PATH", libraries)
-        .stdout(Stdio::null())
-        .spawn()
-        .unwrap();
-    wait_text("gpu-load", || Ran::of(&mut Command::new(root.path().join("usr/bin/nvidia-smi")), "").out);
+    let _load = root.hold("1Gi");
     assert_has(&root.driver(&["selftest"], "").failed(), "GPU 0 is busy");
     assert_has(&root.driver(&["selftest", "--gpu=1"], "").ok(), "SKIP  MPS");
-    load.kill().and_then(|()| load.wait()).unwrap();
 }

@@ -15,6 +15,15 @@ pub struct SimRoot {
     daemon: Child,
 }
 
+/// A process that holds GPU memory until this is dropped.
+pub struct Load(Child);
+
+impl Drop for Load {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
 impl SimRoot {
     /// Takes the options of `tranche-sim serve`.
     pub fn serve(options: &[&str]) -> Self {
@@ -36,6 +45,17 @@ impl SimRoot {
     pub fn inject(&self, fault: &str) {
         let mut command = Command::new(built().join("tranche-sim"));
         Ran::of(command.arg("--root").arg(self.path()).arg("inject").args(fault.split(' ')), "").ok();
+    }
+
+    /// Starts a process that holds `memory` of the first GPU.
+    pub fn hold(&self, memory: &str) -> Load {
+        let libraries = self.path().join(format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH));
+        let mut command = Command::new(built().join("gpu-load"));
+        command.args(["--memory", memory]).env("LD_LIBRARY_PATH", libraries).stdout(Stdio::piped());
+        let mut load = Load(command.spawn().unwrap());
+        let mut lines = BufReader::new(load.0.stdout.take().unwrap()).lines();
+        assert!(lines.any(|line| line.unwrap().starts_with("allocated")));
+        load
     }
 
     /// `tranche-driver`, with this root as the host's.

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use nix::{sys::utsname::uname, unistd::geteuid};
 use tranche_api::units::Bytes;
 use tranche_cuda::Way;
@@ -31,6 +31,9 @@ use crate::{
 /// The frameworks get what is left of this, so that the whole check ends within five minutes.
 const TIME_LIMIT: Duration = Duration::from_secs(285);
 
+/// With this much free, the checks of a 4Gi share leave room for the GPU's other processes.
+const ROOM_BESIDE_OTHERS: Bytes = Bytes::gib(8);
+
 #[derive(clap::Args)]
 pub struct Options {
     /// An index or a UUID. The default is the first GPU
@@ -46,16 +49,24 @@ pub struct Options {
 pub fn run(host: &Host, config: Config, options: &Options) -> Result<Report> {
     let deadline = Instant::now() + TIME_LIMIT;
     let target = Target::find(host, config, options.gpu.as_deref())?;
-    target.ensure_idle()?;
+    let idle = target.ensure_idle();
+    if let Err(busy) = &idle {
+        ensure!(target.free_memory()? >= ROOM_BESIDE_OTHERS, "{busy}");
+    }
     let dir = tempfile::tempdir()?;
     let bench = Bench::new(&target, dir.path());
     let mut report = Report::new(target.device.offer.simulated);
     report.note("machine", describe_machine(&target));
 
-    eprintln!("Running the self-test");
-    check_gpu(&target, &bench, &mut report);
+    match &idle {
+        Ok(()) => {
+            eprintln!("Running the self-test");
+            check_gpu(&target, &bench, &mut report);
+        }
+        Err(busy) => report.skip("self-test", &busy.to_string()),
+    }
     eprintln!("Checking the shim");
-    let checked = check_shim(&target, &bench, &mut report)
+    let checked = check_shim(&target, &bench, idle.is_ok(), &mut report)
         .and_then(|share| check_frameworks(&target, &share, dir.path(), &options.python, deadline, &mut report));
     if let Err(error) = checked {
         report.check("shim: files", Err(error));
@@ -83,7 +94,7 @@ fn describe_trial(context: Option<Bytes>, sm_count: u32) -> String {
     }
 }
 
-fn check_shim<'a>(target: &'a Target, bench: &Bench, report: &mut Report) -> Result<Share<'a>> {
+fn check_shim<'a>(target: &'a Target, bench: &Bench, is_idle: bool, report: &mut Report) -> Result<Share<'a>> {
     let (gpu, dir) = (&target.device.offer, bench.dir);
     let libraries = Libraries::install(&dir.join("shim"), &target.host, &target.root)?;
     let trial = |route: &Route| trial::run(dir, &target.host, &target.root, &libraries, route);
@@ -92,7 +103,7 @@ fn check_shim<'a>(target: &'a Target, bench: &Bench, report: &mut Report) -> Res
     let without_mps = trial(&Route::without_mps(&gpu.uuid));
     let context = without_mps.as_ref().ok().copied().flatten();
     report.check("shim: trial", without_mps.map(describe));
-    if target.has_mps() {
+    if is_idle && target.has_mps() {
         let with_mps = bench.mps("trial").and_then(|mps| trial(&mps.route(&gpu.uuid)));
         report.check("shim: trial under MPS", with_mps.map(describe));
     }

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use tranche_api::device::{Kind, VOLTA};
+use tranche_api::{
+    device::{Kind, VOLTA},
+    units::Bytes,
+};
 
 use crate::{
     config::Config,
@@ -50,6 +53,11 @@ impl Target {
             gpu.index
         );
         Ok(())
+    }
+
+    pub fn free_memory(&self) -> Result<Bytes> {
+        let used = self.nvml.sample(&self.device.offer.uuid)?.used.memory_bytes;
+        Ok(used.map_or(Bytes(0), |used| self.device.total_memory - used))
     }
 
     pub fn has_mps(&self) -> bool {

@@ -31,6 +31,8 @@ pub struct Account {
     pub claims: BTreeSet<ClaimUid>,
     /// `None` for a whole device, and with admin access.
     pub limit: Option<Bytes>,
+    /// Whether the shim counts its processes.
+    pub has_shim: bool,
     pub processes: Vec<(Process, Arc<Pod>)>,
 }
 
@@ -39,13 +41,15 @@ impl Account {
         self.processes.iter().map(|(process, _)| process.memory()).sum()
     }
 
-    pub fn is_over(&self) -> bool {
-        self.limit.is_some_and(|limit| self.memory() > limit)
+    /// The shim cannot refuse a module or a stack, so a program that it holds to the limit can still pass it a little.
+    fn margin(&self, limit: Bytes) -> Bytes {
+        if self.has_shim { Bytes::mib(512).min(Bytes(limit.0 / 4)) } else { Bytes(0) }
     }
 
     /// The newest process whose end is enough, since it has least to lose; or else the largest.
     pub fn offender(&self) -> Option<&(Process, Arc<Pod>)> {
-        let excess = self.memory() - self.limit.filter(|_| self.is_over())?;
+        let allowed = self.limit.map(|limit| limit + self.margin(limit))?;
+        let excess = Some(self.memory() - allowed).filter(|excess| *excess > Bytes(0))?;
         let enough = self.processes.iter().filter(|(process, _)| process.memory() >= excess);
         enough
             .max_by_key(|(process, _)| (process.start_time, process.pid))
@@ -76,7 +80,8 @@ pub fn attribute(
             strangers.push(process);
             continue;
         };
-        let mut account = Account { claims: claims.clone(), limit: None, processes: vec![(process, pod.clone())] };
+        let mut account =
+            Account { claims: claims.clone(), limit: None, has_shim: false, processes: vec![(process, pod.clone())] };
         for joined in accounts.extract_if(.., |other| !other.claims.is_disjoint(&claims)) {
             account.claims.extend(joined.claims);
             account.processes.extend(joined.processes);

@@ -220,20 +220,20 @@ pub(crate) async fn run(driver: Arc<Driver>, pods: Pods, mut samples: watch::Rec
                 round.next.first_seen.insert(id, round.last.first_seen.get(&id).copied().unwrap_or(round.now));
                 round.next.handled.extend(round.last.handled.get(&id));
             }
-            let (accounts, strangers) = judge::attribute(device, processes, &pods, &entries);
+            let (mut accounts, strangers) = judge::attribute(device, processes, &pods, &entries);
             let mut reading = DeviceReading {
                 used: sample.used,
                 unattributed: strangers.iter().map(Process::memory).sum(),
                 orphans: strangers.iter().any(|process| !process.container_ids.is_empty()),
                 claims: BTreeMap::new(),
             };
-            for account in &accounts {
-                round.enforce(device, account, &entries);
-                round.drain(device, account);
+            for account in &mut accounts {
                 let claims = entries.iter().filter(|entry| account.claims.contains(&entry.uid));
                 let shares: Vec<_> = claims.flat_map(|entry| driver.setup.shim.share_files(entry, device)).collect();
                 let sampled = |(process, _): &(Process, _)| Sampled { host_pid: process.pid, used: process.memory() };
-                measurer.measure(device, &shares, account.processes.iter().map(sampled));
+                account.has_shim = measurer.measure(device, &shares, account.processes.iter().map(sampled));
+                round.enforce(device, account, &entries);
+                round.drain(device, account);
                 // What claims use together is shown under the first, so that sums stay right.
                 let idle = Usage { memory_bytes: Some(Bytes(0)), sm_percent: None };
                 let shown = std::iter::once(usage(account)).chain(std::iter::repeat(idle));

@@ -12,6 +12,7 @@ pub const OUT_OF_MEMORY: Status = 2;
 /// `CUDA_ERROR_NOT_SUPPORTED`.
 pub const MISSING_FUNCTION: Status = 801;
 
+const ALLOCATION_MANAGED: u32 = 2;
 const LOCATION_DEVICE: u32 = 1;
 const LOCATION_PART_OF_DEVICE: u32 = 6;
 const STREAM_PER_THREAD: Stream = Stream(2);
@@ -48,6 +49,11 @@ impl Location {
             _ => None,
         }
     }
+
+    /// The device that a pool here is charged to. Managed memory counts wherever it lies.
+    pub fn device_of_pool(self, allocation_type: u32) -> Option<Device> {
+        self.device().or_else(|| current_device().filter(|_| allocation_type == ALLOCATION_MANAGED))
+    }
 }
 
 /// The start of `CUmemAllocationProp`.
@@ -62,7 +68,8 @@ pub struct AllocationProperties {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct PoolProperties {
-    kinds: [u32; 2],
+    pub allocation_type: u32,
+    handle_types: u32,
     pub location: Location,
     rest: [u64; 9],
 }
@@ -113,6 +120,7 @@ real_functions! {
     fn cuDevicePrimaryCtxGetState(device: Device, flags: &mut u32, active: &mut i32);
     fn cuCtxGetCurrent(context: &mut Handle);
     fn cuCtxGetDevice(device: &mut Device);
+    fn cuCtxSynchronize();
     fn cuCtxPushCurrent_v2(context: Handle);
     fn cuCtxPopCurrent_v2(context: &mut Handle);
     fn cuStreamGetCtx(stream: Stream, context: &mut Handle);

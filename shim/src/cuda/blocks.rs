@@ -5,7 +5,8 @@
 use super::{
     api::{self, Address, Handle, OUT_OF_MEMORY, Stream},
     contexts::Current,
-    graphs, pools,
+    graphs,
+    pools::{self, SizeBefore},
     process::{Block, BlockId, GpuId, Owner, PROCESS, PoolId},
 };
 use crate::{
@@ -83,40 +84,39 @@ pub fn allocate_async(
     size: u64,
     pool: Option<Handle>,
     stream: Stream,
-    real: impl FnOnce() -> Status,
+    real: impl Fn() -> Status,
 ) -> Status {
     if stream.is_capturing() {
         return graphs::add_allocation(stream.device(), size, real);
     }
     let pool = pool.or_else(|| api::current_pool(stream.device()?));
     let Some((pool, gpu)) = pool.and_then(|pool| Some((pool, pools::gpu_of_pool(pool)?))) else { return real() };
-    if !charge_pool(pool, gpu, size) {
-        return OUT_OF_MEMORY;
-    }
-    let status = real();
     let block = Block { gpu, size, owner: Owner::Pool(pool) };
-    let allocated = address.get().filter(|_| status == SUCCESS);
-    // A pool grows in steps of its own choosing, so only now is the true charge known.
-    let fits = api::without_disturbing_capture(|| pools::recount(PoolId::Pool(pool)));
-    match allocated {
-        Some(address) if fits => {
+    // The first attempt trims the pools when it is undone, which may make the room.
+    for _ in 0..2 {
+        if !charge_pool(pool, gpu, size) {
+            break;
+        }
+        let before = SizeBefore::of(PoolId::Pool(pool));
+        let status = real();
+        // A pool grows in steps of its own choosing, so only now is the true charge known.
+        let is_over = before.has_grown_past_limit();
+        let Some(address) = address.get().filter(|_| status == SUCCESS) else {
+            PROCESS.with(|process| process.refund_block(block));
+            return status;
+        };
+        if !is_over {
             PROCESS.with(|process| process.add_block(BlockId::Linear(address), block));
-            status
+            return status;
         }
-        Some(address) => {
-            api::without_disturbing_capture(|| {
-                api::cuMemFreeAsync(address, stream);
-                api::cuStreamSynchronize(stream);
-            });
-            PROCESS.with(|process| process.refund_block(block));
-            pools::trim_all();
-            OUT_OF_MEMORY
-        }
-        None => {
-            PROCESS.with(|process| process.refund_block(block));
-            status
-        }
+        api::without_disturbing_capture(|| {
+            api::cuMemFreeAsync(address, stream);
+            api::cuStreamSynchronize(stream);
+        });
+        PROCESS.with(|process| process.refund_block(block));
+        pools::trim_all();
     }
+    OUT_OF_MEMORY
 }
 
 /// Charges the least that a pool has to grow by to hold `size` more.

@@ -4,7 +4,7 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{
     api::{self, AllocationNode, Device, Handle, NODE_TYPE_MEM_ALLOC, NodeParameters, OUT_OF_MEMORY, Stream},
-    pools,
+    pools::{self, SizeBefore},
     process::PoolId,
 };
 use crate::wrap::{Pointer, SUCCESS, Status};
@@ -37,19 +37,23 @@ pub fn add_allocation(device: Option<Device>, size: u64, real: impl FnOnce() -> 
     if fits { real() } else { OUT_OF_MEMORY }
 }
 
-/// Returns false, and gives the memory back, if an upload has passed the limit.
-fn keep_if_within_limit(stream: Stream) -> bool {
-    let fits = pools::recount_all();
-    if !fits {
+/// Uploads a graph, and gives its memory back if that passes the limit.
+fn upload_within_limit(stream: Stream, upload: impl Fn() -> Status) -> Status {
+    let before = SizeBefore::of_all();
+    // The first attempt trims the pools when it is undone, which may make the room.
+    for _ in 0..2 {
+        let status = upload();
+        if status != SUCCESS || !before.iter().any(|pool| pool.has_grown_past_limit()) {
+            return status;
+        }
         api::without_disturbing_capture(|| api::cuStreamSynchronize(stream));
         pools::trim_all();
     }
-    fits
+    OUT_OF_MEMORY
 }
 
-pub fn upload(stream: Stream, status: Status) -> Status {
-    let is_refused = status == SUCCESS && ANY_GRAPH_ALLOCATES.load(Relaxed) && !keep_if_within_limit(stream);
-    if is_refused { OUT_OF_MEMORY } else { status }
+pub fn upload(stream: Stream, real: impl Fn() -> Status) -> Status {
+    if ANY_GRAPH_ALLOCATES.load(Relaxed) { upload_within_limit(stream, real) } else { real() }
 }
 
 pub fn launch(graph: Handle, stream: Stream, real: impl FnOnce() -> Status) -> Status {
@@ -57,9 +61,7 @@ pub fn launch(graph: Handle, stream: Stream, real: impl FnOnce() -> Status) -> S
         return real();
     }
     // An upload takes the memory that the launch needs and runs nothing, so it can still be undone.
-    let fits = || api::cuGraphUpload(graph, stream) != SUCCESS || keep_if_within_limit(stream);
-    // A first refusal has trimmed the pools, which may have made the room.
-    if !(0..2).any(|_| fits()) {
+    if upload_within_limit(stream, || api::cuGraphUpload(graph, stream)) == OUT_OF_MEMORY {
         return OUT_OF_MEMORY;
     }
     pools::recount_after(real())

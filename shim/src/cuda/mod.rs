@@ -6,6 +6,7 @@
 mod api;
 mod arrays;
 mod blocks;
+mod captures;
 mod contexts;
 mod graphs;
 mod pools;
@@ -14,8 +15,8 @@ mod totals;
 mod virtual_memory;
 
 use self::api::{
-    Address, AllocationNode, AllocationProperties, Array2d, Array3d, Device, Handle, LIBRARY, MISSING_FUNCTION,
-    NodeParameters, PoolProperties, Stream,
+    Address, AllocationNode, AllocationProperties, Array2d, Array3d, Device, Handle, LIBRARY, Location,
+    MISSING_FUNCTION, NodeParameters, PoolProperties, Stream,
 };
 use crate::wrap::{Pointer, SUCCESS, Status, wrappers};
 
@@ -80,6 +81,10 @@ wrappers! {
     fn cuMemFreeAsync_ptsz(address: Address, stream: Stream) => blocks::free(address, real);
     fn cuMemPoolCreate(pool: Pointer<Handle>, properties: Pointer<PoolProperties>)
         => pools::create(pool, properties, real());
+    fn cuMemGetDefaultMemPool(pool: Pointer<Handle>, location: Pointer<Location>, kind: u32)
+        => pools::found(pool, location.get(), kind, real());
+    fn cuMemGetMemPool(pool: Pointer<Handle>, location: Pointer<Location>, kind: u32)
+        => pools::found(pool, location.get(), kind, real());
     fn cuMemPoolDestroy(pool: Handle) => pools::destroy(pool, real);
     fn cuMemPoolTrimTo(pool: Handle, keep: u64) => pools::recount_after(real());
     // A pool gives memory back when the program synchronises.
@@ -99,6 +104,18 @@ wrappers! {
     fn cuArrayDestroy(array: Handle) => arrays::destroy(array, real);
     fn cuMipmappedArrayDestroy(array: Handle) => arrays::destroy(array, real);
 
+    fn cuStreamBeginCapture(stream: Stream) => captures::begin(real);
+    fn cuStreamBeginCapture_ptsz(stream: Stream) => captures::begin(real);
+    fn cuStreamBeginCapture_v2(stream: Stream, mode: u32) => captures::begin(real);
+    fn cuStreamBeginCapture_v2_ptsz(stream: Stream, mode: u32) => captures::begin(real);
+    fn cuStreamBeginCaptureToGraph(stream: Stream, graph: Handle, after: Opaque, edges: Opaque, count: u64, mode: u32)
+        => captures::begin(real);
+    fn cuStreamBeginCaptureToGraph_ptsz(
+        stream: Stream, graph: Handle, after: Opaque, edges: Opaque, count: u64, mode: u32
+    ) => captures::begin(real);
+    fn cuStreamEndCapture(stream: Stream, graph: Opaque) => captures::end(stream, real);
+    fn cuStreamEndCapture_ptsz(stream: Stream, graph: Opaque) => captures::end(stream.per_thread(), real);
+
     fn cuGraphAddMemAllocNode(node: Opaque, graph: Handle, after: Opaque, count: u64, what: Pointer<AllocationNode>)
         => graphs::add_allocation_node(what.get(), real);
     fn cuGraphAddNode(node: Opaque, graph: Handle, after: Opaque, count: u64, what: Pointer<NodeParameters>)
@@ -109,8 +126,8 @@ wrappers! {
     fn cuGraphAddNode_v3(
         node: Opaque, graph: Handle, after: Opaque, edges: Opaque, count: u64, what: Pointer<NodeParameters>
     ) => graphs::add_node(what, real);
-    fn cuGraphUpload(graph: Handle, stream: Stream) => graphs::upload(stream, real());
-    fn cuGraphUpload_ptsz(graph: Handle, stream: Stream) => graphs::upload(stream.per_thread(), real());
+    fn cuGraphUpload(graph: Handle, stream: Stream) => graphs::upload(stream, real);
+    fn cuGraphUpload_ptsz(graph: Handle, stream: Stream) => graphs::upload(stream.per_thread(), real);
     fn cuGraphLaunch(graph: Handle, stream: Stream) => graphs::launch(graph, stream, real);
     fn cuGraphLaunch_ptsz(graph: Handle, stream: Stream) => graphs::launch(graph, stream.per_thread(), real);
     fn cuDeviceGraphMemTrim(device: Device) => pools::recount_after(real());

@@ -5,11 +5,13 @@ use alloc::vec::Vec;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{
-    api::{self, Device, Handle, PoolProperties},
+    api::{self, Device, Handle, Location, PoolProperties},
+    captures,
     process::{GpuId, Owner, PROCESS, Pool, PoolId, Process, gpu_of},
 };
 use crate::{
     gpu::Charge,
+    libc,
     wrap::{Pointer, SUCCESS, Status},
 };
 
@@ -34,19 +36,43 @@ pub fn gpu_of_pool(pool: Handle) -> Option<GpuId> {
 }
 
 pub fn create(pool: Pointer<Handle>, properties: Pointer<PoolProperties>, status: Status) -> Status {
+    match properties.get() {
+        Some(properties) => found(pool, Some(properties.location), properties.allocation_type, status),
+        None => status,
+    }
+}
+
+/// For a call that has given the program a pool.
+pub fn found(pool: Pointer<Handle>, location: Option<Location>, allocation_type: u32, status: Status) -> Status {
     if status == SUCCESS
         && let Some(pool) = pool.get()
-        && let Some(device) = properties.get().and_then(|properties| properties.location.device())
+        && let Some(device) = location.and_then(|location| location.device_of_pool(allocation_type))
     {
         track(PoolId::Pool(pool), device);
     }
     status
 }
 
+/// Runs `call` unless the pool has been destroyed, and keeps other threads from destroying it meanwhile.
+fn while_alive<T>(id: PoolId, call: impl FnOnce() -> T) -> Option<T> {
+    PROCESS.with(|process| process.held.pools.contains_key(&id).then(|| process.held.pools_in_calls.push(id)))?;
+    let result = api::without_disturbing_capture(call);
+    PROCESS.with(|process| {
+        let in_calls = &mut process.held.pools_in_calls;
+        if let Some(position) = in_calls.iter().position(|other| *other == id) {
+            in_calls.swap_remove(position);
+        }
+    });
+    Some(result)
+}
+
 pub fn destroy(handle: Handle, real: impl FnOnce() -> Status) -> Status {
     let id = PoolId::Pool(handle);
     // Taken out first, so that no other thread asks about a pool that has gone.
     let Some(pool) = PROCESS.with(|process| process.held.pools.remove(&id)) else { return real() };
+    while PROCESS.with(|process| process.held.pools_in_calls.contains(&id)) {
+        libc::sched_yield();
+    }
     let status = real();
     PROCESS.with(|process| {
         if status != SUCCESS {
@@ -60,29 +86,50 @@ pub fn destroy(handle: Handle, real: impl FnOnce() -> Status) -> Status {
     status
 }
 
-/// Sets a pool's charge to what it has reserved. Returns false if it has grown past the limit.
-pub fn recount(id: PoolId) -> bool {
-    let reserved = match id {
+/// Sets a pool's charge to what it has reserved, even if that passes the limit.
+fn recount(id: PoolId) {
+    let reserved = while_alive(id, || match id {
         PoolId::Pool(pool) => api::reserved_by_pool(pool),
         PoolId::Graphs(device) => api::reserved_by_graphs(device),
-    };
+    });
     PROCESS.with(|process| {
-        let Some(pool) = process.held.pools.get_mut(&id) else { return true };
-        let reserved = reserved.unwrap_or(pool.in_use);
+        let Some(pool) = process.held.pools.get_mut(&id) else { return };
+        let reserved = reserved.flatten().unwrap_or(pool.in_use);
         let charged = core::mem::replace(&mut pool.charged, reserved);
         let gpu = pool.gpu;
-        let gpu = process.gpu(gpu);
         if reserved < charged {
-            gpu.refund(Charge::Bytes(charged - reserved));
-            return true;
+            process.gpu(gpu).refund(Charge::Bytes(charged - reserved));
+        } else if reserved > charged {
+            process.gpu(gpu).force_charge(Charge::Bytes(reserved - charged));
         }
-        let growth = Charge::Bytes(reserved - charged);
-        let fits = gpu.try_charge(growth);
-        if !fits {
-            gpu.force_charge(growth);
-        }
-        fits
-    })
+    });
+}
+
+/// A pool's charge before a call that may make it grow. Another thread may be the one to recount the pool, so the
+/// growth is judged against this figure.
+#[derive(Clone, Copy)]
+pub struct SizeBefore {
+    id: PoolId,
+    charged: u64,
+}
+
+impl SizeBefore {
+    pub fn of(id: PoolId) -> Self {
+        let charged = PROCESS.with(|process| process.held.pools.get(&id).map_or(0, |pool| pool.charged));
+        Self { id, charged }
+    }
+
+    pub fn of_all() -> Vec<Self> {
+        all().into_iter().map(Self::of).collect()
+    }
+
+    pub fn has_grown_past_limit(self) -> bool {
+        recount(self.id);
+        PROCESS.with(|process| {
+            let grown = process.held.pools.get(&self.id).filter(|pool| pool.charged > self.charged);
+            grown.map(|pool| pool.gpu).is_some_and(|gpu| !process.gpu(gpu).has_room_for(0))
+        })
+    }
 }
 
 fn all() -> Vec<PoolId> {
@@ -92,10 +139,8 @@ fn all() -> Vec<PoolId> {
     PROCESS.with(|process| process.held.pools.keys().copied().collect())
 }
 
-/// Returns false if any pool has grown past the limit.
-pub fn recount_all() -> bool {
-    let pools = all();
-    pools.is_empty() || api::without_disturbing_capture(|| pools.into_iter().filter(|id| !recount(*id)).count() == 0)
+pub fn recount_all() {
+    all().into_iter().for_each(recount);
 }
 
 /// For a call after which pools may be smaller.
@@ -106,14 +151,16 @@ pub fn recount_after(status: Status) -> Status {
 
 /// Makes every pool give back what is not in use.
 pub fn trim_all() {
+    // A block that was freed on a stream stays in its pool until the host has seen the stream get that far.
+    if PROCESS.with(|process| process.held.pools.values().any(|pool| pool.charged > pool.in_use)) {
+        captures::synchronise_if_none_is_open();
+    }
     for id in all() {
-        api::without_disturbing_capture(|| {
-            match id {
-                PoolId::Pool(pool) => api::cuMemPoolTrimTo(pool, 0),
-                PoolId::Graphs(device) => api::cuDeviceGraphMemTrim(device),
-            };
-            recount(id);
+        while_alive(id, || match id {
+            PoolId::Pool(pool) => api::cuMemPoolTrimTo(pool, 0),
+            PoolId::Graphs(device) => api::cuDeviceGraphMemTrim(device),
         });
+        recount(id);
     }
 }
 

@@ -29,6 +29,8 @@ pub struct Held {
     pub contexts: Vec<Context>,
     pub blocks: BTreeMap<BlockId, Block>,
     pub pools: BTreeMap<PoolId, Pool>,
+    /// The pools that the shim is asking NVIDIA's library about, once for each thread that asks.
+    pub pools_in_calls: Vec<PoolId>,
     pub virtual_memory: VirtualMemory,
 }
 
@@ -103,6 +105,7 @@ impl Held {
         contexts: Vec::new(),
         blocks: BTreeMap::new(),
         pools: BTreeMap::new(),
+        pools_in_calls: Vec::new(),
         virtual_memory: VirtualMemory {
             last_id: 0,
             allocations: BTreeMap::new(),

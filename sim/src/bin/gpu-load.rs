@@ -48,10 +48,10 @@ fn run(cli: &Cli) -> Result<(), Error> {
         }
         None => cli.memory.unwrap_or_default(),
     };
+    let block = context.allocate(usize::try_from(size.0).unwrap_or(usize::MAX))?;
     if let Some(size) = cli.module {
         context.load_module(&size.0.to_string())?;
     }
-    let block = context.allocate(usize::try_from(size.0).unwrap_or(usize::MAX))?;
     println!("allocated {size}");
     let started = Instant::now();
     while cli.seconds.is_none_or(|seconds| started.elapsed().as_secs() < seconds) {

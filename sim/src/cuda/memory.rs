@@ -54,6 +54,8 @@ pub struct Pool {
     pub device: Option<Ordinal>,
     pub reserved: Bytes,
     pub used: Bytes,
+    /// Freed on a stream that the program has not waited for. It can be used again, but not given back.
+    pub freed_on_stream: Bytes,
     /// What it keeps when the program synchronises.
     pub release_threshold: Bytes,
     pub destroyed: bool,
@@ -190,7 +192,7 @@ impl Driver {
 
     pub fn trim(&mut self, handle: Handle, keep: Bytes) -> Result<(), Code> {
         let pool = self.pool(handle)?;
-        let spare = pool.reserved - whole_steps(pool.used.max(keep));
+        let spare = pool.reserved - whole_steps((pool.used + pool.freed_on_stream).max(keep));
         pool.reserved = pool.reserved - spare;
         if let Some(device) = pool.device.filter(|_| spare > Bytes(0)) {
             self.give_back(device, spare);
@@ -202,6 +204,7 @@ impl Driver {
         self.grow(pool, size)?;
         let state = self.pool(pool)?;
         state.used = state.used + size;
+        state.freed_on_stream = state.freed_on_stream - size;
         self.memory.blocks.insert(address, Block::OfPool { pool, size });
         Ok(())
     }
@@ -219,14 +222,19 @@ impl Driver {
     }
 
     pub fn free_async(&mut self, address: Address, stream: Handle) -> Result<(), Code> {
-        match self.memory.captures.get(&stream) {
-            Some(&graph) => self.add_node(graph, GraphNode::Free(address)),
-            None => self.free(address),
+        if let Some(&graph) = self.memory.captures.get(&stream) {
+            return self.add_node(graph, GraphNode::Free(address));
         }
+        if let Some(&Block::OfPool { pool, size }) = self.memory.blocks.get(&address) {
+            let pool = self.pool(pool)?;
+            pool.freed_on_stream = pool.freed_on_stream + size;
+        }
+        self.free(address)
     }
 
     pub fn synchronize(&mut self) -> Result<(), Code> {
         self.call_in_context::<()>(&Request::Synchronize)?;
+        self.memory.pools.values_mut().for_each(|pool| pool.freed_on_stream = Bytes(0));
         self.memory.pools.clone().into_iter().try_for_each(|(handle, pool)| self.trim(handle, pool.release_threshold))
     }
 

@@ -254,7 +254,14 @@ exports! {
 
     fn cuCtxGetCurrent(out: Option<&mut Handle>) { set(out, current_context()) }
     fn cuCtxGetDevice(out: Option<&mut Ordinal>) { set(out, with(|driver| driver.current_device())?) }
-    fn cuCtxSynchronize() { with(|driver| driver.synchronize()) }
+
+    // It spoils every capture that is open.
+    fn cuCtxSynchronize() {
+        with(|driver| {
+            driver.memory.captures.clear();
+            driver.synchronize()
+        })
+    }
 
     fn cuStreamCreate(out: Option<&mut Handle>, _flags: u32) {
         with(|driver| {
@@ -354,10 +361,17 @@ exports! {
         set(out, with(|driver| Ok(driver.create_pool(device)))?)
     }
 
+    // Only the pool of managed memory is simulated.
+    fn cuMemGetDefaultMemPool(out: Option<&mut Handle>, _location: Unused, _kind: u32) {
+        set(out, with(|driver| Ok(driver.create_pool(None)))?)
+    }
+
     // Blocks that are still in use outlive it.
     fn cuMemPoolDestroy(pool: Handle) {
         with(|driver| {
-            driver.pool(pool)?.destroyed = true;
+            let state = driver.pool(pool)?;
+            state.destroyed = true;
+            state.freed_on_stream = Bytes(0);
             driver.trim(pool, Bytes(0))
         })
     }

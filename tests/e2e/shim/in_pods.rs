@@ -124,3 +124,14 @@ fn memory_that_no_allocation_shows_is_measured_and_charged() {
     wait_text("1640 MiB", || pod.exec("nvidia-smi --query-gpu=memory.used --format=csv,noheader").ok());
     assert_has(&pod.exec("gpu-load --memory 1500Mi --seconds 0").failed(), "out of memory");
 }
+
+#[test]
+fn a_full_share_may_load_modules_up_to_a_margin() {
+    let c = Lease::of("m4000");
+    let fill_then_load = |module: &str| format!("exec gpu-load --percent 99 --module {module}");
+    let within = c.launch("within", share("2Gi", 0), &fill_then_load("300Mi")).loaded().running();
+    let beyond = c.launch("beyond", share("2Gi", 0), &fill_then_load("700Mi"));
+    wait_text("GpuMemoryExceeded", || beyond.events());
+    within.assert_undisturbed();
+    assert!(!within.events().contains("GpuMemoryExceeded"), "{}", within.events());
+}

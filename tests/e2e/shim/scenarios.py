@@ -112,6 +112,31 @@ def a_pool_that_keeps_freed_memory_is_charged_and_gives_way():
     assert_used(2 * GIB)
 
 
+def memory_that_was_just_freed_on_a_stream_can_be_allocated_another_way():
+    start()
+    ok(cuda.cuMemFreeAsync(allocate(3 * GIB, cuda.cuMemAllocAsync, None), None))
+    assert allocate(3 * GIB)
+
+
+def a_refusal_does_not_spoil_a_capture():
+    start()
+    stream, graph = c_uint64(), c_uint64()
+    ok(cuda.cuStreamCreate(byref(stream), 0))
+    ok(cuda.cuMemFreeAsync(allocate(3 * GIB, cuda.cuMemAllocAsync, None), None))
+    ok(cuda.cuStreamBeginCapture_v2(stream, 0))
+    assert not allocate(3 * GIB)
+    ok(cuda.cuStreamEndCapture(stream, byref(graph)))
+    assert allocate(3 * GIB)
+
+
+def a_pool_of_managed_memory_is_counted():
+    start()
+    pool, no_location, managed = c_uint64(), (c_uint32 * 2)(), 2
+    ok(cuda.cuMemGetDefaultMemPool(byref(pool), no_location, managed))
+    assert allocate(3 * GIB, cuda.cuMemAllocFromPoolAsync, pool, None)
+    assert not allocate(GIB, cuda.cuMemAllocFromPoolAsync, pool, None)
+
+
 def virtual_memory_is_charged_to_its_own_device_until_its_last_use():
     def create(location, device):
         return allocate(3 * GIB, cuda.cuMemCreate, (c_uint32 * 8)(1, 0, location, device), c_uint64(0))
@@ -183,6 +208,33 @@ def threads_that_race_get_exactly_the_share():
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]
     assert len(blocks) * 8 * MIB == ALLOCATABLE
+
+
+def hold_most():
+    start()
+    assert allocate(3 * GIB)
+    print("allocated", flush=True)
+    sys.stdin.read()
+
+
+def processes_are_counted_together():
+    start()
+    other = spawn(hold_most)
+    assert other.stdout.readline() == "allocated\n"
+    assert not allocate(GIB)
+    other.kill()
+    other.wait()
+    assert allocate(3 * GIB) and not allocate(GIB)
+
+
+def processes_are_counted_together_on_overlayfs():
+    shares = os.path.dirname(LIBRARY) + "/shares"
+    script = (
+        'mkdir "$0.layers" && mount -t tmpfs layers "$0.layers" && mkdir "$0.layers/upper" "$0.layers/work" && '
+        'mount -t overlay shares -o "lowerdir=$0,upperdir=$0.layers/upper,workdir=$0.layers/work" "$0" && exec "$@"'
+    )
+    program = [sys.executable, __file__, processes_are_counted_together.__name__]
+    subprocess.run(["unshare", "--mount", "sh", "-c", script, shares, *program], check=True)
 
 
 def allocate_and_free_for_ever():

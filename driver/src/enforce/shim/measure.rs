@@ -70,14 +70,15 @@ pub struct Measurer {
 }
 
 impl Measurer {
-    /// `shares` are all those on `device` that any of `processes` can have.
-    pub fn measure(&mut self, device: &str, shares: &[ShareFiles], processes: impl Iterator<Item = Sampled>) {
+    /// `shares` are all those on `device` that any of `processes` can have. Returns whether the shim counts any
+    /// process in them.
+    pub fn measure(&mut self, device: &str, shares: &[ShareFiles], processes: impl Iterator<Item = Sampled>) -> bool {
         let mut slots = Vec::new();
         for share in shares {
             slots.extend(share.live_slots().unwrap_or_default().into_iter().map(|(index, slot)| (share, index, slot)));
         }
         if slots.is_empty() {
-            return;
+            return false;
         }
         for Sampled { host_pid, used } in processes {
             let identity = own_identity(host_pid);
@@ -94,6 +95,7 @@ impl Measurer {
                 tracing::warn!(host_pid, "writing to {}: {error}", share.usage.display());
             }
         }
+        true
     }
 
     /// Forgets the processes that this round did not have.

@@ -1,0 +1,43 @@
+//! Knows whether the program is capturing a graph. Synchronising a context would spoil the capture.
+
+use core::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use super::api::{self, Stream};
+use crate::{
+    libc,
+    wrap::{SUCCESS, Status},
+};
+
+static OPEN_CAPTURES: AtomicUsize = AtomicUsize::new(0);
+static SYNCHRONISING_THREADS: AtomicUsize = AtomicUsize::new(0);
+
+pub fn begin(real: impl FnOnce() -> Status) -> Status {
+    OPEN_CAPTURES.fetch_add(1, SeqCst);
+    while SYNCHRONISING_THREADS.load(SeqCst) > 0 {
+        libc::sched_yield();
+    }
+    let status = real();
+    if status != SUCCESS {
+        OPEN_CAPTURES.fetch_sub(1, SeqCst);
+    }
+    status
+}
+
+/// A capture can end with an error, so the stream is asked and not the status.
+pub fn end(stream: Stream, real: impl FnOnce() -> Status) -> Status {
+    let was_capturing = stream.is_capturing();
+    let status = real();
+    if was_capturing && !stream.is_capturing() {
+        let _ = OPEN_CAPTURES.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
+    }
+    status
+}
+
+/// Waits for the current context's work, unless that would spoil a capture.
+pub fn synchronise_if_none_is_open() {
+    SYNCHRONISING_THREADS.fetch_add(1, SeqCst);
+    if OPEN_CAPTURES.load(SeqCst) == 0 {
+        api::cuCtxSynchronize();
+    }
+    SYNCHRONISING_THREADS.fetch_sub(1, SeqCst);
+}
