@@ -129,7 +129,11 @@ fn converse(shared: &Shared, number: u64, stream: UnixStream) {
     let mut connection = Connection::from(stream);
     while let Ok(request) = connection.receive::<Request>() {
         if matches!(request, Request::Open { .. } | Request::TotalMemory { .. }) {
-            let read = |file| fs::read_to_string(format!("/proc/{}/{file}", caller.pid)).unwrap_or_default();
+            // The kernel can cut a process's name in the middle of a character.
+            let read = |file| {
+                String::from_utf8_lossy(&fs::read(format!("/proc/{}/{file}", caller.pid)).unwrap_or_default())
+                    .into_owned()
+            };
             let cgroups = read("cgroup");
             let line = cgroups.lines().find(|line| line.contains(":memory:")).or(cgroups.lines().last());
             caller.cgroup = line.and_then(|line| line.rsplit('/').next()).unwrap_or_default().into();
@@ -138,6 +142,10 @@ fn converse(shared: &Shared, number: u64, stream: UnixStream) {
             let pids = status.lines().find(|line| line.starts_with("NSpid:")).unwrap_or_default();
             let inner = pids.split_whitespace().last().and_then(|pid| pid.parse().ok());
             caller.inner = inner.map(|pid| (pid_namespace(&caller.pid.to_string()), pid));
+        }
+        if matches!(request, Request::Gpu(_)) {
+            let query_time = shared.machine.lock().query_time;
+            thread::sleep(query_time);
         }
         let mut machine = shared.machine.lock();
         if matches!(

@@ -57,6 +57,8 @@ pub struct Machine {
     pub driver: String,
     pub gpus: Vec<Gpu>,
     pub hanging: bool,
+    /// How long NVML takes to answer a query of a GPU.
+    pub query_time: Duration,
     pid_namespace: String,
     ignore_limits: bool,
     bypasses_shim: bool,
@@ -293,10 +295,12 @@ impl Machine {
                 servers.for_each(|server| server.error = Some(cuda_error::UNKNOWN));
             }
             Fault::Hang => self.hanging = true,
+            Fault::Slow { millis } => self.query_time = Duration::from_millis(millis),
             Fault::IgnoreLimits => self.ignore_limits = true,
             Fault::BypassShim => self.bypasses_shim = true,
             Fault::Unsupported { field } => self.unsupported.push(field),
             Fault::Clear => {
+                self.query_time = Duration::ZERO;
                 (self.hanging, self.ignore_limits, self.bypasses_shim, self.unsupported) = Default::default()
             }
             Fault::Driver { version } => self.driver = version,

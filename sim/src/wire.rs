@@ -111,13 +111,15 @@ pub enum Fault {
     MpsFault { gpu: usize },
     /// Make every NVML call block
     Hang,
+    /// Make every NVML query of a GPU take this long
+    Slow { millis: u64 },
     /// Let allocations and SM use exceed every limit of NVIDIA's driver
     IgnoreLimits,
     /// Make cuGetProcAddress hand out a way to allocate that the shim does not know
     BypassShim,
     /// Make NVML answer "not supported" for a field, such as name, minor, pci or cores
     Unsupported { field: String },
-    /// End hang, ignore-limits, bypass-shim and unsupported
+    /// End hang, slow, ignore-limits, bypass-shim and unsupported
     Clear,
     /// Replace the driver with another version
     Driver { version: String },

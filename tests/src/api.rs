@@ -11,6 +11,7 @@ fn path(kind: &str, namespace: &str) -> String {
         "Deployment" | "StatefulSet" | "DaemonSet" | "ReplicaSet" => "apis/apps/v1",
         "Job" | "CronJob" => "apis/batch/v1",
         "Lease" => "apis/coordination.k8s.io/v1",
+        "ClusterRole" => "apis/rbac.authorization.k8s.io/v1",
         _ => "api/v1",
     };
     let global = namespace.is_empty() || ["Node", "Namespace", "ResourceSlice", "DeviceClass"].contains(&kind);
@@ -78,6 +79,26 @@ impl Cluster {
     pub fn namespace(&self, name: &str, labels: Value) {
         self.create("", &json!({"kind": "Namespace", "metadata": {"name": name, "labels": labels}}));
         self.try_create(name, &json!({"kind": "ServiceAccount", "metadata": {"name": "default"}})).ok();
+    }
+
+    /// Runs `work` while a component of Tranche has no access to `resource`.
+    pub fn without_access<T>(&self, component: &str, verb: &str, resource: &str, work: impl FnOnce() -> T) -> T {
+        let role = format!("tranche-{component}");
+        let set_rules = |rules: &[Value], answer: &str| {
+            self.patch("ClusterRole", "", &role, json!({"rules": rules}));
+            let (kind, subresource) = resource.split_once('/').unwrap_or((resource, ""));
+            let question = format!(
+                "kubectl auth can-i {verb} {kind} --subresource={subresource} -A --as system:serviceaccount:tranche-system:{role}"
+            );
+            crate::wait_text(answer, || self.sh(&question).out);
+        };
+        let all_rules = items(&self.get("ClusterRole", "", &role)["rules"]).to_vec();
+        let mut other_rules = all_rules.clone();
+        other_rules.retain(|rule| rule["resources"] != json!([resource]));
+        set_rules(&other_rules, "no");
+        let result = work();
+        set_rules(&all_rules, "yes");
+        result
     }
 
     /// `reason: message` of each Event about an object, oldest first.

@@ -30,7 +30,8 @@ impl Cluster {
     /// The node's PIDs of the processes whose command line, joined by spaces, passes.
     pub fn pids(&self, wanted: impl Fn(&str) -> bool) -> Vec<u32> {
         let command = |pid: &u32| {
-            fs::read_to_string(self.file(&format!("/proc/{pid}/cmdline"))).unwrap_or_default().replace('\0', " ")
+            let words = fs::read(self.file(&format!("/proc/{pid}/cmdline"))).unwrap_or_default();
+            String::from_utf8_lossy(&words).replace('\0', " ")
         };
         self.names("/proc").iter().filter_map(|name| name.parse().ok()).filter(|pid| wanted(&command(pid))).collect()
     }
