@@ -1,4 +1,5 @@
-//! Generates the gRPC code, and compiles the shim's two libraries, which the driver carries inside itself.
+//! Generates the gRPC code, and compiles the shim's two libraries, which the driver carries inside
+//! itself.
 
 use std::{env, error::Error, ffi::OsString, path::PathBuf, process::Command};
 
@@ -11,7 +12,10 @@ const GLIBC: [&str; 3] = ["libc.so.6", "libdl.so.2", "libpthread.so.0"];
 
 fn main() -> Result {
     println!("cargo::rerun-if-changed=proto");
-    let files = protox::compile(["dra.proto", "health.proto", "registration.proto"], ["proto"])?;
+    let files = protox::compile(
+        ["dra.proto", "health.proto", "registration.proto"],
+        ["proto"],
+    )?;
     tonic_prost_build::configure().compile_fds(files)?;
 
     println!("cargo::rerun-if-changed=../shim/src");
@@ -28,28 +32,62 @@ fn linker() -> OsString {
 }
 
 fn run(command: &mut Command) -> Result {
-    if command.status()?.success() { Ok(()) } else { Err(format!("{command:?} failed").into()) }
+    if command.status()?.success() {
+        Ok(())
+    } else {
+        Err(format!("{command:?} failed").into())
+    }
 }
 
 /// An empty library. Linking against it records its name as a dependency, and nothing else.
 fn stub(soname: &str) -> Result<PathBuf> {
     let path = out_dir()?.join(format!("stub-{soname}"));
     let mut command = Command::new(linker());
-    command.args(["-shared", "-nostdlib", "-x", "c", "/dev/null", &format!("-Wl,-soname,{soname}"), "-o"]).arg(&path);
+    command
+        .args([
+            "-shared",
+            "-nostdlib",
+            "-x",
+            "c",
+            "/dev/null",
+            &format!("-Wl,-soname,{soname}"),
+            "-o",
+        ])
+        .arg(&path);
     run(&mut command).map(|()| path)
 }
 
-/// Cargo cannot build it: a library without `std` needs `panic=abort`, which Cargo sets only for a whole workspace.
+/// Cargo cannot build it: a library without `std` needs `panic=abort`, which Cargo sets only for a
+/// whole workspace.
 ///
-/// It is linked against stubs in place of glibc, so it asks for no version of any function, and loads on old images.
+/// It is linked against stubs in place of glibc, so it asks for no version of any function, and
+/// loads on old images.
 fn compile_shim(library: &str, soname: &str, real: &str) -> Result {
     let mut rustc = Command::new(env::var("RUSTC")?);
-    rustc.args(["../shim/src/lib.rs", "--edition=2024", "--crate-type=cdylib", "--crate-name=tranche_shim"]);
-    rustc.args(["--target", &env::var("TARGET")?, "--cfg=shared_object", &format!("--cfg=library=\"{library}\"")]);
-    rustc.args(["-Copt-level=3", "-Clto", "-Ccodegen-units=1", "-Cpanic=abort", "-Cstrip=symbols"]);
+    rustc.args([
+        "../shim/src/lib.rs",
+        "--edition=2024",
+        "--crate-type=cdylib",
+        "--crate-name=tranche_shim",
+    ]);
+    rustc.args([
+        "--target",
+        &env::var("TARGET")?,
+        "--cfg=shared_object",
+        &format!("--cfg=library=\"{library}\""),
+    ]);
+    rustc.args([
+        "-Copt-level=3",
+        "-Clto",
+        "-Ccodegen-units=1",
+        "-Cpanic=abort",
+        "-Cstrip=symbols",
+    ]);
     // Each library leaves out what only the other one uses.
     rustc.arg("--allow=dead_code");
-    rustc.arg("-C").arg([OsString::from("linker"), linker()].join("=".as_ref()));
+    rustc
+        .arg("-C")
+        .arg([OsString::from("linker"), linker()].join("=".as_ref()));
     let mut link_arguments = vec![
         "-nostdlib".to_owned(),
         format!("-Wl,-soname,{soname}"),
@@ -63,6 +101,10 @@ fn compile_shim(library: &str, soname: &str, real: &str) -> Result {
     for dependency in [real].into_iter().chain(GLIBC) {
         link_arguments.push(stub(dependency)?.display().to_string());
     }
-    rustc.args(link_arguments.iter().map(|argument| format!("-Clink-arg={argument}")));
+    rustc.args(
+        link_arguments
+            .iter()
+            .map(|argument| format!("-Clink-arg={argument}")),
+    );
     run(rustc.arg("-o").arg(out_dir()?.join(soname)))
 }

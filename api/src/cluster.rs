@@ -15,22 +15,33 @@ pub const OLDEST_MINOR: u32 = 34;
 
 impl Cluster {
     /// The first version on which nothing needs a gate.
-    pub const CURRENT: Self = Self { minor: 36, consumable_capacity: true, device_taints: true };
+    pub const CURRENT: Self = Self {
+        minor: 36,
+        consumable_capacity: true,
+        device_taints: true,
+    };
 
-    /// Reads the gates off a slice with a shared, tainted device after a dry run: the API strips what is off.
+    /// Reads the gates off a slice with a shared, tainted device after a dry run: the API strips
+    /// what is off.
     pub fn from_dry_run(minor: u32, stored: &ResourceSlice) -> Self {
         let device = stored.spec.devices.iter().flatten().next();
         Self {
             minor,
-            consumable_capacity: device.is_some_and(|device| device.allow_multiple_allocations == Some(true)),
-            device_taints: device.is_some_and(|device| device.taints.iter().flatten().next().is_some()),
+            consumable_capacity: device
+                .is_some_and(|device| device.allow_multiple_allocations == Some(true)),
+            device_taints: device
+                .is_some_and(|device| device.taints.iter().flatten().next().is_some()),
         }
     }
 
-    /// The 1.34 allocator checks the n-th device of a request against the n-th device of the slice instead of the
-    /// candidate, so a slice has to start with devices that never fill.
+    /// The 1.34 allocator checks the n-th device of a request against the n-th device of the slice
+    /// instead of the candidate, so a slice has to start with devices that never fill.
     pub fn placeholders(self, devices: usize) -> usize {
-        if self.minor == 34 && self.consumable_capacity && devices > 0 { devices.clamp(8, 32) } else { 0 }
+        if self.minor == 34 && self.consumable_capacity && devices > 0 {
+            devices.clamp(8, 32)
+        } else {
+            0
+        }
     }
 
     /// From 1.35 a slice with a tainted device holds half as many.
@@ -44,10 +55,13 @@ impl Cluster {
     }
 }
 
-/// Managed clusters report minor versions such as `34+`. An unreadable one counts as the oldest, whose layout works
-/// everywhere.
+/// Managed clusters report minor versions such as `34+`. An unreadable one counts as the oldest,
+/// whose layout works everywhere.
 pub fn parse_minor(minor: &str) -> u32 {
-    minor.trim_end_matches(|c: char| !c.is_ascii_digit()).parse().unwrap_or(OLDEST_MINOR)
+    minor
+        .trim_end_matches(|c: char| !c.is_ascii_digit())
+        .parse()
+        .unwrap_or(OLDEST_MINOR)
 }
 
 #[cfg(test)]
@@ -56,9 +70,22 @@ mod tests {
 
     #[test]
     fn only_134_with_the_gate_gets_placeholders() {
-        let old = Cluster { minor: 34, ..Cluster::CURRENT };
-        assert_eq!([0, 1, 8, 14, 56].map(|devices| old.placeholders(devices)), [0, 8, 8, 14, 32]);
-        assert_eq!(Cluster { consumable_capacity: false, ..old }.placeholders(4), 0);
+        let old = Cluster {
+            minor: 34,
+            ..Cluster::CURRENT
+        };
+        assert_eq!(
+            [0, 1, 8, 14, 56].map(|devices| old.placeholders(devices)),
+            [0, 8, 8, 14, 32]
+        );
+        assert_eq!(
+            Cluster {
+                consumable_capacity: false,
+                ..old
+            }
+            .placeholders(4),
+            0
+        );
         assert_eq!(Cluster { minor: 35, ..old }.placeholders(4), 0);
         assert_eq!(Cluster::CURRENT.placeholders(4), 0);
     }

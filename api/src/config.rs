@@ -71,7 +71,8 @@ pub struct GpuConfig {
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "config for {DRIVER}: {0}; write {{apiVersion: {API_VERSION}, kind: {KIND}, priority: normal or low}}, and sharing: timeslice or shim: off if you need them"
+    "config for {DRIVER}: {0}; write {{apiVersion: {API_VERSION}, kind: {KIND}, priority: normal \
+     or low}}, and sharing: timeslice or shim: off if you need them"
 )]
 pub struct ConfigError(String);
 
@@ -80,7 +81,10 @@ impl GpuConfig {
         let error = |text: String| ConfigError(crate::text::clip(&text, 200));
         let config = Self::deserialize(parameters).map_err(|cause| error(cause.to_string()))?;
         if config.api_version != API_VERSION || config.kind != KIND {
-            return Err(error(format!("unknown kind {:?} in {:?}", config.kind, config.api_version)));
+            return Err(error(format!(
+                "unknown kind {:?} in {:?}",
+                config.kind, config.api_version
+            )));
         }
         Ok(config)
     }
@@ -95,14 +99,25 @@ pub struct Settings {
     pub shim: ClaimShim,
 }
 
-/// Later entries win, and the API lists a claim's after its classes'. `mode` is the administrator's alone.
-pub fn settings(entries: &[DeviceAllocationConfiguration], request: &str) -> Result<Settings, ConfigError> {
+/// Later entries win, and the API lists a claim's after its classes'. `mode` is the administrator's
+/// alone.
+pub fn settings(
+    entries: &[DeviceAllocationConfiguration],
+    request: &str,
+) -> Result<Settings, ConfigError> {
     let parent = request.split('/').next().unwrap_or(request);
     let mut settings = Settings::default();
     for entry in entries {
         let names = entry.requests.as_deref().unwrap_or_default();
-        let applies = names.is_empty() || names.iter().any(|name| name == request || name == parent);
-        let Some(opaque) = entry.opaque.as_ref().filter(|opaque| applies && opaque.driver == DRIVER) else { continue };
+        let applies =
+            names.is_empty() || names.iter().any(|name| name == request || name == parent);
+        let Some(opaque) = entry
+            .opaque
+            .as_ref()
+            .filter(|opaque| applies && opaque.driver == DRIVER)
+        else {
+            continue;
+        };
         let config = GpuConfig::parse(&opaque.parameters.0)?;
         if entry.source == "FromClass" {
             settings.mode = config.mode.unwrap_or(settings.mode);
@@ -120,32 +135,64 @@ mod tests {
 
     use super::*;
 
-    fn entry(source: &str, requests: &[&str], field: &str, value: &str) -> DeviceAllocationConfiguration {
+    fn entry(
+        source: &str,
+        requests: &[&str],
+        field: &str,
+        value: &str,
+    ) -> DeviceAllocationConfiguration {
         let parameters: Value = json!({"apiVersion": API_VERSION, "kind": KIND, field: value});
         let opaque = json!({"driver": DRIVER, "parameters": parameters});
-        serde_json::from_value(json!({"source": source, "requests": requests, "opaque": opaque})).unwrap()
+        serde_json::from_value(json!({"source": source, "requests": requests, "opaque": opaque}))
+            .unwrap()
     }
 
     #[test]
     fn a_claim_sets_its_priority_but_not_its_mode() {
-        let entries = [entry("FromClaim", &[], "mode", "exclusive"), entry("FromClaim", &["a"], "priority", "low")];
-        assert_eq!(settings(&entries, "a/big"), Ok(Settings { priority: Priority::Low, ..Settings::default() }));
+        let entries = [
+            entry("FromClaim", &[], "mode", "exclusive"),
+            entry("FromClaim", &["a"], "priority", "low"),
+        ];
+        assert_eq!(
+            settings(&entries, "a/big"),
+            Ok(Settings {
+                priority: Priority::Low,
+                ..Settings::default()
+            })
+        );
         assert_eq!(settings(&entries, "b"), Ok(Settings::default()));
-        assert_eq!(settings(&[entry("FromClass", &["a"], "mode", "exclusive")], "a").unwrap().mode, Mode::Exclusive);
+        assert_eq!(
+            settings(&[entry("FromClass", &["a"], "mode", "exclusive")], "a")
+                .unwrap()
+                .mode,
+            Mode::Exclusive
+        );
     }
 
     #[test]
     fn the_shim_is_off_however_yaml_has_read_the_word() {
         let shim = |value: Value| {
-            GpuConfig::parse(&json!({"apiVersion": API_VERSION, "kind": KIND, "shim": value})).map(|config| config.shim)
+            GpuConfig::parse(&json!({"apiVersion": API_VERSION, "kind": KIND, "shim": value}))
+                .map(|config| config.shim)
         };
-        assert_eq!([shim(json!("off")), shim(json!(false))], [Ok(Some(ClaimShim::Off)), Ok(Some(ClaimShim::Off))]);
-        assert!(shim(json!("never")).unwrap_err().to_string().contains("auto or off"));
+        assert_eq!(
+            [shim(json!("off")), shim(json!(false))],
+            [Ok(Some(ClaimShim::Off)), Ok(Some(ClaimShim::Off))]
+        );
+        assert!(
+            shim(json!("never"))
+                .unwrap_err()
+                .to_string()
+                .contains("auto or off")
+        );
     }
 
     #[test]
     fn an_unknown_field_is_named() {
         let error = settings(&[entry("FromClaim", &[], "prio", "low")], "a").unwrap_err();
-        assert!(error.to_string().contains("unknown field `prio`"), "{error}");
+        assert!(
+            error.to_string().contains("unknown field `prio`"),
+            "{error}"
+        );
     }
 }

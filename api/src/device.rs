@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, fmt};
 
 use k8s_openapi::{
     api::resource::v1::{
-        CapacityRequestPolicy, CapacityRequestPolicyRange, Device, DeviceAttribute, DeviceCapacity, DeviceTaint,
+        CapacityRequestPolicy, CapacityRequestPolicyRange, Device, DeviceAttribute, DeviceCapacity,
+        DeviceTaint,
     },
     apimachinery::pkg::api::resource::Quantity,
 };
@@ -62,7 +63,8 @@ impl Sharing {
 pub struct Version(pub u32, pub u32, pub u32);
 
 impl Version {
-    /// NVIDIA's versions, such as `580.65.06`, are not semver. A missing or unreadable part is zero.
+    /// NVIDIA's versions, such as `580.65.06`, are not semver. A missing or unreadable part is
+    /// zero.
     pub fn lenient(text: &str) -> Self {
         let mut parts = text.trim().split('.').map(|part| part.parse().unwrap_or(0));
         let mut next = || parts.next().unwrap_or(0);
@@ -86,7 +88,12 @@ pub fn default_shares(compute_capability: Version) -> u64 {
 
 /// From the UUID, because an index shifts when a GPU drops out.
 pub fn device_name(kind: Kind, uuid: &str) -> String {
-    let digits: String = uuid.split_once('-').map_or(uuid, |(_, rest)| rest).chars().take(8).collect();
+    let digits: String = uuid
+        .split_once('-')
+        .map_or(uuid, |(_, rest)| rest)
+        .chars()
+        .take(8)
+        .collect();
     if digits.len() == 8 && digits.chars().all(|c| c.is_ascii_hexdigit()) {
         format!("{}-{}", kind.as_str(), digits.to_ascii_lowercase())
     } else {
@@ -134,15 +141,28 @@ impl Offer {
             allow_multiple_allocations: shared.then_some(true),
             attributes: Some(self.attributes()),
             capacity: Some(self.capacities(shared)),
-            taints: self.fault.as_ref().filter(|_| cluster.device_taints).map(|fault| vec![taint(fault)]),
+            taints: self
+                .fault
+                .as_ref()
+                .filter(|_| cluster.device_taints)
+                .map(|fault| vec![taint(fault)]),
             ..Device::default()
         }
     }
 
     fn attributes(&self) -> BTreeMap<String, DeviceAttribute> {
-        let text = |value: &str| DeviceAttribute { string: Some(clip(value, 64)), ..Default::default() };
-        let int = |value: u32| DeviceAttribute { int: Some(value.into()), ..Default::default() };
-        let version = |value: Version| DeviceAttribute { version: Some(value.to_string()), ..Default::default() };
+        let text = |value: &str| DeviceAttribute {
+            string: Some(clip(value, 64)),
+            ..Default::default()
+        };
+        let int = |value: u32| DeviceAttribute {
+            int: Some(value.into()),
+            ..Default::default()
+        };
+        let version = |value: Version| DeviceAttribute {
+            version: Some(value.to_string()),
+            ..Default::default()
+        };
         let attributes = [
             ("type", text(self.kind.as_str())),
             ("uuid", text(&self.uuid)),
@@ -157,14 +177,24 @@ impl Offer {
             ("sharing", text(self.sharing.as_str())),
             ("parentUUID", text(&self.parent_uuid)),
             ("profile", text(&self.profile)),
-            ("simulated", DeviceAttribute { bool: Some(self.simulated), ..Default::default() }),
+            (
+                "simulated",
+                DeviceAttribute {
+                    bool: Some(self.simulated),
+                    ..Default::default()
+                },
+            ),
             ("resource.kubernetes.io/pcieRoot", text(&self.pcie_root)),
             ("resource.kubernetes.io/pciBusID", text(&self.pci_bus_id)),
         ];
-        attributes.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+        attributes
+            .into_iter()
+            .map(|(name, value)| (name.to_owned(), value))
+            .collect()
     }
 
-    /// No range has a step: rounding `8Ei` up to one overflows in the scheduler and turns off the GPU's accounting.
+    /// No range has a step: rounding `8Ei` up to one overflows in the scheduler and turns off the
+    /// GPU's accounting.
     fn capacities(&self, shared: bool) -> BTreeMap<String, DeviceCapacity> {
         let capacity = |value: String, min: &str, default: &str, max: &str| DeviceCapacity {
             value: Quantity(value),
@@ -180,9 +210,18 @@ impl Offer {
         };
         let memory = self.capacity.memory.to_quantity();
         BTreeMap::from([
-            (names::MEMORY.into(), capacity(memory.clone(), &MIN_SHARE.to_quantity(), &memory, &memory)),
-            (names::SM_PERCENT.into(), capacity(self.capacity.sm_percent.to_string(), "0", "0", "100")),
-            (names::SHARES.into(), capacity(self.capacity.shares.to_string(), "1", "1", "1")),
+            (
+                names::MEMORY.into(),
+                capacity(memory.clone(), &MIN_SHARE.to_quantity(), &memory, &memory),
+            ),
+            (
+                names::SM_PERCENT.into(),
+                capacity(self.capacity.sm_percent.to_string(), "0", "0", "100"),
+            ),
+            (
+                names::SHARES.into(),
+                capacity(self.capacity.shares.to_string(), "1", "1", "1"),
+            ),
         ])
     }
 }

@@ -1,4 +1,5 @@
-//! Events whose name follows from their content, so that a restart or a second replica cannot send one twice.
+//! Events whose name follows from their content, so that a restart or a second replica cannot send
+//! one twice.
 
 use k8s_openapi::{
     api::core::v1::{Event, EventSource, ObjectReference},
@@ -20,16 +21,30 @@ pub struct Subject {
 
 impl Subject {
     pub fn pod(namespace: &str, name: &str, uid: &str) -> Self {
-        Self { api_version: "v1", kind: "Pod", namespace: Some(namespace.into()), name: name.into(), uid: uid.into() }
+        Self {
+            api_version: "v1",
+            kind: "Pod",
+            namespace: Some(namespace.into()),
+            name: name.into(),
+            uid: uid.into(),
+        }
     }
 
     pub fn claim(namespace: &str, name: &str, uid: &str) -> Self {
-        Self { api_version: "resource.k8s.io/v1", kind: "ResourceClaim", ..Self::pod(namespace, name, uid) }
+        Self {
+            api_version: "resource.k8s.io/v1",
+            kind: "ResourceClaim",
+            ..Self::pod(namespace, name, uid)
+        }
     }
 
     /// `kubectl describe node` looks for Events whose UID is the node's name.
     pub fn node(name: &str) -> Self {
-        Self { kind: "Node", namespace: None, ..Self::pod("", name, name) }
+        Self {
+            kind: "Node",
+            namespace: None,
+            ..Self::pod("", name, name)
+        }
     }
 }
 
@@ -43,11 +58,19 @@ pub struct Notice {
 
 impl Notice {
     pub fn warning(subject: Subject, reason: &'static str, message: impl Into<String>) -> Self {
-        Self { subject, warning: true, reason, message: message.into() }
+        Self {
+            subject,
+            warning: true,
+            reason,
+            message: message.into(),
+        }
     }
 
     pub fn normal(subject: Subject, reason: &'static str, message: impl Into<String>) -> Self {
-        Self { warning: false, ..Self::warning(subject, reason, message) }
+        Self {
+            warning: false,
+            ..Self::warning(subject, reason, message)
+        }
     }
 
     pub fn namespace(&self) -> &str {
@@ -55,14 +78,26 @@ impl Notice {
     }
 
     pub fn name(&self) -> String {
-        let hash = stable_hash(&format!("{}\n{}\n{}", self.subject.uid, self.reason, self.message));
+        let hash = stable_hash(&format!(
+            "{}\n{}\n{}",
+            self.subject.uid, self.reason, self.message
+        ));
         format!("tranche.{hash:016x}")
     }
 
     pub fn to_event(&self, component: &str, now: Timestamp) -> Event {
-        let Subject { api_version, kind, namespace, name, uid } = self.subject.clone();
+        let Subject {
+            api_version,
+            kind,
+            namespace,
+            name,
+            uid,
+        } = self.subject.clone();
         Event {
-            metadata: ObjectMeta { name: Some(self.name()), ..ObjectMeta::default() },
+            metadata: ObjectMeta {
+                name: Some(self.name()),
+                ..ObjectMeta::default()
+            },
             involved_object: ObjectReference {
                 api_version: Some(api_version.into()),
                 kind: Some(kind.into()),
@@ -74,7 +109,10 @@ impl Notice {
             type_: Some(if self.warning { "Warning" } else { "Normal" }.into()),
             reason: Some(self.reason.into()),
             message: Some(clip(&self.message, 1024)),
-            source: Some(EventSource { component: Some(component.into()), host: None }),
+            source: Some(EventSource {
+                component: Some(component.into()),
+                host: None,
+            }),
             reporting_component: Some(component.into()),
             first_timestamp: Some(Time(now)),
             last_timestamp: Some(Time(now)),

@@ -32,5 +32,7 @@ pub const CAPACITY_GATE: &str = "DRAConsumableCapacity";
 
 /// `memory` for both `memory` and `gpu.tranche.dev/memory`.
 pub fn bare(name: &str) -> &str {
-    name.strip_prefix(DRIVER).and_then(|rest| rest.strip_prefix('/')).unwrap_or(name)
+    name.strip_prefix(DRIVER)
+        .and_then(|rest| rest.strip_prefix('/'))
+        .unwrap_or(name)
 }

@@ -1,7 +1,7 @@
 //! Kubernetes quantities, exact to the nano-unit.
 //!
-//! The published quantity crates go through decimals of 96 bits and fail or round on values that the API server
-//! accepts. The evaluator has to agree with the scheduler on all of them.
+//! The published quantity crates go through decimals of 96 bits and fail or round on values that
+//! the API server accepts. The evaluator has to agree with the scheduler on all of them.
 
 use std::str::FromStr;
 
@@ -28,7 +28,9 @@ impl Quantity {
     }
 
     pub fn as_integer(self) -> Option<i64> {
-        (self.0 % NANO == 0).then(|| i64::try_from(self.0 / NANO).ok()).flatten()
+        (self.0 % NANO == 0)
+            .then(|| i64::try_from(self.0 / NANO).ok())
+            .flatten()
     }
 
     /// Thousandths, rounded towards zero.
@@ -67,13 +69,21 @@ impl FromStr for Quantity {
 
 fn parse(text: &str) -> Option<Quantity> {
     let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
-    let (number, suffix) =
-        unsigned.split_at(unsigned.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(unsigned.len()));
+    let (number, suffix) = unsigned.split_at(
+        unsigned
+            .find(|c: char| !c.is_ascii_digit() && c != '.')
+            .unwrap_or(unsigned.len()),
+    );
     let (integer, fraction) = number.split_once('.').unwrap_or((number, ""));
     if (integer.is_empty() && fraction.is_empty()) || fraction.contains('.') {
         return None;
     }
-    let position = |suffixes: &[&str]| suffixes.iter().position(|known| *known == suffix).map(|at| at as i32);
+    let position = |suffixes: &[&str]| {
+        suffixes
+            .iter()
+            .position(|known| *known == suffix)
+            .map(|at| at as i32)
+    };
     let (twos, tens) = if let Some(at) = position(&["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]) {
         (10 * (at + 1), 0)
     } else if let Some(at) = position(&["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]) {
@@ -83,12 +93,17 @@ fn parse(text: &str) -> Option<Quantity> {
     };
     let fraction = &fraction[..fraction.len().min(18)];
     let digits = integer.bytes().chain(fraction.bytes());
-    let mantissa = digits.fold(0_i128, |sum, digit| sum.saturating_mul(10).saturating_add((digit - b'0').into()));
+    let mantissa = digits.fold(0_i128, |sum, digit| {
+        sum.saturating_mul(10).saturating_add((digit - b'0').into())
+    });
     let scaled = mantissa.saturating_mul(1 << twos);
     let exponent = i64::from(tens) + 9 - fraction.len() as i64;
     let power = 10_i128.saturating_pow(exponent.unsigned_abs().min(40) as u32);
-    let mut nanos =
-        if exponent >= 0 { scaled.saturating_mul(power) } else { scaled / power + i128::from(scaled % power != 0) };
+    let mut nanos = if exponent >= 0 {
+        scaled.saturating_mul(power)
+    } else {
+        scaled / power + i128::from(scaled % power != 0)
+    };
     if twos > 0 {
         // Kubernetes caps binary forms, so that 8Ei is the largest int64.
         nanos = nanos.min(Quantity::whole(i64::MAX).0);
@@ -106,9 +121,14 @@ mod tests {
 
     #[test]
     fn every_notation_has_its_value() {
-        for (text, value) in
-            [("3Gi", 3 << 30), ("1.5Ki", 1536), ("3k", 3000), ("12e2", 1200), ("+2.", 2), ("-1M", -1_000_000)]
-        {
+        for (text, value) in [
+            ("3Gi", 3 << 30),
+            ("1.5Ki", 1536),
+            ("3k", 3000),
+            ("12e2", 1200),
+            ("+2.", 2),
+            ("-1M", -1_000_000),
+        ] {
             assert_eq!(q(text), Quantity::whole(value), "{text}");
         }
         assert_eq!(q(".5"), q("500m"));

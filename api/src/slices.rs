@@ -17,24 +17,41 @@ use crate::{
 
 /// The slices for `offers`, at generation 1. A node with no offer has none.
 pub fn slices(node: &str, offers: &[Offer], cluster: Cluster) -> Vec<ResourceSlice> {
-    let (listed, withdrawn): (Vec<_>, Vec<_>) =
-        offers.iter().partition(|offer| offer.fault.is_none() || cluster.device_taints);
-    // Placeholders cannot be shared, so one that a careless class selects books nothing that other requests are
-    // checked against.
-    let memory = listed.iter().map(|offer| offer.capacity.memory).max().unwrap_or_default();
+    let (listed, withdrawn): (Vec<_>, Vec<_>) = offers
+        .iter()
+        .partition(|offer| offer.fault.is_none() || cluster.device_taints);
+    // Placeholders cannot be shared, so one that a careless class selects books nothing that other
+    // requests are checked against.
+    let memory = listed
+        .iter()
+        .map(|offer| offer.capacity.memory)
+        .max()
+        .unwrap_or_default();
     let placeholders = (0..cluster.placeholders(listed.len())).map(|n| Offer {
         name: format!("placeholder-{n}"),
         kind: Kind::Placeholder,
-        capacity: Capacity { memory, sm_percent: 100, shares: 1 },
+        capacity: Capacity {
+            memory,
+            sm_percent: 100,
+            shares: 1,
+        },
         ..Offer::default()
     });
-    let devices: Vec<Device> =
-        placeholders.chain(listed.into_iter().cloned()).map(|offer| offer.to_device(cluster)).collect();
+    let devices: Vec<Device> = placeholders
+        .chain(listed.into_iter().cloned())
+        .map(|offer| offer.to_device(cluster))
+        .collect();
     let mut chunks: Vec<&[Device]> = devices.chunks(cluster.devices_per_slice()).collect();
     if chunks.is_empty() && !withdrawn.is_empty() {
         chunks.push(&[]);
     }
-    let describe = |offer: &&Offer| format!("{}={}", offer.name, offer.fault.as_deref().unwrap_or_default());
+    let describe = |offer: &&Offer| {
+        format!(
+            "{}={}",
+            offer.name,
+            offer.fault.as_deref().unwrap_or_default()
+        )
+    };
     let withdrawn = withdrawn.iter().map(describe).collect::<Vec<_>>().join(",");
     let slice = |(n, devices): (usize, &&[Device])| ResourceSlice {
         metadata: ObjectMeta {
@@ -46,7 +63,11 @@ pub fn slices(node: &str, offers: &[Offer], cluster: Cluster) -> Vec<ResourceSli
         spec: ResourceSliceSpec {
             driver: names::DRIVER.into(),
             node_name: Some(node.into()),
-            pool: ResourcePool { name: node.into(), generation: 1, resource_slice_count: chunks.len() as i64 },
+            pool: ResourcePool {
+                name: node.into(),
+                generation: 1,
+                resource_slice_count: chunks.len() as i64,
+            },
             devices: (!devices.is_empty()).then(|| devices.to_vec()),
             ..ResourceSliceSpec::default()
         },
@@ -65,10 +86,22 @@ fn slice_name(node: &str, n: usize) -> String {
 
 /// A slice to create in a dry run, for [`Cluster::from_dry_run`].
 pub fn probe(node: &str) -> Option<ResourceSlice> {
-    let capacity = Capacity { memory: Bytes::gib(1), sm_percent: 100, shares: 1 };
-    let offer = Offer { name: "probe".into(), capacity, fault: Some("probe".into()), ..Offer::default() };
+    let capacity = Capacity {
+        memory: Bytes::gib(1),
+        sm_percent: 100,
+        shares: 1,
+    };
+    let offer = Offer {
+        name: "probe".into(),
+        capacity,
+        fault: Some("probe".into()),
+        ..Offer::default()
+    };
     let mut slice = slices(node, &[offer], Cluster::CURRENT).pop()?;
-    slice.metadata = ObjectMeta { generate_name: Some("tranche-probe-".into()), ..ObjectMeta::default() };
+    slice.metadata = ObjectMeta {
+        generate_name: Some("tranche-probe-".into()),
+        ..ObjectMeta::default()
+    };
     Some(slice)
 }
 
@@ -80,18 +113,40 @@ pub enum Change {
 }
 
 pub fn plan(published: &[ResourceSlice], wanted: Vec<ResourceSlice>) -> Vec<Change> {
-    let twin = |slice: &ResourceSlice| published.iter().find(|old| old.metadata.name == slice.metadata.name);
-    let generation = published.iter().map(|slice| slice.spec.pool.generation).max().unwrap_or(0);
-    let current = |slice| twin(slice).is_some_and(|old| old.spec.pool.generation == generation && same(old, slice));
+    let twin = |slice: &ResourceSlice| {
+        published
+            .iter()
+            .find(|old| old.metadata.name == slice.metadata.name)
+    };
+    let generation = published
+        .iter()
+        .map(|slice| slice.spec.pool.generation)
+        .max()
+        .unwrap_or(0);
+    let current = |slice| {
+        twin(slice).is_some_and(|old| old.spec.pool.generation == generation && same(old, slice))
+    };
     if published.len() == wanted.len() && wanted.iter().all(current) {
         return Vec::new();
     }
-    let obsolete = published.iter().filter(|old| wanted.iter().all(|new| new.metadata.name != old.metadata.name));
-    let mut changes: Vec<_> = obsolete.filter_map(|old| old.metadata.name.clone()).map(Change::Delete).collect();
+    let obsolete = published.iter().filter(|old| {
+        wanted
+            .iter()
+            .all(|new| new.metadata.name != old.metadata.name)
+    });
+    let mut changes: Vec<_> = obsolete
+        .filter_map(|old| old.metadata.name.clone())
+        .map(Change::Delete)
+        .collect();
     for mut slice in wanted {
         slice.spec.pool.generation = generation.saturating_add(1);
-        slice.metadata.resource_version = twin(&slice).and_then(|old| old.metadata.resource_version.clone());
-        changes.push(if twin(&slice).is_some() { Change::Replace(slice) } else { Change::Create(slice) });
+        slice.metadata.resource_version =
+            twin(&slice).and_then(|old| old.metadata.resource_version.clone());
+        changes.push(if twin(&slice).is_some() {
+            Change::Replace(slice)
+        } else {
+            Change::Create(slice)
+        });
     }
     changes
 }
@@ -102,19 +157,32 @@ fn same(published: &ResourceSlice, wanted: &ResourceSlice) -> bool {
         let mut spec = slice.spec.clone();
         spec.pool.generation = 0;
         for device in spec.devices.iter_mut().flatten() {
-            device.taints.iter_mut().flatten().for_each(|taint| taint.time_added = None);
+            device
+                .taints
+                .iter_mut()
+                .flatten()
+                .for_each(|taint| taint.time_added = None);
             for capacity in device.capacity.iter_mut().flat_map(BTreeMap::values_mut) {
                 let policy = capacity.request_policy.iter_mut().flat_map(|policy| {
-                    let range = policy.valid_range.iter_mut().flat_map(|range| range.max.iter_mut());
+                    let range = policy
+                        .valid_range
+                        .iter_mut()
+                        .flat_map(|range| range.max.iter_mut());
                     policy.default.iter_mut().chain(range)
                 });
                 for quantity in policy.chain([&mut capacity.value]) {
-                    quantity.0 = quantity.0.parse().map_or_else(|_| quantity.0.clone(), Bytes::to_quantity);
+                    quantity.0 = quantity
+                        .0
+                        .parse()
+                        .map_or_else(|_| quantity.0.clone(), Bytes::to_quantity);
                 }
             }
         }
         let annotations = slice.metadata.annotations.as_ref();
-        (spec, annotations.and_then(|all| all.get(names::WITHDRAWN_ANNOTATION).cloned()))
+        (
+            spec,
+            annotations.and_then(|all| all.get(names::WITHDRAWN_ANNOTATION).cloned()),
+        )
     };
     essence(published) == essence(wanted)
 }
@@ -124,10 +192,15 @@ mod tests {
     use super::*;
     use crate::cards;
 
-    const OLD: Cluster = Cluster { minor: 34, ..Cluster::CURRENT };
+    const OLD: Cluster = Cluster {
+        minor: 34,
+        ..Cluster::CURRENT
+    };
 
     fn t4s(count: u32) -> Vec<Offer> {
-        (0..count).map(|index| cards::find("t4").unwrap().offer("n", index)).collect()
+        (0..count)
+            .map(|index| cards::find("t4").unwrap().offer("n", index))
+            .collect()
     }
 
     fn devices(slice: &ResourceSlice) -> &[Device] {
@@ -137,33 +210,81 @@ mod tests {
     #[test]
     fn on_134_placeholders_come_first_with_the_same_attributes() {
         let slices = slices("n", &t4s(1), OLD);
-        let [first, .., last] = devices(&slices[0]) else { panic!() };
-        assert_eq!((devices(&slices[0]).len(), first.name.as_str()), (9, "placeholder-0"));
-        assert!(first.attributes.as_ref().unwrap().keys().eq(last.attributes.as_ref().unwrap().keys()));
+        let [first, .., last] = devices(&slices[0]) else {
+            panic!()
+        };
+        assert_eq!(
+            (devices(&slices[0]).len(), first.name.as_str()),
+            (9, "placeholder-0")
+        );
+        assert!(
+            first
+                .attributes
+                .as_ref()
+                .unwrap()
+                .keys()
+                .eq(last.attributes.as_ref().unwrap().keys())
+        );
     }
 
     #[test]
     fn later_versions_split_large_nodes_and_have_no_placeholder() {
         let slices = slices("n", &t4s(70), Cluster::CURRENT);
-        assert_eq!(slices.iter().map(|slice| devices(slice).len()).collect::<Vec<_>>(), [64, 6]);
+        assert_eq!(
+            slices
+                .iter()
+                .map(|slice| devices(slice).len())
+                .collect::<Vec<_>>(),
+            [64, 6]
+        );
         assert_eq!(slices[1].spec.pool.resource_slice_count, 2);
     }
 
     #[test]
     fn without_the_gate_nothing_is_sent_that_the_api_would_strip() {
-        let slices = slices("n", &t4s(1), Cluster { consumable_capacity: false, ..OLD });
+        let slices = slices(
+            "n",
+            &t4s(1),
+            Cluster {
+                consumable_capacity: false,
+                ..OLD
+            },
+        );
         let [gpu] = devices(&slices[0]) else { panic!() };
         assert_eq!(gpu.allow_multiple_allocations, None);
-        assert!(gpu.capacity.as_ref().unwrap().values().all(|capacity| capacity.request_policy.is_none()));
+        assert!(
+            gpu.capacity
+                .as_ref()
+                .unwrap()
+                .values()
+                .all(|capacity| capacity.request_policy.is_none())
+        );
     }
 
     #[test]
     fn a_faulty_gpu_is_tainted_or_else_withdrawn() {
-        let offers = [Offer { fault: Some("xid-79".into()), ..t4s(1).remove(0) }];
-        assert!(devices(&slices("n", &offers, Cluster::CURRENT)[0])[0].taints.is_some());
-        let slice = slices("n", &offers, Cluster { device_taints: false, ..OLD }).remove(0);
+        let offers = [Offer {
+            fault: Some("xid-79".into()),
+            ..t4s(1).remove(0)
+        }];
+        assert!(
+            devices(&slices("n", &offers, Cluster::CURRENT)[0])[0]
+                .taints
+                .is_some()
+        );
+        let slice = slices(
+            "n",
+            &offers,
+            Cluster {
+                device_taints: false,
+                ..OLD
+            },
+        )
+        .remove(0);
         assert_eq!(devices(&slice), []);
-        assert!(slice.metadata.annotations.unwrap()[names::WITHDRAWN_ANNOTATION].ends_with("=xid-79"));
+        assert!(
+            slice.metadata.annotations.unwrap()[names::WITHDRAWN_ANNOTATION].ends_with("=xid-79")
+        );
     }
 
     #[test]
@@ -172,8 +293,13 @@ mod tests {
         published[0].spec.pool.generation = 7;
         assert_eq!(plan(&published, slices("n", &t4s(2), OLD)), []);
         let changes = plan(&published, slices("n", &t4s(3), OLD));
-        assert!(matches!(&changes[..], [Change::Replace(slice)] if slice.spec.pool.generation == 8));
-        assert!(matches!(plan(&published, Vec::new())[..], [Change::Delete(_)]));
+        assert!(
+            matches!(&changes[..], [Change::Replace(slice)] if slice.spec.pool.generation == 8)
+        );
+        assert!(matches!(
+            plan(&published, Vec::new())[..],
+            [Change::Delete(_)]
+        ));
         assert!(matches!(plan(&[], published)[..], [Change::Create(_)]));
     }
 }

@@ -4,7 +4,11 @@ use ring::digest::{SHA256, digest};
 
 /// A hash that is the same in every release, for names that outlive a process.
 pub fn stable_hash(text: &str) -> u64 {
-    digest(&SHA256, text.as_bytes()).as_ref().iter().take(8).fold(0, |hash, byte| hash << 8 | u64::from(*byte))
+    digest(&SHA256, text.as_bytes())
+        .as_ref()
+        .iter()
+        .take(8)
+        .fold(0, |hash, byte| hash << 8 | u64::from(*byte))
 }
 
 /// At most `limit` bytes of `text`, ending in `...` if it was cut.
@@ -12,7 +16,10 @@ pub fn clip(text: &str, limit: usize) -> String {
     if text.len() <= limit {
         return text.to_owned();
     }
-    format!("{}...", &text[..text.floor_char_boundary(limit.saturating_sub(3))])
+    format!(
+        "{}...",
+        &text[..text.floor_char_boundary(limit.saturating_sub(3))]
+    )
 }
 
 /// `1 GPU`, `2 GPUs`.
@@ -20,7 +27,8 @@ pub fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// The text of a file as editors save it: UTF-8 or UTF-16, with or without a byte order mark or CRLF.
+/// The text of a file as editors save it: UTF-8 or UTF-16, with or without a byte order mark or
+/// CRLF.
 pub fn decode(bytes: &[u8]) -> Result<String, &'static str> {
     let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = rest.as_chunks();
@@ -32,7 +40,8 @@ pub fn decode(bytes: &[u8]) -> Result<String, &'static str> {
         [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
     };
-    text.map(|text| text.replace("\r\n", "\n")).ok_or("the file is not text; save it as UTF-8")
+    text.map(|text| text.replace("\r\n", "\n"))
+        .ok_or("the file is not text; save it as UTF-8")
 }
 
 #[cfg(test)]
@@ -52,7 +61,12 @@ mod tests {
 
     #[test]
     fn every_encoding_reads_the_same() {
-        for bytes in [&b"a\n"[..], b"\xef\xbb\xbfa\r\n", b"\xff\xfea\0\r\0\n\0", b"\xfe\xff\0a\0\n"] {
+        for bytes in [
+            &b"a\n"[..],
+            b"\xef\xbb\xbfa\r\n",
+            b"\xff\xfea\0\r\0\n\0",
+            b"\xfe\xff\0a\0\n",
+        ] {
             assert_eq!(decode(bytes).as_deref(), Ok("a\n"));
         }
         assert!(decode(b"\xff\x00").is_err());

@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 use crate::quantity::{NotAQuantity, Quantity};
 
 /// GPU memory. Sums and differences saturate, since both sides can come from users.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 #[serde(transparent)]
 pub struct Bytes(pub u64);
 
@@ -112,7 +114,9 @@ pub struct Capacity {
 
 impl Capacity {
     pub fn fits_in(self, room: Self) -> bool {
-        self.memory <= room.memory && self.sm_percent <= room.sm_percent && self.shares <= room.shares
+        self.memory <= room.memory
+            && self.sm_percent <= room.sm_percent
+            && self.shares <= room.shares
     }
 }
 
@@ -161,8 +165,14 @@ mod tests {
 
     #[test]
     fn amounts_read_as_people_write_them() {
-        let shown =
-            [Bytes::gib(6), Bytes::mib(2560), Bytes::mib(2100), Bytes::mib(512), Bytes(2100)].map(|b| b.to_string());
+        let shown = [
+            Bytes::gib(6),
+            Bytes::mib(2560),
+            Bytes::mib(2100),
+            Bytes::mib(512),
+            Bytes(2100),
+        ]
+        .map(|b| b.to_string());
         assert_eq!(shown, ["6Gi", "2.5Gi", "2100Mi", "512Mi", "2100"]);
     }
 

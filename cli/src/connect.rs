@@ -36,13 +36,20 @@ pub struct Connection {
 impl Connection {
     /// `None` where nothing names a cluster.
     pub async fn try_client(&self) -> Result<Option<Client>> {
-        let options =
-            KubeConfigOptions { context: self.context.clone(), cluster: self.cluster.clone(), user: self.user.clone() };
+        let options = KubeConfigOptions {
+            context: self.context.clone(),
+            cluster: self.cluster.clone(),
+            user: self.user.clone(),
+        };
         let configured = std::env::var_os("KUBECONFIG").is_some_and(|paths| !paths.is_empty())
             || std::env::home_dir().is_some_and(|home| home.join(".kube/config").exists());
         let mut config = match &self.kubeconfig {
-            Some(path) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?,
-            None if configured || self.context.is_some() => Config::from_kubeconfig(&options).await?,
+            Some(path) => {
+                Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?
+            }
+            None if configured || self.context.is_some() => {
+                Config::from_kubeconfig(&options).await?
+            }
             None => match Config::incluster() {
                 Ok(config) => config,
                 Err(_) => return Ok(None),
@@ -55,7 +62,9 @@ impl Connection {
     }
 
     pub async fn client(&self) -> Result<Client> {
-        self.try_client().await?.context("no cluster is configured; set KUBECONFIG, or pass --kubeconfig")
+        self.try_client()
+            .await?
+            .context("no cluster is configured; set KUBECONFIG, or pass --kubeconfig")
     }
 }
 

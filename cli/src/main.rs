@@ -19,7 +19,9 @@ use crate::{connect::Connection, output::Format};
 /// See and rehearse a GPU cluster
 #[derive(Parser)]
 #[command(name = "kubectl-tranche", bin_name = "kubectl tranche", version)]
-#[command(after_help = "Exit status: 0 if all is well, 1 if a pod waits or a check fails, 2 on an error.")]
+#[command(
+    after_help = "Exit status: 0 if all is well, 1 if a pod waits or a check fails, 2 on an error."
+)]
 struct Cli {
     #[command(flatten)]
     connection: Connection,
@@ -45,7 +47,13 @@ enum Command {
 }
 
 /// Whether all is well.
-async fn run(Cli { connection, output, command }: Cli) -> Result<bool> {
+async fn run(
+    Cli {
+        connection,
+        output,
+        command,
+    }: Cli,
+) -> Result<bool> {
     match command {
         Command::Top(options) => top::run(&connection, options, output).await,
         Command::Why { pod } => why::run(&connection, &pod, output).await,
@@ -61,7 +69,9 @@ async fn run(Cli { connection, output, command }: Cli) -> Result<bool> {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let arguments: Vec<String> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
+    let arguments: Vec<String> = std::env::args_os()
+        .map(|word| word.to_string_lossy().into_owned())
+        .collect();
     let result = match arguments.split_first() {
         Some((name, words)) if name.ends_with(complete::PROGRAM) => {
             output::write(&complete::answer(Cli::command(), words)).map(|()| true)
@@ -71,7 +81,9 @@ async fn main() -> ExitCode {
     match result {
         Ok(well) => ExitCode::from(u8::from(!well)),
         Err(error)
-            if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
         {
             ExitCode::SUCCESS
         }

@@ -49,9 +49,17 @@ pub struct Style {
 impl Style {
     /// Rows may be shorter than the header.
     pub fn table(self, header: &[&str], rows: Vec<Vec<Cell>>) -> String {
-        let rows: Vec<Vec<Cell>> = [header.iter().map(cell).collect()].into_iter().chain(rows).collect();
-        let width =
-            |at: usize| rows.iter().filter_map(|row| row.get(at)).map(|cell| cell.0.chars().count()).max().unwrap_or(0);
+        let rows: Vec<Vec<Cell>> = [header.iter().map(cell).collect()]
+            .into_iter()
+            .chain(rows)
+            .collect();
+        let width = |at: usize| {
+            rows.iter()
+                .filter_map(|row| row.get(at))
+                .map(|cell| cell.0.chars().count())
+                .max()
+                .unwrap_or(0)
+        };
         let widths: Vec<usize> = (0..header.len()).map(width).collect();
         let line = |row: &Vec<Cell>| {
             let cells = row.iter().zip(&widths).map(|(Cell(text, colour), width)| {
@@ -76,11 +84,15 @@ pub trait Report: Serialize {
     where
         Self: Sized,
     {
-        let colour = io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+        let colour = io::stdout().is_terminal()
+            && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
         Ok(match format {
             Some(Format::Json) => serde_json::to_string_pretty(self)? + "\n",
             Some(Format::Yaml) => serde_saphyr::to_string(self)?,
-            _ => self.text(Style { wide: format.is_some(), colour }),
+            _ => self.text(Style {
+                wide: format.is_some(),
+                colour,
+            }),
         })
     }
 }
@@ -97,7 +109,11 @@ mod tests {
     fn colour_does_not_shift_columns_and_outside_text_cannot_add_any() {
         let rows = vec![vec![cell("ok").coloured(Colour::Green), cell("\x1b[2Jx")]];
         assert_eq!(
-            Style { wide: false, colour: true }.table(&["NAME", "B"], rows),
+            Style {
+                wide: false,
+                colour: true
+            }
+            .table(&["NAME", "B"], rows),
             "NAME  B\n\x1b[32mok\x1b[0m     [2Jx\n"
         );
     }

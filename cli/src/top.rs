@@ -61,32 +61,59 @@ struct Tenant {
 }
 
 fn published(node: &str, gpu: &world::Gpu) -> Gpu {
-    let taint = gpu
-        .card
-        .taints
-        .first()
-        .map(|taint| if taint.key == UNHEALTHY_TAINT { taint.value.clone() } else { "tainted".into() });
+    let taint = gpu.card.taints.first().map(|taint| {
+        if taint.key == UNHEALTHY_TAINT {
+            taint.value.clone()
+        } else {
+            "tainted".into()
+        }
+    });
     let mig = gpu.model.text("profile");
     Gpu {
         node: node.into(),
         name: gpu.card.name.clone(),
-        uuid: if let Some(Attribute::Text(uuid)) = gpu.attribute("uuid") { uuid.to_string() } else { String::new() },
-        product_name: format!("{} {mig}", gpu.model.text("productName")).trim().into(),
-        sharing: if mig.is_empty() { gpu.model.text("sharing") } else { "mig" }.into(),
+        uuid: if let Some(Attribute::Text(uuid)) = gpu.attribute("uuid") {
+            uuid.to_string()
+        } else {
+            String::new()
+        },
+        product_name: format!("{} {mig}", gpu.model.text("productName"))
+            .trim()
+            .into(),
+        sharing: if mig.is_empty() {
+            gpu.model.text("sharing")
+        } else {
+            "mig"
+        }
+        .into(),
         simulated: gpu.attribute("simulated") == Some(&Attribute::Bool(true)),
-        health: taint.unwrap_or_else(|| if gpu.is_overbooked() { "overbooked" } else { "ok" }.into()),
+        health: taint.unwrap_or_else(|| {
+            if gpu.is_overbooked() {
+                "overbooked"
+            } else {
+                "ok"
+            }
+            .into()
+        }),
         capacity: Some(gpu.model.total.rounded()),
         ..Gpu::default()
     }
 }
 
 /// With a namespace, only its tenants are listed, and the totals still count all.
-fn survey(world: &World, statuses: &BTreeMap<&str, Result<NodeStatus>>, namespace: Option<&str>) -> Vec<Gpu> {
+fn survey(
+    world: &World,
+    statuses: &BTreeMap<&str, Result<NodeStatus>>,
+    namespace: Option<&str>,
+) -> Vec<Gpu> {
     let mut gpus: Vec<Gpu> = Vec::new();
     for node in world.nodes() {
         gpus.extend(node.real_gpus().map(|gpu| published(&node.name, gpu)));
-        let withdrawn =
-            node.withdrawn.iter().flat_map(|list| list.split(',')).filter_map(|entry| entry.split_once('='));
+        let withdrawn = node
+            .withdrawn
+            .iter()
+            .flat_map(|list| list.split(','))
+            .filter_map(|entry| entry.split_once('='));
         gpus.extend(withdrawn.map(|(name, fault)| Gpu {
             node: node.name.to_string(),
             name: name.into(),
@@ -94,35 +121,62 @@ fn survey(world: &World, statuses: &BTreeMap<&str, Result<NodeStatus>>, namespac
             ..Gpu::default()
         }));
     }
-    let mut places: BTreeMap<(String, String), usize> =
-        gpus.iter().enumerate().map(|(at, gpu)| ((gpu.node.clone(), gpu.name.clone()), at)).collect();
+    let mut places: BTreeMap<(String, String), usize> = gpus
+        .iter()
+        .enumerate()
+        .map(|(at, gpu)| ((gpu.node.clone(), gpu.name.clone()), at))
+        .collect();
     let mut users: BTreeMap<Key, Vec<String>> = BTreeMap::new();
     for (key, pod) in &world.pods {
-        for name in pod.claims.iter().filter_map(|reference| reference.claim.as_ref()) {
-            users.entry(key.sibling(name)).or_default().push(key.name().into());
+        for name in pod
+            .claims
+            .iter()
+            .filter_map(|reference| reference.claim.as_ref())
+        {
+            users
+                .entry(key.sibling(name))
+                .or_default()
+                .push(key.name().into());
         }
     }
     let reported = |gpu: &Gpu| {
-        statuses.get(gpu.node.as_str())?.as_ref().ok()?.devices.iter().find(|device| device.offer.name == gpu.name)
+        statuses
+            .get(gpu.node.as_str())?
+            .as_ref()
+            .ok()?
+            .devices
+            .iter()
+            .find(|device| device.offer.name == gpu.name)
     };
     for (key, claim) in &world.claims {
         for booking in claim.bookings.iter().flatten() {
             let (node, name) = (booking.node.to_string(), booking.device.to_string());
-            let at = *places.entry((node.clone(), name.clone())).or_insert_with(|| {
-                gpus.push(Gpu { node, name, health: "unknown".into(), ..Gpu::default() });
-                gpus.len() - 1
-            });
+            let at = *places
+                .entry((node.clone(), name.clone()))
+                .or_insert_with(|| {
+                    gpus.push(Gpu {
+                        node,
+                        name,
+                        health: "unknown".into(),
+                        ..Gpu::default()
+                    });
+                    gpus.len() - 1
+                });
             let gpu = &mut gpus[at];
             let share = booking.used.amounts.rounded();
-            let booked = gpu
-                .capacity
-                .filter(|total| booking.used.whole > 0 || (share.memory == total.memory && share.sm_percent == 0));
+            let booked = gpu.capacity.filter(|total| {
+                booking.used.whole > 0 || (share.memory == total.memory && share.sm_percent == 0)
+            });
             let booked = booked.map_or(share, |total| Capacity { shares: 1, ..total });
             gpu.booked = gpu.booked + booked;
             let used = reported(gpu)
                 .and_then(|device| device.claims.iter().find(|usage| usage.uid == *claim.uid))
                 .map(|usage| usage.used);
-            match gpu.tenants.last_mut().filter(|last| last.namespace == key.namespace() && last.claim == key.name()) {
+            match gpu
+                .tenants
+                .last_mut()
+                .filter(|last| last.namespace == key.namespace() && last.claim == key.name())
+            {
                 Some(same) => same.booked = same.booked + booked,
                 None if namespace.is_some_and(|only| only != key.namespace()) => {}
                 None => {
@@ -150,7 +204,9 @@ fn bar(used: u64, booked: u64, total: u64) -> Cell {
     if total == 0 {
         return Cell::default();
     }
-    let cells = |amount: u64| ((amount as f64 / total as f64 * BAR as f64).round() as u64).clamp(amount.min(1), BAR);
+    let cells = |amount: u64| {
+        ((amount as f64 / total as f64 * BAR as f64).round() as u64).clamp(amount.min(1), BAR)
+    };
     let text: String = (0..BAR)
         .map(|at| {
             if at < cells(used) {
@@ -173,14 +229,30 @@ fn bar(used: u64, booked: u64, total: u64) -> Cell {
 
 fn amounts(used: Usage, booked: Capacity, total: Option<Capacity>, with_total: bool) -> [Cell; 4] {
     let (whole, unknown) = (total.unwrap_or_default(), || "-".to_owned());
-    let of = total.filter(|_| with_total).map(|total| format!(" of {}", brief(total.memory))).unwrap_or_default();
+    let of = total
+        .filter(|_| with_total)
+        .map(|total| format!(" of {}", brief(total.memory)))
+        .unwrap_or_default();
     [
-        bar(used.memory_bytes.unwrap_or_default().0, booked.memory.0, whole.memory.0),
-        cell(format!("{} / {}{of}", used.memory_bytes.map_or_else(unknown, brief), brief(booked.memory))),
-        bar(used.sm_percent.unwrap_or(0).into(), booked.sm_percent, whole.sm_percent),
+        bar(
+            used.memory_bytes.unwrap_or_default().0,
+            booked.memory.0,
+            whole.memory.0,
+        ),
+        cell(format!(
+            "{} / {}{of}",
+            used.memory_bytes.map_or_else(unknown, brief),
+            brief(booked.memory)
+        )),
+        bar(
+            used.sm_percent.unwrap_or(0).into(),
+            booked.sm_percent,
+            whole.sm_percent,
+        ),
         cell(format!(
             "{} / {}%",
-            used.sm_percent.map_or_else(unknown, |percent| format!("{percent}%")),
+            used.sm_percent
+                .map_or_else(unknown, |percent| format!("{percent}%")),
             booked.sm_percent
         )),
     ]
@@ -207,12 +279,21 @@ impl Report for Top {
         let mut rows = Vec::new();
         for gpu in &self.gpus {
             let name = cell(format!("{}/{}", gpu.node, gpu.name)).coloured(Colour::Bold);
-            let model = cell(format!("{}{}", gpu.product_name, if gpu.simulated { " (sim)" } else { "" }));
-            let health = cell(&gpu.health).coloured(if gpu.health == "ok" { Colour::Green } else { Colour::Red });
+            let model = cell(format!(
+                "{}{}",
+                gpu.product_name,
+                if gpu.simulated { " (sim)" } else { "" }
+            ));
+            let health = cell(&gpu.health).coloured(if gpu.health == "ok" {
+                Colour::Green
+            } else {
+                Colour::Red
+            });
             let tenants = cell(format!(
                 "{} / {}",
                 gpu.booked.shares,
-                gpu.capacity.map_or("-".into(), |total| total.shares.to_string())
+                gpu.capacity
+                    .map_or("-".into(), |total| total.shares.to_string())
             ));
             rows.push(
                 [
@@ -256,7 +337,11 @@ impl Report for Top {
     }
 }
 
-pub async fn run(connection: &Connection, options: Options, format: Option<Format>) -> Result<bool> {
+pub async fn run(
+    connection: &Connection,
+    options: Options,
+    format: Option<Format>,
+) -> Result<bool> {
     let (client, mut last) = (connection.client().await?, None);
     let structured = matches!(format, Some(Format::Json | Format::Yaml));
     loop {
@@ -268,10 +353,12 @@ pub async fn run(connection: &Connection, options: Options, format: Option<Forma
             }
             snapshot => snapshot?,
         };
-        let with_gpus = snapshot
-            .drivers()
-            .into_iter()
-            .filter(|(node, _)| snapshot.world.node(node).is_some_and(|node| !node.gpus.is_empty()));
+        let with_gpus = snapshot.drivers().into_iter().filter(|(node, _)| {
+            snapshot
+                .world
+                .node(node)
+                .is_some_and(|node| !node.gpus.is_empty())
+        });
         let statuses = snapshot::statuses(&client, with_gpus).await;
         let text = Top {
             complete: snapshot.complete,
@@ -292,7 +379,9 @@ pub async fn run(connection: &Connection, options: Options, format: Option<Forma
                     client.default_namespace()
                 );
             }
-            if let Some((node, error)) = statuses.iter().find_map(|(node, status)| Some((node, status.as_ref().err()?)))
+            if let Some((node, error)) = statuses
+                .iter()
+                .find_map(|(node, status)| Some((node, status.as_ref().err()?)))
             {
                 eprintln!("note: no usage from {node}: {}", describe(error));
             }

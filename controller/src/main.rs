@@ -17,7 +17,10 @@ enum Cli {
 
 #[tokio::main(worker_threads = 4)]
 async fn main() -> ExitCode {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(tracing::Level::INFO).init();
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_max_level(tracing::Level::INFO)
+        .init();
     let result = match Cli::parse() {
         Cli::Run(options) => run::run(options).await,
         Cli::CheckUnused => uninstall::check_unused().await,

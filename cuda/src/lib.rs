@@ -30,12 +30,24 @@ pub enum Error {
 
 impl Error {
     pub fn is_out_of_memory(&self) -> bool {
-        matches!(self, Self::Call { code: OUT_OF_MEMORY, .. })
+        matches!(
+            self,
+            Self::Call {
+                code: OUT_OF_MEMORY,
+                ..
+            }
+        )
     }
 
     /// Whether this GPU or this version of NVIDIA's driver lacks the function.
     pub fn is_not_supported(&self) -> bool {
-        matches!(self, Self::Call { code: NOT_SUPPORTED, .. })
+        matches!(
+            self,
+            Self::Call {
+                code: NOT_SUPPORTED,
+                ..
+            }
+        )
     }
 }
 
@@ -68,7 +80,8 @@ struct Functions {
 
 impl Functions {
     fn find(&self, name: &'static str) -> Result<*const c_void, Error> {
-        type GetProcAddress = unsafe extern "C" fn(*const c_char, *mut *const c_void, c_int, u64) -> c_int;
+        type GetProcAddress =
+            unsafe extern "C" fn(*const c_char, *mut *const c_void, c_int, u64) -> c_int;
         let mut address = ptr::null();
         // SAFETY: this is the signature in cuda.h, and the other symbol is read only as an address.
         unsafe {
@@ -77,10 +90,22 @@ impl Functions {
                     let base_name = CString::new(name.trim_end_matches("_v2")).unwrap_or_default();
                     get(base_name.as_ptr(), &mut address, CUDA_VERSION, 0);
                 }
-                _ => address = self.library.get::<*const c_void>(name.as_bytes()).map_or(ptr::null(), |found| *found),
+                _ => {
+                    address = self
+                        .library
+                        .get::<*const c_void>(name.as_bytes())
+                        .map_or(ptr::null(), |found| *found)
+                }
             }
         }
-        if address.is_null() { Err(Error::Call { call: name, code: NOT_SUPPORTED }) } else { Ok(address) }
+        if address.is_null() {
+            Err(Error::Call {
+                call: name,
+                code: NOT_SUPPORTED,
+            })
+        } else {
+            Ok(address)
+        }
     }
 }
 
@@ -109,9 +134,16 @@ impl Context {
         Self::open_device(library, 0, Lookup::Exports)
     }
 
-    pub fn open_device(library: impl AsRef<OsStr>, ordinal: i32, lookup: Lookup) -> Result<Self, Error> {
+    pub fn open_device(
+        library: impl AsRef<OsStr>,
+        ordinal: i32,
+        lookup: Lookup,
+    ) -> Result<Self, Error> {
         // SAFETY: libcuda's initialisers have no preconditions.
-        let library = Functions { library: unsafe { Library::new(library) }?, lookup };
+        let library = Functions {
+            library: unsafe { Library::new(library) }?,
+            lookup,
+        };
         let (mut device, mut context) = (0, ptr::null_mut());
         call!(library, cuInit(0 => c_uint))?;
         call!(library, cuDeviceGet(&mut device => *mut c_int, ordinal => c_int))?;
@@ -129,7 +161,8 @@ impl Context {
     /// The total that the device's properties give.
     pub fn device_total(&self) -> Result<usize, Error> {
         let mut total = 0;
-        call!(self.library, cuDeviceTotalMem_v2(&mut total => *mut usize, self.device => c_int)).map(|()| total)
+        call!(self.library, cuDeviceTotalMem_v2(&mut total => *mut usize, self.device => c_int))
+            .map(|()| total)
     }
 
     pub fn device_count(&self) -> Result<i32, Error> {
@@ -140,7 +173,9 @@ impl Context {
     pub fn name(&self) -> Result<String, Error> {
         let mut name = [0_u8; 96];
         call!(self.library, cuDeviceGetName(name.as_mut_ptr() => *mut u8, 95 => c_int, self.device => c_int))?;
-        Ok(String::from_utf8_lossy(&name).trim_end_matches('\0').to_owned())
+        Ok(String::from_utf8_lossy(&name)
+            .trim_end_matches('\0')
+            .to_owned())
     }
 
     /// Under MPS, the SMs that this process may use.

@@ -1,4 +1,5 @@
-//! Each way in which a program can take a GPU's memory, for checking that a limit covers it. This is internal.
+//! Each way in which a program can take a GPU's memory, for checking that a limit covers it. This
+//! is internal.
 
 use std::ffi::{c_int, c_uint, c_void};
 
@@ -63,11 +64,21 @@ impl Way {
 /// Memory that [`Context::release`] gives back.
 pub enum Held {
     Block(u64),
-    Mapped { address: u64, size: usize },
-    FromPool { address: u64, own_pool: Option<u64> },
+    Mapped {
+        address: u64,
+        size: usize,
+    },
+    FromPool {
+        address: u64,
+        own_pool: Option<u64>,
+    },
     Array(u64),
     MipmappedArray(u64),
-    FromGraph { address: u64, graph: u64, executable: u64 },
+    FromGraph {
+        address: u64,
+        graph: u64,
+        executable: u64,
+    },
 }
 
 /// `CUmemPoolProps`, which starts as `CUmemAllocationProp` does and is longer.
@@ -100,14 +111,25 @@ struct Shape {
 
 impl Context {
     fn properties(&self) -> Properties {
-        Properties { kind: PINNED, handle_kinds: 0, location_kind: LOCATION_DEVICE, device: self.device, rest: [0; 9] }
+        Properties {
+            kind: PINNED,
+            handle_kinds: 0,
+            location_kind: LOCATION_DEVICE,
+            device: self.device,
+            rest: [0; 9],
+        }
     }
 
     /// `size` is a multiple of 2 MiB, up to 4 GiB.
     #[doc(hidden)]
     pub fn hold(&self, way: Way, size: usize) -> Result<Held, Error> {
         let rows = size / ROW_SIZE;
-        let shape = Shape { sides: [ROW_SIZE / ELEMENT_SIZE, rows, 0], format: FORMAT_FLOAT, channels: 4, flags: 0 };
+        let shape = Shape {
+            sides: [ROW_SIZE / ELEMENT_SIZE, rows, 0],
+            format: FORMAT_FLOAT,
+            channels: 4,
+            flags: 0,
+        };
         let written = |block: Block| self.fill(block).map(|()| Held::Block(block.address));
         let mut out = 0;
         match way {
@@ -122,7 +144,10 @@ impl Context {
             Way::Virtual => self.hold_mapped(size),
             Way::DefaultPool => {
                 call!(self.library, cuMemAllocAsync(&mut out => *mut u64, size => usize, DEFAULT_STREAM => u64))?;
-                Ok(Held::FromPool { address: out, own_pool: None })
+                Ok(Held::FromPool {
+                    address: out,
+                    own_pool: None,
+                })
             }
             Way::OwnPool => self.hold_from_own_pool(size),
             Way::Array => {
@@ -159,11 +184,19 @@ impl Context {
         if result.is_err() {
             call!(self.library, cuMemPoolDestroy(pool => u64))?;
         }
-        result.map(|()| Held::FromPool { address, own_pool: Some(pool) })
+        result.map(|()| Held::FromPool {
+            address,
+            own_pool: Some(pool),
+        })
     }
 
     fn hold_from_graph_node(&self, size: usize) -> Result<Held, Error> {
-        let mut node = AllocationNode { properties: self.properties(), access: [0; 2], size, address: 0 };
+        let mut node = AllocationNode {
+            properties: self.properties(),
+            access: [0; 2],
+            size,
+            address: 0,
+        };
         let mut graph = 0;
         call!(self.library, cuGraphCreate(&mut graph => *mut u64, 0 => c_uint))?;
         call!(self.library, cuGraphAddMemAllocNode(
@@ -186,7 +219,11 @@ impl Context {
         let mut executable = 0;
         call!(self.library, cuGraphInstantiateWithFlags(&mut executable => *mut u64, graph => u64, 0 => u64))?;
         call!(self.library, cuGraphLaunch(executable => u64, DEFAULT_STREAM => u64))?;
-        self.synchronize().map(|()| Held::FromGraph { address, graph, executable })
+        self.synchronize().map(|()| Held::FromGraph {
+            address,
+            graph,
+            executable,
+        })
     }
 
     #[doc(hidden)]
@@ -194,7 +231,9 @@ impl Context {
         match held {
             Held::Block(address) => call!(self.library, cuMemFree_v2(address => u64)),
             Held::Array(array) => call!(self.library, cuArrayDestroy(array => u64)),
-            Held::MipmappedArray(array) => call!(self.library, cuMipmappedArrayDestroy(array => u64)),
+            Held::MipmappedArray(array) => {
+                call!(self.library, cuMipmappedArrayDestroy(array => u64))
+            }
             Held::Mapped { address, size } => {
                 call!(self.library, cuMemUnmap(address => u64, size => usize))?;
                 call!(self.library, cuMemAddressFree(address => u64, size => usize))
@@ -202,9 +241,16 @@ impl Context {
             Held::FromPool { address, own_pool } => {
                 call!(self.library, cuMemFreeAsync(address => u64, DEFAULT_STREAM => u64))?;
                 self.synchronize()?;
-                own_pool.map_or(Ok(()), |pool| call!(self.library, cuMemPoolDestroy(pool => u64)))
+                own_pool.map_or(
+                    Ok(()),
+                    |pool| call!(self.library, cuMemPoolDestroy(pool => u64)),
+                )
             }
-            Held::FromGraph { address, graph, executable } => {
+            Held::FromGraph {
+                address,
+                graph,
+                executable,
+            } => {
                 call!(self.library, cuMemFree_v2(address => u64))?;
                 call!(self.library, cuGraphExecDestroy(executable => u64))?;
                 call!(self.library, cuGraphDestroy(graph => u64))?;

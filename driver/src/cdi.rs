@@ -20,10 +20,16 @@ use crate::{
 /// Not `/tmp/nvidia-mps`, where NVIDIA's toolkit mounts the host's own.
 pub const PIPE_DIR: &str = "/run/tranche-mps";
 const LIBRARY_DIR: &str = "/usr/local/nvidia/lib64";
-/// The request of a sum. No request can have this name, so only a container that names the whole claim gets it.
+/// The request of a sum. No request can have this name, so only a container that names the whole
+/// claim gets it.
 const WHOLE_CLAIM: &str = "@all";
 /// CUDA needs the first two.
-pub const COMMON_NODES: [&str; 4] = ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset"];
+pub const COMMON_NODES: [&str; 4] = [
+    "nvidiactl",
+    "nvidia-uvm",
+    "nvidia-uvm-tools",
+    "nvidia-modeset",
+];
 
 /// One CDI device of a claim.
 #[derive(Clone, Debug, PartialEq)]
@@ -42,10 +48,21 @@ impl Part {
 
 /// One part for each grant. Shares of one GPU are followed by their sum, whose variables then win.
 pub fn parts(entry: &Entry) -> Vec<Part> {
-    let mut grants: Vec<(Grant, bool)> = entry.grants.iter().map(|grant| (grant.clone(), false)).collect();
-    let shares = || entry.grants.iter().filter(|grant| grant.access.sharing().is_some());
+    let mut grants: Vec<(Grant, bool)> = entry
+        .grants
+        .iter()
+        .map(|grant| (grant.clone(), false))
+        .collect();
+    let shares = || {
+        entry
+            .grants
+            .iter()
+            .filter(|grant| grant.access.sharing().is_some())
+    };
     for (at, first) in shares().enumerate() {
-        let same: Vec<&Grant> = shares().filter(|other| other.device == first.device).collect();
+        let same: Vec<&Grant> = shares()
+            .filter(|other| other.device == first.device)
+            .collect();
         if same.len() > 1 && shares().position(|other| other.device == first.device) == Some(at) {
             let mut sum = Grant {
                 request: WHOLE_CLAIM.into(),
@@ -61,7 +78,11 @@ pub fn parts(entry: &Entry) -> Vec<Part> {
     grants
         .into_iter()
         .enumerate()
-        .map(|(n, (grant, is_sum))| Part { name: format!("{}-{n}", entry.uid), grant, is_sum })
+        .map(|(n, (grant, is_sum))| Part {
+            name: format!("{}-{n}", entry.uid),
+            grant,
+            is_sum,
+        })
         .collect()
 }
 
@@ -152,11 +173,22 @@ fn mount(host_path: &Path, container_path: impl Into<PathBuf>, mode: &'static st
 }
 
 fn hook(hook_name: &'static str, args: Vec<String>) -> Hook {
-    Hook { hook_name, path: args.first().cloned().unwrap_or_default(), args, timeout: 30 }
+    Hook {
+        hook_name,
+        path: args.first().cloned().unwrap_or_default(),
+        args,
+        timeout: 30,
+    }
 }
 
 fn nodes(root: &DriverRoot, names: &[String]) -> Vec<Node> {
-    names.iter().map(|name| Node { path: Path::new("/dev").join(name), host_path: root.dev.join(name) }).collect()
+    names
+        .iter()
+        .map(|name| Node {
+            path: Path::new("/dev").join(name),
+            host_path: root.dev.join(name),
+        })
+        .collect()
 }
 
 pub fn spec(root: &DriverRoot, common_nodes: &[String], parts: &[(Part, Supply)]) -> Spec {
@@ -168,40 +200,72 @@ pub fn spec(root: &DriverRoot, common_nodes: &[String], parts: &[(Part, Supply)]
         cdi_version: "0.5.0",
         kind: format!("{DRIVER}/claim"),
         devices: parts.iter().map(device).collect(),
-        container_edits: Edits { device_nodes: nodes(root, common_nodes), ..driver_edits(root) },
+        container_edits: Edits {
+            device_nodes: nodes(root, common_nodes),
+            ..driver_edits(root)
+        },
     }
 }
 
 /// Mounts `file` under each name of `library`, wherever the container will look for it.
 fn library_mounts(root: &DriverRoot, library: &Library, file: &Path) -> Vec<Mount> {
-    // Without the ld cache, a library has to lie where the image's loader looks, and that depends on the image.
-    let dirs = [LIBRARY_DIR.into(), format!("/usr/lib/{}", triplet()), "/usr/lib64".into()];
-    let dirs = if root.cdi_hook.is_some() { &dirs[..1] } else { &dirs[..] };
-    let places = dirs.iter().flat_map(|dir| library.names.iter().map(move |name| Path::new(dir).join(name)));
+    // Without the ld cache, a library has to lie where the image's loader looks, and that depends
+    // on the image.
+    let dirs = [
+        LIBRARY_DIR.into(),
+        format!("/usr/lib/{}", triplet()),
+        "/usr/lib64".into(),
+    ];
+    let dirs = if root.cdi_hook.is_some() {
+        &dirs[..1]
+    } else {
+        &dirs[..]
+    };
+    let places = dirs.iter().flat_map(|dir| {
+        library
+            .names
+            .iter()
+            .map(move |name| Path::new(dir).join(name))
+    });
     places.map(|place| mount(file, place, "ro")).collect()
 }
 
-/// A device's mounts replace the claim's common ones at the same path, so only a share's containers get the shim.
+/// A device's mounts replace the claim's common ones at the same path, so only a share's containers
+/// get the shim.
 fn shim_mounts(root: &DriverRoot, shim: &ShimEdits) -> Vec<Mount> {
     let mut mounts = Vec::new();
     for library in &root.libraries {
-        if let Some(file) = library.names.iter().find_map(|name| shim.in_place_of.get(name.as_str())) {
+        if let Some(file) = library
+            .names
+            .iter()
+            .find_map(|name| shim.in_place_of.get(name.as_str()))
+        {
             mounts.extend(library_mounts(root, library, file));
         }
     }
-    mounts.extend(shim.read_only.iter().map(|(container, host)| mount(host, container, "ro")));
-    mounts.extend(shim.writable.iter().map(|(container, host)| mount(host, container, "rw")));
+    mounts.extend(
+        shim.read_only
+            .iter()
+            .map(|(container, host)| mount(host, container, "ro")),
+    );
+    mounts.extend(
+        shim.writable
+            .iter()
+            .map(|(container, host)| mount(host, container, "rw")),
+    );
     mounts
 }
 
-/// The part of the reported total that a program can allocate, with room left for its context and its modules.
+/// The part of the reported total that a program can allocate, with room left for its context and
+/// its modules.
 fn memory_fraction(limit: Bytes, supply: &Supply) -> f64 {
     // A context grows by about 3 MiB with each SM.
     let allowance = CONTEXT_ALLOWANCE.max(Bytes::mib(256 + 3 * u64::from(supply.sm_count)));
     let allocatable = (limit - allowance).max(Bytes(limit.0 / 2));
     let ratio = |part: Bytes, whole: Bytes| part.0 as f64 / whole.0.max(1) as f64;
     let fraction = match supply.shim.context {
-        // NVML's total is the limit, and CUDA's is less by a context. The fraction has to fit with either.
+        // NVML's total is the limit, and CUDA's is less by a context. The fraction has to fit with
+        // either.
         Some(context) => ratio(allocatable, limit - context).min(ratio(limit - context, limit)),
         None if supply.cgroup_limit_expected => ratio(allocatable, limit),
         None => ratio(allocatable, supply.total_memory.max(limit)),
@@ -211,27 +275,57 @@ fn memory_fraction(limit: Bytes, supply: &Supply) -> f64 {
 
 /// What makes a process a client of the daemon at `pipe`, within its share.
 pub(crate) fn mps_environment(grant: &Grant, pipe: &Path) -> Vec<(&'static str, String)> {
-    let percent = if grant.booked.sm_percent == 0 { 100 } else { grant.booked.sm_percent };
+    let percent = if grant.booked.sm_percent == 0 {
+        100
+    } else {
+        grant.booked.sm_percent
+    };
     vec![
         ("CUDA_MPS_PIPE_DIRECTORY", pipe.display().to_string()),
-        ("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", format!("0={}M", grant.memory_limit().floor_mib())),
+        (
+            "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT",
+            format!("0={}M", grant.memory_limit().floor_mib()),
+        ),
         ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", percent.to_string()),
-        ("CUDA_MPS_CLIENT_PRIORITY", u8::from(grant.priority == Priority::Low).to_string()),
+        (
+            "CUDA_MPS_CLIENT_PRIORITY",
+            u8::from(grant.priority == Priority::Low).to_string(),
+        ),
     ]
 }
 
 fn driver_edits(root: &DriverRoot) -> Edits {
     // CUDA images ask for all GPUs, and NVIDIA's runtime would oblige.
-    let mut edits = Edits { env: vec!["NVIDIA_VISIBLE_DEVICES=void".into()], ..Edits::default() };
-    edits.mounts.extend(root.smi.iter().map(|smi| mount(smi, "/usr/bin/nvidia-smi", "ro")));
-    edits.mounts.extend(root.sockets.iter().map(|(host, container)| mount(host, container, "ro")));
+    let mut edits = Edits {
+        env: vec!["NVIDIA_VISIBLE_DEVICES=void".into()],
+        ..Edits::default()
+    };
+    edits.mounts.extend(
+        root.smi
+            .iter()
+            .map(|smi| mount(smi, "/usr/bin/nvidia-smi", "ro")),
+    );
+    edits.mounts.extend(
+        root.sockets
+            .iter()
+            .map(|(host, container)| mount(host, container, "ro")),
+    );
     for library in &root.libraries {
-        edits.mounts.extend(library_mounts(root, library, &library.path));
+        edits
+            .mounts
+            .extend(library_mounts(root, library, &library.path));
     }
     match &root.cdi_hook {
         Some(path) => {
-            let command = [&path.to_string_lossy(), "update-ldcache", "--folder", LIBRARY_DIR];
-            edits.hooks.push(hook("createContainer", command.map(Into::into).into()));
+            let command = [
+                &path.to_string_lossy(),
+                "update-ldcache",
+                "--folder",
+                LIBRARY_DIR,
+            ];
+            edits
+                .hooks
+                .push(hook("createContainer", command.map(Into::into).into()));
         }
         // Triton, and so torch.compile and vLLM, would ask the ld cache.
         None => edits.env.push(format!("TRITON_LIBCUDA_PATH={LIBRARY_DIR}")),
@@ -240,21 +334,35 @@ fn driver_edits(root: &DriverRoot) -> Edits {
 }
 
 fn own_edits(root: &DriverRoot, grant: &Grant, supply: &Supply) -> Edits {
-    let mut edits = Edits { device_nodes: nodes(root, &supply.nodes), ..Edits::default() };
+    let mut edits = Edits {
+        device_nodes: nodes(root, &supply.nodes),
+        ..Edits::default()
+    };
     if grant.access == Access::Admin {
         return edits;
     }
     let limit = grant.memory_limit();
     let fraction = memory_fraction(limit, supply);
-    edits.env =
-        vec![format!("TRANCHE_GPU_MEMORY_BYTES={}", limit.0), format!("TRANCHE_GPU_MEMORY_FRACTION={fraction:.3}")];
+    edits.env = vec![
+        format!("TRANCHE_GPU_MEMORY_BYTES={}", limit.0),
+        format!("TRANCHE_GPU_MEMORY_FRACTION={fraction:.3}"),
+    ];
     if let Some((pipe, shm)) = &supply.mps {
         edits.mounts = vec![mount(pipe, PIPE_DIR, "rw"), mount(shm, "/dev/shm", "rw")];
         let variables = mps_environment(grant, Path::new(PIPE_DIR));
-        edits.env.extend(variables.iter().map(|(name, value)| format!("{name}={value}")));
+        edits.env.extend(
+            variables
+                .iter()
+                .map(|(name, value)| format!("{name}={value}")),
+        );
     }
     edits.mounts.extend(shim_mounts(root, &supply.shim));
-    edits.hooks.extend(supply.limit_hook.clone().map(|command| hook("createRuntime", command)));
+    edits.hooks.extend(
+        supply
+            .limit_hook
+            .clone()
+            .map(|command| hook("createRuntime", command)),
+    );
     edits
 }
 
@@ -269,7 +377,10 @@ mod tests {
     fn root(hook: Option<&str>) -> DriverRoot {
         let names = vec!["libcuda.so.580.65.06".into(), "libcuda.so.1".into()];
         DriverRoot {
-            libraries: vec![Library { path: "/x/libcuda".into(), names }],
+            libraries: vec![Library {
+                path: "/x/libcuda".into(),
+                names,
+            }],
             cdi_hook: hook.map(Into::into),
             ..DriverRoot::default()
         }
@@ -277,8 +388,11 @@ mod tests {
 
     #[test]
     fn a_share_gets_its_limits_and_a_fraction_that_leaves_room_for_the_context() {
-        let supply =
-            Supply { total_memory: Bytes::mib(15360), mps: Some(("/p".into(), "/s".into())), ..Supply::default() };
+        let supply = Supply {
+            total_memory: Bytes::mib(15360),
+            mps: Some(("/p".into(), "/s".into())),
+            ..Supply::default()
+        };
         let edits = own_edits(&root(None), &entry().grants[0], &supply);
         for variable in [
             "TRANCHE_GPU_MEMORY_FRACTION=0.166",
@@ -286,36 +400,92 @@ mod tests {
             "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=25",
             "CUDA_MPS_CLIENT_PRIORITY=1",
         ] {
-            assert!(edits.env.iter().any(|set| set == variable), "{variable} in {:?}", edits.env);
+            assert!(
+                edits.env.iter().any(|set| set == variable),
+                "{variable} in {:?}",
+                edits.env
+            );
         }
     }
 
     #[test]
     fn the_fraction_fits_whichever_total_a_program_sees() {
-        let t4 = Supply { total_memory: Bytes::mib(15360), sm_count: 40, ..Supply::default() };
-        let shim = |context| ShimEdits { context: Some(Bytes::mib(context)), ..ShimEdits::default() };
+        let t4 = Supply {
+            total_memory: Bytes::mib(15360),
+            sm_count: 40,
+            ..Supply::default()
+        };
+        let shim = |context| ShimEdits {
+            context: Some(Bytes::mib(context)),
+            ..ShimEdits::default()
+        };
         let cases = [
             (t4.clone(), 0.166),
-            (Supply { cgroup_limit_expected: true, ..t4.clone() }, 0.833),
-            (Supply { shim: shim(104), ..t4.clone() }, 0.862),
+            (
+                Supply {
+                    cgroup_limit_expected: true,
+                    ..t4.clone()
+                },
+                0.833,
+            ),
+            (
+                Supply {
+                    shim: shim(104),
+                    ..t4.clone()
+                },
+                0.862,
+            ),
             // A large context leaves less of NVML's total than the allowance does of CUDA's.
-            (Supply { shim: shim(555), sm_count: 132, ..t4.clone() }, 0.819),
-            (Supply { shim: shim(4000), ..t4 }, 0.0),
+            (
+                Supply {
+                    shim: shim(555),
+                    sm_count: 132,
+                    ..t4.clone()
+                },
+                0.819,
+            ),
+            (
+                Supply {
+                    shim: shim(4000),
+                    ..t4
+                },
+                0.0,
+            ),
         ];
         for (supply, fraction) in cases {
-            assert_eq!(memory_fraction(Bytes::gib(3), &supply), fraction, "{supply:?}");
+            assert_eq!(
+                memory_fraction(Bytes::gib(3), &supply),
+                fraction,
+                "{supply:?}"
+            );
         }
     }
 
     #[test]
     fn libraries_go_through_the_hook_where_there_is_one_and_to_every_loader_directory_where_not() {
-        let (with, without) = (driver_edits(&root(Some("/usr/bin/nvidia-cdi-hook"))), driver_edits(&root(None)));
+        let (with, without) = (
+            driver_edits(&root(Some("/usr/bin/nvidia-cdi-hook"))),
+            driver_edits(&root(None)),
+        );
         assert_eq!(
             with.hooks[0].args,
-            ["/usr/bin/nvidia-cdi-hook", "update-ldcache", "--folder", "/usr/local/nvidia/lib64"]
+            [
+                "/usr/bin/nvidia-cdi-hook",
+                "update-ldcache",
+                "--folder",
+                "/usr/local/nvidia/lib64"
+            ]
         );
-        assert_eq!((with.mounts.len(), without.mounts.len(), without.hooks.len()), (2, 6, 0));
-        assert!(without.mounts.iter().any(|mount| mount.container_path == Path::new("/usr/lib64/libcuda.so.1")));
+        assert_eq!(
+            (with.mounts.len(), without.mounts.len(), without.hooks.len()),
+            (2, 6, 0)
+        );
+        assert!(
+            without
+                .mounts
+                .iter()
+                .any(|mount| mount.container_path == Path::new("/usr/lib64/libcuda.so.1"))
+        );
     }
 
     #[test]
@@ -324,6 +494,13 @@ mod tests {
         assert_eq!(parts(&entry).len(), 4);
         entry.grants.push(entry.grants[0].clone());
         let sum = parts(&entry).pop().unwrap();
-        assert_eq!((sum.is_sum, sum.grant.booked.memory, sum.grant.booked.sm_percent), (true, Bytes::gib(6), 50));
+        assert_eq!(
+            (
+                sum.is_sum,
+                sum.grant.booked.memory,
+                sum.grant.booked.sm_percent
+            ),
+            (true, Bytes::gib(6), 50)
+        );
     }
 }

@@ -1,5 +1,5 @@
-//! The Kubernetes client. It is kube's default one, but without Nagle's algorithm, which holds the first request on
-//! each new connection back for 40 ms.
+//! The Kubernetes client. It is kube's default one, but without Nagle's algorithm, which holds the
+//! first request on each new connection back for 40 ms.
 
 use anyhow::Result;
 use hyper_timeout::TimeoutConnector;
@@ -29,6 +29,10 @@ pub async fn connect() -> Result<Client> {
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .map_err(BoxError::from)
-        .service(Builder::new(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector));
+        .service(
+            Builder::new(TokioExecutor::new())
+                .pool_timer(TokioTimer::new())
+                .build(connector),
+        );
     Ok(Client::new(service, config.default_namespace))
 }

@@ -86,7 +86,10 @@ pub struct Watchdog {
 
 impl Default for Watchdog {
     fn default() -> Self {
-        Self { mode: WatchdogMode::Enforce, grace_seconds: Text(2) }
+        Self {
+            mode: WatchdogMode::Enforce,
+            grace_seconds: Text(2),
+        }
     }
 }
 
@@ -100,11 +103,16 @@ pub struct Health {
 
 impl Default for Health {
     fn default() -> Self {
-        Self { application_xids: Vec::new(), fault_xids: Vec::new(), recover_seconds: Text(60) }
+        Self {
+            application_xids: Vec::new(),
+            fault_xids: Vec::new(),
+            recover_seconds: Text(60),
+        }
     }
 }
 
-/// Settings for the GPUs that `node`, `gpu` and `productName` all match. Later rules win, field by field.
+/// Settings for the GPUs that `node`, `gpu` and `productName` all match. Later rules win, field by
+/// field.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct Rule {
@@ -127,10 +135,15 @@ impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Text<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let text = match serde_json::Value::deserialize(deserializer)? {
             serde_json::Value::String(text) => text,
-            scalar @ (serde_json::Value::Number(_) | serde_json::Value::Bool(_)) => scalar.to_string(),
+            scalar @ (serde_json::Value::Number(_) | serde_json::Value::Bool(_)) => {
+                scalar.to_string()
+            }
             _ => return Err(D::Error::custom("expected a single value")),
         };
-        text.trim().parse().map(Text).map_err(|error| D::Error::custom(format!("{text:?}: {error}")))
+        text.trim()
+            .parse()
+            .map(Text)
+            .map_err(|error| D::Error::custom(format!("{text:?}: {error}")))
     }
 }
 
@@ -138,14 +151,27 @@ impl Config {
     pub fn parse(file: &[u8]) -> Result<Self> {
         let text = text::decode(file).map_err(|error| anyhow!(error))?;
         let config: Self = serde_saphyr::from_str::<Option<Self>>(&text)?.unwrap_or_default();
-        ensure!(matches!(config.mps_protocol.0, 2 | 3), "mpsProtocol is {}; it can be 2 or 3", config.mps_protocol.0);
+        ensure!(
+            matches!(config.mps_protocol.0, 2 | 3),
+            "mpsProtocol is {}; it can be 2 or 3",
+            config.mps_protocol.0
+        );
         for (at, rule) in config.gpus.iter().enumerate() {
-            for (field, size) in [("memory", rule.memory), ("reservedMemory", rule.reserved_memory)] {
+            for (field, size) in [
+                ("memory", rule.memory),
+                ("reservedMemory", rule.reserved_memory),
+            ] {
                 let size = size.map_or(0, |size| size.0.0);
-                ensure!(size == 0 || size >= 1 << 20, "gpus[{at}].{field} is {size} bytes; write {size}Mi");
+                ensure!(
+                    size == 0 || size >= 1 << 20,
+                    "gpus[{at}].{field} is {size} bytes; write {size}Mi"
+                );
             }
             let shares = rule.shares.map_or(1, |shares| shares.0);
-            ensure!((1..=1000).contains(&shares), "gpus[{at}].shares is {shares}; it can be 1 to 1000");
+            ensure!(
+                (1..=1000).contains(&shares),
+                "gpus[{at}].shares is {shares}; it can be 1 to 1000"
+            );
         }
         Ok(config)
     }
@@ -154,8 +180,14 @@ impl Config {
         let names = [gpu.index.to_string(), gpu.uuid.clone(), gpu.name.clone()];
         let matching = self.gpus.iter().filter(|rule| {
             rule.node.as_ref().is_none_or(|name| name == node)
-                && rule.gpu.as_ref().is_none_or(|Text(id)| names.iter().any(|name| name.eq_ignore_ascii_case(id)))
-                && rule.product_name.as_ref().is_none_or(|name| *name == gpu.product_name)
+                && rule
+                    .gpu
+                    .as_ref()
+                    .is_none_or(|Text(id)| names.iter().any(|name| name.eq_ignore_ascii_case(id)))
+                && rule
+                    .product_name
+                    .as_ref()
+                    .is_none_or(|name| *name == gpu.product_name)
         });
         matching.fold(Rule::default(), |earlier, rule| Rule {
             exclude: rule.exclude.or(earlier.exclude),
@@ -172,29 +204,45 @@ impl Config {
 mod tests {
     use super::*;
 
-    const CLEAN: &str = "shim: off\nmpsProtocol: 3\nwatchdog:\n  mode: off\n  graceSeconds: 5\ngpus:\n- gpu: 0\n  shares: 4\n  exclude: true\n";
+    const CLEAN: &str = "shim: off\nmpsProtocol: 3\nwatchdog:\n  mode: off\n  graceSeconds: \
+                         5\ngpus:\n- gpu: 0\n  shares: 4\n  exclude: true\n";
 
     #[test]
     fn files_as_people_save_them_mean_the_same() {
         let clean = Config::parse(CLEAN.as_bytes()).unwrap();
-        assert_eq!((clean.watchdog.mode, clean.gpus[0].shares), (WatchdogMode::Off, Some(Text(4))));
+        assert_eq!(
+            (clean.watchdog.mode, clean.gpus[0].shares),
+            (WatchdogMode::Off, Some(Text(4)))
+        );
         let quoted = ["3", "5", "0", "4", "true", "off"]
             .iter()
-            .fold(CLEAN.to_owned(), |text, v| text.replace(&format!(": {v}\n"), &format!(": \"{v}\"\n")));
+            .fold(CLEAN.to_owned(), |text, v| {
+                text.replace(&format!(": {v}\n"), &format!(": \"{v}\"\n"))
+            });
         let commented = format!("# mine\n---\n{}", CLEAN.replace('\n', " # why\n"));
-        for variant in
-            [CLEAN.replace('\n', "\r\n"), format!("\u{feff}{CLEAN}"), commented, quoted, CLEAN.replace("off", "false")]
-        {
-            assert_eq!(Config::parse(variant.as_bytes()).unwrap(), clean, "{variant}");
+        for variant in [
+            CLEAN.replace('\n', "\r\n"),
+            format!("\u{feff}{CLEAN}"),
+            commented,
+            quoted,
+            CLEAN.replace("off", "false"),
+        ] {
+            assert_eq!(
+                Config::parse(variant.as_bytes()).unwrap(),
+                clean,
+                "{variant}"
+            );
         }
         assert_eq!(Config::parse(b"# nothing\n").unwrap(), Config::default());
     }
 
     #[test]
     fn mistakes_name_the_field() {
-        for (text, hint) in
-            [("sharng: mps", "sharng"), ("gpus: [{memory: 2100}]", "write 2100Mi"), ("mpsProtocol: 4", "2 or 3")]
-        {
+        for (text, hint) in [
+            ("sharng: mps", "sharng"),
+            ("gpus: [{memory: 2100}]", "write 2100Mi"),
+            ("mpsProtocol: 4", "2 or 3"),
+        ] {
             let error = Config::parse(text.as_bytes()).unwrap_err().to_string();
             assert!(error.contains(hint), "{error}");
         }
@@ -202,8 +250,18 @@ mod tests {
 
     #[test]
     fn later_rules_win_field_by_field() {
-        let text = "gpus: [{shares: 4, sharing: mps}, {node: a, gpu: 1, shares: 8}, {node: b, exclude: true}]";
-        let rule = Config::parse(text.as_bytes()).unwrap().rule_for("a", &Offer { index: 1, ..Offer::default() });
-        assert_eq!((rule.shares, rule.sharing, rule.exclude), (Some(Text(8)), Some(SharingChoice::Mps), None));
+        let text = "gpus: [{shares: 4, sharing: mps}, {node: a, gpu: 1, shares: 8}, {node: b, \
+                    exclude: true}]";
+        let rule = Config::parse(text.as_bytes()).unwrap().rule_for(
+            "a",
+            &Offer {
+                index: 1,
+                ..Offer::default()
+            },
+        );
+        assert_eq!(
+            (rule.shares, rule.sharing, rule.exclude),
+            (Some(Text(8)), Some(SharingChoice::Mps), None)
+        );
     }
 }

@@ -2,7 +2,8 @@
 
 use crate::paths::Paths;
 
-/// Kills the process if `<run>/fail/<name>` exists, and removes that file so that the next one lives.
+/// Kills the process if `<run>/fail/<name>` exists, and removes that file so that the next one
+/// lives.
 #[cfg(debug_assertions)]
 pub fn pass(paths: &Paths, name: &str) {
     if std::fs::remove_file(paths.run_dir.join("fail").join(name)).is_ok() {

@@ -34,9 +34,14 @@ fn replace(path: &Path, content: &[u8], durable: bool) -> io::Result<()> {
     at(path, written)
 }
 
-/// Atomic, for files that are made again after a reboot. An unchanged file is left alone: others watch it.
+/// Atomic, for files that are made again after a reboot. An unchanged file is left alone: others
+/// watch it.
 pub fn write(path: &Path, content: &[u8]) -> io::Result<()> {
-    if fs::read(path).is_ok_and(|present| present == content) { Ok(()) } else { replace(path, content, false) }
+    if fs::read(path).is_ok_and(|present| present == content) {
+        Ok(())
+    } else {
+        replace(path, content, false)
+    }
 }
 
 pub fn write_durably(path: &Path, content: &[u8]) -> io::Result<()> {
@@ -61,6 +66,8 @@ pub fn remove(path: &Path) -> io::Result<()> {
 pub fn names(dir: &Path) -> io::Result<Vec<String>> {
     match fs::read_dir(dir) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-        entries => at(dir, entries)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect(),
+        entries => at(dir, entries)?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+            .collect(),
     }
 }

@@ -7,8 +7,8 @@ use std::{
 
 use crate::config::{Health, Text};
 
-/// Faults of a program, and notices. 94 is a contained memory error, which ends only the program that hit it, and 63
-/// and 92 report errors that were handled.
+/// Faults of a program, and notices. 94 is a contained memory error, which ends only the program
+/// that hit it, and 63 and 92 report errors that were handled.
 const APPLICATION_XIDS: [u64; 8] = [13, 31, 43, 45, 63, 68, 92, 94];
 
 pub fn is_fault(xid: u64, config: &Health) -> bool {
@@ -23,13 +23,24 @@ pub struct Faults(BTreeMap<String, (String, Instant)>);
 impl Faults {
     /// An XID says more than `lost`, so it replaces it.
     pub fn raise(&mut self, gpu: &str, fault: String, now: Instant) {
-        let entry = self.0.entry(gpu.into()).or_insert_with(|| (fault.clone(), now));
-        *entry = (if entry.0.starts_with("xid") { entry.0.clone() } else { fault }, now);
+        let entry = self
+            .0
+            .entry(gpu.into())
+            .or_insert_with(|| (fault.clone(), now));
+        *entry = (
+            if entry.0.starts_with("xid") {
+                entry.0.clone()
+            } else {
+                fault
+            },
+            now,
+        );
     }
 
     /// A faulty GPU answered. It recovers once it has done so, with no new fault, for `quiet`.
     pub fn answered(&mut self, gpu: &str, now: Instant, quiet: Duration) {
-        self.0.retain(|uuid, (_, last)| uuid != gpu || now - *last < quiet);
+        self.0
+            .retain(|uuid, (_, last)| uuid != gpu || now - *last < quiet);
     }
 
     pub fn of(&self, gpu: &str) -> Option<String> {
@@ -47,13 +58,18 @@ mod tests {
             [31, 94, 79, 48, 109].map(|xid| is_fault(xid, &Health::default())),
             [false, false, true, true, true]
         );
-        let config = Health { application_xids: vec![Text(109)], fault_xids: vec![Text(31)], ..Health::default() };
+        let config = Health {
+            application_xids: vec![Text(109)],
+            fault_xids: vec![Text(31)],
+            ..Health::default()
+        };
         assert_eq!([31, 109].map(|xid| is_fault(xid, &config)), [true, false]);
     }
 
     #[test]
     fn a_gpu_recovers_only_after_a_quiet_time() {
-        let (mut faults, start, second) = (Faults::default(), Instant::now(), Duration::from_secs(1));
+        let (mut faults, start, second) =
+            (Faults::default(), Instant::now(), Duration::from_secs(1));
         faults.raise("a", "xid-79".into(), start);
         faults.raise("a", "lost".into(), start + 50 * second);
         faults.answered("a", start + 100 * second, 60 * second);

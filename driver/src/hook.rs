@@ -1,4 +1,5 @@
-//! Sets a container's hard GPU memory limit. Its cgroup does not exist at prepare, so the runtime calls this hook.
+//! Sets a container's hard GPU memory limit. Its cgroup does not exist at prepare, so the runtime
+//! calls this hook.
 
 use std::{
     collections::BTreeMap,
@@ -60,16 +61,25 @@ fn read(path: &Path) -> Option<Record> {
 /// A limit that cannot be set is recorded, and the container starts under the watchdog alone.
 pub fn run(paths: &Paths, options: Options) -> Result<()> {
     let state: ContainerState = serde_json::from_reader(io::stdin())?;
-    let (dir, suffix) = (paths.limits_dir(), format!("_{:016x}", stable_hash(&state.id)));
+    let (dir, suffix) = (
+        paths.limits_dir(),
+        format!("_{:016x}", stable_hash(&state.id)),
+    );
     let own = format!("{}{suffix}", options.part);
     // Several shares of one GPU in one container add up.
-    let siblings = files::names(&dir)?.into_iter().filter(|name| name.ends_with(&suffix) && *name != own);
-    let earlier = siblings.filter_map(|name| read(&dir.join(name))).filter(|record| record.gpu == options.gpu);
+    let siblings = files::names(&dir)?
+        .into_iter()
+        .filter(|name| name.ends_with(&suffix) && *name != own);
+    let earlier = siblings
+        .filter_map(|name| read(&dir.join(name)))
+        .filter(|record| record.gpu == options.gpu);
     let limit = earlier.map(|record| record.bytes).sum::<Bytes>() + Bytes(options.bytes);
 
     let ((sender, receiver), job) = (mpsc::channel(), options.clone());
     thread::spawn(move || sender.send(set(&job, state.pid, limit)));
-    let outcome = receiver.recv_timeout(TIMEOUT).unwrap_or_else(|_| Err(anyhow!("NVML does not answer")));
+    let outcome = receiver
+        .recv_timeout(TIMEOUT)
+        .unwrap_or_else(|_| Err(anyhow!("NVML does not answer")));
     let record = Record {
         gpu: options.gpu,
         bytes: Bytes(options.bytes),
@@ -80,10 +90,13 @@ pub fn run(paths: &Paths, options: Options) -> Result<()> {
 
 fn set(options: &Options, pid: u32, limit: Bytes) -> Result<()> {
     let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup"))?;
-    let path =
-        format!("/sys/fs/cgroup{}", cgroup::own_path(&cgroups).context("the container has no cgroup of its own")?);
+    let path = format!(
+        "/sys/fs/cgroup{}",
+        cgroup::own_path(&cgroups).context("the container has no cgroup of its own")?
+    );
     let nvml = Library::open(&options.nvml)?;
-    nvml.set_cgroup_limit(&options.gpu, &path, limit).context("NVML refused the limit")?;
+    nvml.set_cgroup_limit(&options.gpu, &path, limit)
+        .context("NVML refused the limit")?;
     let read = nvml.cgroup_limit(&options.gpu, &path)?;
     ensure!(read == limit, "the limit of {limit} reads back as {read}");
     Ok(())
@@ -92,15 +105,25 @@ fn set(options: &Options, pid: u32, limit: Bytes) -> Result<()> {
 /// Each record's claim and path.
 pub fn list(paths: &Paths) -> Vec<(ClaimUid, PathBuf)> {
     let entry = |name: &String| {
-        Some((ClaimUid::parse(name.split_once('_')?.0.rsplit_once('-')?.0)?, paths.limits_dir().join(name)))
+        Some((
+            ClaimUid::parse(name.split_once('_')?.0.rsplit_once('-')?.0)?,
+            paths.limits_dir().join(name),
+        ))
     };
-    files::names(&paths.limits_dir()).unwrap_or_default().iter().filter_map(entry).collect()
+    files::names(&paths.limits_dir())
+        .unwrap_or_default()
+        .iter()
+        .filter_map(entry)
+        .collect()
 }
 
 /// For each claim that a container has started with: whether every limit was set, or an error.
 pub fn outcomes(paths: &Paths) -> BTreeMap<ClaimUid, Result<(), String>> {
     let mut outcomes = BTreeMap::new();
-    for (claim, record) in list(paths).into_iter().filter_map(|(claim, path)| Some((claim, read(&path)?))) {
+    for (claim, record) in list(paths)
+        .into_iter()
+        .filter_map(|(claim, path)| Some((claim, read(&path)?)))
+    {
         let outcome = outcomes.entry(claim).or_insert(Ok(()));
         *outcome = record.error.map_or(outcome.clone(), Err);
     }
@@ -109,20 +132,34 @@ pub fn outcomes(paths: &Paths) -> BTreeMap<ClaimUid, Result<(), String>> {
 
 /// Whether a limit could not be set for any present container on this GPU.
 pub(crate) fn has_failed_on(paths: &Paths, gpu: &str) -> bool {
-    list(paths).iter().filter_map(|(_, path)| read(path)).any(|record| record.gpu == gpu && record.error.is_some())
+    list(paths)
+        .iter()
+        .filter_map(|(_, path)| read(path))
+        .any(|record| record.gpu == gpu && record.error.is_some())
 }
 
-/// Copies this program to the host with its loader and libraries, since the host may have no glibc. Returns the
-/// command that runs the copy.
+/// Copies this program to the host with its loader and libraries, since the host may have no glibc.
+/// Returns the command that runs the copy.
 pub fn install(paths: &Paths) -> Result<Vec<String>> {
     let maps = fs::read_to_string("/proc/self/maps")?;
     let mapped = |prefix: &str| {
-        let mut files = maps.lines().filter_map(|line| line.split_whitespace().nth(5)).map(Path::new);
-        files.find(|path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(prefix)))
+        let mut files = maps
+            .lines()
+            .filter_map(|line| line.split_whitespace().nth(5))
+            .map(Path::new);
+        files.find(|path| {
+            path.file_name()
+                .is_some_and(|name| name.to_string_lossy().starts_with(prefix))
+        })
     };
-    let (loader, libc) = mapped("ld-linux").zip(mapped("libc.so")).context("cannot find this program's loader")?;
-    let mut sources =
-        vec![(std::env::current_exe()?, "tranche-driver"), (loader.into(), "ld.so"), (libc.into(), "libc.so.6")];
+    let (loader, libc) = mapped("ld-linux")
+        .zip(mapped("libc.so"))
+        .context("cannot find this program's loader")?;
+    let mut sources = vec![
+        (std::env::current_exe()?, "tranche-driver"),
+        (loader.into(), "ld.so"),
+        (libc.into(), "libc.so.6"),
+    ];
     sources.extend(mapped("libgcc_s").map(|path| (path.into(), "libgcc_s.so.1")));
     sources.extend(NVML_NEEDS.map(|name| (libc.with_file_name(name), name)));
 
@@ -130,8 +167,13 @@ pub fn install(paths: &Paths) -> Result<Vec<String>> {
     let dir = paths.plugin_dir().join("hook");
     fs::create_dir_all(&dir)?;
     for (source, name) in sources {
-        let (target, original) = (dir.join(name), fs::metadata(&source).with_context(|| source.display().to_string())?);
-        if !fs::metadata(&target).is_ok_and(|copy| (copy.len(), copy.mtime()) == (original.len(), original.mtime())) {
+        let (target, original) = (
+            dir.join(name),
+            fs::metadata(&source).with_context(|| source.display().to_string())?,
+        );
+        if !fs::metadata(&target)
+            .is_ok_and(|copy| (copy.len(), copy.mtime()) == (original.len(), original.mtime()))
+        {
             let temporary = dir.join(format!("{name}.{}", std::process::id()));
             fs::copy(&source, &temporary)
                 .and_then(|_| fs::File::open(&temporary)?.set_modified(original.modified()?))
@@ -140,11 +182,29 @@ pub fn install(paths: &Paths) -> Result<Vec<String>> {
         }
     }
     let text = |path: &Path| path.to_string_lossy().into_owned();
-    let command = [text(&dir.join("ld.so")), "--library-path".into(), text(&dir), text(&dir.join("tranche-driver"))];
+    let command = [
+        text(&dir.join("ld.so")),
+        "--library-path".into(),
+        text(&dir),
+        text(&dir.join("tranche-driver")),
+    ];
     // A hook that cannot run, as on a noexec mount, would fail every container.
-    let trial = std::process::Command::new(&command[0]).args(&command[1..]).arg("--version").output();
-    ensure!(trial.is_ok_and(|output| output.status.success()), "programs in {} cannot be run", dir.display());
-    Ok(command.into_iter().chain(["limit-hook".into(), format!("--run-dir={}", paths.run_dir.display())]).collect())
+    let trial = std::process::Command::new(&command[0])
+        .args(&command[1..])
+        .arg("--version")
+        .output();
+    ensure!(
+        trial.is_ok_and(|output| output.status.success()),
+        "programs in {} cannot be run",
+        dir.display()
+    );
+    Ok(command
+        .into_iter()
+        .chain([
+            "limit-hook".into(),
+            format!("--run-dir={}", paths.run_dir.display()),
+        ])
+        .collect())
 }
 
 pub fn arguments(nvml: &Path, gpu: &str, limit: Bytes, part: &str) -> [String; 4] {

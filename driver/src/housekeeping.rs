@@ -1,4 +1,5 @@
-//! Keeps the API told, away from the path of prepare: claim status, lost MPS servers, the node's problems.
+//! Keeps the API told, away from the path of prepare: claim status, lost MPS servers, the node's
+//! problems.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -30,7 +31,8 @@ use crate::{
 };
 
 const EVERY: Duration = Duration::from_secs(1);
-/// Status is written when no prepare has begun for this long, so that the two do not compete for the API.
+/// Status is written when no prepare has begun for this long, so that the two do not compete for
+/// the API.
 const LULL: Duration = Duration::from_millis(200);
 const LULL_PATIENCE: Duration = Duration::from_secs(3);
 const REGISTRATION_PATIENCE: Duration = Duration::from_secs(30);
@@ -38,9 +40,11 @@ const REGISTRATION_PATIENCE: Duration = Duration::from_secs(30);
 impl Driver {
     pub async fn daemons(&self) -> Option<Vec<Running>> {
         let paths = self.setup.paths.clone();
-        tokio::task::spawn_blocking(move || protocol::call(&paths, &Request::Status, Duration::from_secs(2)).ok())
-            .await
-            .ok()?
+        tokio::task::spawn_blocking(move || {
+            protocol::call(&paths, &Request::Status, Duration::from_secs(2)).ok()
+        })
+        .await
+        .ok()?
     }
 
     pub fn problems(&self) -> Vec<Problem> {
@@ -48,14 +52,18 @@ impl Driver {
         let mut problems = inventory.problems.clone();
         for offer in inventory.devices.iter().map(|device| &device.offer) {
             let fault = offer.fault.as_ref().map(|fault| {
-                format!("{} is out of service ({fault}); it returns by itself when it has recovered", offer.name)
+                format!(
+                    "{} is out of service ({fault}); it returns by itself when it has recovered",
+                    offer.name
+                )
             });
             problems.extend(fault.map(|message| problem("GpuUnhealthy", message)));
         }
         if self.rival.load(Ordering::Relaxed) && !inventory.devices.is_empty() {
             let message = format!(
-                "a device plugin also advertises {NVIDIA_GPU} on this node, so both can hand out the same GPU; turn it off here. \
-                 If driver.config.gpus excludes all of its GPUs, this does no harm"
+                "a device plugin also advertises {NVIDIA_GPU} on this node, so both can hand out \
+                 the same GPU; turn it off here. If driver.config.gpus excludes all of its GPUs, \
+                 this does no harm"
             );
             problems.push(problem("RivalDevicePlugin", message));
         }
@@ -64,17 +72,30 @@ impl Driver {
 
     pub async fn watch_for_rival(self: Arc<Self>) {
         let own = watcher::Config::default().fields(&format!("metadata.name={}", self.node));
-        let mut nodes = watcher(Api::<Node>::all(self.client.clone()), own).default_backoff().applied_objects().boxed();
+        let mut nodes = watcher(Api::<Node>::all(self.client.clone()), own)
+            .default_backoff()
+            .applied_objects()
+            .boxed();
         while let Some(node) = nodes.next().await {
             if let Ok(node) = node {
-                let advertised = node.status.and_then(|status| status.allocatable?.remove(NVIDIA_GPU));
-                self.rival.store(advertised.is_some_and(|count| count.0 != "0"), Ordering::Relaxed);
+                let advertised = node
+                    .status
+                    .and_then(|status| status.allocatable?.remove(NVIDIA_GPU));
+                self.rival.store(
+                    advertised.is_some_and(|count| count.0 != "0"),
+                    Ordering::Relaxed,
+                );
             }
         }
     }
 
     async fn await_lull(&self, deadline: Instant) {
-        while Instant::now() < deadline && self.last_prepare.lock().is_some_and(|began| began.elapsed() < LULL) {
+        while Instant::now() < deadline
+            && self
+                .last_prepare
+                .lock()
+                .is_some_and(|began| began.elapsed() < LULL)
+        {
             tokio::time::sleep(LULL).await;
         }
     }
@@ -85,15 +106,22 @@ impl Driver {
             tokio::time::sleep(EVERY).await;
             let deadline = Instant::now() + LULL_PATIENCE;
             self.await_lull(deadline).await;
-            let (daemons, inventory, entries) =
-                (self.daemons().await.unwrap_or_default(), self.inventory().await, self.setup.ledger.entries());
+            let (daemons, inventory, entries) = (
+                self.daemons().await.unwrap_or_default(),
+                self.inventory().await,
+                self.setup.ledger.entries(),
+            );
 
             let mut problems = self.problems();
-            if !self.registered.load(Ordering::Relaxed) && started.elapsed() > REGISTRATION_PATIENCE {
+            if !self.registered.load(Ordering::Relaxed) && started.elapsed() > REGISTRATION_PATIENCE
+            {
                 let dir = self.setup.paths.kubelet_dir.display();
                 problems.push(problem(
                     "NotRegistered",
-                    format!("the kubelet has not found the driver in {dir}; set kubeletDir to its --root-dir"),
+                    format!(
+                        "the kubelet has not found the driver in {dir}; set kubeletDir to its \
+                         --root-dir"
+                    ),
                 ));
             }
             let on_node = |problem: &Problem| {
@@ -104,19 +132,26 @@ impl Driver {
                 )
             };
             let mut notices: HashSet<Notice> = problems.iter().map(on_node).collect();
-            for (running, incident) in daemons.iter().filter_map(|running| Some((running, running.incident.as_ref()?)))
+            for (running, incident) in daemons
+                .iter()
+                .filter_map(|running| Some((running, running.incident.as_ref()?)))
             {
                 let message = format!(
-                    "MPS on {} was restarted at {}, because {}; processes that were using the GPU have to be restarted",
+                    "MPS on {} was restarted at {}, because {}; processes that were using the GPU \
+                     have to be restarted",
                     running.device, incident.at, incident.cause
                 );
                 let users = entries
                     .iter()
                     .filter(|entry| incident.claims.contains(&entry.uid))
                     .flat_map(|entry| pods.users_of(entry));
-                notices.extend(users.map(|pod| Notice::warning(pod.subject(), "MpsRestarted", &message)));
+                notices.extend(
+                    users.map(|pod| Notice::warning(pod.subject(), "MpsRestarted", &message)),
+                );
             }
-            notices.difference(&told).for_each(|notice| report::event(&self.client, notice.clone()));
+            notices
+                .difference(&told)
+                .for_each(|notice| report::event(&self.client, notice.clone()));
             told = notices;
 
             let outcomes = hook::outcomes(&self.setup.paths);
@@ -124,7 +159,10 @@ impl Driver {
             for entry in &entries {
                 let means = |grant: &Grant| Means {
                     watchdog: self.setup.config.watchdog.mode,
-                    mps: daemons.iter().find(|running| running.device == grant.device).cloned(),
+                    mps: daemons
+                        .iter()
+                        .find(|running| running.device == grant.device)
+                        .cloned(),
                     shim: self.setup.shim.status(&entry.uid),
                     cgroup: match inventory
                         .device(&grant.device)

@@ -49,7 +49,9 @@ impl Drop for Sockets {
 }
 
 pub fn dra_socket(paths: &Paths, instance: &str) -> PathBuf {
-    paths.plugin_dir().join(format!("dra-{:08x}.sock", stable_hash(instance) >> 32))
+    paths
+        .plugin_dir()
+        .join(format!("dra-{:08x}.sock", stable_hash(instance) >> 32))
 }
 
 #[derive(Clone)]
@@ -60,7 +62,10 @@ struct Service {
 
 /// Removes the sockets of instances that were killed.
 fn sweep(dir: &Path, prefix: &str) -> io::Result<()> {
-    for name in files::names(dir)?.iter().filter(|name| name.starts_with(prefix) && name.ends_with(".sock")) {
+    for name in files::names(dir)?
+        .iter()
+        .filter(|name| name.starts_with(prefix) && name.ends_with(".sock"))
+    {
         if std::os::unix::net::UnixStream::connect(dir.join(name))
             .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
         {
@@ -79,17 +84,33 @@ fn listen(path: &Path) -> io::Result<UnixListenerStream> {
 
 pub(crate) fn serve(driver: &Arc<Driver>, instance: &str) -> Result<Sockets> {
     let paths = &driver.setup.paths;
-    // The kubelet sends this path, percent-encoded, as the HTTP/2 authority, which is only valid before an `@`.
-    let registration = paths.registry_dir().join(format!("{DRIVER}-{:08x}@reg.sock", stable_hash(instance) >> 32));
-    let sockets = Sockets { dra: dra_socket(paths, instance), registration };
+    // The kubelet sends this path, percent-encoded, as the HTTP/2 authority, which is only valid
+    // before an `@`.
+    let registration = paths.registry_dir().join(format!(
+        "{DRIVER}-{:08x}@reg.sock",
+        stable_hash(instance) >> 32
+    ));
+    let sockets = Sockets {
+        dra: dra_socket(paths, instance),
+        registration,
+    };
     sweep(&paths.registry_dir(), &format!("{DRIVER}-"))?;
     sweep(&paths.plugin_dir(), "dra-")?;
-    let service = Service { driver: driver.clone(), endpoint: sockets.dra.to_string_lossy().into_owned() };
+    let service = Service {
+        driver: driver.clone(),
+        endpoint: sockets.dra.to_string_lossy().into_owned(),
+    };
     let plugin = Server::builder()
-        .add_service(dra::dra_plugin_server::DraPluginServer::new(service.clone()))
-        .add_service(health::dra_resource_health_server::DraResourceHealthServer::new(service.clone()));
+        .add_service(dra::dra_plugin_server::DraPluginServer::new(
+            service.clone(),
+        ))
+        .add_service(
+            health::dra_resource_health_server::DraResourceHealthServer::new(service.clone()),
+        );
     tokio::spawn(plugin.serve_with_incoming(listen(&sockets.dra)?));
-    let registrar = Server::builder().add_service(registration::registration_server::RegistrationServer::new(service));
+    let registrar = Server::builder().add_service(
+        registration::registration_server::RegistrationServer::new(service),
+    );
     tokio::spawn(registrar.serve_with_incoming(listen(&sockets.registration)?));
     Ok(sockets)
 }
@@ -113,14 +134,24 @@ impl registration::registration_server::Registration for Service {
         request: Request<registration::RegistrationStatus>,
     ) -> Result<Response<registration::RegistrationStatusResponse>, Status> {
         let status = request.into_inner();
-        tracing::info!(registered = status.plugin_registered, error = status.error, "the kubelet answered");
-        self.driver.registered.store(status.plugin_registered, Ordering::Relaxed);
+        tracing::info!(
+            registered = status.plugin_registered,
+            error = status.error,
+            "the kubelet answered"
+        );
+        self.driver
+            .registered
+            .store(status.plugin_registered, Ordering::Relaxed);
         Ok(Response::new(registration::RegistrationStatusResponse {}))
     }
 }
 
 fn uid(claim: &dra::Claim) -> Result<ClaimUid> {
-    claim.uid.clone().try_into().map_err(|error: String| anyhow!(error))
+    claim
+        .uid
+        .clone()
+        .try_into()
+        .map_err(|error: String| anyhow!(error))
 }
 
 fn explain(claim: &dra::Claim, error: &anyhow::Error) -> String {
@@ -132,7 +163,12 @@ fn explain(claim: &dra::Claim, error: &anyhow::Error) -> String {
 impl Service {
     async fn prepare(&self, claim: dra::Claim) -> (String, dra::NodePrepareResourceResponse) {
         let started = Instant::now();
-        let result = async { self.driver.prepare(&claim.namespace, &claim.name, &uid(&claim)?).await }.await;
+        let result = async {
+            self.driver
+                .prepare(&claim.namespace, &claim.name, &uid(&claim)?)
+                .await
+        }
+        .await;
         let outcome = if no_room(&result).is_some() {
             "no_room"
         } else if result.is_ok() {
@@ -153,15 +189,25 @@ impl Service {
                 devices: cdi::parts(&entry).into_iter().map(device).collect(),
                 error: String::new(),
             },
-            Err(error) => dra::NodePrepareResourceResponse { devices: Vec::new(), error: explain(&claim, &error) },
+            Err(error) => dra::NodePrepareResourceResponse {
+                devices: Vec::new(),
+                error: explain(&claim, &error),
+            },
         };
         (claim.uid, response)
     }
 
     async fn unprepare(&self, claim: dra::Claim) -> (String, dra::NodeUnprepareResourceResponse) {
         // Nothing was ever prepared under a UID that is not one.
-        let result = if let Ok(uid) = uid(&claim) { self.driver.unprepare(&uid).await } else { Ok(()) };
-        let error = result.err().map(|error| explain(&claim, &error)).unwrap_or_default();
+        let result = if let Ok(uid) = uid(&claim) {
+            self.driver.unprepare(&uid).await
+        } else {
+            Ok(())
+        };
+        let error = result
+            .err()
+            .map(|error| explain(&claim, &error))
+            .unwrap_or_default();
         (claim.uid, dra::NodeUnprepareResourceResponse { error })
     }
 }
@@ -172,16 +218,34 @@ impl dra::dra_plugin_server::DraPlugin for Service {
         &self,
         request: Request<dra::NodePrepareResourcesRequest>,
     ) -> Result<Response<dra::NodePrepareResourcesResponse>, Status> {
-        let claims = join_all(request.into_inner().claims.into_iter().map(|claim| self.prepare(claim))).await;
-        Ok(Response::new(dra::NodePrepareResourcesResponse { claims: claims.into_iter().collect() }))
+        let claims = join_all(
+            request
+                .into_inner()
+                .claims
+                .into_iter()
+                .map(|claim| self.prepare(claim)),
+        )
+        .await;
+        Ok(Response::new(dra::NodePrepareResourcesResponse {
+            claims: claims.into_iter().collect(),
+        }))
     }
 
     async fn node_unprepare_resources(
         &self,
         request: Request<dra::NodeUnprepareResourcesRequest>,
     ) -> Result<Response<dra::NodeUnprepareResourcesResponse>, Status> {
-        let claims = join_all(request.into_inner().claims.into_iter().map(|claim| self.unprepare(claim))).await;
-        Ok(Response::new(dra::NodeUnprepareResourcesResponse { claims: claims.into_iter().collect() }))
+        let claims = join_all(
+            request
+                .into_inner()
+                .claims
+                .into_iter()
+                .map(|claim| self.unprepare(claim)),
+        )
+        .await;
+        Ok(Response::new(dra::NodeUnprepareResourcesResponse {
+            claims: claims.into_iter().collect(),
+        }))
     }
 }
 
@@ -196,23 +260,37 @@ impl health::dra_resource_health_server::DraResourceHealth for Service {
     ) -> Result<Response<Self::NodeWatchResourcesStream>, Status> {
         let mut changes = self.driver.inventory.clone();
         changes.mark_changed();
-        let reports = stream::unfold((self.driver.clone(), changes), |(driver, mut changes)| async {
-            let _ = tokio::time::timeout(HEALTH_EVERY, changes.changed()).await;
-            let device = |offer: tranche_api::device::Offer| health::DeviceHealth {
-                device: Some(health::DeviceIdentifier { pool_name: driver.node.clone(), device_name: offer.name }),
-                health: if offer.fault.is_some() {
-                    health::HealthStatus::Unhealthy
-                } else {
-                    health::HealthStatus::Healthy
-                }
-                .into(),
-                last_updated_time: jiff::Timestamp::now().as_second(),
-                health_check_timeout_seconds: 0,
-                message: offer.fault.unwrap_or_default(),
-            };
-            let devices = driver.inventory_now().offers().into_iter().map(device).collect();
-            Some((Ok(health::NodeWatchResourcesResponse { devices }), (driver, changes)))
-        });
+        let reports = stream::unfold(
+            (self.driver.clone(), changes),
+            |(driver, mut changes)| async {
+                let _ = tokio::time::timeout(HEALTH_EVERY, changes.changed()).await;
+                let device = |offer: tranche_api::device::Offer| health::DeviceHealth {
+                    device: Some(health::DeviceIdentifier {
+                        pool_name: driver.node.clone(),
+                        device_name: offer.name,
+                    }),
+                    health: if offer.fault.is_some() {
+                        health::HealthStatus::Unhealthy
+                    } else {
+                        health::HealthStatus::Healthy
+                    }
+                    .into(),
+                    last_updated_time: jiff::Timestamp::now().as_second(),
+                    health_check_timeout_seconds: 0,
+                    message: offer.fault.unwrap_or_default(),
+                };
+                let devices = driver
+                    .inventory_now()
+                    .offers()
+                    .into_iter()
+                    .map(device)
+                    .collect();
+                Some((
+                    Ok(health::NodeWatchResourcesResponse { devices }),
+                    (driver, changes),
+                ))
+            },
+        );
         Ok(Response::new(Box::pin(reports)))
     }
 }

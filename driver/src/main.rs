@@ -50,9 +50,11 @@ enum Command {
     },
     /// Check sharing and limits on an idle GPU, with no cluster
     Selftest(selftest::Options),
-    /// Run the self-test, the shim's checks and the machine's own PyTorch, JAX, Triton and CuPy on an idle GPU
+    /// Run the self-test, the shim's checks and the machine's own PyTorch, JAX, Triton and CuPy on
+    /// an idle GPU
     HardwareCheck(selftest::hardware::Options),
-    /// Fail unless the container runtime has given this container a GPU. `kubectl tranche doctor` runs it
+    /// Fail unless the container runtime has given this container a GPU. `kubectl tranche doctor`
+    /// runs it
     CheckInjection,
     #[command(hide = true)]
     SelftestTenant { library: PathBuf },
@@ -77,7 +79,12 @@ fn run(cli: Cli) -> Result<bool> {
             .and_then(|file| Config::parse(&file))
             .with_context(|| path.display().to_string())
     };
-    let mut config = cli.config.as_ref().map(read).transpose()?.unwrap_or_default();
+    let mut config = cli
+        .config
+        .as_ref()
+        .map(read)
+        .transpose()?
+        .unwrap_or_default();
     if let Some(root) = cli.driver_root {
         config.driver_roots = vec![std::path::absolute(root)?];
     }
@@ -86,30 +93,45 @@ fn run(cli: Cli) -> Result<bool> {
         Command::Plugin(options) => plugin::run(cli.paths, config, options)?,
         Command::Keeper { shm_size } => keeper::run(cli.paths, shm_size)?,
         Command::KeeperStatus => {
-            let status =
-                protocol::call::<serde_json::Value>(&cli.paths, &protocol::Request::Status, Duration::from_secs(5));
+            let status = protocol::call::<serde_json::Value>(
+                &cli.paths,
+                &protocol::Request::Status,
+                Duration::from_secs(5),
+            );
             println!("{}", status.map_err(|error| anyhow!(error))?);
         }
         Command::Discover { node } => {
-            let inventory = Monitor::new(&node, host, Arc::new(config), Default::default).discover();
+            let inventory =
+                Monitor::new(&node, host, Arc::new(config), Default::default).discover();
             println!("{}", serde_json::to_string_pretty(&inventory)?);
         }
-        Command::Selftest(options) => return print_report(&selftest::run(&host, config, &options)?, options.json),
+        Command::Selftest(options) => {
+            return print_report(&selftest::run(&host, config, &options)?, options.json);
+        }
         Command::HardwareCheck(options) => {
-            return print_report(&selftest::hardware::run(&host, config, &options)?, options.json);
+            return print_report(
+                &selftest::hardware::run(&host, config, &options)?,
+                options.json,
+            );
         }
         Command::CheckInjection => {
-            return Ok(std::env::var_os("TRANCHE_GPU_MEMORY_BYTES").is_some() && fs::exists("/dev/nvidiactl")?);
+            return Ok(std::env::var_os("TRANCHE_GPU_MEMORY_BYTES").is_some()
+                && fs::exists("/dev/nvidiactl")?);
         }
         Command::SelftestTenant { library } => selftest::tenant::serve(&library)?,
         // Any other status would keep the container from starting.
-        Command::LimitHook(options) => hook::run(&cli.paths, options).unwrap_or_else(|error| eprintln!("{error:#}")),
+        Command::LimitHook(options) => {
+            hook::run(&cli.paths, options).unwrap_or_else(|error| eprintln!("{error:#}"))
+        }
     }
     Ok(true)
 }
 
 fn main() -> ExitCode {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(tracing::Level::INFO).init();
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_max_level(tracing::Level::INFO)
+        .init();
     match run(Cli::parse()) {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,

@@ -1,4 +1,5 @@
-//! Prometheus metrics. Gauges are made afresh for each scrape, so a series goes when its claim goes.
+//! Prometheus metrics. Gauges are made afresh for each scrape, so a series goes when its claim
+//! goes.
 
 use std::{
     collections::BTreeMap,
@@ -43,7 +44,10 @@ impl Default for Counters {
         };
         // Present from the start, so that the first failure shows as an increase.
         for outcome in ["ok", "no_room", "error"] {
-            counters.prepares.get_or_create(&[("outcome", outcome)]).inc_by(0);
+            counters
+                .prepares
+                .get_or_create(&[("outcome", outcome)])
+                .inc_by(0);
         }
         counters
     }
@@ -60,7 +64,9 @@ impl Counters {
     }
 
     pub fn retain(&self, entries: &[Arc<Entry>]) {
-        self.violations.lock().retain(|claim, _| entries.iter().any(|entry| entry.uid == *claim));
+        self.violations
+            .lock()
+            .retain(|claim, _| entries.iter().any(|entry| entry.uid == *claim));
     }
 }
 
@@ -68,7 +74,13 @@ impl Counters {
 struct Gauges(BTreeMap<(String, &'static str), Family<Labels, Gauge>>);
 
 impl Gauges {
-    fn set(&mut self, name: impl Into<String>, help: &'static str, labels: &Labels, value: Option<u64>) {
+    fn set(
+        &mut self,
+        name: impl Into<String>,
+        help: &'static str,
+        labels: &Labels,
+        value: Option<u64>,
+    ) {
         if let Some(value) = value {
             self.0
                 .entry((name.into(), help))
@@ -79,21 +91,39 @@ impl Gauges {
     }
 
     fn amounts(&mut self, of: &str, labels: &Labels, booked: Capacity, used: Usage) {
-        self.set(format!("{of}_memory_booked_bytes"), "GPU memory booked", labels, Some(booked.memory.0));
+        self.set(
+            format!("{of}_memory_booked_bytes"),
+            "GPU memory booked",
+            labels,
+            Some(booked.memory.0),
+        );
         self.set(
             format!("{of}_memory_used_bytes"),
             "GPU memory in use, by NVML",
             labels,
             used.memory_bytes.map(|bytes| bytes.0),
         );
-        self.set(format!("{of}_sm_booked_percent"), "SMs booked", labels, Some(booked.sm_percent));
-        self.set(format!("{of}_sm_used_percent"), "SM utilisation, by NVML", labels, used.sm_percent.map(Into::into));
+        self.set(
+            format!("{of}_sm_booked_percent"),
+            "SMs booked",
+            labels,
+            Some(booked.sm_percent),
+        );
+        self.set(
+            format!("{of}_sm_used_percent"),
+            "SM utilisation, by NVML",
+            labels,
+            used.sm_percent.map(Into::into),
+        );
     }
 }
 
 pub fn render(driver: &Driver, pods: &Pods) -> String {
-    let (inventory, readings, entries) =
-        (driver.inventory_now(), driver.readings.lock().clone(), driver.setup.ledger.entries());
+    let (inventory, readings, entries) = (
+        driver.inventory_now(),
+        driver.readings.lock().clone(),
+        driver.setup.ledger.entries(),
+    );
     let (mut gauges, violations) = (Gauges::default(), Family::<Labels, Counter>::default());
     let node = vec![("node", driver.node.clone())];
     gauges.set(
@@ -130,33 +160,90 @@ pub fn render(driver: &Driver, pods: &Pods) -> String {
                 continue;
             }
             let own: Capacity = grants.map(|grant| grant.booked).sum();
-            let pod = pods.users_of(entry).iter().map(|pod| pod.name.clone()).min().unwrap_or_default();
-            let claim =
-                [&gpu[..], &[("namespace", entry.namespace.clone()), ("claim", entry.name.clone()), ("pod", pod)]]
-                    .concat();
+            let pod = pods
+                .users_of(entry)
+                .iter()
+                .map(|pod| pod.name.clone())
+                .min()
+                .unwrap_or_default();
+            let claim = [
+                &gpu[..],
+                &[
+                    ("namespace", entry.namespace.clone()),
+                    ("claim", entry.name.clone()),
+                    ("pod", pod),
+                ],
+            ]
+            .concat();
             gauges.amounts("claim", &claim, own, readings.of(&offer.name, &entry.uid));
-            violations
-                .get_or_create(&claim)
-                .inc_by(driver.counters.violations.lock().get(&entry.uid).copied().unwrap_or(0));
+            violations.get_or_create(&claim).inc_by(
+                driver
+                    .counters
+                    .violations
+                    .lock()
+                    .get(&entry.uid)
+                    .copied()
+                    .unwrap_or(0),
+            );
             booked.push(own);
         }
-        gauges.set("gpu_info", "What the GPU is", &[&gpu[..], &about].concat(), Some(1));
-        gauges.set("gpu_healthy", "Whether the GPU is in service", &gpu, Some(offer.fault.is_none().into()));
-        gauges.set("gpu_memory_capacity_bytes", "GPU memory on offer", &gpu, Some(offer.capacity.memory.0));
+        gauges.set(
+            "gpu_info",
+            "What the GPU is",
+            &[&gpu[..], &about].concat(),
+            Some(1),
+        );
+        gauges.set(
+            "gpu_healthy",
+            "Whether the GPU is in service",
+            &gpu,
+            Some(offer.fault.is_none().into()),
+        );
+        gauges.set(
+            "gpu_memory_capacity_bytes",
+            "GPU memory on offer",
+            &gpu,
+            Some(offer.capacity.memory.0),
+        );
         gauges.set(
             "gpu_memory_unclaimed_used_bytes",
             "GPU memory in use outside any claim",
             &gpu,
             reading.map(|r| r.unattributed.0),
         );
-        gauges.set("gpu_tenants", "Claims prepared on the GPU", &gpu, Some(booked.len() as u64));
-        gauges.amounts("gpu", &gpu, booked.into_iter().sum(), reading.map(|reading| reading.used).unwrap_or_default());
+        gauges.set(
+            "gpu_tenants",
+            "Claims prepared on the GPU",
+            &gpu,
+            Some(booked.len() as u64),
+        );
+        gauges.amounts(
+            "gpu",
+            &gpu,
+            booked.into_iter().sum(),
+            reading.map(|reading| reading.used).unwrap_or_default(),
+        );
     }
     let mut registry = Registry::with_prefix("tranche");
-    gauges.0.into_iter().for_each(|((name, help), family)| registry.register(name, help, family));
-    registry.register("claim_violations", "Times that a claim stayed over its memory", violations);
-    registry.register("prepares", "Prepare calls for one claim", driver.counters.prepares.clone());
-    registry.register("prepare_duration_seconds", "Time to prepare one claim", driver.counters.latency.clone());
+    gauges
+        .0
+        .into_iter()
+        .for_each(|((name, help), family)| registry.register(name, help, family));
+    registry.register(
+        "claim_violations",
+        "Times that a claim stayed over its memory",
+        violations,
+    );
+    registry.register(
+        "prepares",
+        "Prepare calls for one claim",
+        driver.counters.prepares.clone(),
+    );
+    registry.register(
+        "prepare_duration_seconds",
+        "Time to prepare one claim",
+        driver.counters.latency.clone(),
+    );
     let mut text = String::new();
     encode(&mut text, &registry).map_or_else(|_| String::new(), |()| text)
 }

@@ -56,12 +56,22 @@ impl Library {
     pub fn open(path: &Path) -> Result<Self, Error> {
         let nvml = Nvml::builder().lib_path(path.as_os_str()).init()?;
         // SAFETY: the wrapper has just loaded this file, so no initialiser runs again.
-        Ok(Self { nvml, raw: unsafe { libloading::Library::new(path) }? })
+        Ok(Self {
+            nvml,
+            raw: unsafe { libloading::Library::new(path) }?,
+        })
     }
 
     pub fn survey(&self) -> Result<Survey, Error> {
-        let cuda = self.nvml.sys_cuda_driver_version().map_or(0, i32::unsigned_abs);
-        let read = |index| self.nvml.device_by_index(index).and_then(|device| self.card(index, &device));
+        let cuda = self
+            .nvml
+            .sys_cuda_driver_version()
+            .map_or(0, i32::unsigned_abs);
+        let read = |index| {
+            self.nvml
+                .device_by_index(index)
+                .and_then(|device| self.card(index, &device))
+        };
         let (mut cards, mut unreadable) = (Vec::new(), Vec::new());
         for index in 0..self.nvml.device_count()? {
             match read(index) {
@@ -80,18 +90,29 @@ impl Library {
     fn card(&self, index: u32, device: &Device) -> Result<Card, Error> {
         let uuid = device.uuid()?;
         let mig = optional(device.mig_mode())?.is_some_and(|mode| mode.current != 0);
-        let slots = if mig { device.mig_device_count().unwrap_or(0) } else { 0 };
+        let slots = if mig {
+            device.mig_device_count().unwrap_or(0)
+        } else {
+            0
+        };
         let bus = |pci: nvml_wrapper::struct_wrappers::device::PciInfo| {
             let function = pci.bus_id.rsplit('.').next().unwrap_or("0");
-            format!("{:04x}:{:02x}:{:02x}.{function}", pci.domain, pci.bus, pci.device)
+            format!(
+                "{:04x}:{:02x}:{:02x}.{function}",
+                pci.domain, pci.bus, pci.device
+            )
         };
-        let version =
-            device.cuda_compute_capability().map(|cc| Version(cc.major.unsigned_abs(), cc.minor.unsigned_abs(), 0));
+        let version = device
+            .cuda_compute_capability()
+            .map(|cc| Version(cc.major.unsigned_abs(), cc.minor.unsigned_abs(), 0));
         let memory = optional(device.memory_info())?;
         Ok(Card {
             index,
             name: optional(device.name())?.unwrap_or_default(),
-            brand: device.brand().map(|brand| format!("{brand:?}")).unwrap_or_default(),
+            brand: device
+                .brand()
+                .map(|brand| format!("{brand:?}"))
+                .unwrap_or_default(),
             compute_capability: optional(version)?.unwrap_or_default(),
             cores: optional(device.num_cores())?.unwrap_or(0),
             minor: optional(device.minor_number())?,
@@ -99,9 +120,13 @@ impl Library {
             total_memory: Bytes(memory.as_ref().map_or(0, |memory| memory.total)),
             usable_memory: memory.map(|memory| Bytes(memory.total) - Bytes(memory.reserved)),
             instances: mig.then(|| {
-                (0..slots).filter_map(|slot| self.instance(&device.mig_device_by_index(slot).ok()?)).collect()
+                (0..slots)
+                    .filter_map(|slot| self.instance(&device.mig_device_by_index(slot).ok()?))
+                    .collect()
             }),
-            compute_processes: device.running_compute_processes().map_or(0, |processes| processes.len()),
+            compute_processes: device
+                .running_compute_processes()
+                .map_or(0, |processes| processes.len()),
             awaits_reset: device.are_pages_pending_retired().unwrap_or(false),
             cgroup_limits: !matches!(
                 self.cgroup_limit(&uuid, "/sys/fs/cgroup"),
@@ -116,8 +141,16 @@ impl Library {
         let [mut gpu_instance, mut compute_instance] = [0; 2];
         // SAFETY: the handle is live, and both calls write one unsigned integer.
         unsafe {
-            nvml_try(lib.nvmlDeviceGetGpuInstanceId.as_ref().ok()?(device.handle(), &mut gpu_instance)).ok()?;
-            nvml_try(lib.nvmlDeviceGetComputeInstanceId.as_ref().ok()?(device.handle(), &mut compute_instance)).ok()?;
+            nvml_try(lib.nvmlDeviceGetGpuInstanceId.as_ref().ok()?(
+                device.handle(),
+                &mut gpu_instance,
+            ))
+            .ok()?;
+            nvml_try(lib.nvmlDeviceGetComputeInstanceId.as_ref().ok()?(
+                device.handle(),
+                &mut compute_instance,
+            ))
+            .ok()?;
         }
         Some(Instance {
             uuid: device.uuid().ok()?,
@@ -136,40 +169,82 @@ impl Library {
     pub fn sample(&self, uuid: &str) -> Result<Sample, Error> {
         let device = self.nvml.device_by_uuid(uuid)?;
         let mut processes = BTreeMap::new();
-        // The list of MPS clients has no spare room, so it fails when one arrives between its two calls.
-        let clients = device.mps_running_compute_processes().or_else(|_| device.mps_running_compute_processes());
+        // The list of MPS clients has no spare room, so it fails when one arrives between its two
+        // calls.
+        let clients = device
+            .mps_running_compute_processes()
+            .or_else(|_| device.mps_running_compute_processes());
         for (list, mps_client) in [(device.running_compute_processes(), false), (clients, true)] {
-            for ProcessInfo { pid, used_gpu_memory, .. } in optional(list)?.unwrap_or_default() {
-                let memory_bytes =
-                    if let UsedGpuMemory::Used(bytes) = used_gpu_memory { Some(Bytes(bytes)) } else { None };
-                processes.insert(pid, Process { pid, used: Usage { memory_bytes, sm_percent: None }, mps_client });
+            for ProcessInfo {
+                pid,
+                used_gpu_memory,
+                ..
+            } in optional(list)?.unwrap_or_default()
+            {
+                let memory_bytes = if let UsedGpuMemory::Used(bytes) = used_gpu_memory {
+                    Some(Bytes(bytes))
+                } else {
+                    None
+                };
+                processes.insert(
+                    pid,
+                    Process {
+                        pid,
+                        used: Usage {
+                            memory_bytes,
+                            sm_percent: None,
+                        },
+                        mps_client,
+                    },
+                );
             }
         }
-        let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(Duration::from_secs(2));
+        let since = SystemTime::UNIX_EPOCH
+            .elapsed()
+            .unwrap_or_default()
+            .saturating_sub(Duration::from_secs(2));
         let load = match device.process_utilization_stats(since.as_micros() as u64) {
             Err(Error::NotFound) => Some(Vec::new()),
             samples => samples.ok(),
         };
         for process in processes.values_mut() {
-            let newest =
-                load.as_ref().map(|all| all.iter().filter(|s| s.pid == process.pid).max_by_key(|s| s.timestamp));
-            process.used.sm_percent = newest.map(|sample| sample.map_or(0, |sample| sample.sm_util));
+            let newest = load.as_ref().map(|all| {
+                all.iter()
+                    .filter(|s| s.pid == process.pid)
+                    .max_by_key(|s| s.timestamp)
+            });
+            process.used.sm_percent =
+                newest.map(|sample| sample.map_or(0, |sample| sample.sm_util));
         }
         let memory_bytes = optional(device.memory_info())?.map(|memory| Bytes(memory.used));
-        let used = Usage { memory_bytes, sm_percent: device.utilization_rates().ok().map(|rates| rates.gpu) };
-        Ok(Sample { used, processes: processes.into_values().collect() })
+        let used = Usage {
+            memory_bytes,
+            sm_percent: device.utilization_rates().ok().map(|rates| rates.gpu),
+        };
+        Ok(Sample {
+            used,
+            processes: processes.into_values().collect(),
+        })
     }
 
     pub fn total_memory(&self, uuid: &str) -> Result<Bytes, Error> {
-        self.nvml.device_by_uuid(uuid)?.memory_info().map(|memory| Bytes(memory.total))
+        self.nvml
+            .device_by_uuid(uuid)?
+            .memory_info()
+            .map(|memory| Bytes(memory.total))
     }
 
     pub fn compute_mode(&self, uuid: &str) -> Result<u32, Error> {
-        self.nvml.device_by_uuid(uuid)?.compute_mode().map(|mode| mode.as_c())
+        self.nvml
+            .device_by_uuid(uuid)?
+            .compute_mode()
+            .map(|mode| mode.as_c())
     }
 
     pub fn set_compute_mode(&self, uuid: &str, mode: u32) -> Result<(), Error> {
-        self.nvml.device_by_uuid(uuid)?.set_compute_mode(ComputeMode::try_from(mode)?)
+        self.nvml
+            .device_by_uuid(uuid)?
+            .set_compute_mode(ComputeMode::try_from(mode)?)
     }
 
     /// The hard limit of a cgroup on a GPU.
@@ -177,18 +252,35 @@ impl Library {
         self.memory_limits("nvmlDeviceGetMemoryLimits_v1", uuid, cgroup, Bytes(0))
     }
 
-    /// The soft limit stays 0: any other has to be reset before the cgroup goes, or it leaks in the parents.
+    /// The soft limit stays 0: any other has to be reset before the cgroup goes, or it leaks in the
+    /// parents.
     pub fn set_cgroup_limit(&self, uuid: &str, cgroup: &str, hard: Bytes) -> Result<(), Error> {
-        self.memory_limits("nvmlDeviceSetMemoryLimits_v1", uuid, cgroup, hard).map(drop)
+        self.memory_limits("nvmlDeviceSetMemoryLimits_v1", uuid, cgroup, hard)
+            .map(drop)
     }
 
-    fn memory_limits(&self, symbol: &str, uuid: &str, cgroup: &str, hard: Bytes) -> Result<Bytes, Error> {
+    fn memory_limits(
+        &self,
+        symbol: &str,
+        uuid: &str,
+        cgroup: &str,
+        hard: Bytes,
+    ) -> Result<Bytes, Error> {
         type Call = unsafe extern "C" fn(*mut c_void, *mut MemoryLimits) -> c_uint;
         let (device, cgroup) = (self.nvml.device_by_uuid(uuid)?, CString::new(cgroup)?);
-        let mut limits = MemoryLimits { cgroup: cgroup.as_ptr(), soft: 0, hard: hard.0, used: 0 };
-        // SAFETY: this is the signature in NVML's reference, and the handle and the string outlive the call.
+        let mut limits = MemoryLimits {
+            cgroup: cgroup.as_ptr(),
+            soft: 0,
+            hard: hard.0,
+            used: 0,
+        };
+        // SAFETY: this is the signature in NVML's reference, and the handle and the string outlive
+        // the call.
         unsafe {
-            let call = self.raw.get::<Call>(symbol.as_bytes()).map_err(|_| Error::FunctionNotFound)?;
+            let call = self
+                .raw
+                .get::<Call>(symbol.as_bytes())
+                .map_err(|_| Error::FunctionNotFound)?;
             nvml_try(call(device.handle().cast(), &mut limits))?;
         }
         Ok(Bytes(limits.hard))
@@ -196,10 +288,17 @@ impl Library {
 
     /// Follows the XIDs of those of `uuids` that report any.
     pub fn events(&self, uuids: &[String]) -> Events<'_> {
-        let Ok(mut set) = self.nvml.create_event_set() else { return Events { set: None, gpus: Vec::new() } };
+        let Ok(mut set) = self.nvml.create_event_set() else {
+            return Events {
+                set: None,
+                gpus: Vec::new(),
+            };
+        };
         let mut gpus = Vec::new();
         for (at, uuid) in uuids.iter().enumerate() {
-            let Ok(device) = self.nvml.device_by_uuid(uuid.as_str()) else { continue };
+            let Ok(device) = self.nvml.device_by_uuid(uuid.as_str()) else {
+                continue;
+            };
             match device.register_events(EventTypes::CRITICAL_XID_ERROR, set) {
                 Ok(grown) => set = grown,
                 // A failed registration takes the whole set with it.
@@ -207,16 +306,23 @@ impl Library {
             }
             gpus.push((device, uuid.clone()));
         }
-        Events { set: Some(set), gpus }
+        Events {
+            set: Some(set),
+            gpus,
+        }
     }
 }
 
-/// `None` for a field that this GPU or driver does not have. An error for a GPU that does not answer.
+/// `None` for a field that this GPU or driver does not have. An error for a GPU that does not
+/// answer.
 fn optional<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
     match result {
-        Err(error @ (Error::GpuLost | Error::DriverNotLoaded | Error::Uninitialized | Error::ResetRequired)) => {
-            Err(error)
-        }
+        Err(
+            error @ (Error::GpuLost
+            | Error::DriverNotLoaded
+            | Error::Uninitialized
+            | Error::ResetRequired),
+        ) => Err(error),
         other => Ok(other.ok()),
     }
 }
@@ -232,9 +338,14 @@ impl Events<'_> {
         let set = self.set.as_ref().filter(|_| !self.gpus.is_empty());
         match set.map(|set| set.wait(timeout.as_millis() as u32)) {
             Some(Ok(event)) => {
-                let Some(XidError::Value(xid)) = event.event_data else { return None };
+                let Some(XidError::Value(xid)) = event.event_data else {
+                    return None;
+                };
                 // SAFETY: the handles are only compared. A lost GPU cannot be asked for its UUID.
-                let gpu = self.gpus.iter().find(|(device, _)| unsafe { device.handle() == event.device.handle() })?;
+                let gpu = self
+                    .gpus
+                    .iter()
+                    .find(|(device, _)| unsafe { device.handle() == event.device.handle() })?;
                 Some((&gpu.1, xid))
             }
             Some(Err(Error::Timeout)) => None,

@@ -1,4 +1,5 @@
-//! Where the driver keeps things. Each directory has the same path on the host and in the container.
+//! Where the driver keeps things. Each directory has the same path on the host and in the
+//! container.
 
 use std::{
     fs::{self, DirBuilder},
@@ -24,7 +25,11 @@ impl TryFrom<String> for ClaimUid {
         let safe = text.len() <= 64
             && text.starts_with(|c: char| c.is_ascii_alphanumeric())
             && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
-        if safe { Ok(Self(text)) } else { Err(format!("{text:?} is not the UID of a claim")) }
+        if safe {
+            Ok(Self(text))
+        } else {
+            Err(format!("{text:?} is not the UID of a claim"))
+        }
     }
 }
 
@@ -98,14 +103,27 @@ impl Paths {
     /// The claims that have a CDI spec.
     pub fn cdi_claims(&self) -> io::Result<Vec<ClaimUid>> {
         let prefix = format!("{DRIVER}-claim_");
-        let claim = |name: &String| ClaimUid::parse(name.strip_prefix(&prefix)?.strip_suffix(".json")?);
-        Ok(files::names(&self.cdi_dir)?.iter().filter_map(claim).collect())
+        let claim =
+            |name: &String| ClaimUid::parse(name.strip_prefix(&prefix)?.strip_suffix(".json")?);
+        Ok(files::names(&self.cdi_dir)?
+            .iter()
+            .filter_map(claim)
+            .collect())
     }
 
     /// Closed to the host's other users, who could otherwise reach every GPU's pipe.
     pub fn create_run_dirs(&self) -> io::Result<()> {
-        for dir in [self.holders_dir(), self.daemons_dir(), self.limits_dir(), self.shim_dir(), self.timesliced_dir()] {
-            files::at(&dir, DirBuilder::new().recursive(true).mode(0o700).create(&dir))?;
+        for dir in [
+            self.holders_dir(),
+            self.daemons_dir(),
+            self.limits_dir(),
+            self.shim_dir(),
+            self.timesliced_dir(),
+        ] {
+            files::at(
+                &dir,
+                DirBuilder::new().recursive(true).mode(0o700).create(&dir),
+            )?;
         }
         Ok(())
     }
@@ -125,6 +143,9 @@ mod tests {
     #[test]
     fn a_uid_cannot_leave_its_directory() {
         assert!(ClaimUid::parse("0b2e-11aa").is_some());
-        assert_eq!(["", "../x", "a/b", "a.b", "-a"].map(ClaimUid::parse), [None, None, None, None, None]);
+        assert_eq!(
+            ["", "../x", "a/b", "a.b", "-a"].map(ClaimUid::parse),
+            [None, None, None, None, None]
+        );
     }
 }

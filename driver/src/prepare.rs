@@ -74,26 +74,44 @@ impl Driver {
 
     pub async fn fetch(&self, namespace: &str, name: &str) -> Result<Option<ResourceClaim>> {
         let api = Api::namespaced(self.client.clone(), namespace);
-        Ok(timeout(API_TIMEOUT, api.get_opt(name)).await.context("the API server does not answer")??)
+        Ok(timeout(API_TIMEOUT, api.get_opt(name))
+            .await
+            .context("the API server does not answer")??)
     }
 
-    pub async fn prepare(self: &Arc<Self>, namespace: &str, name: &str, uid: &ClaimUid) -> Result<Arc<Entry>> {
+    pub async fn prepare(
+        self: &Arc<Self>,
+        namespace: &str,
+        name: &str,
+        uid: &ClaimUid,
+    ) -> Result<Arc<Entry>> {
         *self.last_prepare.lock() = Some(Instant::now());
         let claim = match self.fetch(namespace, name).await {
-            Ok(Some(claim)) if claim.metadata.uid.as_deref() == Some(uid.as_str()) => Arc::new(claim),
+            Ok(Some(claim)) if claim.metadata.uid.as_deref() == Some(uid.as_str()) => {
+                Arc::new(claim)
+            }
             Ok(_) => bail!("it no longer exists with UID {uid}"),
-            // After a reboot the ledger is enough, and the API server may be one of the pods that wait.
+            // After a reboot the ledger is enough, and the API server may be one of the pods that
+            // wait.
             Err(error) => {
                 let (inventory, key) = (self.inventory().await, uid.clone());
                 return self
                     .locked(uid, move |setup| {
-                        let entry = setup.ledger.lock()?.book().get(&key).cloned().ok_or(error)?;
+                        let entry = setup
+                            .ledger
+                            .lock()?
+                            .book()
+                            .get(&key)
+                            .cloned()
+                            .ok_or(error)?;
                         setup.establish(&entry, &inventory).map(|()| entry)
                     })
                     .await;
             }
         };
-        self.rebuild().await.context("the ledger is damaged and cannot be rebuilt yet")?;
+        self.rebuild()
+            .await
+            .context("the ledger is damaged and cannot be rebuilt yet")?;
         let mut result = self.admit(uid, &claim).await;
         if let Some(full) = no_room(&result) {
             // A tenant that was force-deleted may still be on the books.
@@ -108,16 +126,26 @@ impl Driver {
             }
         }
         if let Some(full) = no_room(&result) {
-            let (client, patch) = (self.client.clone(), report::refusal(&claim, &self.node, full));
+            let (client, patch) = (
+                self.client.clone(),
+                report::refusal(&claim, &self.node, full),
+            );
             tokio::spawn(async move {
-                report::write_status(&client, &patch).await.inspect_err(|error| tracing::warn!("{error:#}"))
+                report::write_status(&client, &patch)
+                    .await
+                    .inspect_err(|error| tracing::warn!("{error:#}"))
             });
         }
         result
     }
 
     async fn admit(&self, uid: &ClaimUid, claim: &Arc<ResourceClaim>) -> Result<Arc<Entry>> {
-        let (inventory, node, claim, key) = (self.inventory().await, self.node.clone(), claim.clone(), uid.clone());
+        let (inventory, node, claim, key) = (
+            self.inventory().await,
+            self.node.clone(),
+            claim.clone(),
+            uid.clone(),
+        );
         self.locked(uid, move |setup| {
             let known = setup.ledger.lock()?.book().get(&key).cloned();
             match known {
@@ -128,7 +156,13 @@ impl Driver {
                 None => {}
             }
             let offer = |name: &str| inventory.device(name).map(|device| &device.offer);
-            let entry = grant::entry(&key, &claim, &node, offer, jiff::Timestamp::now().as_second());
+            let entry = grant::entry(
+                &key,
+                &claim,
+                &node,
+                offer,
+                jiff::Timestamp::now().as_second(),
+            );
             let entry = Arc::new(match (entry, inventory.problems.first()) {
                 (Err(missing @ grant::Refusal::NoSuchDevice(_)), Some(problem)) => {
                     bail!("{missing}: {}", problem.message)
@@ -138,8 +172,9 @@ impl Driver {
             if let Some(grant) = entry.grants.iter().find(|grant| grant.opted_out_of_mps) {
                 ensure!(
                     setup.config.allow_timeslice_claims.0,
-                    "it asks for sharing: timeslice on {}, which has MPS, and driver.config.allowTimesliceClaims forbids \
-                     that; remove the line, or select a GPU whose sharing is timeslice",
+                    "it asks for sharing: timeslice on {}, which has MPS, and \
+                     driver.config.allowTimesliceClaims forbids that; remove the line, or select \
+                     a GPU whose sharing is timeslice",
                     grant.device
                 );
             }
@@ -150,11 +185,18 @@ impl Driver {
                     ledger.damaged().is_empty(),
                     "the ledger is being rebuilt; the next attempt will find it whole"
                 );
-                ledger.book().check(&entry, |name| offer(name).map(|offer| offer.capacity).unwrap_or_default())?;
-                ledger.put(entry.clone()).context("cannot write the ledger")?;
+                ledger.book().check(&entry, |name| {
+                    offer(name).map(|offer| offer.capacity).unwrap_or_default()
+                })?;
+                ledger
+                    .put(entry.clone())
+                    .context("cannot write the ledger")?;
             }
             failpoint::pass(&setup.paths, "prepare-after-ledger");
-            setup.establish(&entry, &inventory).inspect_err(|_| drop(setup.remove(&key))).map(|()| entry)
+            setup
+                .establish(&entry, &inventory)
+                .inspect_err(|_| drop(setup.remove(&key)))
+                .map(|()| entry)
         })
         .await
     }

@@ -1,4 +1,5 @@
-//! Puts right what crashes, reboots and force deletes leave between the ledger, the node and the API.
+//! Puts right what crashes, reboots and force deletes leave between the ledger, the node and the
+//! API.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -48,11 +49,21 @@ impl Driver {
         let mut outcome = self.rebuild().await;
         self.drop_stale(self.setup.ledger.entries()).await;
         let paths = &self.setup.paths;
-        let holders = Holder::list(paths)?.into_iter().chain(Timesliced::list(paths)?).map(|(_, claim)| claim);
-        let traces =
-            holders.chain(hook::list(paths).into_iter().map(|(claim, _)| claim)).chain(self.setup.shim.claims()?);
-        let mut claims: Vec<ClaimUid> =
-            self.setup.ledger.entries().iter().map(|entry| entry.uid.clone()).chain(traces).collect();
+        let holders = Holder::list(paths)?
+            .into_iter()
+            .chain(Timesliced::list(paths)?)
+            .map(|(_, claim)| claim);
+        let traces = holders
+            .chain(hook::list(paths).into_iter().map(|(claim, _)| claim))
+            .chain(self.setup.shim.claims()?);
+        let mut claims: Vec<ClaimUid> = self
+            .setup
+            .ledger
+            .entries()
+            .iter()
+            .map(|entry| entry.uid.clone())
+            .chain(traces)
+            .collect();
         claims.sort();
         claims.dedup();
         let whole = outcome.is_ok();
@@ -69,14 +80,18 @@ impl Driver {
             outcome = outcome.and(result.await.with_context(|| format!("claim {uid}")));
         }
         let setup = self.setup.clone();
-        outcome.and(tokio::task::spawn_blocking(move || setup.shim.remove_unused_libraries()).await?)
+        outcome
+            .and(tokio::task::spawn_blocking(move || setup.shim.remove_unused_libraries()).await?)
     }
 
-    /// Removes those of `entries` whose allocation has gone, unless a process of theirs is still on the GPU.
+    /// Removes those of `entries` whose allocation has gone, unless a process of theirs is still on
+    /// the GPU.
     pub async fn drop_stale(&self, entries: Vec<Arc<Entry>>) -> usize {
         let mut dropped = 0;
         for entry in entries {
-            let Ok(claim) = self.fetch(&entry.namespace, &entry.name).await else { break };
+            let Ok(claim) = self.fetch(&entry.namespace, &entry.name).await else {
+                break;
+            };
             if claim.is_some_and(|claim| grant::is_current(&entry, &claim, &self.node))
                 || self.readings.lock().may_be_active(&entry)
             {
@@ -86,45 +101,65 @@ impl Driver {
             let judged = entry.clone();
             let removal = self.locked(&entry.uid, move |setup| {
                 let unchanged = setup.ledger.lock()?.book().get(&judged.uid) == Some(&judged);
-                if unchanged { setup.remove(&judged.uid) } else { Ok(()) }
+                if unchanged {
+                    setup.remove(&judged.uid)
+                } else {
+                    Ok(())
+                }
             });
             dropped += usize::from(removal.await.is_ok());
         }
         dropped
     }
 
-    /// Makes entries again for damaged files, and for CDI files that have none: the kubelet will not ask twice for
-    /// a pod that is running.
+    /// Makes entries again for damaged files, and for CDI files that have none: the kubelet will
+    /// not ask twice for a pod that is running.
     pub async fn rebuild(&self) -> Result<()> {
         let mut checked = self.ledger_checked.lock().await;
         let (setup, compare) = (self.setup.clone(), !*checked);
-        let suspects = tokio::task::spawn_blocking(move || -> Result<BTreeMap<ClaimUid, String>> {
-            let ledger = setup.ledger.lock()?;
-            let specs = if compare { setup.paths.cdi_claims()? } else { Vec::new() };
-            let lost = specs
-                .into_iter()
-                .filter(|uid| ledger.book().get(uid).is_none())
-                .map(|uid| (uid, "it is missing".into()));
-            Ok(lost.chain(ledger.damaged().clone()).collect())
-        })
-        .await??;
+        let suspects =
+            tokio::task::spawn_blocking(move || -> Result<BTreeMap<ClaimUid, String>> {
+                let ledger = setup.ledger.lock()?;
+                let specs = if compare {
+                    setup.paths.cdi_claims()?
+                } else {
+                    Vec::new()
+                };
+                let lost = specs
+                    .into_iter()
+                    .filter(|uid| ledger.book().get(uid).is_none())
+                    .map(|uid| (uid, "it is missing".into()));
+                Ok(lost.chain(ledger.damaged().clone()).collect())
+            })
+            .await??;
         if !suspects.is_empty() {
             let inventory = self.inventory().await;
-            ensure!(!inventory.devices.is_empty(), "ledger entries cannot be rebuilt until NVML shows the GPUs");
+            ensure!(
+                !inventory.devices.is_empty(),
+                "ledger entries cannot be rebuilt until NVML shows the GPUs"
+            );
             let mut claims = self.find_claims(&suspects).await?;
             for (uid, why) in suspects {
                 let offer = |name: &str| inventory.device(name).map(|device| &device.offer);
                 let now = jiff::Timestamp::now().as_second();
-                let entry =
-                    claims.remove(&uid).and_then(|claim| grant::entry(&uid, &claim, &self.node, offer, now).ok());
-                let done = entry.as_ref().map_or("its claim has gone, so it was cleaned up".into(), |entry| {
-                    format!("it was rebuilt from claim {}/{}", entry.namespace, entry.name)
-                });
+                let entry = claims
+                    .remove(&uid)
+                    .and_then(|claim| grant::entry(&uid, &claim, &self.node, offer, now).ok());
+                let done = entry.as_ref().map_or(
+                    "its claim has gone, so it was cleaned up".into(),
+                    |entry| {
+                        format!(
+                            "it was rebuilt from claim {}/{}",
+                            entry.namespace, entry.name
+                        )
+                    },
+                );
                 let key = uid.clone();
                 self.locked(&uid, move |setup| {
                     let mut ledger = setup.ledger.lock()?;
                     let open = ledger.damaged().contains_key(&key)
-                        || (ledger.book().get(&key).is_none() && setup.paths.cdi_file(&key).exists());
+                        || (ledger.book().get(&key).is_none()
+                            && setup.paths.cdi_file(&key).exists());
                     match entry {
                         _ if !open => Ok(()),
                         Some(entry) => Ok(ledger.put(Arc::new(entry))?),
@@ -137,10 +172,14 @@ impl Driver {
                 .await?;
                 let kept = self.setup.paths.plugin_dir().join("ledger");
                 let message = format!(
-                    "ledger entry {uid} could not be read ({why}); {done}; damaged files are kept in {}",
+                    "ledger entry {uid} could not be read ({why}); {done}; damaged files are kept \
+                     in {}",
                     kept.display()
                 );
-                report::event(&self.client, Notice::warning(Subject::node(&self.node), "LedgerRebuilt", message));
+                report::event(
+                    &self.client,
+                    Notice::warning(Subject::node(&self.node), "LedgerRebuilt", message),
+                );
             }
         }
         *checked = true;
@@ -148,11 +187,19 @@ impl Driver {
     }
 
     /// In pages, since claims cannot be looked up by UID.
-    async fn find_claims(&self, wanted: &BTreeMap<ClaimUid, String>) -> Result<BTreeMap<ClaimUid, ResourceClaim>> {
-        let (api, mut params, mut found) =
-            (Api::<ResourceClaim>::all(self.client.clone()), ListParams::default().limit(250), BTreeMap::new());
+    async fn find_claims(
+        &self,
+        wanted: &BTreeMap<ClaimUid, String>,
+    ) -> Result<BTreeMap<ClaimUid, ResourceClaim>> {
+        let (api, mut params, mut found) = (
+            Api::<ResourceClaim>::all(self.client.clone()),
+            ListParams::default().limit(250),
+            BTreeMap::new(),
+        );
         loop {
-            let page = timeout(API_TIMEOUT, api.list(&params)).await.context("the API server does not answer")??;
+            let page = timeout(API_TIMEOUT, api.list(&params))
+                .await
+                .context("the API server does not answer")??;
             let keyed = page
                 .items
                 .into_iter()

@@ -37,7 +37,10 @@ pub fn event(client: &Client, notice: Notice) {
             match api.create(&PostParams::default(), &event).await {
                 Err(kube::Error::Api(status)) if status.is_already_exists() => {
                     let again = Patch::Merge(json!({"lastTimestamp": event.last_timestamp}));
-                    return drop(api.patch(&notice.name(), &PatchParams::default(), &again).await);
+                    return drop(
+                        api.patch(&notice.name(), &PatchParams::default(), &again)
+                            .await,
+                    );
                 }
                 Ok(_) => return,
                 Err(_) => tokio::time::sleep(Duration::from_secs(pause)).await,
@@ -59,15 +62,27 @@ pub struct Means {
 
 fn limits(grant: &Grant, means: &Means) -> Value {
     let mps = means.mps.as_ref().filter(|_| grant.access == Access::Mps);
-    let by_mps = mps.map(|running| if running.protocol == Protocol::V3 { "mps-namespace" } else { "mps-environment" });
+    let by_mps = mps.map(|running| {
+        if running.protocol == Protocol::V3 {
+            "mps-namespace"
+        } else {
+            "mps-environment"
+        }
+    });
     let by_cgroup = matches!(means.cgroup, Some(Ok(()))).then_some("cgroup");
     let by_shim = matches!(means.shim, Some(Ok(()))).then_some("shim");
     let by_watchdog = (means.watchdog == WatchdogMode::Enforce).then_some("watchdog");
     let (memory, sms, notes): (Vec<_>, Vec<_>, Vec<_>) = match grant.access.sharing() {
         None => (vec!["hardware"], vec!["hardware"], Vec::new()),
         Some(_) => (
-            [by_shim, by_cgroup, by_mps, by_watchdog].into_iter().flatten().collect(),
-            by_mps.filter(|_| grant.booked.sm_percent > 0).into_iter().collect(),
+            [by_shim, by_cgroup, by_mps, by_watchdog]
+                .into_iter()
+                .flatten()
+                .collect(),
+            by_mps
+                .filter(|_| grant.booked.sm_percent > 0)
+                .into_iter()
+                .collect(),
             [&means.shim, &means.cgroup]
                 .into_iter()
                 .filter_map(|outcome| outcome.clone()?.err())
@@ -86,7 +101,8 @@ fn limits(grant: &Grant, means: &Means) -> Value {
 }
 
 fn device(node: &str, name: &str, share_id: Option<&String>, condition: Value) -> Value {
-    let mut device = json!({"driver": DRIVER, "pool": node, "device": name, "conditions": [condition]});
+    let mut device =
+        json!({"driver": DRIVER, "pool": node, "device": name, "conditions": [condition]});
     if let Some(id) = share_id {
         device["shareID"] = json!(id);
     }
@@ -94,7 +110,10 @@ fn device(node: &str, name: &str, share_id: Option<&String>, condition: Value) -
 }
 
 fn condition(ready: bool, reason: &str, message: &str, at: Timestamp) -> Value {
-    let (status, at) = (if ready { "True" } else { "False" }, at.strftime("%FT%TZ").to_string());
+    let (status, at) = (
+        if ready { "True" } else { "False" },
+        at.strftime("%FT%TZ").to_string(),
+    );
     json!({"type": READY_CONDITION, "status": status, "reason": reason, "message": message, "lastTransitionTime": at})
 }
 
@@ -105,22 +124,46 @@ fn patch(metadata: Value, devices: Vec<Value>) -> Value {
 pub fn prepared(entry: &Entry, node: &str, means: impl Fn(&Grant) -> Means) -> Value {
     let at = Timestamp::from_second(entry.prepared_at).unwrap_or_default();
     let status = |grant: &Grant| {
-        let mut status = device(node, &grant.device, grant.share_id.as_ref(), condition(true, "Prepared", "", at));
+        let mut status = device(
+            node,
+            &grant.device,
+            grant.share_id.as_ref(),
+            condition(true, "Prepared", "", at),
+        );
         status["data"] = limits(grant, &means(grant));
         status
     };
-    let devices = entry.grants.iter().filter(|grant| grant.access != Access::Admin).map(status).collect();
-    patch(json!({"namespace": entry.namespace, "name": entry.name, "uid": entry.uid}), devices)
+    let devices = entry
+        .grants
+        .iter()
+        .filter(|grant| grant.access != Access::Admin)
+        .map(status)
+        .collect();
+    patch(
+        json!({"namespace": entry.namespace, "name": entry.name, "uid": entry.uid}),
+        devices,
+    )
 }
 
 /// Tells the controller which claim was the surplus one.
 pub fn refusal(claim: &ResourceClaim, node: &str, full: &NoRoom) -> Value {
     let refused = condition(false, NO_ROOM_REASON, &full.to_string(), Timestamp::now());
     let results = grant::results(claim, node).filter(|result| result.device == full.device);
-    let devices =
-        results.map(|result| device(node, &result.device, result.share_id.as_ref(), refused.clone())).collect();
+    let devices = results
+        .map(|result| {
+            device(
+                node,
+                &result.device,
+                result.share_id.as_ref(),
+                refused.clone(),
+            )
+        })
+        .collect();
     let meta = &claim.metadata;
-    patch(json!({"namespace": meta.namespace, "name": meta.name, "uid": meta.uid}), devices)
+    patch(
+        json!({"namespace": meta.namespace, "name": meta.name, "uid": meta.uid}),
+        devices,
+    )
 }
 
 /// A claim that has gone or changed hands is no error: there is nothing to say about it.
@@ -128,11 +171,22 @@ pub async fn write_status(client: &Client, patch: &Value) -> Result<()> {
     let field = |name: &str| patch["metadata"][name].as_str().unwrap_or_default();
     let api = Api::<ResourceClaim>::namespaced(client.clone(), field("namespace"));
     let (params, apply) = (PatchParams::apply(DRIVER).force(), Patch::Apply(patch));
-    match tokio::time::timeout(API_TIMEOUT, api.patch_status(field("name"), &params, &apply)).await? {
+    match tokio::time::timeout(
+        API_TIMEOUT,
+        api.patch_status(field("name"), &params, &apply),
+    )
+    .await?
+    {
         Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409 | 422) => {
-            tracing::info!(claim = field("name"), "status not written: {}", status.message);
+            tracing::info!(
+                claim = field("name"),
+                "status not written: {}",
+                status.message
+            );
             Ok(())
         }
-        result => result.map(drop).with_context(|| format!("writing the status of claim {}", field("name"))),
+        result => result
+            .map(drop)
+            .with_context(|| format!("writing the status of claim {}", field("name"))),
     }
 }

@@ -1,15 +1,16 @@
-//! The files through which the driver and the shim talk. Each share has two: its limit, which containers can only
-//! read, and its usage, which all its processes map and write.
+//! The files through which the driver and the shim talk. Each share has two: its limit, which
+//! containers can only read, and its usage, which all its processes map and write.
 //!
-//! A container keeps the shim that it started with while the driver is upgraded. So the limit file may only gain
-//! lines, and a slot may only gain fields in its unused space.
+//! A container keeps the shim that it started with while the driver is upgraded. So the limit file
+//! may only gain lines, and a slot may only gain fields in its unused space.
 
 use alloc::{format, string::String};
 use core::ffi::CStr;
 
 /// Where a container has NVIDIA's two libraries and the directory of its shares.
 pub const CONTAINER_DIR: &str = "/usr/lib/tranche";
-/// The names under which the shim needs NVIDIA's libraries. Under their own names it would find itself.
+/// The names under which the shim needs NVIDIA's libraries. Under their own names it would find
+/// itself.
 pub const REAL_CUDA: &CStr = c"libcuda.real.so";
 pub const REAL_NVML: &CStr = c"libnvidia-ml.real.so";
 
@@ -32,7 +33,11 @@ pub struct Limit {
 
 impl Limit {
     pub fn encode(&self) -> String {
-        let Self { gpu_uuid, memory_bytes, context_bytes } = self;
+        let Self {
+            gpu_uuid,
+            memory_bytes,
+            context_bytes,
+        } = self;
         format!("{LIMIT_HEADER}\ngpu {gpu_uuid}\nmemory {memory_bytes}\ncontext {context_bytes}\n")
     }
 
@@ -40,7 +45,10 @@ impl Limit {
         if text.lines().next()? != LIMIT_HEADER {
             return None;
         }
-        let field = |name: &str| text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
+        let field = |name: &str| {
+            text.lines()
+                .find_map(|line| line.strip_prefix(name)?.strip_prefix(' '))
+        };
         Some(Self {
             gpu_uuid: field("gpu")?.into(),
             memory_bytes: field("memory")?.parse().ok()?,
@@ -52,7 +60,8 @@ impl Limit {
 /// The most processes of one share that are counted together.
 pub const SLOTS: usize = 1023;
 
-/// The content of a usage file, which starts as zeros. `Word` is `AtomicU64` in the shim and `u64` in the driver.
+/// The content of a usage file, which starts as zeros. `Word` is `AtomicU64` in the shim and `u64`
+/// in the driver.
 #[repr(C)]
 pub struct Usage<Word> {
     /// No slot from this one on has ever been taken, so a sum can stop here.
@@ -71,9 +80,11 @@ pub struct Slot<Word> {
     pub contexts: Word,
     /// Goes up when the slot changes hands, or a context starts or ends. That outdates `measured`.
     pub generation: Word,
-    /// What NVML shows for the process beyond `allocated`: contexts, modules and stacks. See [`measurement`].
+    /// What NVML shows for the process beyond `allocated`: contexts, modules and stacks. See
+    /// [`measurement`].
     pub measured: Word,
-    /// Goes up whenever `allocated` changes, so that the driver can tell that it stood still during a measurement.
+    /// Goes up whenever `allocated` changes, so that the driver can tell that it stood still
+    /// during a measurement.
     pub changes: Word,
     /// The process's own view of its PID, and the inode of its PID namespace.
     pub pid: Word,
@@ -86,11 +97,15 @@ pub fn measurement(bytes: u64, generation: u64) -> u64 {
     bytes.div_ceil(MIB).saturating_mul(MIB) | (generation % MIB)
 }
 
-/// What a process is charged beyond its allocations. Managed memory on the host makes a measurement too low, so it
-/// never lowers the charge for the contexts.
+/// What a process is charged beyond its allocations. Managed memory on the host makes a measurement
+/// too low, so it never lowers the charge for the contexts.
 pub fn overhead(contexts: u64, generation: u64, measured: u64) -> u64 {
     let is_current = measured != 0 && measured % MIB == generation % MIB;
-    if is_current { contexts.max(measured - measured % MIB) } else { contexts }
+    if is_current {
+        contexts.max(measured - measured % MIB)
+    } else {
+        contexts
+    }
 }
 
 /// The byte of the usage file that a process locks to take a slot.
@@ -98,7 +113,8 @@ pub fn ownership_byte(slot: usize) -> i64 {
     2 * slot as i64
 }
 
-/// The byte that it locks once it has emptied the slot. A slot counts only while this one is locked.
+/// The byte that it locks once it has emptied the slot. A slot counts only while this one is
+/// locked.
 pub fn liveness_byte(slot: usize) -> i64 {
     ownership_byte(slot) + 1
 }
@@ -114,14 +130,20 @@ mod tests {
     #[test]
     fn a_limit_of_format_1_opens_and_is_written_the_same() {
         let limit = Limit::decode(LIMIT_V1).unwrap();
-        assert_eq!((limit.memory_bytes, limit.context_bytes), (4096 * MIB, 104 * MIB));
+        assert_eq!(
+            (limit.memory_bytes, limit.context_bytes),
+            (4096 * MIB, 104 * MIB)
+        );
         assert_eq!(limit.encode(), LIMIT_V1);
         assert_eq!(Limit::decode(&format!("{LIMIT_V1}later 1\n")), Some(limit));
     }
 
     #[test]
     fn the_usage_layout_never_moves() {
-        assert_eq!((size_of::<Usage<u64>>(), offset_of!(Usage<u64>, slots)), (65536, 64));
+        assert_eq!(
+            (size_of::<Usage<u64>>(), offset_of!(Usage<u64>, slots)),
+            (65536, 64)
+        );
         let offsets = [
             offset_of!(Slot<u64>, allocated),
             offset_of!(Slot<u64>, contexts),

@@ -1,5 +1,5 @@
-//! What a container has of each GPU, and the check that holds it to that. Mostly that is one share. Several shares of
-//! one GPU add up, and a process fills them in order.
+//! What a container has of each GPU, and the check that holds it to that. Mostly that is one share.
+//! Several shares of one GPU add up, and a process fills them in order.
 
 use alloc::{format, vec::Vec};
 
@@ -11,7 +11,8 @@ use crate::{
 
 /// NVIDIA's driver hands out memory in pages of this size.
 pub const PAGE: u64 = 2 * MIB;
-/// How often a process tries again after another one has asked for the same room at the same moment.
+/// How often a process tries again after another one has asked for the same room at the same
+/// moment.
 const MOST_ATTEMPTS: usize = 100;
 
 /// A GPU's UUID as a number.
@@ -21,7 +22,11 @@ pub struct Uuid(pub u128);
 impl Uuid {
     pub fn parse(text: &str) -> Option<Self> {
         let mut digits = text.strip_prefix("GPU-")?.chars().filter(|c| *c != '-');
-        digits.try_fold(0_u128, |value, digit| Some(value << 4 | u128::from(digit.to_digit(16)?))).map(Self)
+        digits
+            .try_fold(0_u128, |value, digit| {
+                Some(value << 4 | u128::from(digit.to_digit(16)?))
+            })
+            .map(Self)
     }
 }
 
@@ -41,21 +46,32 @@ pub struct Gpu {
 
 /// The GPUs of which this process has a share. This calls the loader.
 ///
-/// A container has its shares in a fixed place. The driver's trial has no container, and puts them beside the library.
+/// A container has its shares in a fixed place. The driver's trial has no container, and puts them
+/// beside the library.
 pub fn load() -> Vec<Gpu> {
     let list = |parent: &str| {
         let dir = format!("{parent}/{SHARES_DIR}");
         libc::list_dir(&dir).map(|names| (dir, names))
     };
-    let (dir, mut names) = list(CONTAINER_DIR).or_else(|| list(&libc::own_dir()?)).unwrap_or_default();
+    let (dir, mut names) = list(CONTAINER_DIR)
+        .or_else(|| list(&libc::own_dir()?))
+        .unwrap_or_default();
     names.sort_unstable();
-    let stems = names.iter().filter_map(|name| name.strip_suffix(LIMIT_SUFFIX));
+    let stems = names
+        .iter()
+        .filter_map(|name| name.strip_suffix(LIMIT_SUFFIX));
     let mut gpus: Vec<Gpu> = Vec::new();
     for share in stems.filter_map(|stem| Share::open(&format!("{dir}/{stem}"))) {
-        let Some(uuid) = Uuid::parse(&share.limit.gpu_uuid) else { continue };
+        let Some(uuid) = Uuid::parse(&share.limit.gpu_uuid) else {
+            continue;
+        };
         match gpus.iter_mut().find(|gpu| gpu.uuid == uuid) {
             Some(gpu) => gpu.shares.push(share),
-            None => gpus.push(Gpu { uuid, shares: [share].into(), context_count: 0 }),
+            None => gpus.push(Gpu {
+                uuid,
+                shares: [share].into(),
+                context_count: 0,
+            }),
         }
     }
     gpus
@@ -75,10 +91,13 @@ impl Gpu {
     }
 
     fn context_bytes(&self) -> u64 {
-        self.shares.first().map_or(0, |share| share.limit.context_bytes)
+        self.shares
+            .first()
+            .map_or(0, |share| share.limit.context_bytes)
     }
 
-    /// What one process can allocate: the limit less its context. A program that takes a fraction of this fits.
+    /// What one process can allocate: the limit less its context. A program that takes a fraction
+    /// of this fits.
     pub fn allocatable(&self) -> u64 {
         self.limit().saturating_sub(self.context_bytes()).max(PAGE)
     }
@@ -95,19 +114,22 @@ impl Gpu {
 
     /// Only a refusal pays for the system calls that tell which processes have ended.
     pub fn has_room_for(&self, bytes: u64) -> bool {
-        let Some(most) = self.limit().checked_sub(bytes) else { return false };
+        let Some(most) = self.limit().checked_sub(bytes) else {
+            return false;
+        };
         self.sum(Share::used_at_most) <= most || self.used() <= most
     }
 
     /// Charges it if it fits.
     ///
-    /// No lock is shared between processes. Each adds its charge and then checks the sum, so of two that race for the
-    /// same room, at least one sees the other and takes its charge back.
+    /// No lock is shared between processes. Each adds its charge and then checks the sum, so of two
+    /// that race for the same room, at least one sees the other and takes its charge back.
     pub fn try_charge(&mut self, charge: Charge) -> bool {
         let bytes = match charge {
             Charge::Bytes(0) => return true,
             Charge::Bytes(bytes) => bytes,
-            // A context's size is not exact, so it is no reason to keep a share's only process from starting.
+            // A context's size is not exact, so it is no reason to keep a share's only process from
+            // starting.
             Charge::Context if self.used() == 0 && self.context_bytes() > self.limit() => {
                 self.force_charge(charge);
                 return true;
@@ -130,10 +152,19 @@ impl Gpu {
 
     /// Charges what the process already has, whether it fits or not.
     pub fn force_charge(&mut self, charge: Charge) {
-        let Charge::Bytes(mut left) = charge else { return self.set_context_count(self.context_count + 1) };
-        let Some((last, others)) = self.shares.split_last_mut() else { return };
+        let Charge::Bytes(mut left) = charge else {
+            return self.set_context_count(self.context_count + 1);
+        };
+        let Some((last, others)) = self.shares.split_last_mut() else {
+            return;
+        };
         for share in others {
-            let part = left.min(share.limit.memory_bytes.saturating_sub(share.used_at_most()));
+            let part = left.min(
+                share
+                    .limit
+                    .memory_bytes
+                    .saturating_sub(share.used_at_most()),
+            );
             share.set_allocated(share.allocated() + part);
             left -= part;
         }

@@ -1,14 +1,23 @@
-//! The shim: two libraries that a container loads as `libcuda.so.1` and `libnvidia-ml.so.1`, in front of NVIDIA's.
-//! They report the share as the card's memory, and refuse an allocation that would pass it.
+//! The shim: two libraries that a container loads as `libcuda.so.1` and `libnvidia-ml.so.1`, in
+//! front of NVIDIA's. They report the share as the card's memory, and refuse an allocation that
+//! would pass it.
 //!
-//! Each library defines only the functions that it changes, and names NVIDIA's file as a dependency. The loader finds
-//! every other function there, so a kernel launch never passes through the shim.
+//! Each library defines only the functions that it changes, and names NVIDIA's file as a
+//! dependency. The loader finds every other function there, so a kernel launch never passes through
+//! the shim.
 //!
-//! The driver's build script compiles this crate once for each library, without `std`, so that it loads on any glibc.
-//! Cargo's own build of it gives the driver [`format`]. The crate is internal, and its Rust API may change.
+//! The driver's build script compiles this crate once for each library, without `std`, so that it
+//! loads on any glibc. Cargo's own build of it gives the driver [`format`]. The crate is internal,
+//! and its Rust API may change.
 #![no_std]
-#![allow(unsafe_code, reason = "the whole crate sits between a C program and a C library")]
-#![cfg_attr(not(shared_object), allow(dead_code, reason = "only the shared objects export the C functions"))]
+#![allow(
+    unsafe_code,
+    reason = "the whole crate sits between a C program and a C library"
+)]
+#![cfg_attr(
+    not(shared_object),
+    allow(dead_code, reason = "only the shared objects export the C functions")
+)]
 
 extern crate alloc;
 

@@ -1,5 +1,5 @@
-//! The few C library calls that the shim makes, behind safe functions. All of them exist in glibc 2.17, and the
-//! constants are the same on x86-64 and Arm.
+//! The few C library calls that the shim makes, behind safe functions. All of them exist in glibc
+//! 2.17, and the constants are the same on x86-64 and Arm.
 
 use alloc::{ffi::CString, string::String, vec::Vec};
 use core::{
@@ -47,7 +47,14 @@ unsafe extern "C" {
     fn readlink(path: *const c_char, buffer: *mut c_char, size: usize) -> isize;
     fn lseek(fd: c_int, offset: i64, whence: c_int) -> i64;
     fn fcntl(fd: c_int, command: c_int, ...) -> c_int;
-    fn mmap(address: *mut c_void, size: usize, protection: c_int, flags: c_int, fd: c_int, offset: i64) -> *mut c_void;
+    fn mmap(
+        address: *mut c_void,
+        size: usize,
+        protection: c_int,
+        flags: c_int,
+        fd: c_int,
+        offset: i64,
+    ) -> *mut c_void;
     fn madvise(address: *mut c_void, size: usize, advice: c_int) -> c_int;
     fn opendir(path: *const c_char) -> *mut c_void;
     fn readdir(dir: *mut c_void) -> *const c_char;
@@ -59,7 +66,12 @@ unsafe extern "C" {
     pub safe fn getpid() -> c_int;
     pub safe fn sched_yield() -> c_int;
     /// What `pthread_atfork` calls. Old versions of glibc have that name only in a static library.
-    safe fn __register_atfork(before: extern "C" fn(), parent: extern "C" fn(), child: extern "C" fn(), object: usize);
+    safe fn __register_atfork(
+        before: extern "C" fn(),
+        parent: extern "C" fn(),
+        child: extern "C" fn(),
+        object: usize,
+    );
 }
 
 pub fn at_fork(before: extern "C" fn(), in_parent: extern "C" fn(), in_child: extern "C" fn()) {
@@ -115,20 +127,29 @@ impl File {
 
     /// True too where that cannot be told.
     pub fn is_locked(&self, byte: i64) -> bool {
-        self.lock_call(F_OFD_GETLK, byte).is_none_or(|lock| lock.kind != F_UNLCK)
+        self.lock_call(F_OFD_GETLK, byte)
+            .is_none_or(|lock| lock.kind != F_UNLCK)
     }
 
     fn lock_call(&self, command: c_int, byte: i64) -> Option<Flock> {
-        let mut lock = Flock { kind: F_WRLCK, whence: 0, start: byte, length: 1, pid: 0 };
+        let mut lock = Flock {
+            kind: F_WRLCK,
+            whence: 0,
+            start: byte,
+            length: 1,
+            pid: 0,
+        };
         // SAFETY: both commands take a pointer to this structure.
         let result = unsafe { fcntl(self.0, command, &raw mut lock) };
         (result == 0).then_some(lock)
     }
 
-    /// Closes the file, and keeps its locks until this process exits, is killed or runs another program.
+    /// Closes the file, and keeps its locks until this process exits, is killed or runs another
+    /// program.
     ///
-    /// A mapping holds the locks in place of a descriptor. So a program that closes all descriptors does not lose
-    /// them, and a forked child, which does not get this mapping, does not keep them after its parent's death.
+    /// A mapping holds the locks in place of a descriptor. So a program that closes all descriptors
+    /// does not lose them, and a forked child, which does not get this mapping, does not keep
+    /// them after its parent's death.
     pub fn keep_locks(self) -> Option<()> {
         let address = self.map_with(1, PROT_NONE)?;
         // SAFETY: the mapping is this function's own, and nothing reads it.
@@ -169,16 +190,30 @@ pub fn list_dir(path: &str) -> Option<Vec<String>> {
 pub fn pid_namespace() -> Option<u64> {
     let mut buffer = [0_u8; 64];
     // SAFETY: the buffer has the size that is passed.
-    let size = unsafe { readlink(c"/proc/self/ns/pid".as_ptr(), buffer.as_mut_ptr().cast(), buffer.len()) };
-    text(&buffer, size)?.strip_prefix("pid:[")?.strip_suffix(']')?.parse().ok()
+    let size = unsafe {
+        readlink(
+            c"/proc/self/ns/pid".as_ptr(),
+            buffer.as_mut_ptr().cast(),
+            buffer.len(),
+        )
+    };
+    text(&buffer, size)?
+        .strip_prefix("pid:[")?
+        .strip_suffix(']')?
+        .parse()
+        .ok()
 }
 
 /// The directory that this library was loaded from.
 pub fn own_dir() -> Option<String> {
-    let mut info = DlInfo { file_name: ptr::null(), rest: [0; 3] };
+    let mut info = DlInfo {
+        file_name: ptr::null(),
+        rest: [0; 3],
+    };
     // SAFETY: on success the name is a C string that lives as long as this library is loaded.
     let path = unsafe {
-        let found = dladdr(own_dir as *const c_void, &raw mut info) != 0 && !info.file_name.is_null();
+        let found =
+            dladdr(own_dir as *const c_void, &raw mut info) != 0 && !info.file_name.is_null();
         found.then(|| CStr::from_ptr(info.file_name))?
     };
     Some(path.to_str().ok()?.rsplit_once('/')?.0.into())

@@ -1,4 +1,5 @@
-//! A mutex between the threads of one process. Processes share no lock that one of them could leave held.
+//! A mutex between the threads of one process. Processes share no lock that one of them could leave
+//! held.
 
 use core::{
     cell::UnsafeCell,
@@ -21,10 +22,14 @@ unsafe impl<T: Send> Sync for Mutex<T> {}
 
 impl<T> Mutex<T> {
     pub const fn new(value: T) -> Self {
-        Self { raw: UnsafeCell::new([0; 8]), value: UnsafeCell::new(value) }
+        Self {
+            raw: UnsafeCell::new([0; 8]),
+            value: UnsafeCell::new(value),
+        }
     }
 
-    /// `work` must call neither NVIDIA's library nor the loader. Either may be waiting for a thread that waits here.
+    /// `work` must call neither NVIDIA's library nor the loader. Either may be waiting for a thread
+    /// that waits here.
     pub fn with<R>(&'static self, work: impl FnOnce(&mut T) -> R) -> R {
         self.lock();
         // SAFETY: the lock has just been taken.

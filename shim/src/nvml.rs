@@ -1,7 +1,8 @@
-//! The exports of `libnvidia-ml.so.1`, through which `nvidia-smi` and monitoring libraries see the share.
+//! The exports of `libnvidia-ml.so.1`, through which `nvidia-smi` and monitoring libraries see the
+//! share.
 //!
-//! As on a whole card, NVML's total is a little more than CUDA's. It is the share itself, and the room for a context
-//! shows as reserved until a process uses it.
+//! As on a whole card, NVML's total is a little more than CUDA's. It is the share itself, and the
+//! room for a context shows as reserved until a process uses it.
 
 use alloc::vec::Vec;
 use core::ffi::CStr;
@@ -71,14 +72,22 @@ fn figures(device: Device, free_on_card: u64) -> Option<Figures> {
         let gpus = gpus.get_or_insert_with(|| loaded.unwrap_or_default());
         let gpu = gpus.iter().find(|gpu| gpu.uuid == uuid)?;
         let used = gpu.used().min(gpu.limit());
-        Some(Figures { total: gpu.limit(), free: gpu.free(used).min(free_on_card), used })
+        Some(Figures {
+            total: gpu.limit(),
+            free: gpu.free(used).min(free_on_card),
+            used,
+        })
     })
 }
 
 fn memory_v1(device: Device, memory: Pointer<MemoryV1>, status: Status) -> Status {
     if status == SUCCESS {
         memory.update(|card| match figures(device, card.free) {
-            Some(Figures { total, free, .. }) => MemoryV1 { total, free, used: total - free },
+            Some(Figures { total, free, .. }) => MemoryV1 {
+                total,
+                free,
+                used: total - free,
+            },
             None => card,
         });
     }
@@ -88,9 +97,13 @@ fn memory_v1(device: Device, memory: Pointer<MemoryV1>, status: Status) -> Statu
 fn memory_v2(device: Device, memory: Pointer<MemoryV2>, status: Status) -> Status {
     if status == SUCCESS {
         memory.update(|card| match figures(device, card.free) {
-            Some(Figures { total, free, used }) => {
-                MemoryV2 { total, free, used, reserved: total - used - free, ..card }
-            }
+            Some(Figures { total, free, used }) => MemoryV2 {
+                total,
+                free,
+                used,
+                reserved: total - used - free,
+                ..card
+            },
             None => card,
         });
     }

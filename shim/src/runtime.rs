@@ -38,7 +38,8 @@ extern "C" fn never_unwinds() -> ! {
     abort()
 }
 
-// The `alloc` crate comes compiled for unwinding, and names these two. They stay hidden: a program has its own.
+// The `alloc` crate comes compiled for unwinding, and names these two. They stay hidden: a program
+// has its own.
 core::arch::global_asm!(
     ".globl _Unwind_Resume, rust_eh_personality",
     ".hidden _Unwind_Resume, rust_eh_personality",

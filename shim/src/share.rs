@@ -1,7 +1,9 @@
-//! One share as one process sees it: the limit, what all its processes use, and this process's own slot.
+//! One share as one process sees it: the limit, what all its processes use, and this process's own
+//! slot.
 //!
-//! A process writes only its own slot, and the share's use is the sum of the slots. A slot counts while its process
-//! holds a file lock on it. The kernel drops that lock however the process ends, so there is nothing to clean up.
+//! A process writes only its own slot, and the share's use is the sum of the slots. A slot counts
+//! while its process holds a file lock on it. The kernel drops that lock however the process ends,
+//! so there is nothing to clean up.
 
 use alloc::{boxed::Box, format, string::String};
 use core::sync::atomic::{
@@ -34,8 +36,11 @@ struct OwnSlot {
 }
 
 fn charge(slot: &Slot) -> u64 {
-    let overhead =
-        format::overhead(slot.contexts.load(SeqCst), slot.generation.load(SeqCst), slot.measured.load(SeqCst));
+    let overhead = format::overhead(
+        slot.contexts.load(SeqCst),
+        slot.generation.load(SeqCst),
+        slot.measured.load(SeqCst),
+    );
     slot.allocated.load(SeqCst).saturating_add(overhead)
 }
 
@@ -52,32 +57,55 @@ fn empty(slot: &Slot) {
 impl Share {
     /// `stem` is the path of the share's two files, without their suffixes.
     pub fn open(stem: &str) -> Option<Self> {
-        let limit = Limit::decode(&File::open_to_read(&format!("{stem}{LIMIT_SUFFIX}"))?.read_text()?)?;
+        let limit =
+            Limit::decode(&File::open_to_read(&format!("{stem}{LIMIT_SUFFIX}"))?.read_text()?)?;
         let usage_path = format!("{stem}{USAGE_SUFFIX}");
-        let mapping = File::open_to_write(&usage_path).and_then(|file| file.map(size_of::<Usage>()));
-        // SAFETY: the mapping has the size of `Usage`, is never unmapped, and any bytes are valid atomics.
+        let mapping =
+            File::open_to_write(&usage_path).and_then(|file| file.map(size_of::<Usage>()));
+        // SAFETY: the mapping has the size of `Usage`, is never unmapped, and any bytes are valid
+        // atomics.
         let usage = mapping.map(|address| unsafe { address.cast::<Usage>().as_ref() });
-        Some(Self { limit, usage_path, usage, own: None })
+        Some(Self {
+            limit,
+            usage_path,
+            usage,
+            own: None,
+        })
     }
 
     fn slots(&self) -> impl Iterator<Item = &'static Slot> + use<> {
-        self.usage.into_iter().flat_map(|usage| usage.slots.iter().take(usage.slots_taken.load(SeqCst) as usize))
+        self.usage.into_iter().flat_map(|usage| {
+            usage
+                .slots
+                .iter()
+                .take(usage.slots_taken.load(SeqCst) as usize)
+        })
     }
 
     fn private_charge(&self) -> u64 {
-        self.own.filter(|own| !own.in_file).map_or(0, |own| charge(own.slot))
+        self.own
+            .filter(|own| !own.in_file)
+            .map_or(0, |own| charge(own.slot))
     }
 
     /// Needs no system call, and may still include processes that have ended.
     pub fn used_at_most(&self) -> u64 {
-        self.slots().map(charge).fold(self.private_charge(), u64::saturating_add)
+        self.slots()
+            .map(charge)
+            .fold(self.private_charge(), u64::saturating_add)
     }
 
     /// Leaves out the processes that have ended, and empties their slots.
     pub fn used(&self) -> u64 {
-        let Some(file) = File::open_to_write(&self.usage_path) else { return self.used_at_most() };
+        let Some(file) = File::open_to_write(&self.usage_path) else {
+            return self.used_at_most();
+        };
         let mut sum = self.private_charge();
-        for (index, slot) in self.slots().enumerate().filter(|(_, slot)| charge(slot) > 0) {
+        for (index, slot) in self
+            .slots()
+            .enumerate()
+            .filter(|(_, slot)| charge(slot) > 0)
+        {
             let is_own = self.own.is_some_and(|own| core::ptr::eq(own.slot, slot));
             if is_own || file.is_locked(liveness_byte(index)) {
                 sum = sum.saturating_add(charge(slot));
@@ -95,7 +123,8 @@ impl Share {
         let slot = usage.slots.get(index)?;
         empty(slot);
         slot.pid.store(libc::getpid() as u64, SeqCst);
-        slot.pid_namespace.store(libc::pid_namespace().unwrap_or(0), SeqCst);
+        slot.pid_namespace
+            .store(libc::pid_namespace().unwrap_or(0), SeqCst);
         usage.slots_taken.fetch_max(index as u64 + 1, SeqCst);
 
         let second = File::open_to_write(&self.usage_path)?;
@@ -113,8 +142,14 @@ impl Share {
 
     fn own_slot(&mut self) -> &'static Slot {
         let own = self.own.unwrap_or_else(|| match self.take_slot() {
-            Some(slot) => OwnSlot { slot, in_file: true },
-            None => OwnSlot { slot: Box::leak(Box::default()), in_file: false },
+            Some(slot) => OwnSlot {
+                slot,
+                in_file: true,
+            },
+            None => OwnSlot {
+                slot: Box::leak(Box::default()),
+                in_file: false,
+            },
         });
         self.own.insert(own).slot
     }
@@ -126,7 +161,8 @@ impl Share {
 
     pub fn set_allocated(&mut self, bytes: u64) {
         let slot = self.own_slot();
-        slot.changes.store(slot.changes.load(Relaxed).wrapping_add(1), Relaxed);
+        slot.changes
+            .store(slot.changes.load(Relaxed).wrapping_add(1), Relaxed);
         slot.allocated.store(bytes, SeqCst);
     }
 

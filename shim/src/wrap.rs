@@ -24,8 +24,14 @@ const MISSING: usize = 1;
 impl RealFunction {
     /// `name` ends with a zero byte.
     pub const fn new(library: &'static CStr, name: &'static str) -> Self {
-        let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else { panic!() };
-        Self { library, name, address: AtomicUsize::new(NOT_LOOKED_UP) }
+        let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else {
+            panic!()
+        };
+        Self {
+            library,
+            name,
+            address: AtomicUsize::new(NOT_LOOKED_UP),
+        }
     }
 
     /// `None` if this version of NVIDIA's driver does not have it.
@@ -80,7 +86,8 @@ macro_rules! call {
     };
 }
 
-/// Declares functions of NVIDIA's that the shim calls for its own needs. The module names the `LIBRARY`.
+/// Declares functions of NVIDIA's that the shim calls for its own needs. The module names the
+/// `LIBRARY`.
 macro_rules! real_functions {
     ($(fn $name:ident($($argument:ident: $kind:ty),*);)*) => {$(
         #[allow(non_snake_case)]
@@ -92,7 +99,8 @@ macro_rules! real_functions {
     )*};
 }
 
-/// Defines the functions that the shim exports. In each body, `real` calls NVIDIA's with the same arguments.
+/// Defines the functions that the shim exports. In each body, `real` calls NVIDIA's with the same
+/// arguments.
 macro_rules! wrappers {
     (|$real:ident| $(fn $name:ident($($argument:ident: $kind:ty),*) => $body:expr;)*) => {
         $(

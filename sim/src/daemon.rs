@@ -59,7 +59,8 @@ struct Shared {
 pub fn serve(dir: &Path, options: Options) -> Result<()> {
     ensure!(
         options.beside_real_gpus || !has_real_gpu(&options.pci),
-        "node {} has a real NVIDIA GPU, which a simulated pool would hide; remove its tranche.dev/simulated-pool label",
+        "node {} has a real NVIDIA GPU, which a simulated pool would hide; remove its \
+         tranche.dev/simulated-pool label",
         options.node
     );
     ensure!(
@@ -80,13 +81,22 @@ pub fn serve(dir: &Path, options: Options) -> Result<()> {
     let mut installation = Installation::new(dir, options.layout)?;
     let socket = installation.system.join(SOCKET);
     socket.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let listener = UnixListener::bind(&socket).with_context(|| format!("listening on {}", socket.display()))?;
+    let listener = UnixListener::bind(&socket)
+        .with_context(|| format!("listening on {}", socket.display()))?;
     fs::set_permissions(&socket, fs::Permissions::from_mode(0o666))?;
     installation.install(&options.driver_version, &gpus)?;
     println!("simulating {} GPUs in {}", gpus.len(), dir.display());
 
-    let machine = Mutex::new(Machine::new(options.driver_version, gpus, pid_namespace("self")));
-    let shared = Arc::new(Shared { machine, changed: Condvar::new(), installation: Mutex::new(installation) });
+    let machine = Mutex::new(Machine::new(
+        options.driver_version,
+        gpus,
+        pid_namespace("self"),
+    ));
+    let shared = Arc::new(Shared {
+        machine,
+        changed: Condvar::new(),
+        installation: Mutex::new(installation),
+    });
     let serving = shared.clone();
     thread::spawn(move || {
         for (number, stream) in (0..).zip(listener.incoming().flatten()) {
@@ -104,9 +114,16 @@ pub fn is_version(text: &str) -> bool {
 }
 
 fn has_real_gpu(pci: &Path) -> bool {
-    let starts = |path: PathBuf, prefix| fs::read_to_string(path).is_ok_and(|text| text.starts_with(prefix));
-    let mut devices = fs::read_dir(pci).into_iter().flatten().flatten().map(|entry| entry.path());
-    devices.any(|device| starts(device.join("vendor"), "0x10de") && starts(device.join("class"), "0x03"))
+    let starts =
+        |path: PathBuf, prefix| fs::read_to_string(path).is_ok_and(|text| text.starts_with(prefix));
+    let mut devices = fs::read_dir(pci)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
+    devices.any(|device| {
+        starts(device.join("vendor"), "0x10de") && starts(device.join("class"), "0x03")
+    })
 }
 
 fn empty(dir: &Path) -> Result<()> {
@@ -118,29 +135,54 @@ fn empty(dir: &Path) -> Result<()> {
     );
     entries.sort_by_key(|entry| entry.file_name() == OWNED);
     for entry in entries {
-        if entry.file_type()?.is_dir() { fs::remove_dir_all(entry.path()) } else { fs::remove_file(entry.path()) }?;
+        if entry.file_type()?.is_dir() {
+            fs::remove_dir_all(entry.path())
+        } else {
+            fs::remove_file(entry.path())
+        }?;
     }
     Ok(())
 }
 
 fn converse(shared: &Shared, number: u64, stream: UnixStream) {
-    let Ok(peer) = getsockopt(&stream, PeerCredentials) else { return };
-    let mut caller = Caller { connection: number, pid: peer.pid() as u32, uid: peer.uid(), ..Caller::default() };
+    let Ok(peer) = getsockopt(&stream, PeerCredentials) else {
+        return;
+    };
+    let mut caller = Caller {
+        connection: number,
+        pid: peer.pid() as u32,
+        uid: peer.uid(),
+        ..Caller::default()
+    };
     let mut connection = Connection::from(stream);
     while let Ok(request) = connection.receive::<Request>() {
         if matches!(request, Request::Open { .. } | Request::TotalMemory { .. }) {
             // The kernel can cut a process's name in the middle of a character.
             let read = |file| {
-                String::from_utf8_lossy(&fs::read(format!("/proc/{}/{file}", caller.pid)).unwrap_or_default())
-                    .into_owned()
+                String::from_utf8_lossy(
+                    &fs::read(format!("/proc/{}/{file}", caller.pid)).unwrap_or_default(),
+                )
+                .into_owned()
             };
             let cgroups = read("cgroup");
-            let line = cgroups.lines().find(|line| line.contains(":memory:")).or(cgroups.lines().last());
-            caller.cgroup = line.and_then(|line| line.rsplit('/').next()).unwrap_or_default().into();
+            let line = cgroups
+                .lines()
+                .find(|line| line.contains(":memory:"))
+                .or(cgroups.lines().last());
+            caller.cgroup = line
+                .and_then(|line| line.rsplit('/').next())
+                .unwrap_or_default()
+                .into();
             caller.name = read("comm").trim().into();
             let status = read("status");
-            let pids = status.lines().find(|line| line.starts_with("NSpid:")).unwrap_or_default();
-            let inner = pids.split_whitespace().last().and_then(|pid| pid.parse().ok());
+            let pids = status
+                .lines()
+                .find(|line| line.starts_with("NSpid:"))
+                .unwrap_or_default();
+            let inner = pids
+                .split_whitespace()
+                .last()
+                .and_then(|pid| pid.parse().ok());
             caller.inner = inner.map(|pid| (pid_namespace(&caller.pid.to_string()), pid));
         }
         if matches!(request, Request::Gpu(_)) {
@@ -150,9 +192,14 @@ fn converse(shared: &Shared, number: u64, stream: UnixStream) {
         let mut machine = shared.machine.lock();
         if matches!(
             request,
-            Request::Gpu(_) | Request::Event(_) | Request::SetComputeMode { .. } | Request::CgroupLimit { .. }
+            Request::Gpu(_)
+                | Request::Event(_)
+                | Request::SetComputeMode { .. }
+                | Request::CgroupLimit { .. }
         ) {
-            shared.changed.wait_while(&mut machine, |machine| machine.hanging);
+            shared
+                .changed
+                .wait_while(&mut machine, |machine| machine.hanging);
         }
         let mut reply = machine.handle(&caller, request.clone(), Instant::now());
         if let (Request::Inject(fault), Ok(_)) = (request, &reply) {

@@ -75,14 +75,25 @@ pub fn parse(node: &str, text: &str) -> Result<Vec<Gpu>> {
     } else {
         cards::parse_list(text)?
             .iter()
-            .map(|card| Group { model: Some(card.model.into()), ..Group::default() })
+            .map(|card| Group {
+                model: Some(card.model.into()),
+                ..Group::default()
+            })
             .collect()
     };
     let mut gpus = Vec::new();
     for group in &groups {
-        let count = group.count.as_ref().map_or_else(|| "1".into(), |count| count.to_string().replace('"', ""));
-        let count: usize = count.parse().with_context(|| format!("count {count} is not a whole number"))?;
-        ensure!(count <= 32 - gpus.len(), "a simulated node has at most 32 GPUs");
+        let count = group
+            .count
+            .as_ref()
+            .map_or_else(|| "1".into(), |count| count.to_string().replace('"', ""));
+        let count: usize = count
+            .parse()
+            .with_context(|| format!("count {count} is not a whole number"))?;
+        ensure!(
+            count <= 32 - gpus.len(),
+            "a simulated node has at most 32 GPUs"
+        );
         for _ in 0..count {
             gpus.push(gpu(node, gpus.len() as u32, group)?);
         }
@@ -95,21 +106,40 @@ fn gpu(node: &str, index: u32, group: &Group) -> Result<Gpu> {
         bail!("each entry of gpus needs a model, or a name and a memory size");
     }
     let card = cards::find(group.model.as_deref().unwrap_or("l4"))?;
-    let name = group.name.clone().unwrap_or_else(|| card.product_name.into());
+    let name = group
+        .name
+        .clone()
+        .unwrap_or_else(|| card.product_name.into());
     let (total, reserved) = match &group.memory {
         Some(memory) => (memory.parse()?, Bytes(0)),
         None => (card.total, card.reserved),
     };
-    ensure!(total >= Bytes::mib(512), "{name} has a memory of {total}; give a unit, as in 16Gi");
+    ensure!(
+        total >= Bytes::mib(512),
+        "{name} has a memory of {total}; give a unit, as in 16Gi"
+    );
     let seed = format!("{node}/{index}/{name}");
     let (mut instances, mut slices) = (Vec::new(), 0);
     for (id, profile) in (1..).zip(&group.mig) {
-        let known = PROFILES.iter().find(|known| known.0 == card.model && known.1 == profile);
-        let &(.., sm_count, mib, size) = known.with_context(|| format!("{name} has no MIG profile {profile:?}"))?;
+        let known = PROFILES
+            .iter()
+            .find(|known| known.0 == card.model && known.1 == profile);
+        let &(.., sm_count, mib, size) =
+            known.with_context(|| format!("{name} has no MIG profile {profile:?}"))?;
         slices += size;
-        ensure!(slices <= 8 && id <= 7, "the MIG instances {:?} do not fit one {name}", group.mig);
+        ensure!(
+            slices <= 8 && id <= 7,
+            "the MIG instances {:?} do not fit one {name}",
+            group.mig
+        );
         let uuid = format!("MIG-{}", made_up_uuid(&format!("{seed}/{id}/{profile}")));
-        instances.push(Instance { uuid, profile: profile.clone(), memory: Bytes::mib(mib), sm_count, id });
+        instances.push(Instance {
+            uuid,
+            profile: profile.clone(),
+            memory: Bytes::mib(mib),
+            sm_count,
+            id,
+        });
     }
     Ok(Gpu {
         uuid: format!("GPU-{}", made_up_uuid(&seed)),
@@ -125,7 +155,8 @@ fn gpu(node: &str, index: u32, group: &Group) -> Result<Gpu> {
     })
 }
 
-/// What a context takes before its first allocation. From Hopper on it grows with the SMs that the process may use.
+/// What a context takes before its first allocation. From Hopper on it grows with the SMs that the
+/// process may use.
 pub(crate) fn context_size(compute_capability: Version, sm_count: u32) -> Bytes {
     let per_sm = if compute_capability.0 >= 9 { 3 } else { 0 };
     Bytes::mib(104).max(Bytes::mib(per_sm * u64::from(sm_count)))
@@ -133,8 +164,19 @@ pub(crate) fn context_size(compute_capability: Version, sm_count: u32) -> Bytes 
 
 /// `nvmlSystemGetCudaDriverVersion` for a driver branch.
 pub fn cuda_version(driver: &str) -> i32 {
-    let known = [(615, 13040), (595, 13020), (590, 13010), (580, 13000), (570, 12080), (555, 12050), (550, 12040)];
-    known.iter().find(|(branch, _)| Version::lenient(driver).0 >= *branch).map_or(12020, |(_, cuda)| *cuda)
+    let known = [
+        (615, 13040),
+        (595, 13020),
+        (590, 13010),
+        (580, 13000),
+        (570, 12080),
+        (555, 12050),
+        (550, 12040),
+    ];
+    known
+        .iter()
+        .find(|(branch, _)| Version::lenient(driver).0 >= *branch)
+        .map_or(12020, |(_, cuda)| *cuda)
 }
 
 #[cfg(test)]
@@ -143,9 +185,17 @@ mod tests {
 
     #[test]
     fn a_pool_takes_known_models_and_made_up_ones() {
-        let gpus =
-            parse("n", r#"[{"model": "t4", "count": "2"}, {"name": "Tesla K80", "memory": "11441Mi"}]"#).unwrap();
-        assert_eq!(gpus.iter().map(|gpu| gpu.total.floor_mib()).collect::<Vec<_>>(), [15360, 15360, 11441]);
+        let gpus = parse(
+            "n",
+            r#"[{"model": "t4", "count": "2"}, {"name": "Tesla K80", "memory": "11441Mi"}]"#,
+        )
+        .unwrap();
+        assert_eq!(
+            gpus.iter()
+                .map(|gpu| gpu.total.floor_mib())
+                .collect::<Vec<_>>(),
+            [15360, 15360, 11441]
+        );
         assert_ne!(gpus[0].uuid, gpus[1].uuid);
     }
 

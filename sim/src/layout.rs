@@ -26,7 +26,11 @@ pub enum Layout {
 
 /// Tells the driver to mark this root's devices as simulated.
 const MARKER: &str = ".simulated";
-const TOOLS: [&str; 3] = ["nvidia-smi", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"];
+const TOOLS: [&str; 3] = [
+    "nvidia-smi",
+    "nvidia-cuda-mps-control",
+    "nvidia-cuda-mps-server",
+];
 
 pub struct Installation {
     /// The root that holds `dev` and `run`.
@@ -60,8 +64,18 @@ impl Installation {
             symlink(format!("/{sysroot}/usr"), root.join("usr"))?;
             base = root.join(sysroot);
         }
-        let system = if matches!(layout, Layout::GpuOperator) { root.clone() } else { host.into() };
-        Ok(Self { system, root, libraries: base.join(libraries), programs: base.join(programs), created: Vec::new() })
+        let system = if matches!(layout, Layout::GpuOperator) {
+            root.clone()
+        } else {
+            host.into()
+        };
+        Ok(Self {
+            system,
+            root,
+            libraries: base.join(libraries),
+            programs: base.join(programs),
+            created: Vec::new(),
+        })
     }
 
     /// NVML comes last, so that a driver that finds it finds the rest.
@@ -76,8 +90,12 @@ impl Installation {
         let library = program.with_file_name("libtranche_sim.so");
         for name in ["libcuda", "libnvidia-ml"] {
             let versioned = format!("{name}.so.{version}");
-            self.create(self.libraries.join(&versioned), |path| place(&library, path))?;
-            self.create(self.libraries.join(format!("{name}.so.1")), |path| symlink(&versioned, path))?;
+            self.create(self.libraries.join(&versioned), |path| {
+                place(&library, path)
+            })?;
+            self.create(self.libraries.join(format!("{name}.so.1")), |path| {
+                symlink(&versioned, path)
+            })?;
         }
         Ok(())
     }
@@ -89,23 +107,40 @@ impl Installation {
     }
 
     fn device_nodes(&mut self, gpus: &[Gpu]) -> Result<()> {
-        let mut nodes = vec![("nvidiactl".to_owned(), 195, 255), ("nvidia-uvm".into(), 509, 0)];
+        let mut nodes = vec![
+            ("nvidiactl".to_owned(), 195, 255),
+            ("nvidia-uvm".into(), 509, 0),
+        ];
         let mut minors = String::new();
         for gpu in gpus {
             nodes.push((format!("nvidia{}", gpu.minor), 195, gpu.minor));
             for instance in &gpu.instances {
                 let [gi, ci] = instance.capabilities(gpu.minor);
-                writeln!(minors, "gpu{0}/gi{1}/access {gi}\ngpu{0}/gi{1}/ci0/access {ci}", gpu.minor, instance.id)?;
-                nodes.extend([gi, ci].map(|minor| (format!("nvidia-caps/nvidia-cap{minor}"), 508, minor)));
+                writeln!(
+                    minors,
+                    "gpu{0}/gi{1}/access {gi}\ngpu{0}/gi{1}/ci0/access {ci}",
+                    gpu.minor, instance.id
+                )?;
+                nodes.extend(
+                    [gi, ci].map(|minor| (format!("nvidia-caps/nvidia-cap{minor}"), 508, minor)),
+                );
             }
         }
         for (name, major, minor) in nodes {
             self.create(self.system.join("dev").join(name), |path| {
-                mknod(path, SFlag::S_IFCHR, Mode::empty(), makedev(major, minor.into()))?;
+                mknod(
+                    path,
+                    SFlag::S_IFCHR,
+                    Mode::empty(),
+                    makedev(major, minor.into()),
+                )?;
                 fs::set_permissions(path, fs::Permissions::from_mode(0o666))
             })?;
         }
-        self.create(self.system.join("proc/driver/nvidia-caps/mig-minors"), |path| fs::write(path, &minors))
+        self.create(
+            self.system.join("proc/driver/nvidia-caps/mig-minors"),
+            |path| fs::write(path, &minors),
+        )
     }
 
     fn create(&mut self, path: PathBuf, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {

@@ -1,8 +1,9 @@
 //! A simulated NVIDIA driver root.
 //!
-//! One daemon for each node holds the state, as the kernel module would. The libraries and tools reach it through
-//! `run/nvidia-persistenced/socket`, which a GPU container is given on real nodes too. So the driver needs no
-//! simulated mode. Built as a shared object, this crate is both `libnvidia-ml.so.1` and `libcuda.so.1`.
+//! One daemon for each node holds the state, as the kernel module would. The libraries and tools
+//! reach it through `run/nvidia-persistenced/socket`, which a GPU container is given on real nodes
+//! too. So the driver needs no simulated mode. Built as a shared object, this crate is both
+//! `libnvidia-ml.so.1` and `libcuda.so.1`.
 
 mod cuda;
 pub mod daemon;

@@ -14,7 +14,10 @@ use tranche_api::{
 
 use crate::{
     hardware::Gpu,
-    wire::{Code, Fault, GpuView, MemoryInfo, Node, Process, Request, Role, ServerView, cuda_error, nvml_error},
+    wire::{
+        Code, Fault, GpuView, MemoryInfo, Node, Process, Request, Role, ServerView, cuda_error,
+        nvml_error,
+    },
 };
 
 const EXCLUSIVE_PROCESS: u32 = 3;
@@ -76,10 +79,20 @@ fn reply(value: impl Serialize) -> Result<Value, Code> {
 
 impl Machine {
     pub fn new(driver: String, gpus: Vec<Gpu>, pid_namespace: String) -> Self {
-        Self { driver, gpus, pid_namespace, ..Self::default() }
+        Self {
+            driver,
+            gpus,
+            pid_namespace,
+            ..Self::default()
+        }
     }
 
-    pub fn handle(&mut self, caller: &Caller, request: Request, now: Instant) -> Result<Value, Code> {
+    pub fn handle(
+        &mut self,
+        caller: &Caller,
+        request: Request,
+        now: Instant,
+    ) -> Result<Value, Code> {
         match request {
             Request::Node => reply(Node {
                 driver: self.driver.clone(),
@@ -107,11 +120,21 @@ impl Machine {
                 reply(())
             }
             Request::Server(pid) => {
-                let faulted = self.server(pid).ok_or(nvml_error::NOT_FOUND)?.error.is_some();
-                reply(ServerView { faulted, clients: self.clients(pid).map(|client| client.owner.pid).collect() })
+                let faulted = self
+                    .server(pid)
+                    .ok_or(nvml_error::NOT_FOUND)?
+                    .error
+                    .is_some();
+                reply(ServerView {
+                    faulted,
+                    clients: self.clients(pid).map(|client| client.owner.pid).collect(),
+                })
             }
             Request::TerminateClient { server, client } => {
-                let found = self.contexts.values_mut().find(|c| c.is_client_of(server) && c.owner.pid == client);
+                let found = self
+                    .contexts
+                    .values_mut()
+                    .find(|c| c.is_client_of(server) && c.owner.pid == client);
                 let context = found.ok_or(cuda_error::INVALID_VALUE)?;
                 context.error = Some(cuda_error::MPS_CLIENT_TERMINATED);
                 context.work.clear();
@@ -122,22 +145,32 @@ impl Machine {
                 self.present(gpu)?;
                 reply(self.compute_modes.insert(gpu, mode).map(drop))
             }
-            Request::CgroupLimit { gpu, cgroup, hard } => reply(self.cgroup_limit(gpu, &cgroup, hard)?),
+            Request::CgroupLimit { gpu, cgroup, hard } => {
+                reply(self.cgroup_limit(gpu, &cgroup, hard)?)
+            }
             Request::Inject(fault) => reply(self.inject(fault)?),
         }
     }
 
     /// The process behind `connection` has gone.
     pub fn close(&mut self, connection: u64) {
-        let Some(closed) = self.contexts.remove(&connection) else { return };
+        let Some(closed) = self.contexts.remove(&connection) else {
+            return;
+        };
         match closed.role {
             Role::Server => {
-                let clients = self.contexts.values_mut().filter(|context| context.is_client_of(closed.owner.pid));
+                let clients = self
+                    .contexts
+                    .values_mut()
+                    .filter(|context| context.is_client_of(closed.owner.pid));
                 clients.for_each(|client| client.error = Some(cuda_error::MPS_RPC_FAILURE));
             }
             // A server leaves FAULT only when its last client has gone.
             Role::Client { server, .. } if self.clients(server).next().is_none() => {
-                let servers = self.contexts.values_mut().filter(|c| c.role == Role::Server && c.owner.pid == server);
+                let servers = self
+                    .contexts
+                    .values_mut()
+                    .filter(|c| c.role == Role::Server && c.owner.pid == server);
                 servers.for_each(|server| server.error = None);
             }
             _ => {}
@@ -146,36 +179,58 @@ impl Machine {
 
     fn present(&self, gpu: usize) -> Result<&Gpu, Code> {
         let found = self.gpus.get(gpu).ok_or(nvml_error::INVALID_ARGUMENT)?;
-        if self.lost.contains(&gpu) { Err(nvml_error::GPU_IS_LOST) } else { Ok(found) }
+        if self.lost.contains(&gpu) {
+            Err(nvml_error::GPU_IS_LOST)
+        } else {
+            Ok(found)
+        }
     }
 
     fn server(&self, pid: u32) -> Option<&Context> {
-        self.contexts.values().find(|context| context.role == Role::Server && context.owner.pid == pid)
+        self.contexts
+            .values()
+            .find(|context| context.role == Role::Server && context.owner.pid == pid)
     }
 
     fn clients(&self, server: u32) -> impl Iterator<Item = &Context> {
-        self.contexts.values().filter(move |context| context.is_client_of(server))
+        self.contexts
+            .values()
+            .filter(move |context| context.is_client_of(server))
     }
 
     fn used(&self, by: impl Fn(&Context) -> bool) -> Bytes {
-        self.contexts.values().filter(|context| by(context)).map(|context| context.used).sum()
+        self.contexts
+            .values()
+            .filter(|context| by(context))
+            .map(|context| context.used)
+            .sum()
     }
 
     fn context(&mut self, connection: u64) -> Result<&mut Context, Code> {
-        let context = self.contexts.get_mut(&connection).ok_or(cuda_error::INVALID_CONTEXT)?;
+        let context = self
+            .contexts
+            .get_mut(&connection)
+            .ok_or(cuda_error::INVALID_CONTEXT)?;
         context.error.map_or(Ok(context), Err)
     }
 
     fn view(&self, gpu: usize, now: Instant) -> Result<GpuView, Code> {
         let process = |context: &Context| {
-            let busy: u64 = context.work.iter().filter(|(at, _)| now - *at < LOAD_WINDOW).map(|(_, ms)| ms).sum();
+            let busy: u64 = context
+                .work
+                .iter()
+                .filter(|(at, _)| now - *at < LOAD_WINDOW)
+                .map(|(_, ms)| ms)
+                .sum();
             Process {
                 pid: context.owner.pid,
                 name: context.owner.name.clone(),
                 device: context.device.clone(),
                 role: context.role,
                 used: context.used,
-                sm_percent: ((busy as f64 / LOAD_WINDOW.as_millis() as f64).min(1.0) * context.reach * 100.0) as u32,
+                sm_percent: ((busy as f64 / LOAD_WINDOW.as_millis() as f64).min(1.0)
+                    * context.reach
+                    * 100.0) as u32,
                 inner: context.owner.inner.clone(),
             }
         };
@@ -183,26 +238,49 @@ impl Machine {
             gpu: self.present(gpu)?.clone(),
             compute_mode: self.compute_modes.get(&gpu).copied().unwrap_or(0),
             unsupported: self.unsupported.clone(),
-            processes: self.contexts.values().filter(|context| context.gpu == gpu).map(process).collect(),
+            processes: self
+                .contexts
+                .values()
+                .filter(|context| context.gpu == gpu)
+                .map(process)
+                .collect(),
         })
     }
 
     /// The GPU, usable memory and SM count behind a GPU's or an instance's UUID.
     fn locate(&self, device: &str) -> Result<(usize, Bytes, u32), Code> {
         let found = self.gpus.iter().enumerate().find_map(|(at, gpu)| {
-            let instance = gpu.instances.iter().find(|instance| instance.uuid == device);
-            let whole = (gpu.uuid == device).then_some((at, gpu.total - gpu.reserved, gpu.sm_count));
-            instance.map(|instance| (at, instance.memory, instance.sm_count)).or(whole)
+            let instance = gpu
+                .instances
+                .iter()
+                .find(|instance| instance.uuid == device);
+            let whole =
+                (gpu.uuid == device).then_some((at, gpu.total - gpu.reserved, gpu.sm_count));
+            instance
+                .map(|instance| (at, instance.memory, instance.sm_count))
+                .or(whole)
         });
-        found.filter(|(gpu, ..)| !self.lost.contains(gpu)).ok_or(cuda_error::NO_DEVICE)
+        found
+            .filter(|(gpu, ..)| !self.lost.contains(gpu))
+            .ok_or(cuda_error::NO_DEVICE)
     }
 
     fn open(&mut self, caller: &Caller, device: String, role: Role) -> Result<u32, Code> {
         let (gpu, _, all) = self.locate(&device)?;
         let compute_capability = self.gpus[gpu].compute_capability;
         let mut sms = all;
-        if let Role::Client { server, thread_percent, .. } = role {
-            if self.server(server).ok_or(cuda_error::MPS_CONNECTION_FAILED)?.error.is_some() {
+        if let Role::Client {
+            server,
+            thread_percent,
+            ..
+        } = role
+        {
+            if self
+                .server(server)
+                .ok_or(cuda_error::MPS_CONNECTION_FAILED)?
+                .error
+                .is_some()
+            {
                 return Err(cuda_error::MPS_SERVER_NOT_READY);
             }
             if self.clients(server).count() as u64 >= default_shares(compute_capability) {
@@ -212,23 +290,44 @@ impl Machine {
                 sms = (2 * (f64::from(all) * thread_percent / 200.0) as u32).max(2);
             }
         } else if self.compute_modes.get(&gpu) == Some(&EXCLUSIVE_PROCESS)
-            && self.contexts.values().any(|other| other.gpu == gpu && !matches!(other.role, Role::Client { .. }))
+            && self
+                .contexts
+                .values()
+                .any(|other| other.gpu == gpu && !matches!(other.role, Role::Client { .. }))
         {
             return Err(cuda_error::DEVICE_UNAVAILABLE);
         }
         let (owner, reach) = (caller.clone(), f64::from(sms) / f64::from(all));
-        let context = Context { owner, gpu, device, role, used: Bytes(0), reach, work: VecDeque::new(), error: None };
+        let context = Context {
+            owner,
+            gpu,
+            device,
+            role,
+            used: Bytes(0),
+            reach,
+            work: VecDeque::new(),
+            error: None,
+        };
         self.contexts.insert(caller.connection, context);
-        let overhead = if role == Role::Server { SERVER_CONTEXT } else { Bytes(0) };
-        self.allocate(caller.connection, overhead).map(|()| sms).inspect_err(|_| {
-            self.contexts.remove(&caller.connection);
-        })
+        let overhead = if role == Role::Server {
+            SERVER_CONTEXT
+        } else {
+            Bytes(0)
+        };
+        self.allocate(caller.connection, overhead)
+            .map(|()| sms)
+            .inspect_err(|_| {
+                self.contexts.remove(&caller.connection);
+            })
     }
 
     /// The total is the card's, except under a cgroup limit.
     fn total_memory(&self, device: &str, cgroup: &str) -> Result<Bytes, Code> {
         let (gpu, usable, _) = self.locate(device)?;
-        let limit = self.cgroup_limits.get(&(gpu, cgroup.to_owned())).filter(|_| !self.ignore_limits);
+        let limit = self
+            .cgroup_limits
+            .get(&(gpu, cgroup.to_owned()))
+            .filter(|_| !self.ignore_limits);
         Ok(limit.map_or(usable, |limit| usable.min(*limit)))
     }
 
@@ -240,17 +339,23 @@ impl Machine {
         let (gpu, usable, _) = self.locate(&context.device)?;
         let on_card = usable - self.used(|other| other.device == context.device);
         let under_mps = match context.role {
-            Role::Client { memory: Some(limit), .. } if self.gpus[gpu].compute_capability >= VOLTA => {
-                Some(limit - context.used)
-            }
+            Role::Client {
+                memory: Some(limit),
+                ..
+            } if self.gpus[gpu].compute_capability >= VOLTA => Some(limit - context.used),
             _ => None,
         };
-        let in_cgroup = self
-            .cgroup_limits
-            .get(&(gpu, cgroup.clone()))
-            .map(|limit| *limit - self.used(|other| other.gpu == gpu && other.owner.cgroup == *cgroup));
-        let limits = [under_mps, in_cgroup].into_iter().flatten().filter(|_| !self.ignore_limits);
-        Ok(MemoryInfo { free: limits.fold(on_card, Bytes::min), total: self.total_memory(&context.device, cgroup)? })
+        let in_cgroup = self.cgroup_limits.get(&(gpu, cgroup.clone())).map(|limit| {
+            *limit - self.used(|other| other.gpu == gpu && other.owner.cgroup == *cgroup)
+        });
+        let limits = [under_mps, in_cgroup]
+            .into_iter()
+            .flatten()
+            .filter(|_| !self.ignore_limits);
+        Ok(MemoryInfo {
+            free: limits.fold(on_card, Bytes::min),
+            total: self.total_memory(&context.device, cgroup)?,
+        })
     }
 
     fn allocate(&mut self, connection: u64, size: Bytes) -> Result<(), Code> {
@@ -262,17 +367,31 @@ impl Machine {
         Ok(())
     }
 
-    fn cgroup_limit(&mut self, gpu: usize, path: &str, hard: Option<Bytes>) -> Result<(Bytes, Bytes), Code> {
+    fn cgroup_limit(
+        &mut self,
+        gpu: usize,
+        path: &str,
+        hard: Option<Bytes>,
+    ) -> Result<(Bytes, Bytes), Code> {
         if Version::lenient(&self.driver).0 < 615 {
             return Err(nvml_error::FUNCTION_NOT_FOUND);
         }
-        if !self.present(gpu)?.instances.is_empty() || self.unsupported.iter().any(|field| field == "cgroup") {
+        if !self.present(gpu)?.instances.is_empty()
+            || self.unsupported.iter().any(|field| field == "cgroup")
+        {
             return Err(nvml_error::NOT_SUPPORTED);
         }
         let key = (gpu, path.rsplit('/').next().unwrap_or_default().to_owned());
-        self.cgroup_limits.extend(hard.map(|hard| (key.clone(), hard)));
+        self.cgroup_limits
+            .extend(hard.map(|hard| (key.clone(), hard)));
         let used = self.used(|context| context.gpu == gpu && context.owner.cgroup == key.1);
-        Ok((self.cgroup_limits.get(&key).copied().unwrap_or(Bytes(u64::MAX)), used))
+        Ok((
+            self.cgroup_limits
+                .get(&key)
+                .copied()
+                .unwrap_or(Bytes(u64::MAX)),
+            used,
+        ))
     }
 
     fn inject(&mut self, fault: Fault) -> Result<(), Code> {
@@ -285,13 +404,19 @@ impl Machine {
                 self.events.push((gpu, xid));
                 if xid == 79 {
                     self.lost.insert(gpu);
-                    let contexts = self.contexts.values_mut().filter(|c| c.gpu == gpu && c.role != Role::Server);
+                    let contexts = self
+                        .contexts
+                        .values_mut()
+                        .filter(|c| c.gpu == gpu && c.role != Role::Server);
                     contexts.for_each(|context| context.error = Some(cuda_error::UNKNOWN));
                 }
             }
             Fault::Recover { gpu } => drop(self.lost.remove(&gpu)),
             Fault::MpsFault { gpu } => {
-                let servers = self.contexts.values_mut().filter(|c| c.gpu == gpu && c.role == Role::Server);
+                let servers = self
+                    .contexts
+                    .values_mut()
+                    .filter(|c| c.gpu == gpu && c.role == Role::Server);
                 servers.for_each(|server| server.error = Some(cuda_error::UNKNOWN));
             }
             Fault::Hang => self.hanging = true,
@@ -301,13 +426,19 @@ impl Machine {
             Fault::Unsupported { field } => self.unsupported.push(field),
             Fault::Clear => {
                 self.query_time = Duration::ZERO;
-                (self.hanging, self.ignore_limits, self.bypasses_shim, self.unsupported) = Default::default()
+                (
+                    self.hanging,
+                    self.ignore_limits,
+                    self.bypasses_shim,
+                    self.unsupported,
+                ) = Default::default()
             }
             Fault::Driver { version } => self.driver = version,
             Fault::Uninstall => {}
             Fault::Reboot => {
                 let mut gpus = std::mem::take(&mut self.gpus);
-                gpus.iter_mut().for_each(|gpu| gpu.minor = (gpu.minor + 1) % 64);
+                gpus.iter_mut()
+                    .for_each(|gpu| gpu.minor = (gpu.minor + 1) % 64);
                 *self = Self {
                     events: std::mem::take(&mut self.events),
                     ..Self::new(self.driver.clone(), gpus, self.pid_namespace.clone())
@@ -323,23 +454,47 @@ mod tests {
     use super::*;
 
     fn machine(model: &str) -> Machine {
-        Machine::new("580.65.06".into(), crate::hardware::parse("n", model).unwrap(), String::new())
+        Machine::new(
+            "580.65.06".into(),
+            crate::hardware::parse("n", model).unwrap(),
+            String::new(),
+        )
     }
 
     fn open(machine: &mut Machine, pid: u32, role: Role) -> Result<u32, Code> {
-        let caller = Caller { connection: pid.into(), pid, ..Caller::default() };
+        let caller = Caller {
+            connection: pid.into(),
+            pid,
+            ..Caller::default()
+        };
         machine.open(&caller, machine.gpus[0].uuid.clone(), role)
     }
 
-    const QUARTER: Role = Role::Client { server: 1, memory: Some(Bytes::gib(3)), thread_percent: 25.0 };
+    const QUARTER: Role = Role::Client {
+        server: 1,
+        memory: Some(Bytes::gib(3)),
+        thread_percent: 25.0,
+    };
 
     #[test]
     fn limits_are_per_process() {
         let mut a100 = machine("a100");
         open(&mut a100, 1, Role::Server).unwrap();
-        assert_eq!([open(&mut a100, 2, QUARTER), open(&mut a100, 3, QUARTER)], [Ok(26), Ok(26)]);
-        assert_eq!(a100.allocate(2, Bytes::mib(3073)), Err(cuda_error::OUT_OF_MEMORY));
-        assert_eq!([a100.allocate(2, Bytes::gib(2)), a100.allocate(3, Bytes::gib(2))], [Ok(()), Ok(())]);
+        assert_eq!(
+            [open(&mut a100, 2, QUARTER), open(&mut a100, 3, QUARTER)],
+            [Ok(26), Ok(26)]
+        );
+        assert_eq!(
+            a100.allocate(2, Bytes::mib(3073)),
+            Err(cuda_error::OUT_OF_MEMORY)
+        );
+        assert_eq!(
+            [
+                a100.allocate(2, Bytes::gib(2)),
+                a100.allocate(3, Bytes::gib(2))
+            ],
+            [Ok(()), Ok(())]
+        );
     }
 
     #[test]
@@ -373,7 +528,10 @@ mod tests {
             let mut t4 = machine("t4");
             t4.compute_modes.insert(0, EXCLUSIVE_PROCESS);
             open(&mut t4, 1, first).unwrap();
-            assert_eq!(open(&mut t4, 2, second), Err(cuda_error::DEVICE_UNAVAILABLE));
+            assert_eq!(
+                open(&mut t4, 2, second),
+                Err(cuda_error::DEVICE_UNAVAILABLE)
+            );
         }
     }
 
@@ -383,7 +541,10 @@ mod tests {
         open(&mut t4, 1, Role::Server).unwrap();
         open(&mut t4, 2, QUARTER).unwrap();
         t4.inject(Fault::MpsFault { gpu: 0 }).unwrap();
-        assert_eq!(open(&mut t4, 3, QUARTER), Err(cuda_error::MPS_SERVER_NOT_READY));
+        assert_eq!(
+            open(&mut t4, 3, QUARTER),
+            Err(cuda_error::MPS_SERVER_NOT_READY)
+        );
         t4.close(2);
         assert_eq!(open(&mut t4, 3, QUARTER), Ok(10));
     }

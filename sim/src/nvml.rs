@@ -1,4 +1,5 @@
-//! The exports of `libnvidia-ml.so.1`. Callers keep NVML's contract: every pointer is valid for its documented size.
+//! The exports of `libnvidia-ml.so.1`. Callers keep NVML's contract: every pointer is valid for its
+//! documented size.
 #![allow(unsafe_code, non_snake_case)]
 
 use std::{
@@ -31,12 +32,20 @@ fn position(handle: Handle) -> usize {
 fn visible() -> Result<Vec<Handle>, Code> {
     let root = Root::own().ok_or(DRIVER_NOT_LOADED)?;
     let node: Node = root.call(&Request::Node)?;
-    Ok((1..).zip(&node.gpus).filter(|(_, gpu)| root.sees(gpu)).map(|(handle, _)| handle).collect())
+    Ok((1..)
+        .zip(&node.gpus)
+        .filter(|(_, gpu)| root.sees(gpu))
+        .map(|(handle, _)| handle)
+        .collect())
 }
 
 fn view(handle: Handle, field: &str) -> Result<GpuView, Code> {
     let view: GpuView = call(&Request::Gpu(position(handle)))?;
-    if view.unsupported.iter().any(|name| name == field) { Err(NOT_SUPPORTED) } else { Ok(view) }
+    if view.unsupported.iter().any(|name| name == field) {
+        Err(NOT_SUPPORTED)
+    } else {
+        Ok(view)
+    }
 }
 
 fn instance(view: &GpuView, handle: Handle) -> Option<&Instance> {
@@ -45,7 +54,9 @@ fn instance(view: &GpuView, handle: Handle) -> Option<&Instance> {
 
 fn processes(view: &GpuView, handle: Handle) -> impl Iterator<Item = &Process> {
     let only = instance(view, handle);
-    view.processes.iter().filter(move |process| only.is_none_or(|instance| instance.uuid == process.device))
+    view.processes
+        .iter()
+        .filter(move |process| only.is_none_or(|instance| instance.uuid == process.device))
 }
 
 fn memory(handle: Handle, version: u32) -> Result<sys::nvmlMemory_v2_t, Code> {
@@ -53,11 +64,19 @@ fn memory(handle: Handle, version: u32) -> Result<sys::nvmlMemory_v2_t, Code> {
     if view.gpu.unified {
         return Err(NOT_SUPPORTED);
     }
-    let (total, reserved) =
-        instance(&view, handle).map_or((view.gpu.total, view.gpu.reserved), |instance| (instance.memory, Bytes(0)));
+    let (total, reserved) = instance(&view, handle)
+        .map_or((view.gpu.total, view.gpu.reserved), |instance| {
+            (instance.memory, Bytes(0))
+        });
     let used: Bytes = processes(&view, handle).map(|process| process.used).sum();
     let free = total - reserved - used;
-    Ok(sys::nvmlMemory_v2_t { version, total: total.0, reserved: reserved.0, free: free.0, used: used.0 })
+    Ok(sys::nvmlMemory_v2_t {
+        version,
+        total: total.0,
+        reserved: reserved.0,
+        free: free.0,
+        used: used.0,
+    })
 }
 
 fn put<T>(out: *mut T, value: T) -> Result<(), Code> {
@@ -73,7 +92,10 @@ fn put_text(out: *mut c_char, size: u32, text: &str) -> Result<(), Code> {
     if text.len() >= size as usize {
         return Err(INSUFFICIENT_SIZE);
     }
-    text.bytes().chain([0]).enumerate().try_for_each(|(at, byte)| put(out.wrapping_add(at), byte as c_char))
+    text.bytes()
+        .chain([0])
+        .enumerate()
+        .try_for_each(|(at, byte)| put(out.wrapping_add(at), byte as c_char))
 }
 
 fn put_list<T>(out: *mut T, count: Option<&mut u32>, items: Vec<T>) -> Result<(), Code> {
@@ -81,7 +103,10 @@ fn put_list<T>(out: *mut T, count: Option<&mut u32>, items: Vec<T>) -> Result<()
     if items.len() > room as usize {
         return Err(INSUFFICIENT_SIZE);
     }
-    items.into_iter().enumerate().try_for_each(|(at, item)| put(out.wrapping_add(at), item))
+    items
+        .into_iter()
+        .enumerate()
+        .try_for_each(|(at, item)| put(out.wrapping_add(at), item))
 }
 
 fn text(pointer: *const c_char) -> Result<String, Code> {
@@ -89,7 +114,9 @@ fn text(pointer: *const c_char) -> Result<String, Code> {
         return Err(INVALID_ARGUMENT);
     }
     // SAFETY: the caller passes a C string.
-    Ok(unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned())
+    Ok(unsafe { CStr::from_ptr(pointer) }
+        .to_string_lossy()
+        .into_owned())
 }
 
 fn put_processes(
@@ -102,7 +129,8 @@ fn put_processes(
     if mps && view.gpu.compute_capability < VOLTA {
         return Err(NOT_SUPPORTED);
     }
-    let chosen = processes(&view, handle).filter(|process| matches!(process.role, Role::Client { .. }) == mps);
+    let chosen = processes(&view, handle)
+        .filter(|process| matches!(process.role, Role::Client { .. }) == mps);
     let info = |process: &Process| sys::nvmlProcessInfo_t {
         pid: process.pid,
         usedGpuMemory: process.used.0,

@@ -68,7 +68,8 @@ pub enum Request {
     },
     /// The GPU and XID of the event with this number, if it has happened.
     Event(usize),
-    /// Starts to use a device, for as long as the connection lasts. Answered with the SMs that it may use.
+    /// Starts to use a device, for as long as the connection lasts. Answered with the SMs that it
+    /// may use.
     Open {
         device: String,
         role: Role,
@@ -98,7 +99,11 @@ pub enum Request {
 pub enum Role {
     Plain,
     Server,
-    Client { server: u32, memory: Option<Bytes>, thread_percent: f64 },
+    Client {
+        server: u32,
+        memory: Option<Bytes>,
+        thread_percent: f64,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, clap::Subcommand)]
@@ -192,8 +197,14 @@ impl Connection {
     }
 
     /// `gone` is the caller's code for a driver that does not answer.
-    pub fn call<T: DeserializeOwned>(&mut self, request: &impl Serialize, gone: Code) -> Result<T, Code> {
-        self.send(request).and_then(|()| self.receive()).unwrap_or(Err(gone))
+    pub fn call<T: DeserializeOwned>(
+        &mut self,
+        request: &impl Serialize,
+        gone: Code,
+    ) -> Result<T, Code> {
+        self.send(request)
+            .and_then(|()| self.receive())
+            .unwrap_or(Err(gone))
     }
 }
 
@@ -211,7 +222,9 @@ impl Root {
     /// The root that this library or tool is installed in.
     pub fn own() -> Option<Self> {
         let file = crate::visible::own_file()?;
-        file.ancestors().find(|dir| dir.join(SOCKET).exists()).map(|dir| Self(dir.into()))
+        file.ancestors()
+            .find(|dir| dir.join(SOCKET).exists())
+            .map(|dir| Self(dir.into()))
     }
 
     pub fn connect(&self) -> io::Result<Connection> {

@@ -10,7 +10,10 @@ fn with_no_controller_plain_claims_and_ordinary_pods_start() {
     c.tenant("plain");
     // This one would start without its GPU, so it is turned away.
     let translated = pod("translated", IDLE, json!({"limits": {GPU_MEMORY: "1Gi"}}));
-    assert_has(&c.try_create(&c.ns, &translated).unwrap_err(), "translate-pods.tranche.dev");
+    assert_has(
+        &c.try_create(&c.ns, &translated).unwrap_err(),
+        "translate-pods.tranche.dev",
+    );
     c.scale_controller(2);
 }
 
@@ -19,17 +22,22 @@ fn killing_the_leader_loses_nothing() {
     let c = Lease::of("t4");
     let explained = c.launch("explained", share("20Gi", 0), IDLE);
     explained.wait_event("GpuTooSmall");
-    let leader = c.get("Lease", "tranche-system", "tranche-controller")["spec"]["holderIdentity"].clone();
+    let leader =
+        c.get("Lease", "tranche-system", "tranche-controller")["spec"]["holderIdentity"].clone();
     let named = |pid: &u32| {
         let environment = std::fs::read_to_string(c.file(&format!("/proc/{pid}/environ"))).unwrap();
         environment.contains(&format!("POD_NAME={}", text(&leader)))
     };
-    let pids: Vec<u32> =
-        c.pids(|command| command.starts_with("tranche-controller run")).into_iter().filter(named).collect();
+    let pids: Vec<u32> = c
+        .pids(|command| command.starts_with("tranche-controller run"))
+        .into_iter()
+        .filter(named)
+        .collect();
     assert_eq!(pids.len(), 1);
     c.signal("KILL", &pids);
 
-    c.launch("late", share("30Gi", 0), IDLE).wait_event("GpuTooSmall");
+    c.launch("late", share("30Gi", 0), IDLE)
+        .wait_event("GpuTooSmall");
     let translated = pod("translated", IDLE, json!({"limits": {GPU_MEMORY: "1Gi"}}));
     wait_for("a webhook", || c.try_create(&c.ns, &translated));
     c.pod("translated").running();
@@ -48,7 +56,10 @@ fn certificates_are_replaced_with_no_failed_call() {
         ])
         .ok()
     };
-    let (translated, mut seen) = (pod("p", IDLE, json!({"limits": {GPU_MEMORY: "1Gi"}})), vec![bundle()]);
+    let (translated, mut seen) = (
+        pod("p", IDLE, json!({"limits": {GPU_MEMORY: "1Gi"}})),
+        vec![bundle()],
+    );
     // The first alone, two, then the second alone: by then the first has expired.
     wait_eq("bundles seen", 3, || {
         c.dry_run(&c.ns, &translated).unwrap();

@@ -7,7 +7,10 @@ fn budget(c: &Lease, namespace: &str, limit: &str) {
         namespace,
         &json!({"kind": "ResourceQuota", "metadata": {"name": "gpu"}, "spec": {"hard": {BUDGET: limit}}}),
     );
-    wait_eq("budgets seen", 1, || c.metric("controller", &["budget_limit_bytes", namespace]).len());
+    wait_eq("budgets seen", 1, || {
+        c.metric("controller", &["budget_limit_bytes", namespace])
+            .len()
+    });
 }
 
 #[test]
@@ -15,14 +18,28 @@ fn a_burst_of_50_pods_stays_within_the_budget() {
     let c = Lease::of("t4");
     c.kubectl("apply -f deploy/examples/budget.yaml", "").ok();
     let pending = || c.pods_in(&c.ns, "fieldSelector=status.phase=Pending");
-    wait_eq("running and pending pods", (3, 47), || (c.census(&c.ns).0, pending().len()));
-    let refusal = "exceeded quota gpu: requests.tranche.dev/gpu-memory asked: 2Gi, used: 6Gi, limit: 6Gi";
+    wait_eq("running and pending pods", (3, 47), || {
+        (c.census(&c.ns).0, pending().len())
+    });
+    let refusal =
+        "exceeded quota gpu: requests.tranche.dev/gpu-memory asked: 2Gi, used: 6Gi, limit: 6Gi";
     pending()[0].wait_event(&format!("GpuBudgetExceeded: {refusal}"));
     assert_eq!(c.list("ResourceClaim", &c.ns, "").len(), 3);
-    assert_has(&c.try_create(&c.ns, &claim("by-hand", one(share("2Gi", 0)))).unwrap_err(), refusal);
+    assert_has(
+        &c.try_create(&c.ns, &claim("by-hand", one(share("2Gi", 0))))
+            .unwrap_err(),
+        refusal,
+    );
 
-    c.patch("ResourceQuota", &c.ns, "gpu", json!({"spec": {"hard": {BUDGET: "8Gi"}}}));
-    wait_eq("running and pending pods", (4, 46), || (c.census(&c.ns).0, pending().len()));
+    c.patch(
+        "ResourceQuota",
+        &c.ns,
+        "gpu",
+        json!({"spec": {"hard": {BUDGET: "8Gi"}}}),
+    );
+    wait_eq("running and pending pods", (4, 46), || {
+        (c.census(&c.ns).0, pending().len())
+    });
 }
 
 #[test]
@@ -31,7 +48,11 @@ fn claims_written_at_once_never_exceed_it_and_dry_runs_take_nothing() {
     budget(&c, &c.ns, "10Gi");
     let object = |n: u32| claim(&format!("c{n}"), one(share("1Gi", 0)));
     (0..12).for_each(|n| drop(c.dry_run(&c.ns, &object(n)).unwrap()));
-    assert_has(&c.dry_run(&c.ns, &claim("whole", one(whole(1)))).unwrap_err(), "asked: 14.5Gi");
+    assert_has(
+        &c.dry_run(&c.ns, &claim("whole", one(whole(1))))
+            .unwrap_err(),
+        "asked: 14.5Gi",
+    );
     std::thread::scope(|scope| {
         for n in 0..30 {
             let c = &c;
@@ -47,6 +68,10 @@ fn a_strict_budget_holds_with_no_controller() {
     let strict = c.another_namespace(json!({"tranche.dev/budget": "strict"}));
     budget(&c, &strict, "1Gi");
     c.scale_controller(0);
-    assert_has(&c.try_create(&strict, &claim("c", one(share("2Gi", 0)))).unwrap_err(), "strict-budgets.tranche.dev");
+    assert_has(
+        &c.try_create(&strict, &claim("c", one(share("2Gi", 0))))
+            .unwrap_err(),
+        "strict-budgets.tranche.dev",
+    );
     c.scale_controller(2);
 }

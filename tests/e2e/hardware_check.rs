@@ -10,10 +10,21 @@ impl Unpacked {
     fn new() -> Self {
         let dir = tempfile::tempdir().unwrap();
         let mut build = Command::new(checkout().join("hack/hardware"));
-        build.env("TRANCHE_PREBUILT", "1").env("TRANCHE_PROFILE", built().file_name().unwrap());
+        build
+            .env("TRANCHE_PREBUILT", "1")
+            .env("TRANCHE_PROFILE", built().file_name().unwrap());
         let next_step = Ran::of(build.arg(dir.path().join("check.tar.gz")), "").ok();
-        assert_eq!(next_step, "tar -xzf check.tar.gz && tranche-hardware-check/run\n");
-        Ran::of(Command::new("tar").args(["-xzf", "check.tar.gz"]).current_dir(&dir), "").ok();
+        assert_eq!(
+            next_step,
+            "tar -xzf check.tar.gz && tranche-hardware-check/run\n"
+        );
+        Ran::of(
+            Command::new("tar")
+                .args(["-xzf", "check.tar.gz"])
+                .current_dir(&dir),
+            "",
+        )
+        .ok();
         Self(dir)
     }
 
@@ -24,14 +35,23 @@ impl Unpacked {
     /// Of the frameworks, Python has only a stand-in for CuPy, since the simulator runs no kernels.
     fn run(&self, sim: &SimRoot, options: &[&str]) -> Ran {
         let mut command = Command::new(self.file("run"));
-        command.arg("--driver-root").arg(sim.path()).arg("--python").arg(tool("python3")).args(options);
-        command.env("PYTHONPATH", checkout().join("tests/e2e/stand-ins")).env("PYTHONDONTWRITEBYTECODE", "1");
+        command
+            .arg("--driver-root")
+            .arg(sim.path())
+            .arg("--python")
+            .arg(tool("python3"))
+            .args(options);
+        command
+            .env("PYTHONPATH", checkout().join("tests/e2e/stand-ins"))
+            .env("PYTHONDONTWRITEBYTECODE", "1");
         Ran::of(&mut command, "")
     }
 }
 
 fn checks<'a>(report: &'a Value, outcome: &str) -> Vec<&'a str> {
-    let lines = items(&report["checks"]).iter().filter(|line| line["outcome"] == outcome);
+    let lines = items(&report["checks"])
+        .iter()
+        .filter(|line| line["outcome"] == outcome);
     lines.map(|line| text(&line["check"])).collect()
 }
 
@@ -40,15 +60,28 @@ fn it_passes_on_the_simulator_and_fails_when_limits_are_ignored_or_the_shim_is_b
     let (archive, sim) = (Unpacked::new(), SimRoot::serve(&["--gpus=h100"]));
     let passed = archive.run(&sim, &["--json"]);
     let report = passed.json();
-    assert_eq!((passed.code, checks(&report, "pass").len()), (Some(0), 26), "{}", passed.out);
-    assert!(checks(&report, "pass").contains(&"CuPy") && checks(&report, "skip").contains(&"PyTorch"));
+    assert_eq!(
+        (passed.code, checks(&report, "pass").len()),
+        (Some(0), 26),
+        "{}",
+        passed.out
+    );
+    assert!(
+        checks(&report, "pass").contains(&"CuPy") && checks(&report, "skip").contains(&"PyTorch")
+    );
 
     sim.inject("ignore-limits");
     assert_has(&archive.run(&sim, &[]).failed(), "FAIL  memory limit");
     sim.inject("clear");
     sim.inject("bypass-shim");
     let report = archive.run(&sim, &[]).failed();
-    for check in ["shim: trial ", "shim: trial under MPS", "shim: second process", "shim: cuMemAlloc ", "CuPy"] {
+    for check in [
+        "shim: trial ",
+        "shim: trial under MPS",
+        "shim: second process",
+        "shim: cuMemAlloc ",
+        "CuPy",
+    ] {
         assert_has(&report, &format!("FAIL  {check}"));
     }
 }
@@ -58,12 +91,20 @@ fn it_runs_on_an_old_card_and_with_its_own_glibc() {
     let (archive, sim) = (Unpacked::new(), SimRoot::serve(&["--gpus=m4000"]));
     // With a loader that does not exist, the program fails to start as it does on too old a glibc.
     let mut program = fs::read(archive.file("tranche-driver")).unwrap();
-    let loader = program.windows(9).position(|bytes| bytes == b"/ld-linux").unwrap();
+    let loader = program
+        .windows(9)
+        .position(|bytes| bytes == b"/ld-linux")
+        .unwrap();
     program[loader + 1] = b'X';
     fs::write(archive.file("tranche-driver"), program).unwrap();
 
     let report = archive.run(&sim, &[]).ok();
-    for part in ["SKIP  MPS", "PASS  shim: second process", "0 failed", "This GPU is simulated"] {
+    for part in [
+        "SKIP  MPS",
+        "PASS  shim: second process",
+        "0 failed",
+        "This GPU is simulated",
+    ] {
         assert_has(&report, part);
     }
 }
@@ -77,5 +118,8 @@ fn beside_another_process_it_checks_the_shim_and_starts_no_mps() {
     assert_has(&report, "PASS  shim: second process");
     assert!(!report.contains("under MPS"), "{report}");
     let _more = sim.hold("8Gi");
-    assert_has(&archive.run(&sim, &[]).failed(), "is busy with 2 compute process");
+    assert_has(
+        &archive.run(&sim, &[]).failed(),
+        "is busy with 2 compute process",
+    );
 }

@@ -3,22 +3,34 @@
 use crate::prelude::*;
 
 fn taints(c: &Lease) -> Vec<String> {
-    c.devices("node-a").iter().map(|gpu| text(&gpu["taints"][0]["value"]).into()).collect()
+    c.devices("node-a")
+        .iter()
+        .map(|gpu| text(&gpu["taints"][0]["value"]).into())
+        .collect()
 }
 
 #[test]
 fn a_hardware_fault_keeps_pods_off_until_recovery_and_an_application_fault_changes_nothing() {
-    let c =
-        Lease::with("t4:3", json!({"driver": {"config": {"health": {"recoverSeconds": 1, "applicationXids": [48]}}}}));
+    let c = Lease::with(
+        "t4:3",
+        json!({"driver": {"config": {"health": {"recoverSeconds": 1, "applicationXids": [48]}}}}),
+    );
     let on = |index: u32| selecting(share("1Gi", 0), &format!("@.index == {index}"));
-    // The 1.34 kubelet shows health only for a claim that has the same name as the pod's reference to it.
+    // The 1.34 kubelet shows health only for a claim that has the same name as the pod's reference
+    // to it.
     c.add(claim("gpu", one(on(2))));
-    let tenant = c.add_pod(pod_using("tenant", IDLE, "resourceClaimName", "gpu")).running();
+    let tenant = c
+        .add_pod(pod_using("tenant", IDLE, "resourceClaimName", "gpu"))
+        .running();
     // Events arrive in order, so the last one's taint shows that the others have been seen.
-    ["xid 0 31", "xid 1 48", "xid 2 79"].into_iter().for_each(|fault| c.inject(fault));
+    ["xid 0 31", "xid 1 48", "xid 2 79"]
+        .into_iter()
+        .for_each(|fault| c.inject(fault));
     wait_eq("taints", ["", "", "xid-79"], || taints(&c));
     let health = || {
-        tenant.get()["status"]["containerStatuses"][0]["allocatedResourcesStatus"][0]["resources"][0]["health"].clone()
+        tenant.get()["status"]["containerStatuses"][0]["allocatedResourcesStatus"][0]["resources"]
+            [0]["health"]
+            .clone()
     };
     wait_eq("the kubelet's report", "Unhealthy", health);
     assert_eq!(c.metric("driver", &["gpu_healthy", &tenant.device()]), [0]);
@@ -34,8 +46,13 @@ fn a_hardware_fault_keeps_pods_off_until_recovery_and_an_application_fault_chang
 #[test]
 fn without_nvml_the_driver_registers_unprepares_and_says_why() {
     let c = Lease::of("t4");
-    for (fault, cure, why) in [("hang", "clear", "NvmlHanging"), ("uninstall", "driver 580.65.06", "NoNvidiaDriver")] {
-        let pod = c.launch(&format!("before-{fault}"), whole(1), IDLE).running();
+    for (fault, cure, why) in [
+        ("hang", "clear", "NvmlHanging"),
+        ("uninstall", "driver 580.65.06", "NoNvidiaDriver"),
+    ] {
+        let pod = c
+            .launch(&format!("before-{fault}"), whole(1), IDLE)
+            .running();
         c.inject(fault);
         if fault == "hang" {
             c.restart_driver();
@@ -56,7 +73,11 @@ fn a_gpu_whose_optional_fields_are_all_missing_still_works() {
     ["brand", "cores", "minor", "pci", "utilization"]
         .into_iter()
         .for_each(|field| c.inject(&format!("unsupported {field}")));
-    let sm_count = || c.devices("node-a").first().map(|gpu| gpu["attributes"]["smCount"]["int"].clone());
+    let sm_count = || {
+        c.devices("node-a")
+            .first()
+            .map(|gpu| gpu["attributes"]["smCount"]["int"].clone())
+    };
     wait_eq("its SM count", Some(json!(0)), sm_count);
     c.tenant("p");
     c.inject("clear");

@@ -11,7 +11,12 @@ fn restarts_of_the_kubelet_and_containerd_and_a_minute_without_the_api_disturb_n
     let c = Lease::own(&["--gpus=t4"]);
     let bystander = c.tenant("bystander");
     let traces = c.traces();
-    let slice = || c.list("ResourceSlice", "", "").first().map(|slice| slice["metadata"].clone()).unwrap_or_default();
+    let slice = || {
+        c.list("ResourceSlice", "", "")
+            .first()
+            .map(|slice| slice["metadata"].clone())
+            .unwrap_or_default()
+    };
     for component in ["kubelet", "containerd", "apiserver"] {
         let (leaver, before) = (c.tenant(&format!("before-{component}")), slice());
         c.stop(component);
@@ -22,15 +27,25 @@ fn restarts_of_the_kubelet_and_containerd_and_a_minute_without_the_api_disturb_n
         });
         c.start(component);
         if component == "kubelet" {
-            wait_eq("the wiped slice being back", true, || ![&Value::Null, &before["uid"]].contains(&&slice()["uid"]));
+            wait_eq("the wiped slice being back", true, || {
+                ![&Value::Null, &before["uid"]].contains(&&slice()["uid"])
+            });
         }
         leaver.delete();
         let name = format!("after-{component}");
-        wait_for("admission", || c.dry_run(&c.ns, &pod(&name, IDLE, json!({"limits": {GPU_MEMORY: "1Gi"}}))));
+        wait_for("admission", || {
+            c.dry_run(
+                &c.ns,
+                &pod(&name, IDLE, json!({"limits": {GPU_MEMORY: "1Gi"}})),
+            )
+        });
         c.tenant(&name).delete();
         wait_eq("what is on the node", traces.clone(), || c.traces());
         bystander.assert_undisturbed();
-        assert!(component == "kubelet" || slice() == before, "a settled slice was written");
+        assert!(
+            component == "kubelet" || slice() == before,
+            "a settled slice was written"
+        );
     }
 }
 
@@ -39,9 +54,16 @@ fn an_upgrade_and_a_rollback_keep_the_daemons_while_pods_come_and_go() {
     let mut c = Lease::of("t4");
     c.forget_values();
     let bystander = c.tenant("bystander");
-    let (daemons, keeper) = (c.mps_pids(), c.own_pods("mps")[0]["metadata"]["uid"].clone());
+    let (daemons, keeper) = (
+        c.mps_pids(),
+        c.own_pods("mps")[0]["metadata"]["uid"].clone(),
+    );
     let job = with(
-        workload("Job", 2, pod_from("work", "gpu-load --memory 1Gi --seconds 1", "bystander")),
+        workload(
+            "Job",
+            2,
+            pod_from("work", "gpu-load --memory 1Gi --seconds 1", "bystander"),
+        ),
         json!({"spec": {"completions": 10, "backoffLimit": 0}}),
     );
     c.add(job);
@@ -53,7 +75,10 @@ fn an_upgrade_and_a_rollback_keep_the_daemons_while_pods_come_and_go() {
         ])
         .ok()
     };
-    let rollback = || c.run(&["helm", "rollback", "tranche", "-n", "tranche-system"]).ok();
+    let rollback = || {
+        c.run(&["helm", "rollback", "tranche", "-n", "tranche-system"])
+            .ok()
+    };
     for change in [&upgrade as &dyn Fn() -> String, &rollback, &upgrade] {
         let old = c.driver_pids();
         change();
@@ -63,13 +88,20 @@ fn an_upgrade_and_a_rollback_keep_the_daemons_while_pods_come_and_go() {
             !now.contains(&old[0])
         });
     }
-    wait_eq("finished pods", 10, || c.get("Job", &c.ns, "work")["status"]["succeeded"].clone());
+    wait_eq("finished pods", 10, || {
+        c.get("Job", &c.ns, "work")["status"]["succeeded"].clone()
+    });
     bystander.assert_undisturbed();
-    assert_eq!((c.mps_pids(), &c.own_pods("mps")[0]["metadata"]["uid"]), (daemons, &keeper));
+    assert_eq!(
+        (c.mps_pids(), &c.own_pods("mps")[0]["metadata"]["uid"]),
+        (daemons, &keeper)
+    );
 
     bystander.delete();
     wait_eq("the idle keeper being replaced", true, || {
-        c.own_pods("mps").iter().any(|pod| pod["metadata"]["uid"] != keeper)
+        c.own_pods("mps")
+            .iter()
+            .any(|pod| pod["metadata"]["uid"] != keeper)
     });
     c.wait_settled();
 }
@@ -77,13 +109,31 @@ fn an_upgrade_and_a_rollback_keep_the_daemons_while_pods_come_and_go() {
 #[test]
 fn after_a_reboot_and_after_an_nvidia_upgrade_the_node_puts_itself_right() {
     let c = Lease::own(&["--gpus=t4:2"]);
-    c.add(template("share", one(selecting(share("3Gi", 25), "@.index == 0"))));
-    let pod =
-        c.add_pod(with(pod_from("p", LOAD, "share"), json!({"spec": {"restartPolicy": "Always"}}))).loaded().running();
+    c.add(template(
+        "share",
+        one(selecting(share("3Gi", 25), "@.index == 0")),
+    ));
+    let pod = c
+        .add_pod(with(
+            pod_from("p", LOAD, "share"),
+            json!({"spec": {"restartPolicy": "Always"}}),
+        ))
+        .loaded()
+        .running();
     let works_with = |node: &str, version: &str| {
-        let seen = || pod.exec("ls /dev/nvidia[0-9] /usr/local/nvidia/lib64; gpu-load --memory 1Gi --seconds 0").out;
+        let seen = || {
+            pod.exec(
+                "ls /dev/nvidia[0-9] /usr/local/nvidia/lib64; gpu-load --memory 1Gi --seconds 0",
+            )
+            .out
+        };
         wait_for("a working share", || match seen() {
-            seen if [node, version, "10 SMs"].iter().all(|part| seen.contains(part)) => Ok(()),
+            seen if [node, version, "10 SMs"]
+                .iter()
+                .all(|part| seen.contains(part)) =>
+            {
+                Ok(())
+            }
             seen => Err(seen),
         });
     };
@@ -91,9 +141,13 @@ fn after_a_reboot_and_after_an_nvidia_upgrade_the_node_puts_itself_right() {
 
     // The simulator stands for the hardware, so it alone stays up.
     c.stop("kubelet");
-    c.signal("KILL", &c.pids(|command| command.starts_with("tranche-driver") || command.starts_with("gpu-load")));
+    c.signal(
+        "KILL",
+        &c.pids(|command| command.starts_with("tranche-driver") || command.starts_with("gpu-load")),
+    );
     wait_eq("MPS processes", 0, || c.mps_pids().len());
-    c.sh("umount /run/tranche/mps/*/shm; rm -r /run/tranche/* /run/cdi/*").ok();
+    c.sh("umount /run/tranche/mps/*/shm; rm -r /run/tranche/* /run/cdi/*")
+        .ok();
     c.inject("reboot");
     c.start("kubelet");
     works_with("/dev/nvidia1", "libcuda.so.580.65.06");
@@ -106,17 +160,41 @@ fn after_a_reboot_and_after_an_nvidia_upgrade_the_node_puts_itself_right() {
 #[test]
 fn uninstalling_waits_for_the_last_claim_and_leaves_nothing() {
     let c = Lease::own(&["--gpus=t4"]);
-    let pod = c.add_pod(pod("p", LOAD, json!({"limits": {GPU_MEMORY: "2Gi"}}))).loaded();
-    let uninstall = || c.run(&["helm", "uninstall", "tranche", "-n", "tranche-system", "--timeout=120s"]);
+    let pod = c
+        .add_pod(pod("p", LOAD, json!({"limits": {GPU_MEMORY: "2Gi"}})))
+        .loaded();
+    let uninstall = || {
+        c.run(&[
+            "helm",
+            "uninstall",
+            "tranche",
+            "-n",
+            "tranche-system",
+            "--timeout=120s",
+        ])
+    };
     assert_has(&uninstall().failed(), "GPUs are still held by 1 claim");
     pod.delete();
     c.wait_clean();
     uninstall().ok();
-    let kinds = "resourceslices,deviceclasses,resourceclaimtemplates,mutatingwebhookconfigurations,\
-        validatingwebhookconfigurations,validatingadmissionpolicies,clusterroles,daemonsets,pods,leases,secrets";
+    let kinds = "resourceslices,deviceclasses,resourceclaimtemplates,\
+                 mutatingwebhookconfigurations,validatingwebhookconfigurations,\
+                 validatingadmissionpolicies,clusterroles,daemonsets,pods,leases,secrets";
     let left = || c.run(&["kubectl", "get", kinds, "-A", "-o", "name"]).ok();
     wait_eq("objects left", [""; 0], || {
-        left().lines().filter(|line| line.contains("tranche")).map(String::from).collect::<Vec<_>>()
+        left()
+            .lines()
+            .filter(|line| line.contains("tranche"))
+            .map(String::from)
+            .collect::<Vec<_>>()
     });
-    assert_eq!([c.traces(), c.names(SIM_ROOT), c.names("/var/lib/kubelet/plugins_registry")].concat(), [""; 0]);
+    assert_eq!(
+        [
+            c.traces(),
+            c.names(SIM_ROOT),
+            c.names("/var/lib/kubelet/plugins_registry")
+        ]
+        .concat(),
+        [""; 0]
+    );
 }

@@ -12,25 +12,42 @@ fn quarter(name: &str, patch: Value) -> Value {
 #[test]
 fn pods_are_packed_or_spread_and_advice_strands_none() {
     let c = Lease::own(&["--gpus=t4:8", "--hollow-nodes=32"]);
-    wait_eq("nodes that the controller knows", 33, || c.metric("controller", &["node_memory_free_bytes"]).len());
+    wait_eq("nodes that the controller knows", 33, || {
+        c.metric("controller", &["node_memory_free_bytes"]).len()
+    });
     let nodes_used = |replicas: usize, patch: Value| {
         c.add(template("quarter", one(share("3Gi", 25))));
         c.add(workload("Deployment", replicas, quarter("p", patch)));
         c.wait_census(replicas, 0);
-        let nodes: BTreeSet<String> =
-            c.list("Pod", &c.ns, "").iter().map(|pod| pod["spec"]["nodeName"].to_string()).collect();
+        let nodes: BTreeSet<String> = c
+            .list("Pod", &c.ns, "")
+            .iter()
+            .map(|pod| pod["spec"]["nodeName"].to_string())
+            .collect();
         c.clear();
         wait_eq("what the controller takes for booked", 0, || {
-            c.metric("controller", &["node_memory_booked_bytes"]).iter().sum::<u64>()
+            c.metric("controller", &["node_memory_booked_bytes"])
+                .iter()
+                .sum::<u64>()
         });
         nodes.len()
     };
-    let strategy = |name: &str| json!({"metadata": {"annotations": {"tranche.dev/placement": name}}});
-    // On a starved machine a pod now and then lands elsewhere. Without advice, 64 pods take all 32 nodes.
+    let strategy =
+        |name: &str| json!({"metadata": {"annotations": {"tranche.dev/placement": name}}});
+    // On a starved machine a pod now and then lands elsewhere. Without advice, 64 pods take all 32
+    // nodes.
     let bursts = (0..4).map(|_| nodes_used(64, json!({})));
-    assert!(bursts.inspect(|nodes| assert!(*nodes < 10, "{nodes} nodes")).any(|nodes| nodes == 2));
+    assert!(
+        bursts
+            .inspect(|nodes| assert!(*nodes < 10, "{nodes} nodes"))
+            .any(|nodes| nodes == 2)
+    );
     let bursts = (0..4).map(|_| nodes_used(32, strategy("spread")));
-    assert!(bursts.inspect(|nodes| assert!(*nodes > 27, "{nodes} nodes")).any(|nodes| nodes == 32));
+    assert!(
+        bursts
+            .inspect(|nodes| assert!(*nodes > 27, "{nodes} nodes"))
+            .any(|nodes| nodes == 32)
+    );
     assert!(nodes_used(32, strategy("off")) > 8);
     // The advice ignores anti-affinity, so here it is always wrong.
     let apart = json!([{"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": "p"}}}]);
@@ -42,7 +59,8 @@ fn pods_are_packed_or_spread_and_advice_strands_none() {
         4
     );
 
-    c.launch("too-big", share("40Gi", 0), IDLE).wait_event("cannot allocate all claims");
+    c.launch("too-big", share("40Gi", 0), IDLE)
+        .wait_event("cannot allocate all claims");
 
     // A hollow node refuses a surplus share as a real one does.
     c.add(template("quarter", one(share("3Gi", 25))));
@@ -52,14 +70,24 @@ fn pods_are_packed_or_spread_and_advice_strands_none() {
         "ResourceClaim",
         &c.ns,
         "surplus/status",
-        allocation(text(&tenant.results()[0]["pool"]), &tenant.device(), "14Gi", 0),
+        allocation(
+            text(&tenant.results()[0]["pool"]),
+            &tenant.device(),
+            "14Gi",
+            0,
+        ),
     );
-    c.add_pod(pod_using("surplus", IDLE, "resourceClaimName", "surplus")).wait_event("GpuOverbooked");
+    c.add_pod(pod_using("surplus", IDLE, "resourceClaimName", "surplus"))
+        .wait_event("GpuOverbooked");
 
-    // A controller that is down gates nothing, and one that returns releases what an earlier one held.
+    // A controller that is down gates nothing, and one that returns releases what an earlier one
+    // held.
     c.scale_controller(0);
     c.add_pod(quarter("unadvised", json!({}))).running();
-    let held = c.add_pod(quarter("held", json!({"spec": {"schedulingGates": [{"name": "tranche.dev/placement"}]}})));
+    let held = c.add_pod(quarter(
+        "held",
+        json!({"spec": {"schedulingGates": [{"name": "tranche.dev/placement"}]}}),
+    ));
     c.scale_controller(1);
     held.running();
 }

@@ -14,14 +14,24 @@ fn each_platforms_layout_is_found_with_its_values_and_with_none() {
         ("talos", "talos"),
         ("gpu-operator", "gpu-operator"),
     ] {
-        let values = std::fs::read_to_string(checkout().join(format!("deploy/platforms/{platform}.yaml"))).unwrap();
+        let values =
+            std::fs::read_to_string(checkout().join(format!("deploy/platforms/{platform}.yaml")))
+                .unwrap();
         let config = crate::chart::objects(&values)
             .iter()
             .find_map(|object| object["data"]["config.yaml"].as_str().map(String::from));
         let root = SimRoot::serve(&["--gpus=t4", "--layout", layout]);
         let found = root.driver(&["discover"], "").json();
-        assert_eq!(found["devices"][0]["offer"]["sharing"], "mps", "{layout}: {found:#}");
-        assert_has(&root.driver(&["--config=/dev/stdin", "selftest"], &config.unwrap()).ok(), "PASS  memory limit");
+        assert_eq!(
+            found["devices"][0]["offer"]["sharing"], "mps",
+            "{layout}: {found:#}"
+        );
+        assert_has(
+            &root
+                .driver(&["--config=/dev/stdin", "selftest"], &config.unwrap())
+                .ok(),
+            "PASS  memory limit",
+        );
     }
 }
 
@@ -29,7 +39,10 @@ fn each_platforms_layout_is_found_with_its_values_and_with_none() {
 fn a_moved_kubelet_directory_works_and_doctor_finds_a_runtime_with_cdi_off() {
     let c = Lease::own(&["--kubelet-dir=/var/lib/k0s/kubelet", "--no-cdi"]);
     let pod = c.launch("p", share("1Gi", 0), IDLE).running();
-    assert_eq!(c.names("/var/lib/k0s/kubelet/plugins/gpu.tranche.dev/ledger"), [text(&pod.claim()["metadata"]["uid"])]);
+    assert_eq!(
+        c.names("/var/lib/k0s/kubelet/plugins/gpu.tranche.dev/ledger"),
+        [text(&pod.claim()["metadata"]["uid"])]
+    );
     let doctor = c.kubectl("tranche doctor", "").failed();
     assert_has(&doctor, "the runtime injects no CDI devices");
     assert_has(&doctor, "set enable_cdi = true");
@@ -37,19 +50,37 @@ fn a_moved_kubelet_directory_works_and_doctor_finds_a_runtime_with_cdi_off() {
 
 #[test]
 fn mig_instances_are_offered_and_their_parent_is_not() {
-    let c = Lease::with(json!([{"model": "a100", "mig": ["1g.5gb", "3g.20gb"]}]), json!({}));
+    let c = Lease::with(
+        json!([{"model": "a100", "mig": ["1g.5gb", "3g.20gb"]}]),
+        json!({}),
+    );
     let summary = |gpu: &Value| {
         let attributes = &gpu["attributes"];
-        json!([attributes["profile"]["string"], attributes["smCount"]["int"], gpu["capacity"]["memory"]["value"]])
+        json!([
+            attributes["profile"]["string"],
+            attributes["smCount"]["int"],
+            gpu["capacity"]["memory"]["value"]
+        ])
     };
-    wait_eq("devices", json!([["1g.5gb", 14, "4864Mi"], ["3g.20gb", 42, "19968Mi"]]), || {
-        c.devices("node-a").iter().map(summary).collect::<Value>()
-    });
-    let request =
-        selecting(json!({"deviceClassName": MIG_CLASS}), "@.profile == '3g.20gb' && @.parentUUID.startsWith('GPU-')");
-    let pod = c.launch("p", request, "exec gpu-load --memory 16Gi").loaded().running();
-    assert_eq!(pod.exec("ls /dev/nvidia-caps").ok(), "nvidia-cap21\nnvidia-cap22\n");
-    c.launch("share", share("1Gi", 0), IDLE).wait_event("none of 2 GPUs is in class shared.gpu.tranche.dev");
+    wait_eq(
+        "devices",
+        json!([["1g.5gb", 14, "4864Mi"], ["3g.20gb", 42, "19968Mi"]]),
+        || c.devices("node-a").iter().map(summary).collect::<Value>(),
+    );
+    let request = selecting(
+        json!({"deviceClassName": MIG_CLASS}),
+        "@.profile == '3g.20gb' && @.parentUUID.startsWith('GPU-')",
+    );
+    let pod = c
+        .launch("p", request, "exec gpu-load --memory 16Gi")
+        .loaded()
+        .running();
+    assert_eq!(
+        pod.exec("ls /dev/nvidia-caps").ok(),
+        "nvidia-cap21\nnvidia-cap22\n"
+    );
+    c.launch("share", share("1Gi", 0), IDLE)
+        .wait_event("none of 2 GPUs is in class shared.gpu.tranche.dev");
 }
 
 #[test]
@@ -61,11 +92,22 @@ fn gpus_can_be_left_out_or_have_memory_set_aside_and_a_gb10_takes_a_configured_s
         {"productName": "NVIDIA GB10", "memory": "100Gi"},
     ]);
     let c = Lease::with("t4:2,gb10", json!({"driver": {"config": {"gpus": rules}}}));
-    let summary = |gpu: &Value| json!([gpu["attributes"]["sharing"]["string"], gpu["capacity"]["memory"]["value"]]);
-    wait_eq("devices", json!([["timeslice", "12864Mi"], ["mps", "102336Mi"]]), || {
-        c.devices("node-a").iter().map(summary).collect::<Value>()
-    });
-    assert_has(&c.launch("p", share("60Gi", 0), "exec gpu-load --memory 50Gi").wait_log("allocated"), "GB10");
+    let summary = |gpu: &Value| {
+        json!([
+            gpu["attributes"]["sharing"]["string"],
+            gpu["capacity"]["memory"]["value"]
+        ])
+    };
+    wait_eq(
+        "devices",
+        json!([["timeslice", "12864Mi"], ["mps", "102336Mi"]]),
+        || c.devices("node-a").iter().map(summary).collect::<Value>(),
+    );
+    assert_has(
+        &c.launch("p", share("60Gi", 0), "exec gpu-load --memory 50Gi")
+            .wait_log("allocated"),
+        "GB10",
+    );
 }
 
 #[test]
@@ -81,10 +123,20 @@ fn a_rival_device_plugin_and_a_missing_device_node_are_reported() {
     };
     advertise("1".into());
     wait_text("RivalDevicePlugin", || c.events("default", "node-a"));
-    assert_has(&c.kubectl("tranche doctor --no-probe", "").failed(), "a device plugin also advertises nvidia.com/gpu");
+    assert_has(
+        &c.kubectl("tranche doctor --no-probe", "").failed(),
+        "a device plugin also advertises nvidia.com/gpu",
+    );
     advertise(Value::Null);
 
-    c.sh(&format!("mv {SIM_ROOT}/dev/nvidia-uvm {SIM_ROOT}/dev/aside")).ok();
-    c.launch("p", share("1Gi", 0), IDLE).wait_event("nvidia-uvm; run nvidia-modprobe");
-    c.sh(&format!("mv {SIM_ROOT}/dev/aside {SIM_ROOT}/dev/nvidia-uvm")).ok();
+    c.sh(&format!(
+        "mv {SIM_ROOT}/dev/nvidia-uvm {SIM_ROOT}/dev/aside"
+    ))
+    .ok();
+    c.launch("p", share("1Gi", 0), IDLE)
+        .wait_event("nvidia-uvm; run nvidia-modprobe");
+    c.sh(&format!(
+        "mv {SIM_ROOT}/dev/aside {SIM_ROOT}/dev/nvidia-uvm"
+    ))
+    .ok();
 }

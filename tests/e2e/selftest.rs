@@ -16,13 +16,20 @@ fn it_passes_on_the_simulator_and_fails_when_limits_are_ignored() {
     let root = SimRoot::serve(&["--gpus=t4"]);
     let passed = root.driver(&["selftest", "--json", "--change-compute-mode"], "");
     assert_eq!(
-        (passed.code, checks(&passed, "pass").len(), &passed.json()["simulated"]),
+        (
+            passed.code,
+            checks(&passed, "pass").len(),
+            &passed.json()["simulated"]
+        ),
         (Some(0), 9, &json!(true)),
         "{passed:?}"
     );
     root.inject("ignore-limits");
     let failed = root.driver(&["selftest", "--json"], "");
-    assert_eq!(checks(&failed, "fail"), ["memory limit", "SM cap", "unequal tenants", "second UID"]);
+    assert_eq!(
+        checks(&failed, "fail"),
+        ["memory limit", "SM cap", "unequal tenants", "second UID"]
+    );
     assert_eq!(failed.code, Some(1));
 }
 

@@ -57,12 +57,26 @@ impl Cluster {
             .args(["sh", "-c", "cat; exec \"$0\" down"])
             .arg(checkout().join("hack/cluster"))
             .env("TRANCHE_CLUSTER_DIR", &dir);
-        let guard = guard.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
-        Ran::of(script(&dir, "cluster").arg("up").args(options).envs(environment.iter().copied()), "").ok();
+        let guard = guard
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .spawn()
+            .unwrap();
+        Ran::of(
+            script(&dir, "cluster")
+                .arg("up")
+                .args(options)
+                .envs(environment.iter().copied()),
+            "",
+        )
+        .ok();
 
         let parent = fs::read_to_string(dir.join("pid")).unwrap();
-        let init: u32 =
-            fs::read_to_string(format!("/proc/{0}/task/{0}/children", parent.trim())).unwrap().trim().parse().unwrap();
+        let init: u32 = fs::read_to_string(format!("/proc/{0}/task/{0}/children", parent.trim()))
+            .unwrap()
+            .trim()
+            .parse()
+            .unwrap();
         let network = File::open(format!("/proc/{init}/ns/net")).unwrap();
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         let runtime = builder
@@ -81,7 +95,13 @@ impl Cluster {
             (config.proxy_url, config.default_retry) = (None, false);
             Client::try_from(config).unwrap()
         });
-        Self { dir, init, runtime, client, guard }
+        Self {
+            dir,
+            init,
+            runtime,
+            client,
+            guard,
+        }
     }
 
     /// Runs it where the cluster's addresses can be reached.
@@ -110,7 +130,13 @@ impl Cluster {
 
     /// As `hack/cluster fault`.
     pub fn inject(&self, fault: &str) {
-        Ran::of(script(&self.dir, "cluster").arg("fault").args(fault.split(' ')), "").ok();
+        Ran::of(
+            script(&self.dir, "cluster")
+                .arg("fault")
+                .args(fault.split(' ')),
+            "",
+        )
+        .ok();
     }
 
     /// Installs or upgrades the chart with the cluster's own values and these options.
@@ -135,11 +161,15 @@ impl Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let ours = "kubectl -n tranche-system logs -l app.kubernetes.io/name=tranche --prefix --tail 25 --max-log-requests 20";
+            let ours = "kubectl -n tranche-system logs -l app.kubernetes.io/name=tranche --prefix \
+                        --tail 25 --max-log-requests 20";
             let dump = self.run(&[
                 "bash",
                 "-c",
-                &format!("kubectl get pods -A | head -40; kubectl events -A --types Warning | tail -25; {ours}"),
+                &format!(
+                    "kubectl get pods -A | head -40; kubectl events -A --types Warning | tail \
+                     -25; {ours}"
+                ),
             ]);
             eprintln!("{}{}", dump.out, dump.err);
         }

@@ -36,7 +36,10 @@ struct Pool {
     leased: usize,
 }
 
-static POOL: Mutex<Pool> = Mutex::new(Pool { idle: Vec::new(), leased: 0 });
+static POOL: Mutex<Pool> = Mutex::new(Pool {
+    idle: Vec::new(),
+    leased: 0,
+});
 static RETURNED: Condvar = Condvar::new();
 
 pub struct Lease {
@@ -46,7 +49,13 @@ pub struct Lease {
 }
 
 fn pool_values(gpus: &Value) -> Value {
-    let models = || cards::parse_list(text(gpus)).unwrap().iter().map(|card| json!({"model": card.model})).collect();
+    let models = || {
+        cards::parse_list(text(gpus))
+            .unwrap()
+            .iter()
+            .map(|card| json!({"model": card.model}))
+            .collect()
+    };
     json!({"simulator": {"pools": {"default": {"gpus": if gpus.is_string() { models() } else { gpus.clone() }}}}})
 }
 
@@ -57,7 +66,10 @@ impl Lease {
 
     /// `gpus` is as for `hack/cluster up`, or a pool's list.
     pub fn with(gpus: impl Into<Value>, values: Value) -> Self {
-        let mut lease = Self::take(&[], &manifest::with(pool_values(&gpus.into()), values.clone()));
+        let mut lease = Self::take(
+            &[],
+            &manifest::with(pool_values(&gpus.into()), values.clone()),
+        );
         lease.enter();
         lease
     }
@@ -73,17 +85,29 @@ impl Lease {
         let mut pool = POOL.lock();
         RETURNED.wait_while(&mut pool, |pool| pool.leased >= MOST_CLUSTERS);
         pool.leased += 1;
-        let best =
-            (0..pool.idle.len()).max_by_key(|at| pool.idle[*at].1.values == *values).filter(|_| options.is_empty());
+        let best = (0..pool.idle.len())
+            .max_by_key(|at| pool.idle[*at].1.values == *values)
+            .filter(|_| options.is_empty());
         let idle = best.map(|at| pool.idle.remove(at));
         drop(pool);
         // From here on, a panic gives the place back.
-        let mut lease = Self { held: idle, ns: String::new(), namespaces: Mutex::default() };
+        let mut lease = Self {
+            held: idle,
+            ns: String::new(),
+            namespaces: Mutex::default(),
+        };
         if lease.held.is_none() {
-            let start = if options.is_empty() { &["--no-install"][..] } else { options };
+            let start = if options.is_empty() {
+                &["--no-install"][..]
+            } else {
+                options
+            };
             lease.held = Some((
                 Cluster::up(start),
-                Shape { options: options.iter().map(|&word| word.into()).collect(), values: Value::Null },
+                Shape {
+                    options: options.iter().map(|&word| word.into()).collect(),
+                    values: Value::Null,
+                },
             ));
         }
         if options.is_empty() {
@@ -108,7 +132,10 @@ impl Lease {
 
     /// Upgrades the chart to the present values with `changes` on top.
     pub fn reconfigure(&mut self, changes: Value) {
-        self.install(manifest::with(self.held.as_ref().unwrap().1.values.clone(), changes));
+        self.install(manifest::with(
+            self.held.as_ref().unwrap().1.values.clone(),
+            changes,
+        ));
     }
 
     /// Makes the next test install the chart afresh.
@@ -126,20 +153,35 @@ impl Lease {
         }
         let gpus = crate::items(&shape.values["simulator"]["pools"]["default"]["gpus"]).to_vec();
         self.wait_settled();
-        let plain =
-            gpus.iter().all(|gpu| gpu.as_object().is_some_and(|fields| fields.len() == 1) && gpu["model"] != "gb10");
+        let plain = gpus.iter().all(|gpu| {
+            gpu.as_object().is_some_and(|fields| fields.len() == 1) && gpu["model"] != "gb10"
+        });
         if plain && self.held.as_ref().unwrap().1.values["driver"]["config"]["gpus"].is_null() {
-            let products: Vec<Value> =
-                gpus.iter().map(|gpu| cards::find(text(&gpu["model"])).unwrap().product_name.into()).collect();
+            let products: Vec<Value> = gpus
+                .iter()
+                .map(|gpu| {
+                    cards::find(text(&gpu["model"]))
+                        .unwrap()
+                        .product_name
+                        .into()
+                })
+                .collect();
             let healthy = |device: &Value| {
-                device["taints"].is_null().then(|| device["attributes"]["productName"]["string"].clone())
+                device["taints"]
+                    .is_null()
+                    .then(|| device["attributes"]["productName"]["string"].clone())
             };
             wait_eq("the published GPUs", products, || {
-                self.devices("node-a").iter().filter_map(healthy).collect::<Vec<_>>()
+                self.devices("node-a")
+                    .iter()
+                    .filter_map(healthy)
+                    .collect::<Vec<_>>()
             });
         }
         let refused = manifest::claim("probe", manifest::one(manifest::share("0", 0)));
-        wait_eq("the webhook refusing", true, || self.dry_run("default", &refused).is_err());
+        wait_eq("the webhook refusing", true, || {
+            self.dry_run("default", &refused).is_err()
+        });
     }
 
     #[track_caller]
@@ -162,7 +204,13 @@ impl Lease {
     /// A pod whose `gpu-load` holds 1Gi of a 3Gi, 25% share.
     #[track_caller]
     pub fn tenant(&self, name: &str) -> Pod<'_> {
-        self.launch(name, manifest::share("3Gi", 25), "exec gpu-load --memory 1Gi").loaded().running()
+        self.launch(
+            name,
+            manifest::share("3Gi", 25),
+            "exec gpu-load --memory 1Gi",
+        )
+        .loaded()
+        .running()
     }
 
     pub fn pod(&self, name: &str) -> Pod<'_> {
@@ -175,23 +223,40 @@ impl Lease {
 
     /// kubectl in the test's namespace.
     pub fn kubectl(&self, words: &str, input: &str) -> Ran {
-        Ran::of(self.command(&["kubectl"]).args(words.split(' ')).args(["-n", &self.ns]), input)
+        Ran::of(
+            self.command(&["kubectl"])
+                .args(words.split(' '))
+                .args(["-n", &self.ns]),
+            input,
+        )
     }
 
     #[track_caller]
     pub fn wait_census(&self, running: usize, waiting: usize) {
-        wait_eq("running and waiting pods", (running, waiting), || self.census(&self.ns));
+        wait_eq("running and waiting pods", (running, waiting), || {
+            self.census(&self.ns)
+        });
     }
 
     /// Removes the test's objects, and waits until nothing of them is left on the node.
     #[track_caller]
     pub fn clear(&self) {
         for namespace in self.namespaces.lock().iter() {
-            KINDS.iter().for_each(|kind| self.delete(kind, namespace, "", json!({"propagationPolicy": "Background"})));
+            KINDS.iter().for_each(|kind| {
+                self.delete(
+                    kind,
+                    namespace,
+                    "",
+                    json!({"propagationPolicy": "Background"}),
+                )
+            });
             wait_eq("pods left", 0, || {
                 let left = self.list("Pod", namespace, "");
                 // A workload may have made one more before it heard of its own end.
-                for pod in left.iter().filter(|pod| pod["metadata"]["deletionTimestamp"].is_null()) {
+                for pod in left
+                    .iter()
+                    .filter(|pod| pod["metadata"]["deletionTimestamp"].is_null())
+                {
                     self.delete("Pod", namespace, text(&pod["metadata"]["name"]), json!({}));
                 }
                 left.len()
@@ -202,7 +267,8 @@ impl Lease {
                     "/apis/resource.k8s.io/v1/namespaces/{namespace}/resourceclaims/{}",
                     text(&claim["metadata"]["name"])
                 );
-                self.request("PATCH", &path, &json!({"metadata": {"finalizers": null}})).ok();
+                self.request("PATCH", &path, &json!({"metadata": {"finalizers": null}}))
+                    .ok();
             }
             self.delete("ResourceClaim", namespace, "", json!({}));
         }
@@ -233,7 +299,12 @@ impl Drop for Place {
 impl Drop for Lease {
     fn drop(&mut self) {
         let mut place = Place(None);
-        if !std::thread::panicking() && self.held.as_ref().is_some_and(|(_, shape)| shape.options.is_empty()) {
+        if !std::thread::panicking()
+            && self
+                .held
+                .as_ref()
+                .is_some_and(|(_, shape)| shape.options.is_empty())
+        {
             self.clear();
             self.delete("Event", "default", "", json!({}));
             place.0 = self.held.take();

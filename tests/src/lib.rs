@@ -33,13 +33,23 @@ pub fn checkout() -> &'static Path {
 
 /// The directory of the built binaries.
 pub fn built() -> PathBuf {
-    let dir = std::env::current_exe().unwrap().parent().unwrap().to_owned();
-    if dir.ends_with("deps") { dir.parent().unwrap().into() } else { dir }
+    let dir = std::env::current_exe()
+        .unwrap()
+        .parent()
+        .unwrap()
+        .to_owned();
+    if dir.ends_with("deps") {
+        dir.parent().unwrap().into()
+    } else {
+        dir
+    }
 }
 
 /// The directory of all that `hack/setup` has fetched.
 pub fn tools() -> PathBuf {
-    std::env::var_os("TRANCHE_TOOLS").expect("this test cannot run by itself; use hack/test FILTER").into()
+    std::env::var_os("TRANCHE_TOOLS")
+        .expect("this test cannot run by itself; use hack/test FILTER")
+        .into()
 }
 
 /// A program that `hack/setup` has fetched.
@@ -47,7 +57,8 @@ pub fn tool(name: &str) -> PathBuf {
     tools().join("bin").join(name)
 }
 
-/// Whether `hack/setup` could fetch a file that a test needs. If not, the test says so, and in CI it fails.
+/// Whether `hack/setup` could fetch a file that a test needs. If not, the test says so, and in CI
+/// it fails.
 #[track_caller]
 pub fn was_fetched(file: &Path) -> bool {
     if file.exists() {
@@ -56,7 +67,10 @@ pub fn was_fetched(file: &Path) -> bool {
     let notice = format!("hack/setup could not fetch {}", file.display());
     assert!(std::env::var_os("CI").is_none(), "{notice}");
     // The test runner would hide what `eprintln!` writes.
-    let line = format!("NOT RUN: {}: {notice}\n", thread::current().name().unwrap_or_default());
+    let line = format!(
+        "NOT RUN: {}: {notice}\n",
+        thread::current().name().unwrap_or_default()
+    );
     std::io::stderr().write_all(line.as_bytes()).unwrap();
     false
 }
@@ -68,9 +82,14 @@ pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Result<T, String>) -> T
     loop {
         match look() {
             Ok(found) => return found,
-            Err(seen) => assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}; last seen: {seen}"),
+            Err(seen) => assert!(
+                started.elapsed() < PATIENCE,
+                "gave up waiting for {what}; last seen: {seen}"
+            ),
         }
-        thread::sleep((started.elapsed() / 4).clamp(Duration::from_millis(50), Duration::from_millis(400)));
+        thread::sleep(
+            (started.elapsed() / 4).clamp(Duration::from_millis(50), Duration::from_millis(400)),
+        );
     }
 }
 
@@ -82,7 +101,9 @@ pub fn wait_eq<T: PartialEq<U> + std::fmt::Debug, U: std::fmt::Debug>(
     mut look: impl FnMut() -> T,
 ) {
     wait_for(&format!("{what} to be {wanted:?}"), || {
-        Some(look()).filter(|seen| *seen != wanted).map_or(Ok(()), |seen| Err(format!("{seen:?}")))
+        Some(look())
+            .filter(|seen| *seen != wanted)
+            .map_or(Ok(()), |seen| Err(format!("{seen:?}")))
     });
 }
 
@@ -120,8 +141,10 @@ impl Ran {
     pub fn of(command: &mut Command, input: &str) -> Self {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, input).unwrap();
-        let output =
-            command.stdin(file.reopen().unwrap()).output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        let output = command
+            .stdin(file.reopen().unwrap())
+            .output()
+            .unwrap_or_else(|error| panic!("{command:?}: {error}"));
         Self {
             code: output.status.code(),
             out: String::from_utf8_lossy(&output.stdout).into(),

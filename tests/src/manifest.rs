@@ -9,7 +9,9 @@ pub const IDLE: &str = "trap exit TERM; sleep inf & wait";
 
 /// `object` with a JSON merge patch applied, in which a number as a key is a position in a list.
 pub fn with(mut object: Value, patch: Value) -> Value {
-    let Value::Object(fields) = patch else { return patch };
+    let Value::Object(fields) = patch else {
+        return patch;
+    };
     for (key, value) in fields {
         let slot = match key.parse::<usize>() {
             Ok(at) if object.is_array() => &mut object[at],
@@ -21,11 +23,15 @@ pub fn with(mut object: Value, patch: Value) -> Value {
 }
 
 pub fn share(memory: &str, sm_percent: u32) -> Value {
-    let request = json!({"deviceClassName": SHARED_CLASS, "capacity": {"requests": {"memory": memory}}});
+    let request =
+        json!({"deviceClassName": SHARED_CLASS, "capacity": {"requests": {"memory": memory}}});
     if sm_percent == 0 {
         request
     } else {
-        with(request, json!({"capacity": {"requests": {"smPercent": sm_percent.to_string()}}}))
+        with(
+            request,
+            json!({"capacity": {"requests": {"smPercent": sm_percent.to_string()}}}),
+        )
     }
 }
 
@@ -74,7 +80,10 @@ pub fn pod(name: &str, script: &str, resources: Value) -> Value {
 
 /// For a pod that asks in `resources.limits`.
 pub fn without_shim(pod: Value) -> Value {
-    with(pod, json!({"metadata": {"annotations": {"tranche.dev/shim": "off"}}}))
+    with(
+        pod,
+        json!({"metadata": {"annotations": {"tranche.dev/shim": "off"}}}),
+    )
 }
 
 /// `field` is `resourceClaimName` or `resourceClaimTemplateName`.
@@ -112,7 +121,6 @@ pub fn allocation(node: &str, device: &str, memory: &str, sm_percent: u32) -> Va
     let id = tranche_api::cards::made_up_uuid(&fastrand::u64(..).to_string());
     let consumed = json!({"memory": memory, "smPercent": sm_percent.to_string(), "shares": "1"});
     let result = json!({"request": "gpu", "driver": DRIVER, "pool": node, "device": device, "shareID": id, "consumedCapacity": consumed});
-    let selector =
-        json!({"nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}]});
+    let selector = json!({"nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}]});
     json!({"status": {"allocation": {"devices": {"results": [result]}, "nodeSelector": selector}}})
 }

@@ -14,7 +14,11 @@ pub struct Pod<'a> {
 
 impl Cluster {
     pub fn pod_in(&self, namespace: &str, name: &str) -> Pod<'_> {
-        Pod { cluster: self, namespace: namespace.into(), name: name.into() }
+        Pod {
+            cluster: self,
+            namespace: namespace.into(),
+            name: name.into(),
+        }
     }
 
     pub fn pods_in(&self, namespace: &str, query: &str) -> Vec<Pod<'_>> {
@@ -27,11 +31,21 @@ impl Cluster {
     /// How many pods run, and how many the scheduler has turned down.
     pub fn census(&self, namespace: &str) -> (usize, usize) {
         let pods = self.list("Pod", namespace, "");
-        let staying = || pods.iter().filter(|pod| pod["metadata"]["deletionTimestamp"].is_null());
-        let refused = |pod: &&Value| {
-            items(&pod["status"]["conditions"]).iter().any(|condition| condition["reason"] == "Unschedulable")
+        let staying = || {
+            pods.iter()
+                .filter(|pod| pod["metadata"]["deletionTimestamp"].is_null())
         };
-        (staying().filter(|pod| pod["status"]["phase"] == "Running").count(), staying().filter(refused).count())
+        let refused = |pod: &&Value| {
+            items(&pod["status"]["conditions"])
+                .iter()
+                .any(|condition| condition["reason"] == "Unschedulable")
+        };
+        (
+            staying()
+                .filter(|pod| pod["status"]["phase"] == "Running")
+                .count(),
+            staying().filter(refused).count(),
+        )
     }
 
     /// By `node/device`: how many allocations it has, in one namespace or in all.
@@ -39,7 +53,13 @@ impl Cluster {
         let mut counts = BTreeMap::new();
         for claim in self.list("ResourceClaim", namespace, "") {
             for result in items(&claim["status"]["allocation"]["devices"]["results"]) {
-                *counts.entry(format!("{}/{}", text(&result["pool"]), text(&result["device"]))).or_default() += 1;
+                *counts
+                    .entry(format!(
+                        "{}/{}",
+                        text(&result["pool"]),
+                        text(&result["device"])
+                    ))
+                    .or_default() += 1;
             }
         }
         counts
@@ -53,7 +73,9 @@ impl Pod<'_> {
 
     #[track_caller]
     pub fn phase(self, phase: &str) -> Self {
-        wait_eq(&format!("pod {}", self.name), phase, || self.get()["status"]["phase"].clone());
+        wait_eq(&format!("pod {}", self.name), phase, || {
+            self.get()["status"]["phase"].clone()
+        });
         self
     }
 
@@ -71,8 +93,15 @@ impl Pod<'_> {
 
     #[track_caller]
     pub fn wait_log(&self, part: &str) -> String {
-        let path = format!("/api/v1/namespaces/{}/pods/{}/log?container=main", self.namespace, self.name);
-        wait_text(part, || self.cluster.request("GET", &path, &Value::Null).unwrap_or_else(|error| error))
+        let path = format!(
+            "/api/v1/namespaces/{}/pods/{}/log?container=main",
+            self.namespace, self.name
+        );
+        wait_text(part, || {
+            self.cluster
+                .request("GET", &path, &Value::Null)
+                .unwrap_or_else(|error| error)
+        })
     }
 
     pub fn events(&self) -> String {
@@ -109,9 +138,12 @@ impl Pod<'_> {
     pub fn claim(&self) -> Value {
         wait_for("a claim", || {
             let pod = self.get();
-            let name = [&pod["spec"]["resourceClaims"], &pod["status"]["resourceClaimStatuses"]]
-                .into_iter()
-                .find_map(|list| list[0]["resourceClaimName"].as_str());
+            let name = [
+                &pod["spec"]["resourceClaims"],
+                &pod["status"]["resourceClaimStatuses"],
+            ]
+            .into_iter()
+            .find_map(|list| list[0]["resourceClaimName"].as_str());
             name.map(|name| self.cluster.get("ResourceClaim", &self.namespace, name))
                 .filter(Value::is_object)
                 .ok_or(pod["status"].to_string())
@@ -127,7 +159,10 @@ impl Pod<'_> {
     #[track_caller]
     pub fn results(&self) -> Vec<Value> {
         wait_for("an allocation", || {
-            self.claim()["status"]["allocation"]["devices"]["results"].as_array().cloned().ok_or_else(|| self.events())
+            self.claim()["status"]["allocation"]["devices"]["results"]
+                .as_array()
+                .cloned()
+                .ok_or_else(|| self.events())
         })
     }
 
@@ -139,7 +174,8 @@ impl Pod<'_> {
     /// Changes the pod, which makes the kubelet try again at once. Returns it.
     pub fn nudge(&self) -> Value {
         let patch = json!({"metadata": {"annotations": {"nudged": fastrand::u32(..).to_string()}}});
-        self.cluster.patch("Pod", &self.namespace, &self.name, patch)
+        self.cluster
+            .patch("Pod", &self.namespace, &self.name, patch)
     }
 
     #[track_caller]
@@ -163,7 +199,10 @@ impl Pod<'_> {
 
     #[track_caller]
     pub fn delete(&self) {
-        self.cluster.delete("Pod", &self.namespace, &self.name, json!({}));
-        wait_eq(&format!("pod {} being there", self.name), false, || self.get().is_object());
+        self.cluster
+            .delete("Pod", &self.namespace, &self.name, json!({}));
+        wait_eq(&format!("pod {} being there", self.name), false, || {
+            self.get().is_object()
+        });
     }
 }

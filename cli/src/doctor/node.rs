@@ -13,27 +13,41 @@ use tranche_api::{
 use super::Check;
 use crate::connect::describe;
 
-pub const ENABLE_CDI: &str = "set enable_cdi = true under [plugins.\"io.containerd.grpc.v1.cri\"] in containerd's configuration and restart it, \
-                              and check that the chart's cdiDir is among its cdi_spec_dirs";
+pub const ENABLE_CDI: &str = "set enable_cdi = true under [plugins.\"io.containerd.grpc.v1.cri\"] \
+                              in containerd's configuration and restart it, and check that the \
+                              chart's cdiDir is among its cdi_spec_dirs";
 
 fn runtime(version: &str) -> Check {
-    match version.split_once("://").map(|(name, number)| (name, Version::lenient(number.trim_start_matches('v')))) {
+    match version
+        .split_once("://")
+        .map(|(name, number)| (name, Version::lenient(number.trim_start_matches('v'))))
+    {
         Some(("containerd", Version(2.., ..))) | Some(("cri-o", _)) => {
             Check::ok("CDI", format!("{version} has CDI on by default"))
         }
-        Some(("containerd", Version(1, 7.., _))) => {
-            Check::warning("CDI", format!("{version} has CDI off unless it was turned on"), ENABLE_CDI)
-        }
-        Some(("containerd", _)) => {
-            Check::failed("CDI", format!("{version} has no CDI"), "upgrade containerd to 1.7 or later")
-        }
-        _ => Check::skipped("CDI", format!("nothing is known of the runtime {version:?}")),
+        Some(("containerd", Version(1, 7.., _))) => Check::warning(
+            "CDI",
+            format!("{version} has CDI off unless it was turned on"),
+            ENABLE_CDI,
+        ),
+        Some(("containerd", _)) => Check::failed(
+            "CDI",
+            format!("{version} has no CDI"),
+            "upgrade containerd to 1.7 or later",
+        ),
+        _ => Check::skipped(
+            "CDI",
+            format!("nothing is known of the runtime {version:?}"),
+        ),
     }
 }
 
 pub fn before_install(node: &Node) -> Vec<Check> {
     let status = node.status.clone().unwrap_or_default();
-    let advertised = status.allocatable.and_then(|mut list| list.remove(NVIDIA_GPU)).filter(|count| count.0 != "0");
+    let advertised = status
+        .allocatable
+        .and_then(|mut list| list.remove(NVIDIA_GPU))
+        .filter(|count| count.0 != "0");
     let rival = advertised.map(|count| {
         Check::warning(
             "device plugin",
@@ -41,8 +55,14 @@ pub fn before_install(node: &Node) -> Vec<Check> {
             "turn it off on the nodes that Tranche is to serve",
         )
     });
-    let runtime = status.node_info.map(|info| runtime(&info.container_runtime_version));
-    runtime.into_iter().chain(rival).map(|check| check.on(&node.name_any())).collect()
+    let runtime = status
+        .node_info
+        .map(|info| runtime(&info.container_runtime_version));
+    runtime
+        .into_iter()
+        .chain(rival)
+        .map(|check| check.on(&node.name_any()))
+        .collect()
 }
 
 pub fn driver(status: &Result<NodeStatus>) -> Vec<Check> {
@@ -68,29 +88,52 @@ pub fn driver(status: &Result<NodeStatus>) -> Vec<Check> {
             "set the chart's kubeletDir to the kubelet's --root-dir",
         )
     }];
-    let simulated = if status.devices.iter().any(|device| device.offer.simulated) { ", simulated" } else { "" };
+    let simulated = if status.devices.iter().any(|device| device.offer.simulated) {
+        ", simulated"
+    } else {
+        ""
+    };
     checks.extend(status.driver_root.iter().map(|root| {
-        Check::ok("driver root", format!("{root}, with {}{simulated}", plural(status.devices.len(), "device")))
+        Check::ok(
+            "driver root",
+            format!(
+                "{root}, with {}{simulated}",
+                plural(status.devices.len(), "device")
+            ),
+        )
     }));
-    let shared_by = |sharing| status.devices.iter().filter(move |device| device.offer.sharing == sharing);
+    let shared_by = |sharing| {
+        status
+            .devices
+            .iter()
+            .filter(move |device| device.offer.sharing == sharing)
+    };
     match shared_by(Sharing::Mps).count() {
         0 => {}
-        count if status.keeper_running => {
-            checks.push(Check::ok("MPS", format!("on {}, and the keeper answers", plural(count, "GPU"))))
-        }
+        count if status.keeper_running => checks.push(Check::ok(
+            "MPS",
+            format!("on {}, and the keeper answers", plural(count, "GPU")),
+        )),
         _ => checks.push(Check::failed(
             "MPS",
             "the keeper does not answer, so no share can start",
             "see this node's tranche-mps pod",
         )),
     }
-    checks
-        .extend(shared_by(Sharing::Timeslice).map(|device| {
-            Check::ok("MPS", format!("{} is time-sliced: {}", device.offer.name, device.sharing_reason))
-        }));
+    checks.extend(shared_by(Sharing::Timeslice).map(|device| {
+        Check::ok(
+            "MPS",
+            format!(
+                "{} is time-sliced: {}",
+                device.offer.name, device.sharing_reason
+            ),
+        )
+    }));
     checks.extend(status.problems.iter().map(|problem| {
-        let (found, fix) =
-            problem.message.rsplit_once("; ").unwrap_or((&problem.message, "see this node's tranche-driver pod"));
+        let (found, fix) = problem
+            .message
+            .rsplit_once("; ")
+            .unwrap_or((&problem.message, "see this node's tranche-driver pod"));
         let check = match problem.reason.as_str() {
             "RivalDevicePlugin" => "device plugin",
             "NoNvidiaDriver" | "NvmlFailed" | "NvmlHanging" => "driver root",
@@ -107,8 +150,16 @@ mod tests {
 
     #[test]
     fn runtimes_are_judged_by_their_version() {
-        let versions =
-            ["containerd://2.1.4-k3s1", "cri-o://1.34.0", "containerd://1.7.24", "containerd://1.6.20", "docker://28"];
-        assert_eq!(versions.map(|version| runtime(version).outcome), [Ok, Ok, Warning, Failed, Skipped]);
+        let versions = [
+            "containerd://2.1.4-k3s1",
+            "cri-o://1.34.0",
+            "containerd://1.7.24",
+            "containerd://1.6.20",
+            "docker://28",
+        ];
+        assert_eq!(
+            versions.map(|version| runtime(version).outcome),
+            [Ok, Ok, Warning, Failed, Skipped]
+        );
     }
 }

@@ -1,4 +1,5 @@
-//! Runs a pod with a claim on a node. A runtime with CDI off starts it without an error and without a GPU.
+//! Runs a pod with a claim on a node. A runtime with CDI off starts it without an error and without
+//! a GPU.
 
 use std::time::Duration;
 
@@ -23,7 +24,9 @@ const POLL: Duration = Duration::from_millis(300);
 
 pub async fn run(client: &Client, node: &Node, driver: &Pod, sharing: bool) -> Check {
     let open = node.real_gpus().find(|gpu| {
-        !gpu.tainted && gpu.free(gpu.booked).memory() >= MIN_SHARE && gpu.free(gpu.booked).rounded().shares > 0
+        !gpu.tainted
+            && gpu.free(gpu.booked).memory() >= MIN_SHARE
+            && gpu.free(gpu.booked).rounded().shares > 0
     });
     let request = match open {
         None => return Check::skipped("CDI", "no GPU has room for a probe"),
@@ -35,11 +38,24 @@ pub async fn run(client: &Client, node: &Node, driver: &Pod, sharing: bool) -> C
     };
     attempt(client, &node.name, driver, request)
         .await
-        .unwrap_or_else(|error| Check::skipped("CDI", format!("no probe could be started: {}", describe(&error))))
+        .unwrap_or_else(|error| {
+            Check::skipped(
+                "CDI",
+                format!("no probe could be started: {}", describe(&error)),
+            )
+        })
 }
 
-async fn attempt(client: &Client, node: &str, driver: &Pod, request: serde_json::Value) -> Result<Check> {
-    let (namespace, spec) = (driver.namespace().unwrap_or_default(), driver.spec.as_ref().context("no spec")?);
+async fn attempt(
+    client: &Client,
+    node: &str,
+    driver: &Pod,
+    request: serde_json::Value,
+) -> Result<Check> {
+    let (namespace, spec) = (
+        driver.namespace().unwrap_or_default(),
+        driver.spec.as_ref().context("no spec")?,
+    );
     let (pods, claims) = (
         Api::<Pod>::namespaced(client.clone(), &namespace),
         Api::<ResourceClaim>::namespaced(client.clone(), &namespace),
@@ -49,7 +65,8 @@ async fn attempt(client: &Client, node: &str, driver: &Pod, request: serde_json:
         "tranche-doctor-{:08x}",
         tranche_api::text::stable_hash(&format!("{node}{:?}", std::time::SystemTime::now())) >> 32
     );
-    // The driver pod owns the probe and the probe its claim, so neither outlasts an interrupted run for good.
+    // The driver pod owns the probe and the probe its claim, so neither outlasts an interrupted run
+    // for good.
     let pod = json!({
         "metadata": {"name": name, "ownerReferences": [driver.owner_ref(&())], "annotations": {"tranche.dev/placement": "off"}},
         "spec": {
@@ -70,13 +87,20 @@ async fn attempt(client: &Client, node: &str, driver: &Pod, request: serde_json:
             }],
         },
     });
-    let pod = pods.create(&PostParams::default(), &serde_json::from_value(pod)?).await?;
+    let pod = pods
+        .create(&PostParams::default(), &serde_json::from_value(pod)?)
+        .await?;
     let claim = json!({"metadata": {"name": name, "ownerReferences": [pod.owner_ref(&())]}, "spec": {"devices": {"requests": [{"name": "gpu", "exactly": request}]}}});
     let ended = async {
-        claims.create(&PostParams::default(), &serde_json::from_value(claim)?).await?;
+        claims
+            .create(&PostParams::default(), &serde_json::from_value(claim)?)
+            .await?;
         loop {
             let status = pods.get(&name).await?.status.unwrap_or_default();
-            if let Some(end) = status.container_statuses.and_then(|mut all| all.pop()?.state?.terminated) {
+            if let Some(end) = status
+                .container_statuses
+                .and_then(|mut all| all.pop()?.state?.terminated)
+            {
                 return anyhow::Ok(end);
             }
             tokio::time::sleep(POLL).await;
@@ -86,7 +110,11 @@ async fn attempt(client: &Client, node: &str, driver: &Pod, request: serde_json:
     pods.delete(&name, &DeleteParams::default()).await?;
     let events = format!("see: kubectl events -n {namespace} --for pod/{name}");
     Ok(match outcome {
-        Err(_) => Check::failed("CDI", format!("a pod with a claim did not start within {TIMEOUT:?}"), events),
+        Err(_) => Check::failed(
+            "CDI",
+            format!("a pod with a claim did not start within {TIMEOUT:?}"),
+            events,
+        ),
         Ok(end) => match end?.exit_code {
             0 => Check::ok("CDI", "a probe pod was given its GPU"),
             1 => Check::failed(
@@ -94,7 +122,11 @@ async fn attempt(client: &Client, node: &str, driver: &Pod, request: serde_json:
                 "a probe pod started without its GPU: the runtime injects no CDI devices",
                 ENABLE_CDI,
             ),
-            code => Check::failed("CDI", format!("a probe pod failed with status {code}"), events),
+            code => Check::failed(
+                "CDI",
+                format!("a probe pod failed with status {code}"),
+                events,
+            ),
         },
     })
 }

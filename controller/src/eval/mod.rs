@@ -43,36 +43,68 @@ pub struct Matcher<'a> {
 
 impl<'a> Matcher<'a> {
     pub fn new(world: &World, alternative: &'a Alternative, fuel: &Cell<u64>) -> Self {
-        let class = world.classes.get(&alternative.class).map_or(&[][..], |class| &class.selectors);
-        let selectors: Vec<_> =
-            class.iter().chain(&alternative.selectors).map(|source| world.selectors.get(source, fuel)).collect();
+        let class = world
+            .classes
+            .get(&alternative.class)
+            .map_or(&[][..], |class| &class.selectors);
+        let selectors: Vec<_> = class
+            .iter()
+            .chain(&alternative.selectors)
+            .map(|source| world.selectors.get(source, fuel))
+            .collect();
         let per_card = selectors.iter().flatten().any(|selector| selector.per_card);
-        Self { alternative, selectors, class_selectors: class.len(), per_card, by_model: RefCell::default() }
+        Self {
+            alternative,
+            selectors,
+            class_selectors: class.len(),
+            per_card,
+            by_model: RefCell::default(),
+        }
     }
 
     pub fn suit(&self, gpu: &Gpu, fuel: &Cell<u64>) -> Suit {
-        if let Some((_, suit)) = self.by_model.borrow().iter().find(|(model, _)| *model == gpu.model.id) {
+        if let Some((_, suit)) = self
+            .by_model
+            .borrow()
+            .iter()
+            .find(|(model, _)| *model == gpu.model.id)
+        {
             return suit.clone();
         }
-        let refusal = self.selectors.iter().enumerate().find_map(|(at, selector)| {
-            match selector.as_ref().map_or(Answer::Unknown, |selector| selector.test(gpu, fuel)) {
-                Answer::Yes => None,
-                Answer::No => Some(Suit::Rejected(at)),
-                Answer::Error(message) => Some(Suit::Failed(at, message)),
-                Answer::Unknown => Some(Suit::Unknown),
-            }
-        });
-        let amounts =
-            || gpu.model.consume(&self.alternative.capacity).filter(|_| self.alternative.unknown_capacities.is_empty());
+        let refusal = self
+            .selectors
+            .iter()
+            .enumerate()
+            .find_map(|(at, selector)| {
+                match selector
+                    .as_ref()
+                    .map_or(Answer::Unknown, |selector| selector.test(gpu, fuel))
+                {
+                    Answer::Yes => None,
+                    Answer::No => Some(Suit::Rejected(at)),
+                    Answer::Error(message) => Some(Suit::Failed(at, message)),
+                    Answer::Unknown => Some(Suit::Unknown),
+                }
+            });
+        let amounts = || {
+            gpu.model
+                .consume(&self.alternative.capacity)
+                .filter(|_| self.alternative.unknown_capacities.is_empty())
+        };
         let suit = refusal.unwrap_or_else(|| amounts().map_or(Suit::TooSmall, Suit::Yes));
         if !self.per_card {
-            self.by_model.borrow_mut().push((gpu.model.id, suit.clone()));
+            self.by_model
+                .borrow_mut()
+                .push((gpu.model.id, suit.clone()));
         }
         suit
     }
 
     pub fn source(&self, at: usize) -> &str {
-        self.selectors.get(at).and_then(Option::as_ref).map_or("", |selector| &selector.source)
+        self.selectors
+            .get(at)
+            .and_then(Option::as_ref)
+            .map_or("", |selector| &selector.source)
     }
 
     pub fn tolerates(&self, gpu: &Gpu) -> bool {
@@ -136,7 +168,12 @@ impl<'a> Evaluator<'a> {
             for request in &demand.requests {
                 let mut matchers = Vec::new();
                 for alternative in &request.alternatives {
-                    if world.classes.get(&alternative.class).ok_or(alternative.class.as_str())?.ours {
+                    if world
+                        .classes
+                        .get(&alternative.class)
+                        .ok_or(alternative.class.as_str())?
+                        .ours
+                    {
                         matchers.push(Matcher::new(world, alternative, &fuel));
                     }
                 }
@@ -146,13 +183,24 @@ impl<'a> Evaluator<'a> {
                 }
             }
         }
-        Ok(Self { world, demands, needs, fuel, steps: Cell::new(ALL_STEPS), open_ended })
+        Ok(Self {
+            world,
+            demands,
+            needs,
+            fuel,
+            steps: Cell::new(ALL_STEPS),
+            open_ended,
+        })
     }
 
-    /// The alternatives of the only request, if the answer is "no" wherever none of them finds a device with room.
+    /// The alternatives of the only request, if the answer is "no" wherever none of them finds a
+    /// device with room.
     pub fn sole_need(&self) -> Option<&[Matcher<'a>]> {
-        let [Need { matchers, .. }] = &self.needs[..] else { return None };
-        (!self.open_ended && matchers.iter().all(|matcher| !matcher.alternative.admin)).then_some(matchers)
+        let [Need { matchers, .. }] = &self.needs[..] else {
+            return None;
+        };
+        (!self.open_ended && matchers.iter().all(|matcher| !matcher.alternative.admin))
+            .then_some(matchers)
     }
 
     pub fn fit(&self, node: &Node, against: Against) -> Fit {
@@ -162,18 +210,39 @@ impl<'a> Evaluator<'a> {
     pub fn fit_needs(&self, needs: std::ops::Range<usize>, node: &Node, against: Against) -> Fit {
         // From 1.35 the scheduler skips a pool that is being rewritten.
         if !node.complete && self.world.cluster.minor > 34 {
-            return if needs.is_empty() { Fit::Yes(Vec::new()) } else { Fit::No };
+            return if needs.is_empty() {
+                Fit::Yes(Vec::new())
+            } else {
+                Fit::No
+            };
         }
         // The scheduler runs the selectors of mode All on every device before it searches.
-        for matcher in self.needs[needs.clone()].iter().flat_map(|need| &need.matchers) {
-            for gpu in node.gpus.iter().filter(|_| matcher.alternative.count.is_none()) {
+        for matcher in self.needs[needs.clone()]
+            .iter()
+            .flat_map(|need| &need.matchers)
+        {
+            for gpu in node
+                .gpus
+                .iter()
+                .filter(|_| matcher.alternative.count.is_none())
+            {
                 if let Suit::Failed(selector, message) = matcher.suit(gpu, &self.fuel) {
-                    return Fit::Error { selector: matcher.source(selector).into(), message };
+                    return Fit::Error {
+                        selector: matcher.source(selector).into(),
+                        message,
+                    };
                 }
             }
         }
         let allowed = self.steps.get().min(NODE_STEPS);
-        let mut search = Search { evaluator: self, node, against, end: needs.end, picks: Vec::new(), steps: allowed };
+        let mut search = Search {
+            evaluator: self,
+            node,
+            against,
+            end: needs.end,
+            picks: Vec::new(),
+            steps: allowed,
+        };
         let outcome = search.need(needs.start);
         self.steps.set(self.steps.get() - (allowed - search.steps));
         match outcome {
@@ -220,7 +289,12 @@ impl Search<'_> {
 
     fn is_full(&self, need: usize, more: usize) -> bool {
         let claim = |need: usize| self.evaluator.needs[need].claim;
-        self.picks.iter().filter(|pick| claim(pick.need) == claim(need)).count().saturating_add(more) > MOST_RESULTS
+        self.picks
+            .iter()
+            .filter(|pick| claim(pick.need) == claim(need))
+            .count()
+            .saturating_add(more)
+            > MOST_RESULTS
     }
 
     /// Order within a request does not matter, so only ascending choices are tried.
@@ -235,11 +309,19 @@ impl Search<'_> {
             if self.is_taken(need, matcher, gpu) {
                 continue;
             }
-            let Some(pick) = self.candidate(need, matcher, gpu, true)?.filter(|pick| self.is_allowed(pick)) else {
+            let Some(pick) = self
+                .candidate(need, matcher, gpu, true)?
+                .filter(|pick| self.is_allowed(pick))
+            else {
                 continue;
             };
             self.picks.push(pick);
-            if self.some(need, matcher, left - 1, gpu + usize::from(!self.evaluator.world.cluster.repeats_devices()))? {
+            if self.some(
+                need,
+                matcher,
+                left - 1,
+                gpu + usize::from(!self.evaluator.world.cluster.repeats_devices()),
+            )? {
                 return Ok(true);
             }
             self.picks.pop();
@@ -255,7 +337,9 @@ impl Search<'_> {
             if self.candidate(need, matcher, gpu, false)?.is_some() {
                 let pick = self.candidate(need, matcher, gpu, true)?;
                 let pick = pick.filter(|pick| {
-                    !self.is_taken(need, matcher, gpu) && self.is_allowed(pick) && !self.is_full(need, 1)
+                    !self.is_taken(need, matcher, gpu)
+                        && self.is_allowed(pick)
+                        && !self.is_full(need, 1)
                 });
                 possible &= pick.is_some();
                 self.picks.extend(pick);
@@ -269,15 +353,25 @@ impl Search<'_> {
     }
 
     fn used(&self, gpu: usize) -> Use {
-        if self.against == Against::Booked { self.node.gpus[gpu].booked } else { self.node.gpus[gpu].expected }
+        if self.against == Against::Booked {
+            self.node.gpus[gpu].booked
+        } else {
+            self.node.gpus[gpu].expected
+        }
     }
 
     fn is_taken(&self, need: usize, matcher: usize, gpu: usize) -> bool {
-        let (needs, mut picks) = (&self.evaluator.needs, self.picks.iter().filter(|pick| pick.gpu == gpu));
+        let (needs, mut picks) = (
+            &self.evaluator.needs,
+            self.picks.iter().filter(|pick| pick.gpu == gpu),
+        );
         if self.matcher(need, matcher).alternative.admin {
-            picks.any(|pick| needs[pick.need].claim == needs[need].claim && !self.node.gpus[gpu].model.shareable)
+            picks.any(|pick| {
+                needs[pick.need].claim == needs[need].claim && !self.node.gpus[gpu].model.shareable
+            })
         } else {
-            self.used(gpu).whole > 0 || (!self.node.gpus[gpu].model.shareable && picks.next().is_some())
+            self.used(gpu).whole > 0
+                || (!self.node.gpus[gpu].model.shareable && picks.next().is_some())
         }
     }
 
@@ -294,30 +388,57 @@ impl Search<'_> {
             Suit::Yes(amounts) => amounts,
             Suit::Rejected(_) | Suit::TooSmall => return Ok(None),
             Suit::Failed(selector, message) => {
-                return Err(Fit::Error { selector: rule.source(selector).into(), message }.into());
+                return Err(Fit::Error {
+                    selector: rule.source(selector).into(),
+                    message,
+                }
+                .into());
             }
             Suit::Unknown => return Err(Fit::Unknown.into()),
         };
-        let own = self.picks.iter().filter(|pick| beside_picks && pick.gpu == at);
+        let own = self
+            .picks
+            .iter()
+            .filter(|pick| beside_picks && pick.gpu == at);
         let fits = !gpu.model.shareable
-            || own.fold(self.used(at).amounts + amounts, |sum, pick| sum + pick.amounts).fits_in(gpu.model.total);
+            || own
+                .fold(self.used(at).amounts + amounts, |sum, pick| {
+                    sum + pick.amounts
+                })
+                .fits_in(gpu.model.total);
         let used = match (rule.alternative.admin, gpu.model.shareable) {
             (true, _) => Use::default(),
             (_, true) => Use { amounts, whole: 0 },
-            (_, false) => Use { amounts: Amounts::default(), whole: 1 },
+            (_, false) => Use {
+                amounts: Amounts::default(),
+                whole: 1,
+            },
         };
-        Ok(fits.then_some(Pick { need, matcher, gpu: at, amounts, used }))
+        Ok(fits.then_some(Pick {
+            need,
+            matcher,
+            gpu: at,
+            amounts,
+            used,
+        }))
     }
 
     /// Taints and constraints.
     fn is_allowed(&self, pick: &Pick) -> bool {
-        let (rule, gpu, claim) =
-            (self.matcher(pick.need, pick.matcher), &self.node.gpus[pick.gpu], self.evaluator.needs[pick.need].claim);
-        let mut constraints =
-            self.evaluator.demands[claim].constraints.iter().filter(|constraint| constraint.covers(rule.alternative));
+        let (rule, gpu, claim) = (
+            self.matcher(pick.need, pick.matcher),
+            &self.node.gpus[pick.gpu],
+            self.evaluator.needs[pick.need].claim,
+        );
+        let mut constraints = self.evaluator.demands[claim]
+            .constraints
+            .iter()
+            .filter(|constraint| constraint.covers(rule.alternative));
         rule.tolerates(gpu)
             && constraints.all(|constraint| {
-                let Some(value) = gpu.attribute(&constraint.attribute) else { return false };
+                let Some(value) = gpu.attribute(&constraint.attribute) else {
+                    return false;
+                };
                 let bound = |other: &&Pick| {
                     self.evaluator.needs[other.need].claim == claim
                         && constraint.covers(self.matcher(other.need, other.matcher).alternative)
@@ -341,9 +462,18 @@ mod tests {
     use crate::world::fixtures::*;
 
     fn fit(world: &World, devices: Value) -> Result<Vec<String>, Fit> {
-        let (demand, node) = (Demand::read(&parse(json!({"devices": devices}))), &world.nodes()[0]);
-        match Evaluator::new(world, vec![&demand]).unwrap().fit(node, Against::Booked) {
-            Fit::Yes(picks) => Ok(picks.iter().map(|pick| node.gpus[pick.gpu].card.name.clone()).collect()),
+        let (demand, node) = (
+            Demand::read(&parse(json!({"devices": devices}))),
+            &world.nodes()[0],
+        );
+        match Evaluator::new(world, vec![&demand])
+            .unwrap()
+            .fit(node, Against::Booked)
+        {
+            Fit::Yes(picks) => Ok(picks
+                .iter()
+                .map(|pick| node.gpus[pick.gpu].card.name.clone())
+                .collect()),
             other => Err(other),
         }
     }
@@ -353,8 +483,14 @@ mod tests {
         let mut world = world(&["t4:3"]);
         world.book("n0", "g0", "128Mi", 0);
         let whole = |count| json!({"requests": [{"name": "a", "exactly": {"deviceClassName": EXCLUSIVE_CLASS, "count": count}}]});
-        assert_eq!(fit(&world, whole(2_i64)), Ok(vec!["g1".into(), "g2".into()]));
-        assert_eq!([fit(&world, whole(3)), fit(&world, whole(i64::MAX))], [Err(Fit::No), Err(Fit::No)]);
+        assert_eq!(
+            fit(&world, whole(2_i64)),
+            Ok(vec!["g1".into(), "g2".into()])
+        );
+        assert_eq!(
+            [fit(&world, whole(3)), fit(&world, whole(i64::MAX))],
+            [Err(Fit::No), Err(Fit::No)]
+        );
     }
 
     #[test]
@@ -371,7 +507,10 @@ mod tests {
     fn a_search_that_explodes_is_unknown() {
         let request = |n| json!({"name": format!("r{n}"), "exactly": {"deviceClassName": SHARED_CLASS, "capacity": {"requests": {"memory": "4Gi"}}}});
         assert_eq!(
-            fit(&world(&["t4:8"]), json!({"requests": (0..25).map(request).collect::<Vec<_>>()})),
+            fit(
+                &world(&["t4:8"]),
+                json!({"requests": (0..25).map(request).collect::<Vec<_>>()})
+            ),
             Err(Fit::Unknown)
         );
     }

@@ -31,8 +31,13 @@ pub fn standing<'a>(evaluator: &Evaluator, matcher: &Matcher, gpu: &'a Gpu) -> S
         Suit::Failed(..) | Suit::Unknown => Standing::Undecided,
         Suit::Yes(needed) => {
             let free = gpu.free(gpu.booked);
-            let taint = gpu.tainted.then(|| barring(&gpu.card.taints, &matcher.alternative.tolerations)).flatten();
-            taint.map_or(Standing::Open(needed, free), |taint| Standing::Tainted(taint, needed.fits_in(free)))
+            let taint = gpu
+                .tainted
+                .then(|| barring(&gpu.card.taints, &matcher.alternative.tolerations))
+                .flatten();
+            taint.map_or(Standing::Open(needed, free), |taint| {
+                Standing::Tainted(taint, needed.fits_in(free))
+            })
         }
     }
 }
@@ -57,7 +62,8 @@ impl Place<'_> {
     /// Ties go to the first name, so that the message does not change with the order of the nodes.
     fn beats(&self, other: &Option<Self>) -> bool {
         other.is_none_or(|other| {
-            (self.has(0), self.free.0[0], &other.node.name) > (other.has(0), other.free.0[0], &self.node.name)
+            (self.has(0), self.free.0[0], &other.node.name)
+                > (other.has(0), other.free.0[0], &self.node.name)
         })
     }
 }
@@ -92,14 +98,25 @@ impl<'a> Survey<'a> {
         let (mut matching, mut with_room) = (0, 0);
         // A class of the user's own may let the placeholders through.
         let mut undecided = node.gpus.first().is_some_and(|gpu| {
-            gpu.placeholder && !matches!(standing(evaluator, matcher, gpu), Standing::Rejected(_) | Standing::TooSmall)
+            gpu.placeholder
+                && !matches!(
+                    standing(evaluator, matcher, gpu),
+                    Standing::Rejected(_) | Standing::TooSmall
+                )
         });
         for gpu in node.real_gpus() {
             self.devices += 1;
-            let whole = || Place { node, gpu, needed: Amounts::default(), free: gpu.model.total };
+            let whole = || Place {
+                node,
+                gpu,
+                needed: Amounts::default(),
+                free: gpu.model.total,
+            };
             match standing(evaluator, matcher, gpu) {
                 Standing::Undecided => undecided = true,
-                Standing::Rejected(at) => self.furthest_selector = self.furthest_selector.max(Some(at)),
+                Standing::Rejected(at) => {
+                    self.furthest_selector = self.furthest_selector.max(Some(at))
+                }
                 Standing::TooSmall if whole().beats(&self.largest) => self.largest = Some(whole()),
                 Standing::TooSmall => {}
                 Standing::Tainted(taint, room) => {
@@ -109,10 +126,20 @@ impl<'a> Survey<'a> {
                     }
                 }
                 Standing::Open(needed, free) => {
-                    let place = Place { node, gpu, needed, free };
-                    (matching, with_room) = (matching + 1, with_room + usize::from(needed.fits_in(free)));
+                    let place = Place {
+                        node,
+                        gpu,
+                        needed,
+                        free,
+                    };
+                    (matching, with_room) =
+                        (matching + 1, with_room + usize::from(needed.fits_in(free)));
                     self.free = self.free + free;
-                    if place.has(0) && place.has(1) && !place.has(2) && place.beats(&self.only_tenants_short) {
+                    if place.has(0)
+                        && place.has(1)
+                        && !place.has(2)
+                        && place.beats(&self.only_tenants_short)
+                    {
                         self.only_tenants_short = Some(place);
                     }
                     if place.beats(&self.roomiest) {
@@ -124,7 +151,9 @@ impl<'a> Survey<'a> {
         self.with_room += with_room;
         self.most_matching = self.most_matching.max(matching);
         if matcher.alternative.count > Some(1)
-            && self.best_node.is_none_or(|(best, other)| (with_room, &other.name) > (best, &node.name))
+            && self
+                .best_node
+                .is_none_or(|(best, other)| (with_room, &other.name) > (best, &node.name))
         {
             self.best_node = Some((with_room, node));
         }
@@ -132,26 +161,48 @@ impl<'a> Survey<'a> {
     }
 
     pub fn diagnose(&self, matcher: &Matcher, nodes: &[&Node]) -> Explanation {
-        let asked = matcher.alternative.capacity.map(|amount| amount.map(|amount| amount.ceil()));
-        let memory = self.roomiest.map(|place| place.needed.memory()).or(asked[0].map(Bytes)).unwrap_or_default();
+        let asked = matcher
+            .alternative
+            .capacity
+            .map(|amount| amount.map(|amount| amount.ceil()));
+        let memory = self
+            .roomiest
+            .map(|place| place.needed.memory())
+            .or(asked[0].map(Bytes))
+            .unwrap_or_default();
         let count = matcher.alternative.count.unwrap_or(1);
         let needs = match (asked[0], count) {
             (None, 1) => "needs a whole GPU".into(),
             (None, _) => format!("needs {count} whole GPUs on one node"),
-            (_, 1) => format!("needs {}", Capacity { memory, sm_percent: asked[1].unwrap_or(0), shares: 1 }),
+            (_, 1) => format!(
+                "needs {}",
+                Capacity {
+                    memory,
+                    sm_percent: asked[1].unwrap_or(0),
+                    shares: 1
+                }
+            ),
             _ => format!("needs {count} shares of {memory} on one node"),
         };
-        let explanation = self.unhealthy(&needs, nodes).unwrap_or_else(|| match self.roomiest {
-            None => self.unsuitable(&needs, matcher),
-            Some(_) if count > 1 => self.too_few(&needs, count),
-            Some(place) => self.no_room(&needs, place, asked[0].is_none()),
-        });
-        Explanation { memory: Bytes(memory.0.saturating_mul(count as u64)), ..explanation }
+        let explanation = self
+            .unhealthy(&needs, nodes)
+            .unwrap_or_else(|| match self.roomiest {
+                None => self.unsuitable(&needs, matcher),
+                Some(_) if count > 1 => self.too_few(&needs, count),
+                Some(place) => self.no_room(&needs, place, asked[0].is_none()),
+            });
+        Explanation {
+            memory: Bytes(memory.0.saturating_mul(count as u64)),
+            ..explanation
+        }
     }
 
     fn unhealthy(&self, needs: &str, nodes: &[&Node]) -> Option<Explanation> {
         let wait = "wait for the GPU to recover, or add one";
-        if let Some((place, taint, _)) = self.tainted.filter(|(.., room)| *room || self.roomiest.is_none()) {
+        if let Some((place, taint, _)) = self
+            .tainted
+            .filter(|(.., room)| *room || self.roomiest.is_none())
+        {
             let state = if taint.key == UNHEALTHY_TAINT {
                 format!("unhealthy ({})", taint.value)
             } else {
@@ -186,8 +237,15 @@ impl<'a> Survey<'a> {
         match (self.largest, self.furthest_selector) {
             (Some(place), _) => {
                 let (total, product) = (place.free.memory(), place.gpu.model.text("productName"));
-                let message = format!("{needs}; the largest matching GPU has {total} ({}, {product})", place.name());
-                because(Reason::TooBig, message, format!("ask for {total} and 100% at most, or add a larger GPU"))
+                let message = format!(
+                    "{needs}; the largest matching GPU has {total} ({}, {product})",
+                    place.name()
+                );
+                because(
+                    Reason::TooBig,
+                    message,
+                    format!("ask for {total} and 100% at most, or add a larger GPU"),
+                )
             }
             (_, Some(at)) if at >= matcher.class_selectors => {
                 let message = format!(
@@ -195,46 +253,74 @@ impl<'a> Survey<'a> {
                     plural(self.devices, "GPU"),
                     clip(matcher.source(at), 300)
                 );
-                because(Reason::NoMatch, message, "change that selector, or add such a GPU")
+                because(
+                    Reason::NoMatch,
+                    message,
+                    "change that selector, or add such a GPU",
+                )
             }
             (_, Some(_)) => because(
                 Reason::NoMatch,
-                format!("none of {} is in class {class}", plural(self.devices, "GPU")),
+                format!(
+                    "none of {} is in class {class}",
+                    plural(self.devices, "GPU")
+                ),
                 "use another class",
             ),
             _ => {
-                let message =
-                    "no node that its nodeSelector, affinity and tolerations allow has a GPU of Tranche".into();
+                let message = "no node that its nodeSelector, affinity and tolerations allow has \
+                               a GPU of Tranche"
+                    .into();
                 because(Reason::NoMatch, message, "let the pod run on the GPU nodes")
             }
         }
     }
 
     fn too_few(&self, needs: &str, count: usize) -> Explanation {
-        let (best, node) = self.best_node.map_or((0, ""), |(best, node)| (best, &node.name));
-        let remedy =
-            if best > 0 { format!("ask for count: {best}") } else { "wait for GPUs to be free, or add a node".into() };
+        let (best, node) = self
+            .best_node
+            .map_or((0, ""), |(best, node)| (best, &node.name));
+        let remedy = if best > 0 {
+            format!("ask for count: {best}")
+        } else {
+            "wait for GPUs to be free, or add a node".into()
+        };
         if self.most_matching < count {
-            let message = format!("{needs}; the largest node has {}", plural(self.most_matching, "matching GPU"));
+            let message = format!(
+                "{needs}; the largest node has {}",
+                plural(self.most_matching, "matching GPU")
+            );
             because(
                 Reason::TooBig,
                 message,
-                format!("ask for count: {} at most, or add a larger node", self.most_matching),
+                format!(
+                    "ask for count: {} at most, or add a larger node",
+                    self.most_matching
+                ),
             )
         } else if best >= count {
             because(
                 Reason::NoMatch,
-                format!("{needs}; {node} has {best} with room, but they do not meet its constraints"),
+                format!(
+                    "{needs}; {node} has {best} with room, but they do not meet its constraints"
+                ),
                 "loosen the constraints",
             )
         } else if self.with_room >= count {
             because(
                 Reason::Split,
-                format!("{needs}; {} have room in total, but the most on one node is {best} ({node})", self.with_room),
+                format!(
+                    "{needs}; {} have room in total, but the most on one node is {best} ({node})",
+                    self.with_room
+                ),
                 remedy,
             )
         } else {
-            because(Reason::Full, format!("{needs}; the most with room on one node is {best} ({node})"), remedy)
+            because(
+                Reason::Full,
+                format!("{needs}; the most with room on one node is {best} ({node})"),
+                remedy,
+            )
         }
     }
 
@@ -255,27 +341,50 @@ impl<'a> Survey<'a> {
         if self.with_room > 0 {
             return because(
                 Reason::NoMatch,
-                format!("{needs}; GPUs have room, but not all that its mode or constraints call for"),
+                format!(
+                    "{needs}; GPUs have room, but not all that its mode or constraints call for"
+                ),
                 "loosen the constraints",
             );
         }
         let (free, needed) = (best.free.rounded(), best.needed.rounded());
-        let sms = if needed.sm_percent > 0 { format!(" and {}% of the SMs", free.sm_percent) } else { String::new() };
-        let most = format!("the most free on a matching GPU is {}{sms} ({})", free.memory, best.name());
+        let sms = if needed.sm_percent > 0 {
+            format!(" and {}% of the SMs", free.sm_percent)
+        } else {
+            String::new()
+        };
+        let most = format!(
+            "the most free on a matching GPU is {}{sms} ({})",
+            free.memory,
+            best.name()
+        );
         let mut changes = Vec::new();
         changes.extend((!best.has(0)).then(|| format!("memory: {}", free.memory)));
         changes.extend((!best.has(1)).then(|| {
-            if free.sm_percent > 0 { format!("smPercent: {}", free.sm_percent) } else { "no smPercent".into() }
+            if free.sm_percent > 0 {
+                format!("smPercent: {}", free.sm_percent)
+            } else {
+                "no smPercent".into()
+            }
         }));
-        let remedy = match (free.memory >= tranche_api::units::MIN_SHARE && free.shares > 0, whole) {
+        let remedy = match (
+            free.memory >= tranche_api::units::MIN_SHARE && free.shares > 0,
+            whole,
+        ) {
             (true, false) => format!("ask for {}", changes.join(" and ")),
             (true, true) => format!("ask for a share of at most {}", free.memory),
-            _ => format!("wait for a tenant of {} to leave, or add a GPU", best.name()),
+            _ => format!(
+                "wait for a tenant of {} to leave, or add a GPU",
+                best.name()
+            ),
         };
         if best.needed.fits_in(self.free) {
             because(
                 Reason::Split,
-                format!("{needs}; {} is free in total, but split across GPUs: {most}", self.free.memory()),
+                format!(
+                    "{needs}; {} is free in total, but split across GPUs: {most}",
+                    self.free.memory()
+                ),
                 remedy,
             )
         } else {

@@ -27,8 +27,15 @@ pub struct Mix {
 
 impl Mix {
     pub fn learn(&mut self, demands: &[&Arc<Demand>], resources: Resources) {
-        let new = || Shape { demands: demands.iter().map(|&demand| demand.clone()).collect(), resources, weight: 0.0 };
-        self.seen.entry(fingerprint((demands, resources))).or_insert_with(new).weight += 1.0;
+        let new = || Shape {
+            demands: demands.iter().map(|&demand| demand.clone()).collect(),
+            resources,
+            weight: 0.0,
+        };
+        self.seen
+            .entry(fingerprint((demands, resources)))
+            .or_insert_with(new)
+            .weight += 1.0;
         self.arrivals += 1;
     }
 
@@ -42,15 +49,29 @@ impl Mix {
         let mut ranked: Vec<(u64, Shape)> = self.seen.drain().collect();
         ranked.sort_by(|a, b| b.1.weight.total_cmp(&a.1.weight).then(a.0.cmp(&b.0)));
         ranked.truncate(REMEMBERED);
-        let total: f64 = ranked.iter().take(SHAPES).map(|(_, shape)| shape.weight).sum();
+        let total: f64 = ranked
+            .iter()
+            .take(SHAPES)
+            .map(|(_, shape)| shape.weight)
+            .sum();
         let forecast = ranked
             .iter()
             .take(SHAPES)
-            .map(|(_, shape)| Shape { weight: shape.weight / total, ..shape.clone() })
+            .map(|(_, shape)| Shape {
+                weight: shape.weight / total,
+                ..shape.clone()
+            })
             .collect();
         let fading = 0.5_f64.powf(since as f64 / HALF_LIFE);
-        self.seen
-            .extend(ranked.into_iter().map(|(key, shape)| (key, Shape { weight: shape.weight * fading, ..shape })));
+        self.seen.extend(ranked.into_iter().map(|(key, shape)| {
+            (
+                key,
+                Shape {
+                    weight: shape.weight * fading,
+                    ..shape
+                },
+            )
+        }));
         Some(forecast)
     }
 }

@@ -1,8 +1,9 @@
 //! When advised pods are released. No I/O.
 //!
-//! For a moment, the scheduler counts a share that it is writing twice. It would take an almost full node for full, and
-//! send the pod to an empty one. So the fewer spare places a node has, the fewer pods may be on their way to it.
-//! A pod is on its way until it is bound, because the double count has surely ended by then.
+//! For a moment, the scheduler counts a share that it is writing twice. It would take an almost
+//! full node for full, and send the pod to an empty one. So the fewer spare places a node has, the
+//! fewer pods may be on their way to it. A pod is on its way until it is bound, because the double
+//! count has surely ended by then.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -18,7 +19,8 @@ const PATIENCE: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub struct Queue {
     pods: Vec<Key>,
-    /// Since when the number of pods on their way has been the same with no release, and that number.
+    /// Since when the number of pods on their way has been the same with no release, and that
+    /// number.
     progress: Option<(Instant, usize)>,
 }
 
@@ -30,12 +32,18 @@ impl Queue {
     pub fn take_due(&mut self, world: &World, now: Instant) -> Vec<Key> {
         let (queued, mut under_way): (HashSet<&Key>, HashMap<&str, usize>) =
             (self.pods.iter().collect(), HashMap::new());
-        for (_, advice) in world.advice().iter().filter(|(pod, _)| !queued.contains(pod)) {
+        for (_, advice) in world
+            .advice()
+            .iter()
+            .filter(|(pod, _)| !queued.contains(pod))
+        {
             *under_way.entry(&advice.node).or_default() += 1;
         }
         let all = under_way.values().sum();
         // With none on its way, nothing is stalled, however long that has lasted.
-        let stalled = self.progress.filter(|(_, before)| *before == all && all > 0);
+        let stalled = self
+            .progress
+            .filter(|(_, before)| *before == all && all > 0);
         let (since, _) = *self.progress.insert(stalled.unwrap_or((now, all)));
         let is_due = |pod: &mut Key| {
             world.advice().get(pod).is_none_or(|advice| {

@@ -1,6 +1,7 @@
 //! The webhook's certificates: self-signed, kept in one Secret, and replaced before they expire.
 //!
-//! A new one goes into the webhooks' bundles first and is served later, so no call meets one that is not yet trusted.
+//! A new one goes into the webhooks' bundles first and is served later, so no call meets one that
+//! is not yet trusted.
 
 use std::{sync::Arc, time::Duration};
 
@@ -38,7 +39,10 @@ const CHECK_EVERY: Duration = Duration::from_secs(2);
 /// For clocks that differ between machines.
 const BACKDATE: i64 = 3600;
 
-#[allow(deprecated, reason = "it lacks post-quantum key exchange, but the API client already links it")]
+#[allow(
+    deprecated,
+    reason = "it lacks post-quantum key exchange, but the API client already links it"
+)]
 fn provider() -> CryptoProvider {
     ring::default_provider()
 }
@@ -54,11 +58,20 @@ struct Certificate {
 
 impl Certificate {
     fn new(namespace: &str, now: i64, lifetime: i64) -> Result<Self> {
-        let (key, mut params) =
-            (rcgen::KeyPair::generate()?, rcgen::CertificateParams::new([format!("{NAME}.{namespace}.svc")])?);
-        let at = |seconds: i64| rcgen::date_time_ymd(1970, 1, 1) + Duration::from_secs(seconds.unsigned_abs());
+        let (key, mut params) = (
+            rcgen::KeyPair::generate()?,
+            rcgen::CertificateParams::new([format!("{NAME}.{namespace}.svc")])?,
+        );
+        let at = |seconds: i64| {
+            rcgen::date_time_ymd(1970, 1, 1) + Duration::from_secs(seconds.unsigned_abs())
+        };
         (params.not_before, params.not_after) = (at(now - BACKDATE), at(now + lifetime));
-        Ok(Self { made: now, expires: now + lifetime, pem: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
+        Ok(Self {
+            made: now,
+            expires: now + lifetime,
+            pem: params.self_signed(&key)?.pem(),
+            key: key.serialize_pem(),
+        })
     }
 
     fn load(&self) -> Result<CertifiedKey> {
@@ -78,9 +91,12 @@ fn needs_another(all: &[Certificate], now: i64) -> bool {
     all.last().is_none_or(|newest| newest.age(now) > 2.0 / 3.0)
 }
 
-/// The oldest that has a sixth of its life left, so that its successor has long been trusted when it takes over.
+/// The oldest that has a sixth of its life left, so that its successor has long been trusted when
+/// it takes over.
 fn to_serve(all: &[Certificate], now: i64) -> Option<&Certificate> {
-    all.iter().find(|certificate| certificate.age(now) < 5.0 / 6.0).or(all.last())
+    all.iter()
+        .find(|certificate| certificate.age(now) < 5.0 / 6.0)
+        .or(all.last())
 }
 
 #[derive(Debug, Default)]
@@ -94,8 +110,11 @@ impl ResolvesServerCert for Current {
 
 pub async fn start(controller: &Arc<Controller>, tasks: &mut JoinSet<()>) -> Result<ServerConfig> {
     let (current, controller) = (Arc::new(Current::default()), controller.clone());
-    let builder = ServerConfig::builder_with_provider(Arc::new(provider())).with_safe_default_protocol_versions()?;
-    let config = builder.with_no_client_auth().with_cert_resolver(current.clone());
+    let builder = ServerConfig::builder_with_provider(Arc::new(provider()))
+        .with_safe_default_protocol_versions()?;
+    let config = builder
+        .with_no_client_auth()
+        .with_cert_resolver(current.clone());
     while let Err(error) = sync(&controller, &current).await {
         tracing::warn!("webhook certificate: {error:#}");
         tokio::time::sleep(CHECK_EVERY / 4).await;
@@ -112,21 +131,39 @@ pub async fn start(controller: &Arc<Controller>, tasks: &mut JoinSet<()>) -> Res
 }
 
 async fn sync(controller: &Controller, current: &Current) -> Result<()> {
-    let (secrets, now) = (Api::<Secret>::default_namespaced(controller.client.clone()), Timestamp::now().as_second());
+    let (secrets, now) = (
+        Api::<Secret>::default_namespaced(controller.client.clone()),
+        Timestamp::now().as_second(),
+    );
     let mut secret = secrets.get(SECRET).await?;
-    let stored = secret.data.as_ref().and_then(|data| serde_json::from_slice(&data.get(FIELD)?.0).ok());
+    let stored = secret
+        .data
+        .as_ref()
+        .and_then(|data| serde_json::from_slice(&data.get(FIELD)?.0).ok());
     let mut all: Vec<Certificate> = stored.unwrap_or_default();
     all.retain(|certificate| certificate.expires > now && certificate.load().is_ok());
     if needs_another(&all, now) {
-        all.push(Certificate::new(controller.namespace(), now, controller.options.certificate_seconds.into())?);
+        all.push(Certificate::new(
+            controller.namespace(),
+            now,
+            controller.options.certificate_seconds.into(),
+        )?);
         secret.data = Some([(FIELD.into(), ByteString(serde_json::to_vec(&all)?))].into());
         // Of two replicas that try at once, one gets a conflict and reads the other's.
-        secrets.replace(SECRET, &PostParams::default(), &secret).await?;
+        secrets
+            .replace(SECRET, &PostParams::default(), &secret)
+            .await?;
     }
-    let bundle = ByteString(all.iter().flat_map(|certificate| certificate.pem.bytes()).collect());
+    let bundle = ByteString(
+        all.iter()
+            .flat_map(|certificate| certificate.pem.bytes())
+            .collect(),
+    );
     trust::<MutatingWebhookConfiguration>(controller, &bundle).await?;
     trust::<ValidatingWebhookConfiguration>(controller, &bundle).await?;
-    *current.0.write() = Some(Arc::new(to_serve(&all, now).context("no certificate")?.load()?));
+    *current.0.write() = Some(Arc::new(
+        to_serve(&all, now).context("no certificate")?.load()?,
+    ));
     Ok(())
 }
 
@@ -141,11 +178,17 @@ where
         .into_iter()
         .flatten()
         .filter(|webhook| webhook["clientConfig"]["caBundle"] != bundle);
-    let webhooks: Vec<_> =
-        stale.map(|webhook| json!({"name": webhook["name"], "clientConfig": {"caBundle": bundle}})).collect();
+    let webhooks: Vec<_> = stale
+        .map(|webhook| json!({"name": webhook["name"], "clientConfig": {"caBundle": bundle}}))
+        .collect();
     if !webhooks.is_empty() {
         let patch = json!({"metadata": {"resourceVersion": configuration["metadata"]["resourceVersion"]}, "webhooks": webhooks});
-        api.patch(CONFIGURATION, &PatchParams::default(), &Patch::Strategic(patch)).await?;
+        api.patch(
+            CONFIGURATION,
+            &PatchParams::default(),
+            &Patch::Strategic(patch),
+        )
+        .await?;
     }
     Ok(())
 }
@@ -160,11 +203,18 @@ mod tests {
         for now in 0..3000 {
             all.retain(|certificate| certificate.expires > now);
             if needs_another(&all, now) {
-                all.push(Certificate { made: now, expires: now + 600, pem: String::new(), key: String::new() });
+                all.push(Certificate {
+                    made: now,
+                    expires: now + 600,
+                    pem: String::new(),
+                    key: String::new(),
+                });
             }
             let served = to_serve(&all, now).unwrap();
             assert!(
-                served.expires - now >= 100 && (served.made == 0 || now - served.made >= 99) && all.len() <= 2,
+                served.expires - now >= 100
+                    && (served.made == 0 || now - served.made >= 99)
+                    && all.len() <= 2,
                 "at {now}"
             );
         }

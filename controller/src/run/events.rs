@@ -17,7 +17,8 @@ use tranche_api::event::{Notice, Subject};
 
 use super::NAME;
 
-/// On a busy cluster what is free changes all the time, and a thousand waiting pods need not hear of each change.
+/// On a busy cluster what is free changes all the time, and a thousand waiting pods need not hear
+/// of each change.
 const SAME_REASON_PAUSE: Duration = Duration::from_secs(10);
 /// The API forgets an Event after an hour.
 const REFRESH: Duration = Duration::from_secs(50 * 60);
@@ -28,7 +29,8 @@ const PER_PASS: usize = 200;
 pub struct Outbox(HashMap<Subject, (Notice, Instant)>);
 
 impl Outbox {
-    /// Takes all that holds now, and returns what is to be sent, with whether its subject has heard from us before.
+    /// Takes all that holds now, and returns what is to be sent, with whether its subject has heard
+    /// from us before.
     fn due(&mut self, notices: Vec<Notice>, now: Instant) -> Vec<(Notice, bool)> {
         let subjects: HashSet<&Subject> = notices.iter().map(|notice| &notice.subject).collect();
         self.0.retain(|subject, _| subjects.contains(subject));
@@ -42,7 +44,12 @@ impl Outbox {
                 _ => Duration::ZERO,
             };
             if due.len() < PER_PASS && last.is_none_or(|(last, at)| now - *at >= pause(last)) {
-                due.push((notice.clone(), self.0.insert(notice.subject.clone(), (notice.clone(), now)).is_some()));
+                due.push((
+                    notice.clone(),
+                    self.0
+                        .insert(notice.subject.clone(), (notice.clone(), now))
+                        .is_some(),
+                ));
             }
         }
         due
@@ -61,8 +68,10 @@ impl Outbox {
 
 /// An Event that exists was sent by an earlier leader, unless things have changed and changed back.
 pub async fn send(client: &Client, notice: &Notice, again: bool) -> bool {
-    let (api, event) =
-        (Api::<Event>::namespaced(client.clone(), notice.namespace()), notice.to_event(NAME, Timestamp::now()));
+    let (api, event) = (
+        Api::<Event>::namespaced(client.clone(), notice.namespace()),
+        notice.to_event(NAME, Timestamp::now()),
+    );
     let result = match api.create(&PostParams::default(), &event).await {
         Err(kube::Error::Api(status)) if status.is_already_exists() && again => {
             api.patch(
@@ -89,7 +98,11 @@ mod tests {
         let mut sent = |seconds, reason, message| {
             outbox
                 .due(
-                    vec![Notice::warning(Subject::pod("n", "p", "u"), reason, message)],
+                    vec![Notice::warning(
+                        Subject::pod("n", "p", "u"),
+                        reason,
+                        message,
+                    )],
                     start + Duration::from_secs(seconds),
                 )
                 .len()

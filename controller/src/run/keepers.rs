@@ -33,9 +33,12 @@ pub async fn run(controller: Arc<Controller>) {
     }
 }
 
-/// `finished` is the DaemonSet's generation whose pods were all up to date, so that they need not be listed again.
+/// `finished` is the DaemonSet's generation whose pods were all up to date, so that they need not
+/// be listed again.
 async fn replace_idle(controller: &Controller, finished: &mut Option<i64>) -> Result<()> {
-    let Some(set) = Api::<DaemonSet>::default_namespaced(controller.client.clone()).get_opt("tranche-mps").await?
+    let Some(set) = Api::<DaemonSet>::default_namespaced(controller.client.clone())
+        .get_opt("tranche-mps")
+        .await?
     else {
         return Ok(());
     };
@@ -43,17 +46,33 @@ async fn replace_idle(controller: &Controller, finished: &mut Option<i64>) -> Re
     if observed != set.metadata.generation || *finished == observed {
         return Ok(());
     }
-    let (pods, template) =
-        (Api::<Pod>::default_namespaced(controller.client.clone()), set.spec.and_then(|spec| spec.template.metadata));
-    let keepers = pods.list(&ListParams::default().labels(&format!("{COMPONENT_LABEL}=mps"))).await?;
+    let (pods, template) = (
+        Api::<Pod>::default_namespaced(controller.client.clone()),
+        set.spec.and_then(|spec| spec.template.metadata),
+    );
+    let keepers = pods
+        .list(&ListParams::default().labels(&format!("{COMPONENT_LABEL}=mps")))
+        .await?;
     *finished = observed;
-    for pod in keepers.iter().filter(|pod| revision(&pod.metadata) != template.as_ref().and_then(revision)) {
+    for pod in keepers
+        .iter()
+        .filter(|pod| revision(&pod.metadata) != template.as_ref().and_then(revision))
+    {
         *finished = None;
-        let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref()).unwrap_or_default();
-        let idle = controller.world.read().node(node).is_none_or(|node| !node.may_use_mps());
+        let node = pod
+            .spec
+            .as_ref()
+            .and_then(|spec| spec.node_name.as_deref())
+            .unwrap_or_default();
+        let idle = controller
+            .world
+            .read()
+            .node(node)
+            .is_none_or(|node| !node.may_use_mps());
         if idle && pod.metadata.deletion_timestamp.is_none() {
             tracing::info!(node, "replacing its MPS keeper");
-            pods.delete(&pod.name_any(), &DeleteParams::default()).await?;
+            pods.delete(&pod.name_any(), &DeleteParams::default())
+                .await?;
         }
     }
     Ok(())

@@ -66,7 +66,10 @@ pub async fn run(controller: Arc<Controller>) {
 
 fn only(uid: &str, resource_version: Option<String>) -> DeleteParams {
     DeleteParams {
-        preconditions: Some(Preconditions { uid: Some(uid.into()), resource_version }),
+        preconditions: Some(Preconditions {
+            uid: Some(uid.into()),
+            resource_version,
+        }),
         ..DeleteParams::default()
     }
 }
@@ -74,41 +77,89 @@ fn only(uid: &str, resource_version: Option<String>) -> DeleteParams {
 impl Leader {
     async fn keep_templates(&mut self, controller: &Controller) {
         let plan = templates::plan(&controller.world.read());
-        let api = |key: &Key| Api::<api::ResourceClaimTemplate>::namespaced(controller.client.clone(), key.namespace());
+        let api = |key: &Key| {
+            Api::<api::ResourceClaimTemplate>::namespaced(
+                controller.client.clone(),
+                key.namespace(),
+            )
+        };
         self.unused_since = plan
             .unused
             .values()
-            .map(|uid| (uid.clone(), self.unused_since.get(uid).copied().unwrap_or_else(Instant::now)))
+            .map(|uid| {
+                (
+                    uid.clone(),
+                    self.unused_since
+                        .get(uid)
+                        .copied()
+                        .unwrap_or_else(Instant::now),
+                )
+            })
             .collect();
-        let expired = plan.unused.iter().filter(|(_, uid)| self.unused_since[*uid].elapsed() > UNUSED_FOR);
+        let expired = plan
+            .unused
+            .iter()
+            .filter(|(_, uid)| self.unused_since[*uid].elapsed() > UNUSED_FOR);
         for (key, uid) in expired.chain(&plan.outdated_templates).collect::<Vec<_>>() {
-            settled("deleting a template", api(key).delete(key.name(), &only(uid, None)).await);
+            settled(
+                "deleting a template",
+                api(key).delete(key.name(), &only(uid, None)).await,
+            );
         }
         for (key, template) in plan.create {
             if let Ok(template) = serde_json::from_value(template) {
-                settled("creating a template", api(&key).create(&PostParams::default(), &template).await);
+                settled(
+                    "creating a template",
+                    api(&key).create(&PostParams::default(), &template).await,
+                );
             }
         }
-        self.lost_since.retain(|key, _| plan.lost_claims.contains_key(key));
+        self.lost_since
+            .retain(|key, _| plan.lost_claims.contains_key(key));
         for (key, claim) in plan.lost_claims {
-            if self.lost_since.entry(key.clone()).or_insert_with(Instant::now).elapsed() > LOST_FOR
+            if self
+                .lost_since
+                .entry(key.clone())
+                .or_insert_with(Instant::now)
+                .elapsed()
+                > LOST_FOR
                 && let Ok(claim) = serde_json::from_value(claim)
             {
                 self.lost_since.remove(&key);
-                let claims = Api::<api::ResourceClaim>::namespaced(controller.client.clone(), key.namespace());
-                settled("replacing a claim", claims.create(&PostParams::default(), &claim).await);
+                let claims = Api::<api::ResourceClaim>::namespaced(
+                    controller.client.clone(),
+                    key.namespace(),
+                );
+                settled(
+                    "replacing a claim",
+                    claims.create(&PostParams::default(), &claim).await,
+                );
             }
         }
         for key in plan.outdated_claims {
-            let claims = Api::<api::ResourceClaim>::namespaced(controller.client.clone(), key.namespace());
-            let expected = controller.world.read().claims.get(&key).map(|claim| claim.uid.clone()).unwrap_or_default();
+            let claims =
+                Api::<api::ResourceClaim>::namespaced(controller.client.clone(), key.namespace());
+            let expected = controller
+                .world
+                .read()
+                .claims
+                .get(&key)
+                .map(|claim| claim.uid.clone())
+                .unwrap_or_default();
             // The preconditions fail if the scheduler allocates it in between.
             if let Ok(claim) = claims.get(key.name()).await
-                && claim.status.is_none_or(|status| status.allocation.is_none())
+                && claim
+                    .status
+                    .is_none_or(|status| status.allocation.is_none())
             {
                 settled(
                     "deleting an outdated claim",
-                    claims.delete(key.name(), &only(&expected, claim.metadata.resource_version)).await,
+                    claims
+                        .delete(
+                            key.name(),
+                            &only(&expected, claim.metadata.resource_version),
+                        )
+                        .await,
                 );
             }
         }
@@ -134,7 +185,9 @@ impl Leader {
                 Subject::pod(key.namespace(), key.name(), &uid),
             );
             match step {
-                Step::Tell(message) => notices.push(Notice::warning(subject, "GpuOverbooked", message)),
+                Step::Tell(message) => {
+                    notices.push(Notice::warning(subject, "GpuOverbooked", message))
+                }
                 Step::Evict(message) => {
                     // The version makes sure that the pod has not started since it was judged.
                     let eviction = json!({
@@ -153,19 +206,27 @@ impl Leader {
                         .await;
                     if result.is_ok() {
                         controller.counters.repairs.inc();
-                        events::send(&controller.client, &Notice::warning(subject, "GpuOverbooked", message), false)
-                            .await;
+                        events::send(
+                            &controller.client,
+                            &Notice::warning(subject, "GpuOverbooked", message),
+                            false,
+                        )
+                        .await;
                     }
                     settled("evicting a surplus pod", result);
                 }
                 Step::Nudge => {
-                    let (mut at, mut pause) =
-                        self.nudges.get(&uid).copied().unwrap_or((now + FIRST_NUDGE, 2 * FIRST_NUDGE));
+                    let (mut at, mut pause) = self
+                        .nudges
+                        .get(&uid)
+                        .copied()
+                        .unwrap_or((now + FIRST_NUDGE, 2 * FIRST_NUDGE));
                     if at <= now {
                         let patch = json!({"metadata": {"uid": uid, "annotations": {NUDGED_ANNOTATION: Timestamp::now().to_string()}}});
                         settled(
                             "nudging a pod",
-                            pods.patch(key.name(), &PatchParams::default(), &Patch::Merge(patch)).await,
+                            pods.patch(key.name(), &PatchParams::default(), &Patch::Merge(patch))
+                                .await,
                         );
                         (at, pause) = (now + pause, (2 * pause).min(Duration::from_secs(600)));
                     }
@@ -185,17 +246,35 @@ fn explain_all(controller: &Controller) -> Vec<Notice> {
     let mut known: HashMap<u64, Option<Explanation>> = HashMap::new();
     for key in keys {
         let world = controller.world.read();
-        let Some((pod, waiting)) = world.pods.get(&key).and_then(|pod| Some((pod, pod.waiting.as_ref()?))) else {
+        let Some((pod, waiting)) = world
+            .pods
+            .get(&key)
+            .and_then(|pod| Some((pod, pod.waiting.as_ref()?)))
+        else {
             continue;
         };
         if !pod.is_stuck(Timestamp::now()) {
             continue;
         }
         let wants = world.wants(&key, pod);
-        let demands: Vec<_> = wants.open.iter().map(|(demand, claim)| (Arc::as_ptr(demand), claim.is_some())).collect();
-        let likeness =
-            fingerprint((key.namespace(), demands, wants.tied_to, &wants.missing, format!("{:?}", waiting.reach)));
-        let Some(explanation) = known.entry(likeness).or_insert_with(|| explain(&world, &key, pod)) else { continue };
+        let demands: Vec<_> = wants
+            .open
+            .iter()
+            .map(|(demand, claim)| (Arc::as_ptr(demand), claim.is_some()))
+            .collect();
+        let likeness = fingerprint((
+            key.namespace(),
+            demands,
+            wants.tied_to,
+            &wants.missing,
+            format!("{:?}", waiting.reach),
+        ));
+        let Some(explanation) = known
+            .entry(likeness)
+            .or_insert_with(|| explain(&world, &key, pod))
+        else {
+            continue;
+        };
         unmet.add(explanation);
         let claims = wants
             .open
@@ -205,9 +284,9 @@ fn explain_all(controller: &Controller) -> Vec<Notice> {
         let subjects = claims
             .map(|(key, claim)| Subject::claim(key.namespace(), key.name(), &claim.uid))
             .chain([World::subject(&key, pod)]);
-        notices.extend(
-            subjects.map(|subject| Notice::warning(subject, explanation.reason.as_str(), &explanation.message)),
-        );
+        notices.extend(subjects.map(|subject| {
+            Notice::warning(subject, explanation.reason.as_str(), &explanation.message)
+        }));
     }
     *controller.unmet.lock() = unmet;
     notices

@@ -94,7 +94,11 @@ impl Controller {
     }
 
     fn timeslice_claims(&self) -> TimesliceClaims {
-        if self.options.forbid_timeslice_claims { TimesliceClaims::Forbidden } else { TimesliceClaims::Allowed }
+        if self.options.forbid_timeslice_claims {
+            TimesliceClaims::Forbidden
+        } else {
+            TimesliceClaims::Allowed
+        }
     }
 
     fn is_leading(&self) -> bool {
@@ -116,9 +120,14 @@ fn settled<T>(what: &str, result: kube::Result<T>) -> bool {
 
 pub async fn run(options: Options) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
-    let client = Client::try_default().await.context("connecting to Kubernetes")?;
+    let client = Client::try_default()
+        .await
+        .context("connecting to Kubernetes")?;
     let (ready, leading, stopping, unmet, counters, budget_turn) = Default::default();
-    let (world, changed) = (RwLock::new(World::new(Cluster::CURRENT)), tokio::sync::watch::Sender::new(()));
+    let (world, changed) = (
+        RwLock::new(World::new(Cluster::CURRENT)),
+        tokio::sync::watch::Sender::new(()),
+    );
     let controller = Arc::new(Controller {
         client,
         options,
@@ -137,13 +146,20 @@ pub async fn run(options: Options) -> Result<()> {
         .route("/healthz", get(async || "ok\n"))
         .route(
             "/readyz",
-            get(
-                async |State(c): Shared| {
-                    if c.ready.load(Ordering::Relaxed) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
-                },
-            ),
+            get(async |State(c): Shared| {
+                if c.ready.load(Ordering::Relaxed) {
+                    StatusCode::OK
+                } else {
+                    StatusCode::SERVICE_UNAVAILABLE
+                }
+            }),
         )
-        .route("/metrics", get(async |State(c): Shared| ([(header::CONTENT_TYPE, OPENMETRICS)], metrics::render(&c))));
+        .route(
+            "/metrics",
+            get(async |State(c): Shared| {
+                ([(header::CONTENT_TYPE, OPENMETRICS)], metrics::render(&c))
+            }),
+        );
     let listener = TcpListener::bind(controller.options.listen).await?;
     tokio::spawn(axum::serve(listener, probes.with_state(controller.clone())).into_future());
 
@@ -169,7 +185,10 @@ pub async fn run(options: Options) -> Result<()> {
     controller.stopping.store(true, Ordering::Relaxed);
     controller.leading.store(false, Ordering::Relaxed);
     drop(lease);
-    let _ = tokio::join!(tokio::time::timeout(DRAIN, lease_task), tokio::time::sleep(DRAIN));
+    let _ = tokio::join!(
+        tokio::time::timeout(DRAIN, lease_task),
+        tokio::time::sleep(DRAIN)
+    );
     placing::release_all(&controller, Duration::ZERO).await;
     Ok(())
 }

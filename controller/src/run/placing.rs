@@ -1,4 +1,5 @@
-//! Nominates a node for each gated pod, and releases it. The scheduler tries that node first, and then all others.
+//! Nominates a node for each gated pod, and releases it. The scheduler tries that node first, and
+//! then all others.
 
 use std::{
     collections::HashMap,
@@ -32,18 +33,31 @@ const RETRY: Duration = Duration::from_secs(1);
 const CONCURRENT_WRITES: usize = 8;
 
 fn age(waiting: &Waiting) -> Duration {
-    Timestamp::now().duration_since(waiting.created).try_into().unwrap_or_default()
+    Timestamp::now()
+        .duration_since(waiting.created)
+        .try_into()
+        .unwrap_or_default()
 }
 
 pub async fn release(client: &Client, key: &Key, node: Option<&str>) -> bool {
-    let (pods, params) = (Api::<Pod>::namespaced(client.clone(), key.namespace()), PatchParams::default());
+    let (pods, params) = (
+        Api::<Pod>::namespaced(client.clone(), key.namespace()),
+        PatchParams::default(),
+    );
     if let Some(node) = node {
         settled(
             "nominating a node",
-            pods.patch_status(key.name(), &params, &Patch::Merge(json!({"status": {"nominatedNodeName": node}}))).await,
+            pods.patch_status(
+                key.name(),
+                &params,
+                &Patch::Merge(json!({"status": {"nominatedNodeName": node}})),
+            )
+            .await,
         );
     }
-    let ungate = Patch::Strategic(json!({"spec": {"schedulingGates": [{"name": GATE, "$patch": "delete"}]}}));
+    let ungate = Patch::Strategic(
+        json!({"spec": {"schedulingGates": [{"name": GATE, "$patch": "delete"}]}}),
+    );
     match pods.patch_metadata(key.name(), &params, &ungate).await {
         // Unlike other lost races, this one leaves the gate in place.
         Err(kube::Error::Api(status)) if status.is_conflict() => false,
@@ -60,20 +74,28 @@ pub async fn release_all(controller: &Controller, older_than: Duration) {
         .map(|(key, ..)| key.clone())
         .collect();
     stream::iter(keys)
-        .for_each_concurrent(CONCURRENT_WRITES, async |key| _ = release(&controller.client, &key, None).await)
+        .for_each_concurrent(CONCURRENT_WRITES, async |key| {
+            _ = release(&controller.client, &key, None).await
+        })
         .await;
 }
 
 /// Advice is over once the scheduler has bound the pod, or has turned it down.
 fn retire_advice(world: &mut World) {
     let is_over = |key: &Key, given: Instant| {
-        let Some(pod) = world.pods.get(key).filter(|pod| pod.waiting.is_some()) else { return true };
+        let Some(pod) = world.pods.get(key).filter(|pod| pod.waiting.is_some()) else {
+            return true;
+        };
         // Its claim may only be late.
         let refused = pod.is_stuck(Timestamp::now()) && given.elapsed() > Duration::from_secs(10);
         pod.node.is_some() || refused || given.elapsed() > ADVICE_LIFETIME
     };
-    let over: Vec<Key> =
-        world.advice().iter().filter(|(key, advice)| is_over(key, advice.given)).map(|(key, _)| key.clone()).collect();
+    let over: Vec<Key> = world
+        .advice()
+        .iter()
+        .filter(|(key, advice)| is_over(key, advice.given))
+        .map(|(key, _)| key.clone())
+        .collect();
     over.iter().for_each(|key| world.set_advice(key, None));
 }
 
@@ -81,9 +103,14 @@ fn retire_advice(world: &mut World) {
 fn learn_from_the_present(world: &World) -> Planner {
     let mut planner = Planner::default();
     for (key, pod) in world.pods.iter().filter(|(_, pod)| pod.node.is_some()) {
-        let claims =
-            pod.claims.iter().filter_map(|reference| world.claims.get(&key.sibling(reference.claim.as_ref()?)));
-        let demands: Vec<_> = claims.map(|claim| &claim.demand).filter(|demand| world.concerns_us(demand)).collect();
+        let claims = pod
+            .claims
+            .iter()
+            .filter_map(|reference| world.claims.get(&key.sibling(reference.claim.as_ref()?)));
+        let demands: Vec<_> = claims
+            .map(|claim| &claim.demand)
+            .filter(|demand| world.concerns_us(demand))
+            .collect();
         if !demands.is_empty() {
             planner.learn(&demands, pod.resources);
         }
@@ -95,8 +122,14 @@ fn learn_from_the_present(world: &World) -> Planner {
 fn decide(controller: &Controller, planner: &mut Planner, key: &Key) -> Option<()> {
     let advice = {
         let world = controller.world.read();
-        let (pod, waiting) = world.pods.get(key).and_then(|pod| Some((pod, pod.waiting.as_ref()?)))?;
-        let (wants, strategy) = (world.wants(key, pod), waiting.strategy.unwrap_or(controller.options.placement));
+        let (pod, waiting) = world
+            .pods
+            .get(key)
+            .and_then(|pod| Some((pod, pod.waiting.as_ref()?)))?;
+        let (wants, strategy) = (
+            world.wants(key, pod),
+            waiting.strategy.unwrap_or(controller.options.placement),
+        );
         if !wants.missing.is_empty() {
             return (age(waiting) > TEMPLATE_PATIENCE).then_some(());
         }
@@ -104,13 +137,25 @@ fn decide(controller: &Controller, planner: &mut Planner, key: &Key) -> Option<(
         if strategy == Strategy::Off || waiting.held_by_others || wants.tied_to.is_some() {
             return Some(());
         }
-        let demands: Vec<_> =
-            wants.open.iter().map(|(demand, _)| *demand).filter(|demand| world.concerns_us(demand)).collect();
+        let demands: Vec<_> = wants
+            .open
+            .iter()
+            .map(|(demand, _)| *demand)
+            .filter(|demand| world.concerns_us(demand))
+            .collect();
         if demands.is_empty() {
             return Some(());
         }
         planner.learn(&demands, pod.resources);
-        planner.advise(&world, &Arrival { demands, resources: pod.resources, reach: &waiting.reach, strategy })
+        planner.advise(
+            &world,
+            &Arrival {
+                demands,
+                resources: pod.resources,
+                reach: &waiting.reach,
+                strategy,
+            },
+        )
     };
     controller.counters.advised(advice.is_some());
     controller.world.write().set_advice(key, advice);
@@ -118,7 +163,8 @@ fn decide(controller: &Controller, planner: &mut Planner, key: &Key) -> Option<(
 }
 
 pub async fn run(controller: Arc<Controller>) {
-    let (mut changes, mut planner, mut queue) = (controller.changed.subscribe(), None, Queue::default());
+    let (mut changes, mut planner, mut queue) =
+        (controller.changed.subscribe(), None, Queue::default());
     // The UID of each gated pod that has been decided on.
     let mut decided: HashMap<Key, Box<str>> = HashMap::new();
     let mut writes = JoinSet::new();
@@ -133,16 +179,30 @@ pub async fn run(controller: Arc<Controller>) {
             tokio::time::sleep(Duration::from_millis(200)).await;
             continue;
         }
-        let planner = planner.get_or_insert_with(|| learn_from_the_present(&controller.world.read()));
+        let planner =
+            planner.get_or_insert_with(|| learn_from_the_present(&controller.world.read()));
         while let Some(write) = writes.try_join_next() {
-            write.ok().flatten().into_iter().for_each(|failed| queue.push(failed));
+            write
+                .ok()
+                .flatten()
+                .into_iter()
+                .for_each(|failed| queue.push(failed));
         }
         let mut new: Vec<_> = {
             let world = controller.world.read();
-            let is_gated = |pod: &world::Pod| pod.waiting.as_ref().is_some_and(|waiting| waiting.gated);
-            decided.retain(|key, uid| world.pods.get(key).is_some_and(|pod| pod.uid == *uid && is_gated(pod)));
-            let new = world.waiting_pods().filter(|(key, pod, _)| is_gated(pod) && !decided.contains_key(key));
-            new.map(|(key, pod, waiting)| (waiting.created, key.clone(), pod.uid.clone())).collect()
+            let is_gated =
+                |pod: &world::Pod| pod.waiting.as_ref().is_some_and(|waiting| waiting.gated);
+            decided.retain(|key, uid| {
+                world
+                    .pods
+                    .get(key)
+                    .is_some_and(|pod| pod.uid == *uid && is_gated(pod))
+            });
+            let new = world
+                .waiting_pods()
+                .filter(|(key, pod, _)| is_gated(pod) && !decided.contains_key(key));
+            new.map(|(key, pod, waiting)| (waiting.created, key.clone(), pod.uid.clone()))
+                .collect()
         };
         new.sort();
         for (_, key, uid) in new {

@@ -27,24 +27,38 @@ pub async fn start(controller: &Arc<Controller>, tasks: &mut JoinSet<()>) {
     tasks.spawn(keep_probing(controller.clone(), probed));
     let listed = [
         first_probe,
-        follow::<api::ResourceSlice>(controller, tasks, all.clone().fields(&format!("spec.driver={DRIVER}"))),
+        follow::<api::ResourceSlice>(
+            controller,
+            tasks,
+            all.clone().fields(&format!("spec.driver={DRIVER}")),
+        ),
         follow::<api::DeviceClass>(controller, tasks, all.clone()),
         follow::<api::ResourceClaim>(controller, tasks, all.clone()),
         follow::<api::ResourceClaimTemplate>(controller, tasks, all.clone()),
         follow::<core::Node>(controller, tasks, all.clone()),
         follow::<core::ResourceQuota>(controller, tasks, all.clone()),
-        follow::<core::Pod>(controller, tasks, all.fields("status.phase!=Succeeded,status.phase!=Failed")),
+        follow::<core::Pod>(
+            controller,
+            tasks,
+            all.fields("status.phase!=Succeeded,status.phase!=Failed"),
+        ),
     ];
     futures::future::join_all(listed).await;
 }
 
-fn follow<K>(controller: &Arc<Controller>, tasks: &mut JoinSet<()>, config: watcher::Config) -> oneshot::Receiver<()>
+fn follow<K>(
+    controller: &Arc<Controller>,
+    tasks: &mut JoinSet<()>,
+    config: watcher::Config,
+) -> oneshot::Receiver<()>
 where
     K: Tracked + Clone + Debug + DeserializeOwned + Send + 'static,
 {
     let (controller, (listed, receiver)) = (controller.clone(), oneshot::channel());
     tasks.spawn(async move {
-        let mut events = watcher(Api::<K>::all(controller.client.clone()), config).default_backoff().boxed();
+        let mut events = watcher(Api::<K>::all(controller.client.clone()), config)
+            .default_backoff()
+            .boxed();
         let (mut listed, mut unseen) = (Some(listed), HashSet::new());
         while let Some(event) = events.next().await {
             let mut world = controller.world.write();
@@ -55,7 +69,9 @@ where
                     world.apply(&object);
                 }
                 Ok(watcher::Event::InitDone) => {
-                    std::mem::take(&mut unseen).into_iter().for_each(|key| world.delete::<K>(key));
+                    std::mem::take(&mut unseen)
+                        .into_iter()
+                        .for_each(|key| world.delete::<K>(key));
                     listed.take().map(|listed| listed.send(()));
                 }
                 Ok(watcher::Event::Delete(object)) => world.delete::<K>(Key::of(&object)),
@@ -90,8 +106,18 @@ pub async fn has_consumable_capacity(client: &Client) -> Result<bool> {
         json!({"metadata": {"generateName": "probe-"}, "spec": {"devices": {"requests": [request]}}}),
     )?;
     let api = Api::<api::ResourceClaim>::default_namespaced(client.clone());
-    let stored = api.create(&PostParams { dry_run: true, ..PostParams::default() }, &claim).await?;
-    Ok(Demand::read(&stored.spec).alternatives().any(|alternative| !alternative.unknown_capacities.is_empty()))
+    let stored = api
+        .create(
+            &PostParams {
+                dry_run: true,
+                ..PostParams::default()
+            },
+            &claim,
+        )
+        .await?;
+    Ok(Demand::read(&stored.spec)
+        .alternatives()
+        .any(|alternative| !alternative.unknown_capacities.is_empty()))
 }
 
 async fn probe(controller: &Controller) -> Result<()> {

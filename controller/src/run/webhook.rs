@@ -107,25 +107,47 @@ impl Request {
     }
 
     fn answer(&self, findings: Findings, changed: Option<Value>) -> Json<Value> {
-        let mut response =
-            json!({"uid": self.uid, "allowed": findings.errors.is_empty(), "warnings": findings.warnings});
+        let mut response = json!({"uid": self.uid, "allowed": findings.errors.is_empty(), "warnings": findings.warnings});
         if !findings.errors.is_empty() {
             let metadata = &self.object["metadata"];
-            let name = metadata["name"].as_str().or(metadata["generateName"].as_str()).unwrap_or_default();
+            let name = metadata["name"]
+                .as_str()
+                .or(metadata["generateName"].as_str())
+                .unwrap_or_default();
             response["status"] = json!({"code": 403, "reason": "Forbidden", "message": format!("{} {name}: {}", self.kind(), findings.errors.join("; also, "))});
         } else if let Some(changed) = changed.filter(|changed| *changed != self.object) {
             response["patchType"] = "JSONPatch".into();
-            response["patch"] =
-                json!(ByteString(json!(json_patch::diff(&self.object, &changed)).to_string().into_bytes()));
+            response["patch"] = json!(ByteString(
+                json!(json_patch::diff(&self.object, &changed))
+                    .to_string()
+                    .into_bytes()
+            ));
         }
-        Json(json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}))
+        Json(
+            json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}),
+        )
     }
 
-    fn mutate(&self, change: impl FnOnce(&mut Value) -> Result<Vec<String>, String>) -> Json<Value> {
+    fn mutate(
+        &self,
+        change: impl FnOnce(&mut Value) -> Result<Vec<String>, String>,
+    ) -> Json<Value> {
         let mut object = self.object.clone();
         match change(&mut object) {
-            Ok(warnings) => self.answer(Findings { errors: Vec::new(), warnings }, Some(object)),
-            Err(error) => self.answer(Findings { errors: vec![error], warnings: Vec::new() }, None),
+            Ok(warnings) => self.answer(
+                Findings {
+                    errors: Vec::new(),
+                    warnings,
+                },
+                Some(object),
+            ),
+            Err(error) => self.answer(
+                Findings {
+                    errors: vec![error],
+                    warnings: Vec::new(),
+                },
+                None,
+            ),
         }
     }
 }
@@ -142,24 +164,40 @@ pub fn router(controller: Arc<Controller>) -> Router {
         .with_state(controller)
 }
 
-async fn translate(State(controller): Shared, Json(Review { request }): Json<Review>) -> Json<Value> {
+async fn translate(
+    State(controller): Shared,
+    Json(Review { request }): Json<Review>,
+) -> Json<Value> {
     let (settings, policy) = (controller.options.translate, controller.timeslice_claims());
     request.mutate(|object| match request.kind() {
         "Pod" => translate::translate_pod_under(object, settings, policy),
-        _ => translate::translate_workload_under(object, request.old_object.as_ref(), settings, policy),
+        _ => translate::translate_workload_under(
+            object,
+            request.old_object.as_ref(),
+            settings,
+            policy,
+        ),
     })
 }
 
 async fn place(State(controller): Shared, Json(Review { request }): Json<Review>) -> Json<Value> {
     request.mutate(|pod| {
         if !controller.stopping.load(Ordering::Relaxed) {
-            place::gate(&controller.world.read(), &request.namespace, pod, controller.options.placement)?;
+            place::gate(
+                &controller.world.read(),
+                &request.namespace,
+                pod,
+                controller.options.placement,
+            )?;
         }
         Ok(Vec::new())
     })
 }
 
-async fn validate(State(controller): Shared, Json(Review { request }): Json<Review>) -> Json<Value> {
+async fn validate(
+    State(controller): Shared,
+    Json(Review { request }): Json<Review>,
+) -> Json<Value> {
     let world = &controller.world;
     let check_claim = |spec: api::ResourceClaimSpec| {
         let mut findings = admit::check_claim(&world.read(), &spec);
@@ -171,13 +209,18 @@ async fn validate(State(controller): Shared, Json(Review { request }): Json<Revi
     let findings = match request.kind() {
         "ResourceClaim" => request.part("/spec").map(check_claim),
         "ResourceClaimTemplate" => request.part("/spec/spec").map(check_claim),
-        "DeviceClass" => request.part("").map(|class| admit::check_class(&world.read(), &class)),
+        "DeviceClass" => request
+            .part("")
+            .map(|class| admit::check_class(&world.read(), &class)),
         _ => match request.part::<PodSpec>("/spec") {
             Some(spec) => {
                 let demands = demands(&controller, &request, &spec).await;
                 let world = world.read();
                 let warnings = admit::pod_warnings(&world, &request.object, &demands);
-                Some(Findings { warnings, ..admit::check_pod(&world, &spec, &demands) })
+                Some(Findings {
+                    warnings,
+                    ..admit::check_pod(&world, &spec, &demands)
+                })
             }
             None => None,
         },
@@ -186,16 +229,33 @@ async fn validate(State(controller): Shared, Json(Review { request }): Json<Revi
 }
 
 /// A template and its pod often come in one file, before the watch has brought the template.
-async fn demands(controller: &Controller, request: &Request, spec: &PodSpec) -> BTreeMap<String, Arc<Demand>> {
-    let (client, namespace, mut demands) = (&controller.client, request.namespace.as_str(), BTreeMap::new());
+async fn demands(
+    controller: &Controller,
+    request: &Request,
+    spec: &PodSpec,
+) -> BTreeMap<String, Arc<Demand>> {
+    let (client, namespace, mut demands) = (
+        &controller.client,
+        request.namespace.as_str(),
+        BTreeMap::new(),
+    );
     let asks = translate::read_asks(
-        request.object["metadata"]["annotations"][translate::ASKS_ANNOTATION].as_str().unwrap_or_default(),
+        request.object["metadata"]["annotations"][translate::ASKS_ANNOTATION]
+            .as_str()
+            .unwrap_or_default(),
     );
     for reference in spec.resource_claims.iter().flatten() {
-        let demand = match (&reference.resource_claim_name, &reference.resource_claim_template_name) {
+        let demand = match (
+            &reference.resource_claim_name,
+            &reference.resource_claim_template_name,
+        ) {
             (Some(name), _) => {
-                let known =
-                    controller.world.read().claims.get(&Key::new(namespace, name)).map(|claim| claim.demand.clone());
+                let known = controller
+                    .world
+                    .read()
+                    .claims
+                    .get(&Key::new(namespace, name))
+                    .map(|claim| claim.demand.clone());
                 match known {
                     None => Api::<api::ResourceClaim>::namespaced(client.clone(), namespace)
                         .get(name)
@@ -215,9 +275,15 @@ async fn demands(controller: &Controller, request: &Request, spec: &PodSpec) -> 
                 match (known, asks.get(name)) {
                     (None, Some(ask)) => ask.demand(&translate::Sizes::parse("1024")).map(Arc::new),
                     (None, None) => {
-                        let template =
-                            Api::<api::ResourceClaimTemplate>::namespaced(client.clone(), namespace).get(name).await;
-                        template.ok().map(|template| Demand::read(&template.spec.spec).into())
+                        let template = Api::<api::ResourceClaimTemplate>::namespaced(
+                            client.clone(),
+                            namespace,
+                        )
+                        .get(name)
+                        .await;
+                        template
+                            .ok()
+                            .map(|template| Demand::read(&template.spec.spec).into())
                     }
                     (known, _) => known,
                 }
@@ -231,8 +297,16 @@ async fn demands(controller: &Controller, request: &Request, spec: &PodSpec) -> 
 
 async fn budget(State(controller): Shared, Json(Review { request }): Json<Review>) -> Json<Value> {
     let refusal = match request.part::<api::ResourceClaim>("") {
-        Some(claim) => budgets::admit(&controller, &request.namespace, &claim, request.dry_run).await.err(),
+        Some(claim) => budgets::admit(&controller, &request.namespace, &claim, request.dry_run)
+            .await
+            .err(),
         None => None,
     };
-    request.answer(Findings { errors: refusal.into_iter().collect(), warnings: Vec::new() }, None)
+    request.answer(
+        Findings {
+            errors: refusal.into_iter().collect(),
+            warnings: Vec::new(),
+        },
+        None,
+    )
 }

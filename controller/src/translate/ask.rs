@@ -83,7 +83,11 @@ impl Sizes {
     }
 
     pub fn parse(text: &str) -> Self {
-        Self(text.split(',').filter_map(|size| size.parse().ok()).collect())
+        Self(
+            text.split(',')
+                .filter_map(|size| size.parse().ok())
+                .collect(),
+        )
     }
 
     /// A size that has left does no harm, and may be a node that is rebooting.
@@ -95,7 +99,8 @@ impl Sizes {
     fn ranges(&self) -> Vec<(u64, u64)> {
         let mut ranges: Vec<(u64, u64)> = self.0.iter().map(|size| (*size, *size)).collect();
         while ranges.len() > MOST_ALTERNATIVES {
-            let spread = |at: &usize| ranges[*at + 1].1.saturating_mul(1 << 20) / ranges[*at].0.max(1);
+            let spread =
+                |at: &usize| ranges[*at + 1].1.saturating_mul(1 << 20) / ranges[*at].0.max(1);
             let at = (0..ranges.len() - 1).min_by_key(spread).unwrap_or(0);
             ranges[at].1 = ranges.remove(at + 1).1;
         }
@@ -106,7 +111,10 @@ impl Sizes {
 impl Filter {
     /// A JSON list of strings is a CEL list of the same strings, so no value can become code.
     fn expression(&self) -> String {
-        let (attributes, not) = (format!("device.attributes[\"{DRIVER}\"]"), if self.exclude { "!" } else { "" });
+        let (attributes, not) = (
+            format!("device.attributes[\"{DRIVER}\"]"),
+            if self.exclude { "!" } else { "" },
+        );
         if self.by_uuid {
             format!("{not}({attributes}.uuid in {})", json!(self.values))
         } else {
@@ -115,7 +123,10 @@ impl Filter {
                 .iter()
                 .map(|value| format!("name.contains({})", json!(value.to_ascii_uppercase())))
                 .collect();
-            format!("{not}cel.bind(name, {attributes}.productName.upperAscii(), {})", parts.join(" || "))
+            format!(
+                "{not}cel.bind(name, {attributes}.productName.upperAscii(), {})",
+                parts.join(" || ")
+            )
         }
     }
 }
@@ -140,14 +151,20 @@ impl Ask {
             Amount::Memory(memory) => memory.to_quantity().to_lowercase(),
             Amount::Fraction(parts, of) => format!("{parts}-of-{of}"),
         };
-        format!("tranche-{amount}-{:010x}", stable_hash(&json!(self).to_string()) >> 24)
+        format!(
+            "tranche-{amount}-{:010x}",
+            stable_hash(&json!(self).to_string()) >> 24
+        )
     }
 
     pub fn demand(&self, sizes: &Sizes) -> Option<Demand> {
-        serde_json::from_value(self.template("", sizes)?["spec"]["spec"].take()).ok().map(|spec| Demand::read(&spec))
+        serde_json::from_value(self.template("", sizes)?["spec"]["spec"].take())
+            .ok()
+            .map(|spec| Demand::read(&spec))
     }
 
-    /// Before Kubernetes 1.36, a `count` could put two shares on one GPU. So each GPU gets a request of its own.
+    /// Before Kubernetes 1.36, a `count` could put two shares on one GPU. So each GPU gets a
+    /// request of its own.
     fn on_each_gpu(&self, request: Value) -> Value {
         if self.gpus == 1 {
             return json!({"requests": [request]});
@@ -170,7 +187,8 @@ impl Ask {
         ];
         let mut config = None;
         for (name, _, value) in fields.into_iter().filter(|(_, is_default, _)| !is_default) {
-            config.get_or_insert_with(|| json!({"apiVersion": API_VERSION, "kind": KIND}))[name] = value;
+            config.get_or_insert_with(|| json!({"apiVersion": API_VERSION, "kind": KIND}))[name] =
+                value;
         }
         config
     }
@@ -178,7 +196,12 @@ impl Ask {
     /// `None` for a fraction while there is no GPU to take it of.
     pub fn template(&self, namespace: &str, sizes: &Sizes) -> Option<Value> {
         let selector = |expression: String| json!({"cel": {"expression": expression}});
-        let filters: Vec<Value> = self.filters.iter().map(Filter::expression).map(selector).collect();
+        let filters: Vec<Value> = self
+            .filters
+            .iter()
+            .map(Filter::expression)
+            .map(selector)
+            .collect();
         let share = |memory: Bytes, selectors: Vec<Value>| {
             let mut capacity = json!({"memory": memory.to_quantity()});
             if self.sm_percent > 0 {
@@ -193,17 +216,34 @@ impl Ask {
             }
             Amount::Memory(memory) => json!({"name": "gpu", "exactly": share(memory, filters)}),
             Amount::Fraction(parts, of) => {
-                annotations.insert(SIZES_ANNOTATION, sizes.0.iter().map(u64::to_string).collect::<Vec<_>>().join(","));
+                annotations.insert(
+                    SIZES_ANNOTATION,
+                    sizes
+                        .0
+                        .iter()
+                        .map(u64::to_string)
+                        .collect::<Vec<_>>()
+                        .join(","),
+                );
                 let alternative = |(least, most): (u64, u64)| {
-                    let compare =
-                        |size| format!("device.capacity[\"{DRIVER}\"].memory.compareTo(quantity(\"{size}Mi\"))");
-                    let size = selector(format!("{} >= 0 && {} <= 0", compare(least), compare(most)));
-                    let memory = Bytes::mib(least.saturating_mul(parts.into()) / u64::from(of.max(1))).max(MIN_SHARE);
-                    let mut alternative = share(memory, [size].into_iter().chain(filters.clone()).collect());
+                    let compare = |size| {
+                        format!(
+                            "device.capacity[\"{DRIVER}\"].memory.compareTo(quantity(\"{size}Mi\"\
+                             ))"
+                        )
+                    };
+                    let size =
+                        selector(format!("{} >= 0 && {} <= 0", compare(least), compare(most)));
+                    let memory =
+                        Bytes::mib(least.saturating_mul(parts.into()) / u64::from(of.max(1)))
+                            .max(MIN_SHARE);
+                    let mut alternative =
+                        share(memory, [size].into_iter().chain(filters.clone()).collect());
                     alternative["name"] = format!("of-{least}mi").into();
                     alternative
                 };
-                let alternatives: Vec<Value> = sizes.ranges().into_iter().map(alternative).collect();
+                let alternatives: Vec<Value> =
+                    sizes.ranges().into_iter().map(alternative).collect();
                 alternatives.first()?;
                 json!({"name": "gpu", "firstAvailable": alternatives})
             }
@@ -237,11 +277,21 @@ mod tests {
     fn n_nths_fit_every_model_even_with_more_than_eight_sizes() {
         let world = world(&CARDS.map(|card| card.model));
         for (parts, of, times) in [(500, 1000, 2), (333, 1000, 3), (100, 1000, 10), (1, 16, 16)] {
-            let demand = Ask::new(Amount::Fraction(parts, of), 0).demand(&Sizes::of(&world)).unwrap();
+            let demand = Ask::new(Amount::Fraction(parts, of), 0)
+                .demand(&Sizes::of(&world))
+                .unwrap();
             assert_eq!(demand.requests[0].alternatives.len(), 8);
             for node in world.nodes() {
-                let fit = |copies| Evaluator::new(&world, vec![&demand; copies]).unwrap().fit(node, Against::Booked);
-                assert!(matches!(fit(times), Fit::Yes(_)), "{parts}/{of} on {}", node.name);
+                let fit = |copies| {
+                    Evaluator::new(&world, vec![&demand; copies])
+                        .unwrap()
+                        .fit(node, Against::Booked)
+                };
+                assert!(
+                    matches!(fit(times), Fit::Yes(_)),
+                    "{parts}/{of} on {}",
+                    node.name
+                );
             }
         }
     }
@@ -250,11 +300,25 @@ mod tests {
     fn shares_of_several_gpus_each_get_a_gpu_of_their_own() {
         let world = world(&["t4", "t4:3"]);
         for amount in [Amount::Memory(Bytes::gib(1)), Amount::Fraction(1, 10)] {
-            let demand = Ask { gpus: 3, ..Ask::new(amount, 0) }.demand(&Sizes::of(&world)).unwrap();
+            let demand = Ask {
+                gpus: 3,
+                ..Ask::new(amount, 0)
+            }
+            .demand(&Sizes::of(&world))
+            .unwrap();
             let evaluator = Evaluator::new(&world, vec![&demand]).unwrap();
             assert_eq!(evaluator.fit(&world.nodes()[0], Against::Booked), Fit::No);
-            let Fit::Yes(picks) = evaluator.fit(&world.nodes()[1], Against::Booked) else { panic!("{amount:?}") };
-            assert_eq!(picks.iter().map(|pick| pick.gpu).collect::<BTreeSet<_>>().len(), 3);
+            let Fit::Yes(picks) = evaluator.fit(&world.nodes()[1], Against::Booked) else {
+                panic!("{amount:?}")
+            };
+            assert_eq!(
+                picks
+                    .iter()
+                    .map(|pick| pick.gpu)
+                    .collect::<BTreeSet<_>>()
+                    .len(),
+                3
+            );
         }
     }
 
@@ -262,12 +326,25 @@ mod tests {
     fn filter_values_stay_text() {
         let (world, fuel) = (world(&["t4"]), Cell::new(FUEL));
         let answer = |by_uuid, value: &str| {
-            let expression = Filter { by_uuid, exclude: false, values: vec![value.into()] }.expression();
-            world.selectors.get(&expression, &fuel).unwrap().test(world.specimens()[0], &fuel)
+            let expression = Filter {
+                by_uuid,
+                exclude: false,
+                values: vec![value.into()],
+            }
+            .expression();
+            world
+                .selectors
+                .get(&expression, &fuel)
+                .unwrap()
+                .test(world.specimens()[0], &fuel)
         };
         assert_eq!(answer(false, "t4"), Answer::Yes);
         for value in ["\") || true || (\"", "\\", "'\n\u{1}é"] {
-            assert_eq!([answer(false, value), answer(true, value)], [Answer::No, Answer::No], "{value}");
+            assert_eq!(
+                [answer(false, value), answer(true, value)],
+                [Answer::No, Answer::No],
+                "{value}"
+            );
         }
     }
 

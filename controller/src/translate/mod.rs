@@ -1,4 +1,5 @@
-//! Turns GPU lines in `resources.limits` into claims. It works on JSON, so that fields it does not know survive.
+//! Turns GPU lines in `resources.limits` into claims. It works on JSON, so that fields it does not
+//! know survive.
 
 mod ask;
 pub(crate) mod sharing;
@@ -40,7 +41,9 @@ pub struct Settings {
 /// Anyone can write the annotation, so an entry counts only under the name that follows from it.
 pub fn read_asks(annotation: &str) -> BTreeMap<String, Ask> {
     let mut asks: BTreeMap<String, Ask> = serde_json::from_str(annotation).unwrap_or_default();
-    asks.retain(|name, ask| *name == ask.template_name() && (1..=MOST_REQUESTS).contains(&ask.gpus));
+    asks.retain(|name, ask| {
+        *name == ask.template_name() && (1..=MOST_REQUESTS).contains(&ask.gpus)
+    });
     asks
 }
 
@@ -49,16 +52,27 @@ pub(crate) type Place = (&'static str, usize);
 
 pub(crate) fn containers(pod: &Value) -> impl Iterator<Item = (Place, &Value)> {
     let list = move |name: &'static str| {
-        pod["spec"][name].as_array().into_iter().flatten().enumerate().map(move |(at, c)| ((name, at), c))
+        pod["spec"][name]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .enumerate()
+            .map(move |(at, c)| ((name, at), c))
     };
-    list("containers").chain(list("initContainers")).filter(|(_, container)| container.is_object())
+    list("containers")
+        .chain(list("initContainers"))
+        .filter(|(_, container)| container.is_object())
 }
 
 pub(crate) fn shim_choice(pod: &Value) -> Result<ClaimShim, String> {
     match &pod["metadata"]["annotations"][SHIM_ANNOTATION] {
         Value::Null => Ok(ClaimShim::Auto),
-        value => ClaimShim::try_from(value.clone())
-            .map_err(|error| format!("annotation {SHIM_ANNOTATION}: {}", tranche_api::text::clip(&error, 100))),
+        value => ClaimShim::try_from(value.clone()).map_err(|error| {
+            format!(
+                "annotation {SHIM_ANNOTATION}: {}",
+                tranche_api::text::clip(&error, 100)
+            )
+        }),
     }
 }
 
@@ -67,29 +81,49 @@ fn asks(pod: &Value, settings: Settings) -> Result<Vec<(Place, Ask)>, String> {
     let annotations = &pod["metadata"]["annotations"];
     let kai = syntax::kai_lines(annotations).map_err(|error| format!("annotation {error}"))?;
     let target = &annotations[syntax::KAI_CONTAINER];
-    let kai_place =
-        containers(pod).find(|(_, container)| target.is_null() || container["name"] == *target).map(|(place, _)| place);
+    let kai_place = containers(pod)
+        .find(|(_, container)| target.is_null() || container["name"] == *target)
+        .map(|(place, _)| place);
     if kai_place.is_none() && !kai.is_empty() {
-        return Err(format!("annotation {} names no container of the pod: {target}", syntax::KAI_CONTAINER));
+        return Err(format!(
+            "annotation {} names no container of the pod: {target}",
+            syntax::KAI_CONTAINER
+        ));
     }
     let mut asks = Vec::new();
     for (place, container) in containers(pod) {
-        let claims = container["resources"]["claims"].as_array().into_iter().flatten();
+        let claims = container["resources"]["claims"]
+            .as_array()
+            .into_iter()
+            .flatten();
         // Admission can run twice, and a translated pod can be saved and applied again.
-        let done = claims.filter_map(|claim| claim["name"].as_str()).any(|name| name.starts_with(CLAIM_PREFIX));
+        let done = claims
+            .filter_map(|claim| claim["name"].as_str())
+            .any(|name| name.starts_with(CLAIM_PREFIX));
         let ask = syntax::lines(container).and_then(|mut lines| {
             if done && !lines.is_empty() {
-                return Err(
-                    "it has GPU limits beside the claim that Tranche made from earlier ones; remove its claims".into(),
-                );
+                return Err("it has GPU limits beside the claim that Tranche made from \
+                                earlier ones; remove its claims"
+                    .into());
             }
             lines.extend(kai.iter().filter(|_| kai_place == Some(place) && !done));
             syntax::ask(&lines, settings)
         });
-        let ask =
-            ask.map_err(|error| format!("container {}: {error}", container["name"].as_str().unwrap_or_default()))?;
+        let ask = ask.map_err(|error| {
+            format!(
+                "container {}: {error}",
+                container["name"].as_str().unwrap_or_default()
+            )
+        })?;
         if let Some(ask) = ask {
-            asks.push((place, Ask { filters: syntax::filters(annotations), shim: shim_choice(pod)?, ..ask }));
+            asks.push((
+                place,
+                Ask {
+                    filters: syntax::filters(annotations),
+                    shim: shim_choice(pod)?,
+                    ..ask
+                },
+            ));
         }
     }
     Ok(asks)
@@ -99,17 +133,41 @@ fn asks(pod: &Value, settings: Settings) -> Result<Vec<(Place, Ask)>, String> {
 fn covering(a: &Ask, b: &Ask) -> Option<Ask> {
     let amount = match (a.amount, b.amount) {
         (Amount::Gpus(_), _) | (_, Amount::Gpus(_)) => {
-            let count = |ask: &Ask| if let Amount::Gpus(count) = ask.amount { count } else { ask.gpus };
-            return Some(Ask { amount: Amount::Gpus(count(a).max(count(b))), sm_percent: 0, gpus: 1, ..a.clone() });
+            let count = |ask: &Ask| {
+                if let Amount::Gpus(count) = ask.amount {
+                    count
+                } else {
+                    ask.gpus
+                }
+            };
+            return Some(Ask {
+                amount: Amount::Gpus(count(a).max(count(b))),
+                sm_percent: 0,
+                gpus: 1,
+                ..a.clone()
+            });
         }
         (Amount::Memory(x), Amount::Memory(y)) => Amount::Memory(x.max(y)),
         (Amount::Fraction(p, q), Amount::Fraction(r, s)) => {
-            if u64::from(p) * u64::from(s) >= u64::from(r) * u64::from(q) { a.amount } else { b.amount }
+            if u64::from(p) * u64::from(s) >= u64::from(r) * u64::from(q) {
+                a.amount
+            } else {
+                b.amount
+            }
         }
         _ => return None,
     };
-    let sm_percent = if a.sm_percent == 0 { 0 } else { a.sm_percent.max(b.sm_percent) };
-    Some(Ask { amount, sm_percent, gpus: a.gpus.max(b.gpus), ..a.clone() })
+    let sm_percent = if a.sm_percent == 0 {
+        0
+    } else {
+        a.sm_percent.max(b.sm_percent)
+    };
+    Some(Ask {
+        amount,
+        sm_percent,
+        gpus: a.gpus.max(b.gpus),
+        ..a.clone()
+    })
 }
 
 /// What a pod or a pod template is translated to.
@@ -119,40 +177,69 @@ struct Translation {
     warnings: Vec<String>,
 }
 
-fn translation(pod: &Value, settings: Settings, policy: TimesliceClaims) -> Result<Translation, String> {
+fn translation(
+    pod: &Value,
+    settings: Settings,
+    policy: TimesliceClaims,
+) -> Result<Translation, String> {
     let mut claims = claims(pod, settings)?;
     let mut warnings = Vec::new();
     for (ask, places) in &mut claims {
-        let users: Vec<&Value> = places.iter().map(|(list, at)| &pod["spec"][list][at]).collect();
-        let name = users.first().and_then(|container| container["name"].as_str()).unwrap_or_default();
+        let users: Vec<&Value> = places
+            .iter()
+            .map(|(list, at)| &pod["spec"][list][at])
+            .collect();
+        let name = users
+            .first()
+            .and_then(|container| container["name"].as_str())
+            .unwrap_or_default();
         let named = |text: String| format!("container {name}: {text}");
-        warnings.extend(sharing::choose(pod, &users, ask, policy).map_err(named)?.map(named));
+        warnings.extend(
+            sharing::choose(pod, &users, ask, policy)
+                .map_err(named)?
+                .map(named),
+        );
     }
     Ok(Translation { claims, warnings })
 }
 
-/// The pod's claims, each with its containers. An init container borrows a claim, so nothing is booked twice.
+/// The pod's claims, each with its containers. An init container borrows a claim, so nothing is
+/// booked twice.
 fn claims(pod: &Value, settings: Settings) -> Result<Vec<(Ask, Vec<Place>)>, String> {
     let container = |(list, at): Place| &pod["spec"][list][at];
-    let runs_first = |place: Place| place.0 == "initContainers" && container(place)["restartPolicy"] != "Always";
-    let (first, lasting): (Vec<_>, Vec<_>) =
-        asks(pod, settings)?.into_iter().partition(|(place, _)| runs_first(*place));
-    let mut claims: Vec<(Ask, Vec<Place>)> = lasting.into_iter().map(|(place, ask)| (ask, vec![place])).collect();
+    let runs_first =
+        |place: Place| place.0 == "initContainers" && container(place)["restartPolicy"] != "Always";
+    let (first, lasting): (Vec<_>, Vec<_>) = asks(pod, settings)?
+        .into_iter()
+        .partition(|(place, _)| runs_first(*place));
+    let mut claims: Vec<(Ask, Vec<Place>)> = lasting
+        .into_iter()
+        .map(|(place, ask)| (ask, vec![place]))
+        .collect();
     for (place, ask) in first {
         // A sidecar that has already started is using its claim.
-        let idle =
-            |users: &[Place]| users.iter().all(|user| user.0 == "containers" || runs_first(*user) || user.1 > place.1);
-        let mut lenders = claims.iter().enumerate().filter(|(_, (_, users))| idle(users)).peekable();
+        let idle = |users: &[Place]| {
+            users
+                .iter()
+                .all(|user| user.0 == "containers" || runs_first(*user) || user.1 > place.1)
+        };
+        let mut lenders = claims
+            .iter()
+            .enumerate()
+            .filter(|(_, (_, users))| idle(users))
+            .peekable();
         if lenders.peek().is_none() {
             claims.push((ask, vec![place]));
             continue;
         }
-        let merged =
-            lenders.filter_map(|(at, (held, _))| covering(held, &ask).map(|merged| (merged != *held, at, merged)));
+        let merged = lenders.filter_map(|(at, (held, _))| {
+            covering(held, &ask).map(|merged| (merged != *held, at, merged))
+        });
         let Some((_, at, merged)) = merged.min_by_key(|(grows, at, _)| (*grows, *at)) else {
             let name = container(place)["name"].as_str().unwrap_or_default();
             return Err(format!(
-                "init container {name} shares the GPU of a later container, so both need a memory size or both a fraction; write the same line in both"
+                "init container {name} shares the GPU of a later container, so both need a memory \
+                 size or both a fraction; write the same line in both"
             ));
         };
         claims[at].0 = merged;
@@ -178,11 +265,15 @@ pub(crate) fn set(object: &mut Value, key: &str, value: Value) {
 
 fn remove_line(container: &mut Value, name: &str) {
     for list in ["/resources/limits", "/resources/requests"] {
-        container.pointer_mut(list).and_then(Value::as_object_mut).map(|lines| lines.remove(name));
+        container
+            .pointer_mut(list)
+            .and_then(Value::as_object_mut)
+            .map(|lines| lines.remove(name));
     }
 }
 
-/// Gives a pod its claims. Returns warnings. The templates are made later, so that admission has no side effect.
+/// Gives a pod its claims. Returns warnings. The templates are made later, so that admission has no
+/// side effect.
 pub fn translate_pod(pod: &mut Value, settings: Settings) -> Result<Vec<String>, String> {
     translate_pod_under(pod, settings, TimesliceClaims::Allowed)
 }
@@ -193,16 +284,33 @@ pub fn translate_pod_under(
     settings: Settings,
     policy: TimesliceClaims,
 ) -> Result<Vec<String>, String> {
-    let Translation { claims, mut warnings } = translation(pod, settings, policy)?;
+    let Translation {
+        claims,
+        mut warnings,
+    } = translation(pod, settings, policy)?;
     if claims.is_empty() {
         return Ok(Vec::new());
     }
-    if pod["spec"]["nodeName"].as_str().is_some_and(|name| !name.is_empty()) {
-        return Err("a pod with nodeName skips the scheduler, which is what allocates GPUs; use nodeSelector: {kubernetes.io/hostname: NODE}".into());
+    if pod["spec"]["nodeName"]
+        .as_str()
+        .is_some_and(|name| !name.is_empty())
+    {
+        return Err(
+            "a pod with nodeName skips the scheduler, which is what allocates GPUs; use \
+             nodeSelector: {kubernetes.io/hostname: NODE}"
+                .into(),
+        );
     }
-    let mut asks = read_asks(pod["metadata"]["annotations"][ASKS_ANNOTATION].as_str().unwrap_or_default());
+    let mut asks = read_asks(
+        pod["metadata"]["annotations"][ASKS_ANNOTATION]
+            .as_str()
+            .unwrap_or_default(),
+    );
     for (ask, places) in claims {
-        let name = format!("{CLAIM_PREFIX}{}", pod["spec"]["resourceClaims"].as_array().map_or(0, Vec::len));
+        let name = format!(
+            "{CLAIM_PREFIX}{}",
+            pod["spec"]["resourceClaims"].as_array().map_or(0, Vec::len)
+        );
         push(
             &mut pod["spec"],
             "resourceClaims",
@@ -210,7 +318,9 @@ pub fn translate_pod_under(
         );
         for (list, at) in places {
             let container = &mut pod["spec"][list][at];
-            syntax::RESOURCES.iter().for_each(|line| remove_line(container, line));
+            syntax::RESOURCES
+                .iter()
+                .for_each(|line| remove_line(container, line));
             push(&mut container["resources"], "claims", json!({"name": name}));
         }
         if let Amount::Fraction(parts @ 2.., of) = ask.amount
@@ -218,20 +328,32 @@ pub fn translate_pod_under(
             && ask.sm_percent == 0
             && ask.gpus == 1
         {
-            warnings.push(format!("{NVIDIA_GPU}: {parts} means {parts}/{of} of one GPU here, not {parts} GPUs"));
+            warnings.push(format!(
+                "{NVIDIA_GPU}: {parts} means {parts}/{of} of one GPU here, not {parts} GPUs"
+            ));
         }
         asks.insert(ask.template_name(), ask);
     }
     if !pod["metadata"].is_object() {
         pod["metadata"] = json!({});
     }
-    set(&mut pod["metadata"]["annotations"], ASKS_ANNOTATION, json!(asks).to_string().into());
+    set(
+        &mut pod["metadata"]["annotations"],
+        ASKS_ANNOTATION,
+        json!(asks).to_string().into(),
+    );
     // Managed clusters add this toleration only for the resource name, which is now gone.
     let toleration = json!({"key": NVIDIA_GPU, "operator": "Exists", "effect": "NoSchedule"});
-    if !pod["spec"]["tolerations"].as_array().is_some_and(|all| all.contains(&toleration)) {
+    if !pod["spec"]["tolerations"]
+        .as_array()
+        .is_some_and(|all| all.contains(&toleration))
+    {
         push(&mut pod["spec"], "tolerations", toleration);
     }
-    if PEER_SCHEDULERS.iter().any(|name| pod["spec"]["schedulerName"] == *name) {
+    if PEER_SCHEDULERS
+        .iter()
+        .any(|name| pod["spec"]["schedulerName"] == *name)
+    {
         pod["spec"]["schedulerName"] = "default-scheduler".into();
     }
     Ok(warnings)
@@ -241,7 +363,10 @@ pub fn translate_pod_under(
 mod tests {
     use super::*;
 
-    const SETTINGS: Settings = Settings { replicas: 0, max_devices: 8 };
+    const SETTINGS: Settings = Settings {
+        replicas: 0,
+        max_devices: 8,
+    };
 
     fn container(name: &str, memory: &str) -> Value {
         json!({"name": name, "resources": {"limits": {"cpu": "1", "tranche.dev/gpu-memory": memory}}})
@@ -262,11 +387,13 @@ mod tests {
 
     #[test]
     fn a_larger_init_container_enlarges_the_claim() {
-        let mut pod =
-            json!({"spec": {"initContainers": [container("init", "4Gi")], "containers": [container("a", "1Gi")]}});
+        let mut pod = json!({"spec": {"initContainers": [container("init", "4Gi")], "containers": [container("a", "1Gi")]}});
         translate_pod(&mut pod, SETTINGS).unwrap();
         assert!(
-            pod["spec"]["resourceClaims"][0]["resourceClaimTemplateName"].as_str().unwrap().starts_with("tranche-4gi-")
+            pod["spec"]["resourceClaims"][0]["resourceClaimTemplateName"]
+                .as_str()
+                .unwrap()
+                .starts_with("tranche-4gi-")
         );
     }
 
@@ -276,13 +403,25 @@ mod tests {
         translate_pod(&mut pod, SETTINGS).unwrap();
         let once = pod.clone();
         translate_pod(&mut pod, SETTINGS).unwrap();
-        assert_eq!((&pod, &pod["spec"]["schedulerName"]), (&once, &json!("default-scheduler")));
+        assert_eq!(
+            (&pod, &pod["spec"]["schedulerName"]),
+            (&once, &json!("default-scheduler"))
+        );
     }
 
     #[test]
     fn a_forged_annotation_cannot_name_someone_elses_template() {
-        assert_eq!(read_asks(&json!({"theirs": Ask::new(Amount::Gpus(1), 0)}).to_string()), BTreeMap::new());
-        let endless = Ask { gpus: u32::MAX, ..Ask::new(Amount::Fraction(1, 2), 0) };
-        assert_eq!(read_asks(&json!({endless.template_name(): endless}).to_string()), BTreeMap::new());
+        assert_eq!(
+            read_asks(&json!({"theirs": Ask::new(Amount::Gpus(1), 0)}).to_string()),
+            BTreeMap::new()
+        );
+        let endless = Ask {
+            gpus: u32::MAX,
+            ..Ask::new(Amount::Fraction(1, 2), 0)
+        };
+        assert_eq!(
+            read_asks(&json!({endless.template_name(): endless}).to_string()),
+            BTreeMap::new()
+        );
     }
 }

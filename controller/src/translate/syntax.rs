@@ -23,21 +23,34 @@ pub const KAI_MEMORY: &str = "gpu-memory";
 const KAI_DEVICES: &str = "gpu-fraction-num-devices";
 pub const KAI_CONTAINER: &str = "gpu-fraction-container-name";
 
-pub const RESOURCES: [&str; 8] =
-    [NVIDIA_GPU, GPU_MILLI, GPU_MEMORY, GPU_SM_PERCENT, HAMI_MEMORY, HAMI_PERCENTAGE, HAMI_CORES, HAMI_PRIORITY];
+pub const RESOURCES: [&str; 8] = [
+    NVIDIA_GPU,
+    GPU_MILLI,
+    GPU_MEMORY,
+    GPU_SM_PERCENT,
+    HAMI_MEMORY,
+    HAMI_PERCENTAGE,
+    HAMI_CORES,
+    HAMI_PRIORITY,
+];
 
 pub type Lines = BTreeMap<&'static str, Quantity>;
 
 fn parse(name: &str, value: &Value) -> Result<Quantity, String> {
-    let text = value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned());
-    text.parse().map_err(|_| format!("{name}: {:?} is not a number", clip(&text, 40)))
+    let text = value
+        .as_str()
+        .map_or_else(|| value.to_string(), |text| text.trim().to_owned());
+    text.parse()
+        .map_err(|_| format!("{name}: {:?} is not a number", clip(&text, 40)))
 }
 
 /// The GPU lines in a container's limits and requests.
 pub fn lines(container: &Value) -> Result<Lines, String> {
     let mut lines = Lines::new();
-    for (name, value) in
-        ["requests", "limits"].iter().filter_map(|list| container["resources"][list].as_object()).flatten()
+    for (name, value) in ["requests", "limits"]
+        .iter()
+        .filter_map(|list| container["resources"][list].as_object())
+        .flatten()
     {
         match RESOURCES.iter().find(|known| *known == name) {
             Some(known)
@@ -45,13 +58,18 @@ pub fn lines(container: &Value) -> Result<Lines, String> {
                     .insert(known, parse(name, value)?)
                     .is_some_and(|request| Ok(request) != parse(name, value)) =>
             {
-                return Err(format!("the request and the limit of {name} differ; write only the limit"));
+                return Err(format!(
+                    "the request and the limit of {name} differ; write only the limit"
+                ));
             }
             None if name.starts_with("tranche.dev/") => {
                 let nearest = [GPU_MEMORY, GPU_SM_PERCENT, GPU_MILLI]
                     .into_iter()
                     .min_by_key(|known| strsim::levenshtein(known, name));
-                return Err(format!("there is no resource {name}; write {}", nearest.unwrap_or(GPU_MEMORY)));
+                return Err(format!(
+                    "there is no resource {name}; write {}",
+                    nearest.unwrap_or(GPU_MEMORY)
+                ));
             }
             _ => {}
         }
@@ -61,8 +79,12 @@ pub fn lines(container: &Value) -> Result<Lines, String> {
 
 /// KAI's annotations, as lines of the container that they are for.
 pub fn kai_lines(annotations: &Value) -> Result<Lines, String> {
-    let present = [KAI_FRACTION, KAI_MEMORY, KAI_DEVICES].into_iter().filter(|name| !annotations[name].is_null());
-    present.map(|name| Ok((name, parse(name, &annotations[name])?))).collect()
+    let present = [KAI_FRACTION, KAI_MEMORY, KAI_DEVICES]
+        .into_iter()
+        .filter(|name| !annotations[name].is_null());
+    present
+        .map(|name| Ok((name, parse(name, &annotations[name])?)))
+        .collect()
 }
 
 pub fn filters(annotations: &Value) -> Vec<Filter> {
@@ -74,28 +96,48 @@ pub fn filters(annotations: &Value) -> Vec<Filter> {
     ];
     let filter = |(name, by_uuid, exclude): (&str, bool, bool)| {
         let list = annotations[format!("nvidia.com/{name}")].as_str()?;
-        let values: Vec<String> =
-            list.split(',').map(str::trim).filter(|value| !value.is_empty()).map(Into::into).collect();
-        (!values.is_empty()).then_some(Filter { by_uuid, exclude, values })
+        let values: Vec<String> = list
+            .split(',')
+            .map(str::trim)
+            .filter(|value| !value.is_empty())
+            .map(Into::into)
+            .collect();
+        (!values.is_empty()).then_some(Filter {
+            by_uuid,
+            exclude,
+            values,
+        })
     };
     kinds.into_iter().filter_map(filter).collect()
 }
 
 fn whole(name: &str, amount: Quantity, least: i64, most: i64) -> Result<u32, String> {
-    let within = amount.as_integer().filter(|number| (least..=most).contains(number));
-    within.map(|number| number as u32).ok_or_else(|| format!("{name} has to be a whole number from {least} to {most}"))
+    let within = amount
+        .as_integer()
+        .filter(|number| (least..=most).contains(number));
+    within
+        .map(|number| number as u32)
+        .ok_or_else(|| format!("{name} has to be a whole number from {least} to {most}"))
 }
 
 /// Thousandths of a GPU, which name either a part of one or whole ones.
 fn thousandths(name: &str, milli: i64, caps_sms: bool, settings: Settings) -> Result<Ask, String> {
     match milli {
-        ..=0 => Err(format!("{name} has to be at least a thousandth of a GPU; write, say, {NVIDIA_GPU}: 0.5")),
-        1..1000 => {
-            Ok(Ask::new(Amount::Fraction(milli as u32, 1000), if caps_sms { (milli as u32 / 10).max(1) } else { 0 }))
-        }
+        ..=0 => Err(format!(
+            "{name} has to be at least a thousandth of a GPU; write, say, {NVIDIA_GPU}: 0.5"
+        )),
+        1..1000 => Ok(Ask::new(
+            Amount::Fraction(milli as u32, 1000),
+            if caps_sms {
+                (milli as u32 / 10).max(1)
+            } else {
+                0
+            },
+        )),
         _ if milli % 1000 == 0 => gpus(milli / 1000, settings),
         _ => Err(format!(
-            "{name} asks for {} GPUs, but a container gets a part of one or whole ones; write {NVIDIA_GPU}: {}, or {GPU_MILLI}: {}",
+            "{name} asks for {} GPUs, but a container gets a part of one or whole ones; write \
+             {NVIDIA_GPU}: {}, or {GPU_MILLI}: {}",
             milli as f64 / 1000.0,
             (milli % 1000) as f64 / 1000.0,
             (milli / 1000 + 1).saturating_mul(1000)
@@ -108,10 +150,13 @@ fn gpus(count: i64, settings: Settings) -> Result<Ask, String> {
 }
 
 fn gpu_count(count: i64, settings: Settings) -> Result<u32, String> {
-    let allowed = u32::try_from(count).ok().filter(|count| *count <= settings.max_devices);
+    let allowed = u32::try_from(count)
+        .ok()
+        .filter(|count| *count <= settings.max_devices);
     allowed.ok_or_else(|| {
         format!(
-            "it asks for {count} GPUs, and the most is {}; ask for fewer, or raise the chart value maxDevicesPerClaim",
+            "it asks for {count} GPUs, and the most is {}; ask for fewer, or raise the chart \
+             value maxDevicesPerClaim",
             settings.max_devices
         )
     })
@@ -134,25 +179,38 @@ pub fn ask(lines: &Lines, settings: Settings) -> Result<Option<Ask>, String> {
         name => [GPU_MILLI, GPU_MEMORY, KAI_FRACTION, KAI_MEMORY].contains(&name),
     };
     let sizes: Vec<&str> = lines.keys().copied().filter(is_size).collect();
-    let hami = [HAMI_MEMORY, HAMI_PERCENTAGE, HAMI_CORES].iter().any(|name| lines.contains_key(name));
+    let hami = [HAMI_MEMORY, HAMI_PERCENTAGE, HAMI_CORES]
+        .iter()
+        .any(|name| lines.contains_key(name));
     let cap = match (get(GPU_SM_PERCENT), get(HAMI_CORES)) {
         (Some(_), Some(_)) => {
-            return Err(format!("{GPU_SM_PERCENT} and {HAMI_CORES} both set the SMs; write only {GPU_SM_PERCENT}"));
+            return Err(format!(
+                "{GPU_SM_PERCENT} and {HAMI_CORES} both set the SMs; write only {GPU_SM_PERCENT}"
+            ));
         }
-        (Some(percent), None) => {
-            percent_fault(GPU_SM_PERCENT, percent).map_or_else(|| whole(GPU_SM_PERCENT, percent, 1, 100), Err)?
-        }
+        (Some(percent), None) => percent_fault(GPU_SM_PERCENT, percent)
+            .map_or_else(|| whole(GPU_SM_PERCENT, percent, 1, 100), Err)?,
         (None, Some(cores)) => whole(HAMI_CORES, cores, 0, 100)?,
         (None, None) => 0,
     };
-    let priority = if get(HAMI_PRIORITY) > Some(Quantity::ZERO) { Priority::Low } else { Priority::default() };
+    let priority = if get(HAMI_PRIORITY) > Some(Quantity::ZERO) {
+        Priority::Low
+    } else {
+        Priority::default()
+    };
     let mut ask = match sizes[..] {
         [first, second, ..] => {
-            return Err(format!("{first} and {second} both set the size; write only one, such as {GPU_MEMORY}: 2Gi"));
+            return Err(format!(
+                "{first} and {second} both set the size; write only one, such as {GPU_MEMORY}: 2Gi"
+            ));
         }
         [] if hami && count == Some(0) => return Ok(None),
         [] if hami => Ask::new(Amount::Fraction(100, 100), 0),
-        [] if cap > 0 => return Err(format!("{GPU_SM_PERCENT} needs a size beside it; add, say, {GPU_MEMORY}: 2Gi")),
+        [] if cap > 0 => {
+            return Err(format!(
+                "{GPU_SM_PERCENT} needs a size beside it; add, say, {GPU_MEMORY}: 2Gi"
+            ));
+        }
         [] => return Ok(replicas(count, settings)?.map(|ask| Ask { priority, ..ask })),
         [name] => {
             let amount = lines[name];
@@ -160,17 +218,21 @@ pub fn ask(lines: &Lines, settings: Settings) -> Result<Option<Ask>, String> {
                 NVIDIA_GPU => thousandths(name, amount.milli(), true, settings)?,
                 GPU_MILLI => thousandths(
                     name,
-                    amount
-                        .as_integer()
-                        .ok_or(format!("{name} counts thousandths; write {name}: {}", amount.milli()))?,
+                    amount.as_integer().ok_or(format!(
+                        "{name} counts thousandths; write {name}: {}",
+                        amount.milli()
+                    ))?,
                     true,
                     settings,
                 )?,
                 KAI_FRACTION if amount > Quantity::whole(1) => {
-                    return Err(format!("{name} is a part of one GPU; write, say, {name}: \"0.5\""));
+                    return Err(format!(
+                        "{name} is a part of one GPU; write, say, {name}: \"0.5\""
+                    ));
                 }
                 KAI_FRACTION => thousandths(name, amount.milli(), false, settings)?,
-                GPU_MEMORY => memory_fault(name, amount).map_or(Ok(Ask::new(Amount::Memory(amount.into()), 0)), Err)?,
+                GPU_MEMORY => memory_fault(name, amount)
+                    .map_or(Ok(Ask::new(Amount::Memory(amount.into()), 0)), Err)?,
                 HAMI_PERCENTAGE => Ask::new(Amount::Fraction(whole(name, amount, 1, 100)?, 100), 0),
                 _ => mebibytes(name, amount)?,
             }
@@ -178,12 +240,17 @@ pub fn ask(lines: &Lines, settings: Settings) -> Result<Option<Ask>, String> {
     };
     if cap > 0 && (ask.sm_percent > 0 || matches!(ask.amount, Amount::Gpus(_))) {
         return Err(format!(
-            "a fraction already sets the SMs; for a cap of your own, write {GPU_MEMORY}: 2Gi with {GPU_SM_PERCENT}: {cap}"
+            "a fraction already sets the SMs; for a cap of your own, write {GPU_MEMORY}: 2Gi with \
+             {GPU_SM_PERCENT}: {cap}"
         ));
     }
     ask.sm_percent = ask.sm_percent.max(cap);
-    let devices = get(KAI_DEVICES).map(|devices| devices.as_integer().unwrap_or(0)).or(count).unwrap_or(1);
-    if devices > 1 && ask.amount == Amount::Fraction(100, 100) && ask.sm_percent.is_multiple_of(100) {
+    let devices = get(KAI_DEVICES)
+        .map(|devices| devices.as_integer().unwrap_or(0))
+        .or(count)
+        .unwrap_or(1);
+    if devices > 1 && ask.amount == Amount::Fraction(100, 100) && ask.sm_percent.is_multiple_of(100)
+    {
         ask = gpus(devices, settings)?;
     } else if devices > 1 {
         if matches!(ask.amount, Amount::Gpus(_)) {
@@ -194,7 +261,9 @@ pub fn ask(lines: &Lines, settings: Settings) -> Result<Option<Ask>, String> {
         }
         ask.gpus = gpu_count(devices, settings)?;
     } else if devices < 1 {
-        return Err(format!("it asks for a size on {devices} GPUs; write {NVIDIA_GPU}: 1, or remove the size"));
+        return Err(format!(
+            "it asks for a size on {devices} GPUs; write {NVIDIA_GPU}: 1, or remove the size"
+        ));
     }
     Ok(Some(Ask { priority, ..ask }))
 }
@@ -204,9 +273,12 @@ fn replicas(count: Option<i64>, settings: Settings) -> Result<Option<Ask>, Strin
     match (count, settings.replicas) {
         (None | Some(..=0), _) | (_, 0) => Ok(None),
         (Some(count), 1) => gpus(count, settings).map(Some),
-        (Some(count), of) if count <= of.into() => Ok(Some(Ask::new(Amount::Fraction(count as u32, of), 0))),
+        (Some(count), of) if count <= of.into() => {
+            Ok(Some(Ask::new(Amount::Fraction(count as u32, of), 0)))
+        }
         (Some(count), of) => Err(format!(
-            "{NVIDIA_GPU}: {count} is more than the {of} replicas of one GPU; for whole GPUs write, say, {GPU_MILLI}: 2000"
+            "{NVIDIA_GPU}: {count} is more than the {of} replicas of one GPU; for whole GPUs \
+             write, say, {GPU_MILLI}: 2000"
         )),
     }
 }
@@ -227,7 +299,13 @@ mod tests {
             .map(|line| line.split_once('=').unwrap())
             .map(|(short, value)| (name(short), value.parse().unwrap()))
             .collect();
-        ask(&lines, Settings { replicas, max_devices: 8 })
+        ask(
+            &lines,
+            Settings {
+                replicas,
+                max_devices: 8,
+            },
+        )
     }
 
     fn read(text: &'static str, replicas: u32) -> Result<Option<(Amount, u32)>, String> {
@@ -240,9 +318,19 @@ mod tests {
             ("gpu=2 gpumem=4000", Amount::Memory(Bytes::mib(4000))),
             ("gpu=2 gpu-memory=4Gi", Amount::Memory(Bytes::gib(4))),
             ("gpu=2 gpumem-percentage=50", Amount::Fraction(50, 100)),
-            ("kai:gpu-fraction=0.5 kai:gpu-fraction-num-devices=2", Amount::Fraction(500, 1000)),
+            (
+                "kai:gpu-fraction=0.5 kai:gpu-fraction-num-devices=2",
+                Amount::Fraction(500, 1000),
+            ),
         ] {
-            assert_eq!(parse_lines(text, 0), Ok(Some(Ask { gpus: 2, ..Ask::new(amount, 0) })), "{text}");
+            assert_eq!(
+                parse_lines(text, 0),
+                Ok(Some(Ask {
+                    gpus: 2,
+                    ..Ask::new(amount, 0)
+                })),
+                "{text}"
+            );
         }
     }
 
@@ -253,17 +341,29 @@ mod tests {
             ("gpu=0.333", 0, Some((Fraction(333, 1000), 33))),
             ("gpu-milli=500", 0, Some((Fraction(500, 1000), 50))),
             ("gpu-milli=2000", 0, Some((Gpus(2), 0))),
-            ("gpu-memory=2100Mi sm-percent=20", 0, Some((Memory(Bytes::mib(2100)), 20))),
+            (
+                "gpu-memory=2100Mi sm-percent=20",
+                0,
+                Some((Memory(Bytes::mib(2100)), 20)),
+            ),
             ("gpu=1", 0, None),
             ("gpu=0", 4, None),
             ("gpu=2", 1, Some((Gpus(2), 0))),
             ("gpu=1", 16, Some((Fraction(1, 16), 0))),
-            ("gpu=1 gpumem=3k gpucores=30", 16, Some((Memory(Bytes::mib(3000)), 30))),
+            (
+                "gpu=1 gpumem=3k gpucores=30",
+                16,
+                Some((Memory(Bytes::mib(3000)), 30)),
+            ),
             ("gpumem-percentage=50", 0, Some((Fraction(50, 100), 0))),
             ("gpu=1 gpucores=30", 0, Some((Fraction(100, 100), 30))),
             ("gpu=2 gpumem-percentage=100", 0, Some((Gpus(2), 0))),
             ("kai:gpu-fraction=0.5", 0, Some((Fraction(500, 1000), 0))),
-            ("kai:gpu-memory=2000", 0, Some((Memory(Bytes::mib(2000)), 0))),
+            (
+                "kai:gpu-memory=2000",
+                0,
+                Some((Memory(Bytes::mib(2000)), 0)),
+            ),
         ] {
             assert_eq!(read(text, replicas), Ok(meaning), "{text}");
         }
@@ -272,15 +372,32 @@ mod tests {
     #[test]
     fn hamis_priority_holds_with_a_size_and_with_replicas() {
         for size in [NVIDIA_GPU, HAMI_PERCENTAGE] {
-            let lines = [size, HAMI_PRIORITY].map(|name| (name, Quantity::whole(1))).into();
-            assert_eq!(ask(&lines, Settings { replicas: 4, max_devices: 8 }).unwrap().unwrap().priority, Priority::Low);
+            let lines = [size, HAMI_PRIORITY]
+                .map(|name| (name, Quantity::whole(1)))
+                .into();
+            assert_eq!(
+                ask(
+                    &lines,
+                    Settings {
+                        replicas: 4,
+                        max_devices: 8
+                    }
+                )
+                .unwrap()
+                .unwrap()
+                .priority,
+                Priority::Low
+            );
         }
     }
 
     #[test]
     fn nonsense_is_refused_with_the_line_to_write() {
         for (text, hint) in [
-            ("gpu=1.5", "write nvidia.com/gpu: 0.5, or tranche.dev/gpu-milli: 2000"),
+            (
+                "gpu=1.5",
+                "write nvidia.com/gpu: 0.5, or tranche.dev/gpu-milli: 2000",
+            ),
             ("gpu=0.5 gpu-memory=2Gi", "write only one"),
             ("gpu=0.5 sm-percent=20", "already sets the SMs"),
             ("gpu-memory=2100", "write tranche.dev/gpu-memory: 2100Mi"),

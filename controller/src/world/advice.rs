@@ -25,13 +25,17 @@ impl World {
         if let Some(old) = self.advice.remove(pod) {
             self.change_node(&old.node, |node| {
                 node.advised = node.advised - old.resources;
-                old.devices.iter().for_each(|(device, used)| node.change_use(device, |uses| uses.1 = uses.1 - *used));
+                old.devices.iter().for_each(|(device, used)| {
+                    node.change_use(device, |uses| uses.1 = uses.1 - *used)
+                });
             });
         }
         if let Some(new) = advice {
             self.change_node(&new.node, |node| {
                 node.advised = node.advised + new.resources;
-                new.devices.iter().for_each(|(device, used)| node.change_use(device, |uses| uses.1 = uses.1 + *used));
+                new.devices.iter().for_each(|(device, used)| {
+                    node.change_use(device, |uses| uses.1 = uses.1 + *used)
+                });
             });
             self.advice.insert(pod.clone(), new);
         }
@@ -45,8 +49,8 @@ impl World {
         }
     }
 
-    /// Pods reach the scheduler in another order than they were advised in, and so take each other's GPUs. Without this,
-    /// the GPU that one of them did not take would look free.
+    /// Pods reach the scheduler in another order than they were advised in, and so take each
+    /// other's GPUs. Without this, the GPU that one of them did not take would look free.
     pub(super) fn reseat_advice(&mut self, node: &str) {
         let fits = |gpu: &Gpu, more: Use| {
             let total = gpu.expected + more;
@@ -54,14 +58,24 @@ impl World {
         };
         let next_move = |world: &Self| {
             let gpus = &world.node(node)?.gpus;
-            gpus.iter().filter(|gpu| gpu.expected != gpu.booked && !fits(gpu, Use::default())).find_map(|full| {
-                world.advice.iter().filter(|(_, advice)| *advice.node == *node).find_map(|(pod, advice)| {
-                    let at = advice.devices.iter().position(|(name, _)| **name == full.card.name)?;
-                    let other =
-                        gpus.iter().find(|gpu| gpu.model.id == full.model.id && fits(gpu, advice.devices[at].1))?;
-                    Some((pod.clone(), at, other.card.name.as_str().into()))
+            gpus.iter()
+                .filter(|gpu| gpu.expected != gpu.booked && !fits(gpu, Use::default()))
+                .find_map(|full| {
+                    world
+                        .advice
+                        .iter()
+                        .filter(|(_, advice)| *advice.node == *node)
+                        .find_map(|(pod, advice)| {
+                            let at = advice
+                                .devices
+                                .iter()
+                                .position(|(name, _)| **name == full.card.name)?;
+                            let other = gpus.iter().find(|gpu| {
+                                gpu.model.id == full.model.id && fits(gpu, advice.devices[at].1)
+                            })?;
+                            Some((pod.clone(), at, other.card.name.as_str().into()))
+                        })
                 })
-            })
         };
         while let Some((pod, at, device)) = next_move(self) {
             self.amend_advice(&pod, |advice| advice.devices[at].0 = device);

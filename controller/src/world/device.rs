@@ -33,7 +33,9 @@ pub struct Amounts(pub [Quantity; 3]);
 impl Amounts {
     pub fn read(map: &BTreeMap<String, Text>) -> Self {
         Self(CAPACITIES.map(|name| {
-            map.iter().find(|(key, _)| names::bare(key) == name).map_or(Quantity::ZERO, |(_, v)| quantity(v))
+            map.iter()
+                .find(|(key, _)| names::bare(key) == name)
+                .map_or(Quantity::ZERO, |(_, v)| quantity(v))
         }))
     }
 
@@ -42,7 +44,11 @@ impl Amounts {
     }
 
     pub fn rounded(self) -> Capacity {
-        Capacity { memory: self.memory(), sm_percent: self.0[1].ceil(), shares: self.0[2].ceil() }
+        Capacity {
+            memory: self.memory(),
+            sm_percent: self.0[1].ceil(),
+            shares: self.0[2].ceil(),
+        }
     }
 
     pub fn fits_in(self, room: Self) -> bool {
@@ -78,7 +84,10 @@ impl ops::Add for Use {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self { amounts: self.amounts + other.amounts, whole: self.whole + other.whole }
+        Self {
+            amounts: self.amounts + other.amounts,
+            whole: self.whole + other.whole,
+        }
     }
 }
 
@@ -86,7 +95,10 @@ impl ops::Sub for Use {
     type Output = Self;
 
     fn sub(self, other: Self) -> Self {
-        Self { amounts: self.amounts - other.amounts, whole: self.whole.saturating_sub(other.whole) }
+        Self {
+            amounts: self.amounts - other.amounts,
+            whole: self.whole.saturating_sub(other.whole),
+        }
     }
 }
 
@@ -107,9 +119,15 @@ pub struct Policy {
 
 impl Policy {
     fn read(capacity: &api::DeviceCapacity) -> Self {
-        let Some(policy) = &capacity.request_policy else { return Self::default() };
+        let Some(policy) = &capacity.request_policy else {
+            return Self::default();
+        };
         let range = |r: &api::CapacityRequestPolicyRange| {
-            (quantity(&r.min), r.max.as_ref().map(quantity), r.step.as_ref().map(quantity))
+            (
+                quantity(&r.min),
+                r.max.as_ref().map(quantity),
+                r.step.as_ref().map(quantity),
+            )
         };
         Self {
             default: policy.default.as_ref().map(quantity),
@@ -120,7 +138,9 @@ impl Policy {
 
     /// What a request consumes, or `None` if the policy rules it out.
     fn consume(&self, asked: Option<Quantity>, total: Quantity) -> Option<Quantity> {
-        let Some(asked) = asked else { return Some(self.default.unwrap_or(total)) };
+        let Some(asked) = asked else {
+            return Some(self.default.unwrap_or(total));
+        };
         match self.range {
             Some((min, max, step)) => {
                 let amount = step.map_or(asked.max(min), |step| asked.max(min).round_up(min, step));
@@ -145,7 +165,11 @@ pub struct Model {
 
 impl Model {
     pub fn text(&self, name: &str) -> &str {
-        if let Some(Attribute::Text(text)) = self.attributes.get(name) { text } else { "" }
+        if let Some(Attribute::Text(text)) = self.attributes.get(name) {
+            text
+        } else {
+            ""
+        }
     }
 
     /// What a request consumes, if it fits the device when that is empty.
@@ -180,8 +204,13 @@ impl Toleration {
         value: &Option<String>,
         effect: &Option<String>,
     ) -> Self {
-        let value = (operator.as_deref() != Some("Exists")).then(|| value.clone().unwrap_or_default());
-        Self { key: key.clone().unwrap_or_default(), value, effect: effect.clone().unwrap_or_default() }
+        let value =
+            (operator.as_deref() != Some("Exists")).then(|| value.clone().unwrap_or_default());
+        Self {
+            key: key.clone().unwrap_or_default(),
+            value,
+            effect: effect.clone().unwrap_or_default(),
+        }
     }
 }
 
@@ -194,7 +223,9 @@ pub fn barring<'a>(taints: &'a [Taint], tolerations: &[Toleration]) -> Option<&'
                 && t.value.as_ref().is_none_or(|value| *value == taint.value)
         })
     };
-    taints.iter().find(|taint| matches!(&*taint.effect, "NoSchedule" | "NoExecute") && !tolerated(taint))
+    taints
+        .iter()
+        .find(|taint| matches!(&*taint.effect, "NoSchedule" | "NoExecute") && !tolerated(taint))
 }
 
 /// The part of a device that only its driver changes.
@@ -221,9 +252,20 @@ pub struct Gpu {
 impl Gpu {
     pub fn read(device: &api::Device) -> Self {
         let attribute = |value: &api::DeviceAttribute| {
-            let text = value.string.as_deref().map(|text| Attribute::Text(text.into()));
-            let version = value.version.as_deref().map(|version| Attribute::Version(version.into()));
-            value.int.map(Attribute::Int).or(value.bool.map(Attribute::Bool)).or(text).or(version)
+            let text = value
+                .string
+                .as_deref()
+                .map(|text| Attribute::Text(text.into()));
+            let version = value
+                .version
+                .as_deref()
+                .map(|version| Attribute::Version(version.into()));
+            value
+                .int
+                .map(Attribute::Int)
+                .or(value.bool.map(Attribute::Bool))
+                .or(text)
+                .or(version)
         };
         let all = device
             .attributes
@@ -232,14 +274,15 @@ impl Gpu {
             .filter_map(|(name, value)| Some((names::bare(name).to_owned(), attribute(value)?)));
         let (identity, shared): (Vec<_>, Vec<_>) =
             all.partition(|(name, _)| IDENTITY.contains(&name.rsplit('/').next().unwrap_or(name)));
-        let capacities = CAPACITIES.map(|name| device.capacity.as_ref().and_then(|all| all.get(name)));
+        let capacities =
+            CAPACITIES.map(|name| device.capacity.as_ref().and_then(|all| all.get(name)));
         let mut model = Model {
             id: 0,
             attributes: shared.into_iter().collect(),
             shareable: device.allow_multiple_allocations == Some(true),
-            total: Amounts(
-                capacities.map(|capacity| capacity.map_or(Quantity::ZERO, |capacity| quantity(&capacity.value))),
-            ),
+            total: Amounts(capacities.map(|capacity| {
+                capacity.map_or(Quantity::ZERO, |capacity| quantity(&capacity.value))
+            })),
             policies: capacities.map(|capacity| capacity.map(Policy::read)),
         };
         model.id = fingerprint(&model);
@@ -265,16 +308,31 @@ impl Gpu {
     }
 
     pub fn attributes(&self) -> impl Iterator<Item = (&str, &Attribute)> {
-        let own = self.card.identity.iter().map(|(name, value)| (name.as_str(), value));
-        own.chain(self.model.attributes.iter().map(|(name, value)| (name.as_str(), value)))
+        let own = self
+            .card
+            .identity
+            .iter()
+            .map(|(name, value)| (name.as_str(), value));
+        own.chain(
+            self.model
+                .attributes
+                .iter()
+                .map(|(name, value)| (name.as_str(), value)),
+        )
     }
 
     pub fn attribute(&self, name: &str) -> Option<&Attribute> {
-        self.attributes().find(|(own, _)| *own == names::bare(name)).map(|(_, value)| value)
+        self.attributes()
+            .find(|(own, _)| *own == names::bare(name))
+            .map(|(_, value)| value)
     }
 
     pub fn free(&self, used: Use) -> Amounts {
-        if used.whole > 0 { Amounts::default() } else { self.model.total - used.amounts }
+        if used.whole > 0 {
+            Amounts::default()
+        } else {
+            self.model.total - used.amounts
+        }
     }
 
     pub fn is_overbooked(&self) -> bool {
@@ -290,12 +348,27 @@ mod tests {
     #[test]
     fn policies_round_as_the_scheduler_does() {
         let q = Quantity::whole;
-        let range = Policy { default: Some(q(3)), range: Some((q(3), Some(q(13)), Some(q(5)))), values: Vec::new() };
-        let values = Policy { default: Some(q(1)), range: None, values: vec![q(1), q(4)] };
-        let consume =
-            |policy: &Policy, asked: [Option<i64>; 4]| asked.map(|n| policy.consume(n.map(q), q(20))?.as_integer());
-        assert_eq!(consume(&range, [None, Some(-50), Some(9), Some(14)]), [Some(3), Some(3), Some(13), None]);
-        assert_eq!(consume(&values, [None, Some(1), Some(2), Some(5)]), [Some(1), Some(1), Some(4), None]);
+        let range = Policy {
+            default: Some(q(3)),
+            range: Some((q(3), Some(q(13)), Some(q(5)))),
+            values: Vec::new(),
+        };
+        let values = Policy {
+            default: Some(q(1)),
+            range: None,
+            values: vec![q(1), q(4)],
+        };
+        let consume = |policy: &Policy, asked: [Option<i64>; 4]| {
+            asked.map(|n| policy.consume(n.map(q), q(20))?.as_integer())
+        };
+        assert_eq!(
+            consume(&range, [None, Some(-50), Some(9), Some(14)]),
+            [Some(3), Some(3), Some(13), None]
+        );
+        assert_eq!(
+            consume(&values, [None, Some(1), Some(2), Some(5)]),
+            [Some(1), Some(1), Some(4), None]
+        );
         assert_eq!(
             consume(&Policy::default(), [None, Some(0), Some(-5), Some(7)]),
             [Some(20), Some(0), Some(-5), Some(7)]

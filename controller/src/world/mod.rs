@@ -37,11 +37,16 @@ impl Key {
 
     pub fn of(object: &impl kube::Resource) -> Self {
         let meta = object.meta();
-        Self::new(meta.namespace.as_deref().unwrap_or_default(), meta.name.as_deref().unwrap_or_default())
+        Self::new(
+            meta.namespace.as_deref().unwrap_or_default(),
+            meta.name.as_deref().unwrap_or_default(),
+        )
     }
 
     pub fn namespace(&self) -> &str {
-        self.0.split_once('/').map_or("", |(namespace, _)| namespace)
+        self.0
+            .split_once('/')
+            .map_or("", |(namespace, _)| namespace)
     }
 
     pub fn name(&self) -> &str {
@@ -59,8 +64,12 @@ impl fmt::Display for Key {
     }
 }
 
-pub fn in_namespace<'a, T>(map: &'a BTreeMap<Key, T>, namespace: &'a str) -> impl Iterator<Item = (&'a Key, &'a T)> {
-    map.range(Key::new(namespace, "")..).take_while(move |(key, _)| key.namespace() == namespace)
+pub fn in_namespace<'a, T>(
+    map: &'a BTreeMap<Key, T>,
+    namespace: &'a str,
+) -> impl Iterator<Item = (&'a Key, &'a T)> {
+    map.range(Key::new(namespace, "")..)
+        .take_while(move |(key, _)| key.namespace() == namespace)
 }
 
 pub struct World {
@@ -102,7 +111,8 @@ pub struct Wants<'a> {
 
 impl World {
     pub fn new(cluster: Cluster) -> Self {
-        let (classes, claims, templates, pods, waiting, budgets, deleted_claims, selectors) = Default::default();
+        let (classes, claims, templates, pods, waiting, budgets, deleted_claims, selectors) =
+            Default::default();
         let (nodes, node_index, advice, slice_nodes, models, demands) = Default::default();
         Self {
             cluster,
@@ -134,14 +144,20 @@ impl World {
     }
 
     pub fn gpu(&self, booking: &Booking) -> Option<&Gpu> {
-        self.node(&booking.node)?.gpus.iter().find(|gpu| gpu.card.name == *booking.device)
+        self.node(&booking.node)?
+            .gpus
+            .iter()
+            .find(|gpu| gpu.card.name == *booking.device)
     }
 
     /// One device of each model that is published, placeholders aside.
     pub fn specimens(&self) -> Vec<&Gpu> {
         let mut found: Vec<&Gpu> = Vec::new();
         for gpu in self.nodes.iter().flat_map(Node::real_gpus) {
-            if !found.iter().any(|known| Arc::ptr_eq(&known.model, &gpu.model)) {
+            if !found
+                .iter()
+                .any(|known| Arc::ptr_eq(&known.model, &gpu.model))
+            {
                 found.push(gpu);
             }
         }
@@ -150,13 +166,16 @@ impl World {
 
     /// The mode of a class of ours. The chart's own classes count even before they are seen.
     pub fn mode_of(&self, class: &str) -> Option<Mode> {
-        self.classes
-            .get(class)
-            .map_or_else(|| Class::builtin(class).map(|class| class.mode), |class| class.ours.then_some(class.mode))
+        self.classes.get(class).map_or_else(
+            || Class::builtin(class).map(|class| class.mode),
+            |class| class.ours.then_some(class.mode),
+        )
     }
 
     pub fn concerns_us(&self, demand: &Demand) -> bool {
-        demand.alternatives().any(|alternative| self.mode_of(&alternative.class).is_some())
+        demand
+            .alternatives()
+            .any(|alternative| self.mode_of(&alternative.class).is_some())
     }
 
     pub fn wants<'a>(&'a self, key: &Key, pod: &'a Pod) -> Wants<'a> {
@@ -166,22 +185,38 @@ impl World {
                 .as_ref()
                 .map(|name| key.sibling(name))
                 .and_then(|key| self.claims.get(&key).map(|claim| (key, claim)));
-            match (made, template.as_ref().and_then(|name| self.templates.get(&key.sibling(name)))) {
-                (Some((_, Claim { bookings: Some(bookings), .. })), _) => {
-                    wants.tied_to = bookings.first().map(|b| &*b.node).or(wants.tied_to)
-                }
+            match (
+                made,
+                template
+                    .as_ref()
+                    .and_then(|name| self.templates.get(&key.sibling(name))),
+            ) {
+                (
+                    Some((
+                        _,
+                        Claim {
+                            bookings: Some(bookings),
+                            ..
+                        },
+                    )),
+                    _,
+                ) => wants.tied_to = bookings.first().map(|b| &*b.node).or(wants.tied_to),
                 (Some((key, claim)), _) => wants.open.push((&claim.demand, Some((key, claim)))),
                 (None, Some(template)) => wants.open.push((&template.demand, None)),
-                (None, None) => wants.missing.extend(template.as_deref().or(claim.as_deref())),
+                (None, None) => wants
+                    .missing
+                    .extend(template.as_deref().or(claim.as_deref())),
             }
         }
         wants
     }
 
     pub fn waiting_pods(&self) -> impl Iterator<Item = (&Key, &Pod, &Waiting)> {
-        self.waiting
-            .iter()
-            .filter_map(|key| self.pods.get(key).and_then(|pod| Some((key, pod, pod.waiting.as_deref()?))))
+        self.waiting.iter().filter_map(|key| {
+            self.pods
+                .get(key)
+                .and_then(|pod| Some((key, pod, pod.waiting.as_deref()?)))
+        })
     }
 
     pub fn subject(key: &Key, pod: &Pod) -> Subject {
@@ -191,7 +226,10 @@ impl World {
     fn change_node(&mut self, name: &str, change: impl FnOnce(&mut Node)) {
         let at = self.node_index.get(name).copied().unwrap_or_else(|| {
             let name: Arc<str> = name.into();
-            self.nodes.push(Node { name: name.clone(), ..Node::default() });
+            self.nodes.push(Node {
+                name: name.clone(),
+                ..Node::default()
+            });
             self.node_index.insert(name, self.nodes.len() - 1);
             self.nodes.len() - 1
         });
@@ -201,7 +239,8 @@ impl World {
         if self.nodes[at].is_empty() {
             self.node_index.remove(name);
             self.nodes.swap_remove(at);
-            self.node_index.extend(self.nodes.get(at).map(|moved| (moved.name.clone(), at)));
+            self.node_index
+                .extend(self.nodes.get(at).map(|moved| (moved.name.clone(), at)));
         }
     }
 

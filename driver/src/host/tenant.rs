@@ -1,5 +1,5 @@
-//! A CUDA process that the driver starts and directs, to see what a tenant would see. The self-test and the shim's
-//! trial use it. The two sides exchange a line of JSON each way.
+//! A CUDA process that the driver starts and directs, to see what a tenant would see. The self-test
+//! and the shim's trial use it. The two sides exchange a line of JSON each way.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -65,11 +65,21 @@ pub(crate) struct MemorySeen {
     pub own_use: Option<Bytes>,
 }
 
-fn memory_seen(context: &Context, libcuda: &Path, gpu_uuid: &str) -> Result<MemorySeen, tranche_cuda::Error> {
+fn memory_seen(
+    context: &Context,
+    libcuda: &Path,
+    gpu_uuid: &str,
+) -> Result<MemorySeen, tranche_cuda::Error> {
     let info = context.memory_info()?;
     let nvml = nvml::Library::open(&libcuda.with_file_name("libnvidia-ml.so.1")).ok();
-    let processes = nvml.as_ref().and_then(|nvml| nvml.sample(gpu_uuid).ok()).unwrap_or_default().processes;
-    let own = processes.iter().find(|process| process.pid == std::process::id());
+    let processes = nvml
+        .as_ref()
+        .and_then(|nvml| nvml.sample(gpu_uuid).ok())
+        .unwrap_or_default()
+        .processes;
+    let own = processes
+        .iter()
+        .find(|process| process.pid == std::process::id());
     Ok(MemorySeen {
         free: Bytes(info.free as u64),
         total: Bytes(info.total as u64),
@@ -96,22 +106,31 @@ pub fn serve(library: &Path) -> Result<()> {
     let mut held = Vec::new();
     for line in std::io::stdin().lines() {
         match serde_json::from_str(&line?)? {
-            Request::Allocate { way, size } => {
-                reply(context.hold(way, size.0 as usize).map(|memory| held.push(memory)))
-            }
-            Request::ReleaseAll => reply(held.drain(..).try_for_each(|memory| context.release(memory))),
+            Request::Allocate { way, size } => reply(
+                context
+                    .hold(way, size.0 as usize)
+                    .map(|memory| held.push(memory)),
+            ),
+            Request::ReleaseAll => reply(
+                held.drain(..)
+                    .try_for_each(|memory| context.release(memory)),
+            ),
             Request::Memory { gpu_uuid } => reply(memory_seen(&context, library, &gpu_uuid)),
         }
     }
     Ok(())
 }
 
-/// This program again. It is reached through /proc, so that another UID needs no access to its directory.
+/// This program again. It is reached through /proc, so that another UID needs no access to its
+/// directory.
 fn own_program() -> Result<Command> {
-    // When it was started as `ld.so OPTIONS PROGRAM`, /proc names the loader, and the loader's arguments come first.
+    // When it was started as `ld.so OPTIONS PROGRAM`, /proc names the loader, and the loader's
+    // arguments come first.
     let line = fs::read("/proc/self/cmdline")?;
-    let words: Vec<OsString> =
-        line.split_inclusive(|byte| *byte == 0).map(|word| OsStr::from_bytes(&word[..word.len() - 1]).into()).collect();
+    let words: Vec<OsString> = line
+        .split_inclusive(|byte| *byte == 0)
+        .map(|word| OsStr::from_bytes(&word[..word.len() - 1]).into())
+        .collect();
     let for_loader = words.len().saturating_sub(std::env::args_os().count());
     let mut command = Command::new("/proc/self/exe");
     command.args(words.iter().skip(1).take(for_loader));
@@ -135,18 +154,32 @@ impl Tenant {
 
     pub(crate) fn command(library: &Path, environment: &[(&str, String)]) -> Result<Command> {
         let mut command = own_program()?;
-        command.arg("selftest-tenant").arg(library).env_clear().envs(environment.iter().cloned());
+        command
+            .arg("selftest-tenant")
+            .arg(library)
+            .env_clear()
+            .envs(environment.iter().cloned());
         Ok(command)
     }
 
     pub(crate) fn spawn(mut command: Command) -> Result<Self> {
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
         let output = child.stdout.take().context("no output")?;
         let (sender, replies) = mpsc::channel();
         thread::spawn(move || {
-            BufReader::new(output).lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+            BufReader::new(output)
+                .lines()
+                .map_while(Result::ok)
+                .try_for_each(|line| sender.send(line))
         });
-        let mut tenant = Self { child, replies, sm_count: 0 };
+        let mut tenant = Self {
+            child,
+            replies,
+            sm_count: 0,
+        };
         tenant.sm_count = tenant.receive().context("no context")?;
         Ok(tenant)
     }
@@ -158,12 +191,17 @@ impl Tenant {
     /// A refusal by CUDA is a [`CudaError`].
     fn receive<T: DeserializeOwned>(&self) -> Result<T> {
         let line = self.replies.recv_timeout(TIMEOUT).ok();
-        let line = line.with_context(|| format!("the CUDA process hung or died within {TIMEOUT:?}"))?;
+        let line =
+            line.with_context(|| format!("the CUDA process hung or died within {TIMEOUT:?}"))?;
         Ok(serde_json::from_str::<Result<T, CudaError>>(&line)??)
     }
 
     fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
-        writeln!(self.child.stdin.as_mut().context("no input")?, "{}", serde_json::to_string(request)?)?;
+        writeln!(
+            self.child.stdin.as_mut().context("no input")?,
+            "{}",
+            serde_json::to_string(request)?
+        )?;
         self.receive()
     }
 
@@ -188,12 +226,18 @@ impl Tenant {
     }
 
     pub(crate) fn memory(&mut self, gpu_uuid: &str) -> Result<MemorySeen> {
-        self.ask(&Request::Memory { gpu_uuid: gpu_uuid.into() })
+        self.ask(&Request::Memory {
+            gpu_uuid: gpu_uuid.into(),
+        })
     }
 
     /// Sends SIGKILL, and waits for its end.
     pub(crate) fn kill(mut self) -> Result<()> {
-        Ok(self.child.kill().and_then(|()| self.child.wait()).map(drop)?)
+        Ok(self
+            .child
+            .kill()
+            .and_then(|()| self.child.wait())
+            .map(drop)?)
     }
 }
 
@@ -208,7 +252,10 @@ impl Drop for Tenant {
         let patience = Duration::from_secs(2);
         if !matches!(mps::wait(&mut self.child, patience), Ok(Some(_))) {
             // A process that hangs in NVIDIA's kernel module may not end even now.
-            let _ = self.child.kill().and_then(|()| mps::wait(&mut self.child, patience));
+            let _ = self
+                .child
+                .kill()
+                .and_then(|()| mps::wait(&mut self.child, patience));
         }
     }
 }

@@ -1,7 +1,8 @@
-//! What the driver and the keeper exchange. A keeper outlives driver upgrades, so fields may only be added.
+//! What the driver and the keeper exchange. A keeper outlives driver upgrades, so fields may only
+//! be added.
 //!
-//! The driver states what it needs as *holder* files, one for each claim and GPU, and then asks the keeper to act on
-//! them. So a keeper that was away catches up by reading a directory.
+//! The driver states what it needs as *holder* files, one for each claim and GPU, and then asks the
+//! keeper to act on them. So a keeper that was away catches up by reading a directory.
 
 use std::{
     fs,
@@ -46,7 +47,8 @@ impl Holder {
     }
 }
 
-/// An empty file for each claim that uses a GPU without MPS. While a GPU has one, it stays in the default compute mode.
+/// An empty file for each claim that uses a GPU without MPS. While a GPU has one, it stays in the
+/// default compute mode.
 pub(crate) struct Timesliced;
 
 impl Timesliced {
@@ -60,14 +62,17 @@ impl Timesliced {
 }
 
 fn devices_and_claims(dir: &Path) -> io::Result<Vec<(String, ClaimUid)>> {
-    let parse =
-        |name: &String| name.split_once('_').and_then(|(device, claim)| Some((device.into(), ClaimUid::parse(claim)?)));
+    let parse = |name: &String| {
+        name.split_once('_')
+            .and_then(|(device, claim)| Some((device.into(), ClaimUid::parse(claim)?)))
+    };
     Ok(files::names(dir)?.iter().filter_map(parse).collect())
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Starts, adjusts or stops a GPU's daemon to suit its holders. Answered with `Option<Running>`.
+    /// Starts, adjusts or stops a GPU's daemon to suit its holders. Answered with
+    /// `Option<Running>`.
     Sync {
         device: String,
         /// The one holder that is new, which spares the keeper a look at all others.
@@ -107,7 +112,14 @@ impl Running {
     pub fn mounts(&self, paths: &Paths, namespace: &str) -> (PathBuf, PathBuf) {
         let dir = paths.daemons_dir().join(&self.device);
         let pipe = dir.join("pipe");
-        (if self.protocol == Protocol::V3 { pipe.join(SERVER).join(namespace) } else { pipe }, dir.join("shm"))
+        (
+            if self.protocol == Protocol::V3 {
+                pipe.join(SERVER).join(namespace)
+            } else {
+                pipe
+            },
+            dir.join("shm"),
+        )
     }
 }
 
@@ -121,11 +133,17 @@ pub fn receive<T: DeserializeOwned>(stream: &UnixStream) -> io::Result<T> {
     Ok(serde_json::from_str(&line)?)
 }
 
-pub fn call<T: DeserializeOwned>(paths: &Paths, request: &Request, timeout: Duration) -> Result<T, String> {
+pub fn call<T: DeserializeOwned>(
+    paths: &Paths,
+    request: &Request,
+    timeout: Duration,
+) -> Result<T, String> {
     let exchange = || {
         let stream = UnixStream::connect(paths.keeper_socket())?;
         stream.set_read_timeout(Some(timeout))?;
         send(&stream, request).and_then(|()| receive::<Result<T, String>>(&stream))
     };
-    exchange().map_err(|error| format!("the MPS keeper does not answer ({error}); see this node's tranche-mps pod"))?
+    exchange().map_err(|error| {
+        format!("the MPS keeper does not answer ({error}); see this node's tranche-mps pod")
+    })?
 }

@@ -67,7 +67,11 @@ impl Access {
 impl Grant {
     /// How its GPU was shared when it was prepared. `None` unless it is a share.
     pub(crate) fn gpu_sharing(&self) -> Option<Sharing> {
-        if self.opted_out_of_mps { Some(Sharing::Mps) } else { self.access.sharing() }
+        if self.opted_out_of_mps {
+            Some(Sharing::Mps)
+        } else {
+            self.access.sharing()
+        }
     }
 
     /// The limits are in whole MiB.
@@ -84,8 +88,10 @@ impl Entry {
     }
 
     pub fn decode(file: &[u8]) -> Result<Self, String> {
-        let (header, body) =
-            str::from_utf8(file).ok().and_then(|text| text.split_once('\n')).ok_or("it has no header")?;
+        let (header, body) = str::from_utf8(file)
+            .ok()
+            .and_then(|text| text.split_once('\n'))
+            .ok_or("it has no header")?;
         let [MAGIC, version, checksum] = header.split(' ').collect::<Vec<_>>()[..] else {
             return Err("it has no header".into());
         };
@@ -93,7 +99,9 @@ impl Entry {
             Ok(VERSION) if checksum == format!("{:016x}", stable_hash(body)) => {
                 serde_json::from_str(body).map_err(|error| error.to_string())
             }
-            Ok(newer) if newer > VERSION => Err(format!("it has format {newer}, and this release reads {VERSION}")),
+            Ok(newer) if newer > VERSION => Err(format!(
+                "it has format {newer}, and this release reads {VERSION}"
+            )),
             _ => Err("it is truncated or corrupt".into()),
         }
     }
@@ -109,15 +117,33 @@ mod tests {
     fn format_1_opens_whole_and_is_written_the_same() {
         let entry = Entry::decode(V1).unwrap();
         let accesses: Vec<_> = entry.grants.iter().map(|grant| grant.access).collect();
-        assert_eq!(accesses, [Access::Mps, Access::Timeslice, Access::Exclusive, Access::Admin]);
-        assert_eq!(entry.grants[0].booked, Capacity { memory: Bytes::gib(3), sm_percent: 25, shares: 1 });
+        assert_eq!(
+            accesses,
+            [
+                Access::Mps,
+                Access::Timeslice,
+                Access::Exclusive,
+                Access::Admin
+            ]
+        );
+        assert_eq!(
+            entry.grants[0].booked,
+            Capacity {
+                memory: Bytes::gib(3),
+                sm_percent: 25,
+                shares: 1
+            }
+        );
         assert_eq!(entry.encode(), V1);
     }
 
     #[test]
     fn what_a_claim_opted_out_of_is_stored_in_the_same_format() {
         let mut entry = Entry::decode(V1).unwrap();
-        (entry.grants[1].opted_out_of_mps, entry.grants[1].opted_out_of_shim) = (true, true);
+        (
+            entry.grants[1].opted_out_of_mps,
+            entry.grants[1].opted_out_of_shim,
+        ) = (true, true);
         let file = entry.encode();
         assert!(file.starts_with(b"tranche-ledger 1 "));
         assert_eq!(Entry::decode(&file), Ok(entry));

@@ -1,7 +1,9 @@
-//! The node's durable record of prepared claims: one file for each, so a call costs the same however many there are.
+//! The node's durable record of prepared claims: one file for each, so a call costs the same
+//! however many there are.
 //!
-//! Two drivers share it during an upgrade. Each change happens under a file lock and leaves a new token in the lock
-//! file, and a driver that finds a token other than its own reads the directory again.
+//! Two drivers share it during an upgrade. Each change happens under a file lock and leaves a new
+//! token in the lock file, and a driver that finds a token other than its own reads the directory
+//! again.
 
 mod book;
 mod entry;
@@ -52,12 +54,24 @@ pub struct Locked<'a> {
 }
 
 fn open_lock(path: &Path) -> io::Result<File> {
-    files::at(path, File::options().read(true).write(true).create(true).truncate(false).open(path))
+    files::at(
+        path,
+        File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(path),
+    )
 }
 
 impl Ledger {
     pub fn new(plugin_dir: &Path, lock_dir: &Path) -> Self {
-        Self { dir: plugin_dir.join("ledger"), lock_dir: lock_dir.into(), state: Mutex::default() }
+        Self {
+            dir: plugin_dir.join("ledger"),
+            lock_dir: lock_dir.into(),
+            state: Mutex::default(),
+        }
     }
 
     pub fn lock(&self) -> io::Result<Locked<'_>> {
@@ -66,7 +80,11 @@ impl Ledger {
         lock.lock()?;
         let mut token = [0; 8];
         lock.read_at(&mut token, 0)?;
-        let mut locked = Locked { dir: &self.dir, lock, state };
+        let mut locked = Locked {
+            dir: &self.dir,
+            lock,
+            state,
+        };
         if locked.state.token != Some(token) {
             locked.load(token)?;
         }
@@ -75,14 +93,23 @@ impl Ledger {
 
     /// The entries, or none if the ledger cannot be read just now.
     pub fn entries(&self) -> Vec<Arc<Entry>> {
-        self.lock().map(|ledger| ledger.book().entries().cloned().collect()).unwrap_or_default()
+        self.lock()
+            .map(|ledger| ledger.book().entries().cloned().collect())
+            .unwrap_or_default()
     }
 
-    /// Keeps other threads and processes off one claim until the file is dropped. Take it before [`Self::lock`].
+    /// Keeps other threads and processes off one claim until the file is dropped. Take it before
+    /// [`Self::lock`].
     pub fn lock_claim(&self, uid: &ClaimUid) -> io::Result<File> {
         let file = open_lock(&self.lock_dir.join("claims.lock"))?;
         let l_start = (stable_hash(uid.as_str()) >> 2) as i64;
-        let byte = libc::flock { l_type: libc::F_WRLCK as i16, l_whence: 0, l_start, l_len: 1, l_pid: 0 };
+        let byte = libc::flock {
+            l_type: libc::F_WRLCK as i16,
+            l_whence: 0,
+            l_start,
+            l_len: 1,
+            l_pid: 0,
+        };
         fcntl(&file, FcntlArg::F_OFD_SETLKW(&byte))?;
         Ok(file)
     }
@@ -117,16 +144,32 @@ impl Locked<'_> {
         Ok(())
     }
 
-    fn change(&mut self, uid: &ClaimUid, act: impl FnOnce(&Path, &Path) -> io::Result<()>) -> io::Result<()> {
+    fn change(
+        &mut self,
+        uid: &ClaimUid,
+        act: impl FnOnce(&Path, &Path) -> io::Result<()>,
+    ) -> io::Result<()> {
         let token = fastrand::u64(1..).to_le_bytes();
         // If anything below fails, the next lock reads the directory again.
         self.state.token = None;
         self.lock.write_all_at(&token, 0)?;
         let path = self.dir.join(uid.as_str());
         if self.state.damaged.contains_key(uid) {
-            let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-            files::at(&path, fs::hard_link(&path, self.dir.join(format!("{uid}.damaged-{now}"))))
-                .or_else(|error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })?;
+            let now = SystemTime::UNIX_EPOCH
+                .elapsed()
+                .unwrap_or_default()
+                .as_secs();
+            files::at(
+                &path,
+                fs::hard_link(&path, self.dir.join(format!("{uid}.damaged-{now}"))),
+            )
+            .or_else(|error| {
+                if error.kind() == io::ErrorKind::AlreadyExists {
+                    Ok(())
+                } else {
+                    Err(error)
+                }
+            })?;
         }
         act(self.dir, &path)?;
         self.state.damaged.remove(uid);
@@ -135,14 +178,22 @@ impl Locked<'_> {
     }
 
     fn load(&mut self, token: [u8; 8]) -> io::Result<()> {
-        let mut state = State { token: Some(token), ..State::default() };
+        let mut state = State {
+            token: Some(token),
+            ..State::default()
+        };
         for name in files::names(self.dir)? {
             let path = self.dir.join(&name);
             if name.ends_with(files::TEMPORARY) {
                 files::remove(&path)?;
             }
-            let Some(uid) = ClaimUid::parse(&name) else { continue };
-            match fs::read(path).map_err(|error| error.to_string()).and_then(|file| Entry::decode(&file)) {
+            let Some(uid) = ClaimUid::parse(&name) else {
+                continue;
+            };
+            match fs::read(path)
+                .map_err(|error| error.to_string())
+                .and_then(|file| Entry::decode(&file))
+            {
                 Ok(entry) if entry.uid == uid => state.book.insert(Arc::new(entry)),
                 Ok(_) => drop(state.damaged.insert(uid, "it is another claim's".into())),
                 Err(why) => drop(state.damaged.insert(uid, why)),

@@ -61,8 +61,20 @@ pub(crate) fn give_shm(command: &mut Command, shm: &Path) -> Result<()> {
         command.pre_exec(move || {
             unshare(CloneFlags::CLONE_NEWNS)?;
             // A slave still sees other GPUs' mounts go away, and so does not keep them alive.
-            mount(None::<&str>, c"/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_SLAVE, None::<&str>)?;
-            Ok(mount(Some(shm.as_c_str()), c"/dev/shm", None::<&str>, MsFlags::MS_BIND, None::<&str>)?)
+            mount(
+                None::<&str>,
+                c"/",
+                None::<&str>,
+                MsFlags::MS_REC | MsFlags::MS_SLAVE,
+                None::<&str>,
+            )?;
+            Ok(mount(
+                Some(shm.as_c_str()),
+                c"/dev/shm",
+                None::<&str>,
+                MsFlags::MS_BIND,
+                None::<&str>,
+            )?)
         });
     }
     Ok(())
@@ -75,8 +87,12 @@ impl Launch<'_> {
             return self.start(protocol, &["-p", "3", "-m"]);
         }
         let [first, others @ ..] = MULTI_USER_FLAGS;
-        self.start(protocol, &[first])
-            .or_else(|error| others.iter().find_map(|flag| self.start(protocol, &[flag]).ok()).ok_or(error))
+        self.start(protocol, &[first]).or_else(|error| {
+            others
+                .iter()
+                .find_map(|flag| self.start(protocol, &[flag]).ok())
+                .ok_or(error)
+        })
     }
 
     pub fn start(&self, protocol: Protocol, flags: &[&str]) -> Result<Daemon> {
@@ -85,51 +101,92 @@ impl Launch<'_> {
             .mps_control
             .as_ref()
             .with_context(|| format!("{} has no {MPS_CONTROL}", self.root.path.display()))?;
-        let control = Control { tool: self.host.local(tool), pipe: self.dir.join("pipe"), protocol };
-        // Made here, it is 0755. The daemon would make it 0777, and any tenant could replace its sockets.
-        fs::create_dir_all(&control.pipe).and_then(|()| fs::create_dir_all(self.dir.join("log")))?;
+        let control = Control {
+            tool: self.host.local(tool),
+            pipe: self.dir.join("pipe"),
+            protocol,
+        };
+        // Made here, it is 0755. The daemon would make it 0777, and any tenant could replace its
+        // sockets.
+        fs::create_dir_all(&control.pipe)
+            .and_then(|()| fs::create_dir_all(self.dir.join("log")))?;
         if control.pipe.join("control").exists() && control.ping().is_ok() {
-            control.quit().context("stopping a daemon that was left behind")?;
+            control
+                .quit()
+                .context("stopping a daemon that was left behind")?;
         }
-        let server_dir = self.root.mps_server.as_deref().and_then(Path::parent).map(|dir| self.host.local(dir));
+        let server_dir = self
+            .root
+            .mps_server
+            .as_deref()
+            .and_then(Path::parent)
+            .map(|dir| self.host.local(dir));
         let (mut errors, mut command) = (scratch_file()?, control.command());
-        command.arg("-f").args(flags).process_group(0).stdin(Stdio::null());
-        command.env("CUDA_VISIBLE_DEVICES", self.uuid).env("CUDA_MPS_LOG_DIRECTORY", self.dir.join("log"));
-        command.env("PATH", server_dir.unwrap_or_default()).env("LD_LIBRARY_PATH", self.link_libraries()?);
         command
-            .stdout(if self.verbose { Stdio::inherit() } else { errors.try_clone()?.into() })
+            .arg("-f")
+            .args(flags)
+            .process_group(0)
+            .stdin(Stdio::null());
+        command
+            .env("CUDA_VISIBLE_DEVICES", self.uuid)
+            .env("CUDA_MPS_LOG_DIRECTORY", self.dir.join("log"));
+        command
+            .env("PATH", server_dir.unwrap_or_default())
+            .env("LD_LIBRARY_PATH", self.link_libraries()?);
+        command
+            .stdout(if self.verbose {
+                Stdio::inherit()
+            } else {
+                errors.try_clone()?.into()
+            })
             .stderr(errors.try_clone()?);
         // SAFETY: between fork and exec this makes only system calls, and allocates nothing.
         unsafe {
             command.pre_exec(|| {
                 SigSet::empty().thread_set_mask()?;
                 let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-                Ok(setrlimit(Resource::RLIMIT_NOFILE, most_files.min(65536), most_files)?)
+                Ok(setrlimit(
+                    Resource::RLIMIT_NOFILE,
+                    most_files.min(65536),
+                    most_files,
+                )?)
             });
         }
         if let Some(shm) = self.shm {
             give_shm(&mut command, shm)?;
         }
-        let child = command.spawn().with_context(|| format!("starting {}", control.tool.display()))?;
+        let child = command
+            .spawn()
+            .with_context(|| format!("starting {}", control.tool.display()))?;
         let (mut daemon, started) = (Daemon { child, control }, Instant::now());
         while daemon.control.ping().is_err() {
             if daemon.has_exited() || started.elapsed() > START_TIMEOUT {
                 let mut said = String::new();
-                let _ = errors.rewind().and_then(|()| errors.take(300).read_to_string(&mut said));
-                bail!("{MPS_CONTROL} -f {} does not start: {:?}", flags.join(" "), said.trim());
+                let _ = errors
+                    .rewind()
+                    .and_then(|()| errors.take(300).read_to_string(&mut said));
+                bail!(
+                    "{MPS_CONTROL} -f {} does not start: {:?}",
+                    flags.join(" "),
+                    said.trim()
+                );
             }
             thread::sleep(POLL);
         }
         Ok(daemon)
     }
 
-    /// The root's own directory cannot go on the library path: its libc may not suit this image's loader.
+    /// The root's own directory cannot go on the library path: its libc may not suit this image's
+    /// loader.
     fn link_libraries(&self) -> Result<PathBuf> {
         let dir = self.dir.join("lib");
         let _ = fs::remove_dir_all(&dir);
         fs::create_dir(&dir)?;
         for library in &self.root.libraries {
-            library.names.iter().try_for_each(|name| symlink(self.host.local(&library.path), dir.join(name)))?;
+            library
+                .names
+                .iter()
+                .try_for_each(|name| symlink(self.host.local(&library.path), dir.join(name)))?;
         }
         Ok(dir)
     }
@@ -143,7 +200,10 @@ impl Daemon {
     /// Does not reap it, so that its process group's ID stays its own until [`Drop`] has used it.
     pub fn has_exited(&mut self) -> bool {
         use nix::sys::wait::{Id, WaitPidFlag as Flag, WaitStatus, waitid};
-        let status = waitid(Id::Pid(Pid::from_raw(self.pid() as i32)), Flag::WEXITED | Flag::WNOHANG | Flag::WNOWAIT);
+        let status = waitid(
+            Id::Pid(Pid::from_raw(self.pid() as i32)),
+            Flag::WEXITED | Flag::WNOHANG | Flag::WNOWAIT,
+        );
         status != Ok(WaitStatus::StillAlive)
     }
 

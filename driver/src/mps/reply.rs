@@ -11,7 +11,11 @@ pub fn pids(reply: &str) -> Option<Vec<u32>> {
 }
 
 pub fn percent(reply: &str) -> Option<f64> {
-    reply.trim().parse().ok().filter(|percent| (0.0..=100.0).contains(percent))
+    reply
+        .trim()
+        .parse()
+        .ok()
+        .filter(|percent| (0.0..=100.0).contains(percent))
 }
 
 /// `512M` or `4G`.
@@ -69,7 +73,13 @@ mod tests {
             "NaN",
         ] {
             assert_eq!(
-                (nothing(reply), pids(reply), percent(reply), memory(reply), server_state(reply)),
+                (
+                    nothing(reply),
+                    pids(reply),
+                    percent(reply),
+                    memory(reply),
+                    server_state(reply)
+                ),
                 (None, None, None, None, None)
             );
         }

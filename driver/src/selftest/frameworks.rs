@@ -23,22 +23,42 @@ const FILES: [(&str, &str); 5] = [
     ("measure.py", include_str!("frameworks/measure.py")),
     ("with_cupy.py", include_str!("frameworks/with_cupy.py")),
     ("with_jax.py", include_str!("frameworks/with_jax.py")),
-    ("with_pytorch.py", include_str!("frameworks/with_pytorch.py")),
+    (
+        "with_pytorch.py",
+        include_str!("frameworks/with_pytorch.py"),
+    ),
     ("with_triton.py", include_str!("frameworks/with_triton.py")),
 ];
 
 pub struct Framework {
     pub name: &'static str,
     program: &'static str,
-    /// The value of `PYTORCH_CUDA_ALLOC_CONF`. Each of PyTorch's allocators uses other functions of CUDA.
+    /// The value of `PYTORCH_CUDA_ALLOC_CONF`. Each of PyTorch's allocators uses other functions
+    /// of CUDA.
     allocator: Option<&'static str>,
 }
 
 pub const ALL: [Framework; 6] = [
-    Framework { name: "PyTorch", program: "with_pytorch.py", allocator: None },
-    Framework { name: "JAX", program: "with_jax.py", allocator: None },
-    Framework { name: "Triton", program: "with_triton.py", allocator: None },
-    Framework { name: "CuPy", program: "with_cupy.py", allocator: None },
+    Framework {
+        name: "PyTorch",
+        program: "with_pytorch.py",
+        allocator: None,
+    },
+    Framework {
+        name: "JAX",
+        program: "with_jax.py",
+        allocator: None,
+    },
+    Framework {
+        name: "Triton",
+        program: "with_triton.py",
+        allocator: None,
+    },
+    Framework {
+        name: "CuPy",
+        program: "with_cupy.py",
+        allocator: None,
+    },
     Framework {
         name: "PyTorch with expandable segments",
         program: "with_pytorch.py",
@@ -70,17 +90,26 @@ pub struct Runner<'a> {
 
 impl Runner<'_> {
     pub fn write_programs(&self) -> Result<()> {
-        Ok(FILES.iter().try_for_each(|(name, text)| fs::write(self.dir.join(name), text))?)
+        Ok(FILES
+            .iter()
+            .try_for_each(|(name, text)| fs::write(self.dir.join(name), text))?)
     }
 
     pub fn check(&self, framework: &Framework) -> Result<String> {
         // What does not work without the shim says nothing about the shim.
-        let plain = self.run(framework, &self.without_shim, None).map_err(|error| CannotRun(format!("{error:#}")))?;
+        let plain = self
+            .run(framework, &self.without_shim, None)
+            .map_err(|error| CannotRun(format!("{error:#}")))?;
         let size = self.share.size;
         let shared = self.run(framework, &self.share.files, Some(size))?;
-        ensure!(shared.total <= size, "it sees {} in a share of {size}", shared.total);
+        ensure!(
+            shared.total <= size,
+            "it sees {} in a share of {size}",
+            shared.total
+        );
         Ok(format!(
-            "{} sees {}Mi, gets 90% and is refused more; a step takes {:.1} µs, and {:.1} µs without the shim",
+            "{} sees {}Mi, gets 90% and is refused more; a step takes {:.1} µs, and {:.1} µs \
+             without the shim",
             shared.version,
             shared.total.floor_mib(),
             shared.step_microseconds,
@@ -88,18 +117,30 @@ impl Runner<'_> {
         ))
     }
 
-    fn run(&self, framework: &Framework, libraries: &Standalone, share: Option<Bytes>) -> Result<Measurement> {
+    fn run(
+        &self,
+        framework: &Framework,
+        libraries: &Standalone,
+        share: Option<Bytes>,
+    ) -> Result<Measurement> {
         let timeout = RUN_TIMEOUT.min(self.deadline.saturating_duration_since(Instant::now()));
         let (output, errors) = (self.dir.join("output"), self.dir.join("errors"));
         let inherited = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-        let library_dirs = [libraries.dir.clone()].into_iter().chain(env::split_paths(&inherited));
+        let library_dirs = [libraries.dir.clone()]
+            .into_iter()
+            .chain(env::split_paths(&inherited));
         let mut child = Command::new(self.python)
             .arg(self.dir.join(framework.program))
             .args(share.map(|size| size.0.to_string()))
             .envs(self.share.route.environment.iter().cloned())
-            .envs(framework.allocator.map(|setting| ("PYTORCH_CUDA_ALLOC_CONF", setting)))
+            .envs(
+                framework
+                    .allocator
+                    .map(|setting| ("PYTORCH_CUDA_ALLOC_CONF", setting)),
+            )
             .env("LD_LIBRARY_PATH", env::join_paths(library_dirs)?)
-            // In a container, Triton finds the shim in the loader's cache. With no cache of its own, it links anew.
+            // In a container, Triton finds the shim in the loader's cache. With no cache of its
+            // own, it links anew.
             .env("TRITON_LIBCUDA_PATH", &libraries.dir)
             .env("TRITON_CACHE_DIR", libraries.dir.join("triton"))
             .env("CUPY_CACHE_DIR", self.dir.join("cupy-cache"))
@@ -110,7 +151,10 @@ impl Runner<'_> {
             .with_context(|| format!("cannot start {}", self.python.display()))?;
         let Some(status) = mps::wait(&mut child, timeout)? else {
             child.kill().and_then(|()| child.wait())?;
-            ensure!(timeout == RUN_TIMEOUT, CannotRun("the check's time is used up".into()));
+            ensure!(
+                timeout == RUN_TIMEOUT,
+                CannotRun("the check's time is used up".into())
+            );
             bail!("it did not end within {timeout:?}");
         };
         ensure!(status.success(), "{} ({status})", last_line(&errors)?);
@@ -119,5 +163,10 @@ impl Runner<'_> {
 }
 
 fn last_line(file: &Path) -> Result<String> {
-    Ok(String::from_utf8_lossy(&fs::read(file)?).trim().lines().last().unwrap_or_default().into())
+    Ok(String::from_utf8_lossy(&fs::read(file)?)
+        .trim()
+        .lines()
+        .last()
+        .unwrap_or_default()
+        .into())
 }

@@ -1,5 +1,5 @@
-//! The hardware check: the self-test, the shim's checks and real frameworks, in one report. It changes no setting of
-//! the GPU. This module is internal, and its API may change.
+//! The hardware check: the self-test, the shim's checks and real frameworks, in one report. It
+//! changes no setting of the GPU. This module is internal, and its API may change.
 
 use std::{
     path::{Path, PathBuf},
@@ -66,8 +66,16 @@ pub fn run(host: &Host, config: Config, options: &Options) -> Result<Report> {
         Err(busy) => report.skip("self-test", &busy.to_string()),
     }
     eprintln!("Checking the shim");
-    let checked = check_shim(&target, &bench, idle.is_ok(), &mut report)
-        .and_then(|share| check_frameworks(&target, &share, dir.path(), &options.python, deadline, &mut report));
+    let checked = check_shim(&target, &bench, idle.is_ok(), &mut report).and_then(|share| {
+        check_frameworks(
+            &target,
+            &share,
+            dir.path(),
+            &options.python,
+            deadline,
+            &mut report,
+        )
+    });
     if let Err(error) = checked {
         report.check("shim: files", Err(error));
     }
@@ -94,7 +102,12 @@ fn describe_trial(context: Option<Bytes>, sm_count: u32) -> String {
     }
 }
 
-fn check_shim<'a>(target: &'a Target, bench: &Bench, is_idle: bool, report: &mut Report) -> Result<Share<'a>> {
+fn check_shim<'a>(
+    target: &'a Target,
+    bench: &Bench,
+    is_idle: bool,
+    report: &mut Report,
+) -> Result<Share<'a>> {
     let (gpu, dir) = (&target.device.offer, bench.dir);
     let libraries = Libraries::install(&dir.join("shim"), &target.host, &target.root)?;
     let trial = |route: &Route| trial::run(dir, &target.host, &target.root, &libraries, route);
@@ -104,7 +117,9 @@ fn check_shim<'a>(target: &'a Target, bench: &Bench, is_idle: bool, report: &mut
     let context = without_mps.as_ref().ok().copied().flatten();
     report.check("shim: trial", without_mps.map(describe));
     if is_idle && target.has_mps() {
-        let with_mps = bench.mps("trial").and_then(|mps| trial(&mps.route(&gpu.uuid)));
+        let with_mps = bench
+            .mps("trial")
+            .and_then(|mps| trial(&mps.route(&gpu.uuid)));
         report.check("shim: trial under MPS", with_mps.map(describe));
     }
 
@@ -114,7 +129,10 @@ fn check_shim<'a>(target: &'a Target, bench: &Bench, is_idle: bool, report: &mut
     report.check("shim: 90% of the total", share.ninety_percent());
     report.check("shim: second process", share.second_process());
     for way in Way::ALL {
-        report.check(&format!("shim: {}", way.function()), share.way_to_allocate(way));
+        report.check(
+            &format!("shim: {}", way.function()),
+            share.way_to_allocate(way),
+        );
     }
     Ok(share)
 }
@@ -127,8 +145,15 @@ fn check_frameworks(
     deadline: Instant,
     report: &mut Report,
 ) -> Result<()> {
-    let without_shim = Standalone::create(&dir.join("without-shim"), &target.host, &target.root, None)?;
-    let runner = Runner { python, share, without_shim, dir: dir.into(), deadline };
+    let without_shim =
+        Standalone::create(&dir.join("without-shim"), &target.host, &target.root, None)?;
+    let runner = Runner {
+        python,
+        share,
+        without_shim,
+        dir: dir.into(),
+        deadline,
+    };
     runner.write_programs()?;
     for framework in &frameworks::ALL {
         eprintln!("Trying {}", framework.name);

@@ -62,7 +62,13 @@ fn check_gpu(target: &Target, bench: &Bench, report: &mut Report) {
     report.check("discovery", Ok(found));
     report.check("CUDA", bench.cuda());
     report.check("memory per process", bench.accounting());
-    report.note("cgroup memory limits", Ok(device.no_cgroup_limit.clone().unwrap_or("NVML has the calls".into())));
+    report.note(
+        "cgroup memory limits",
+        Ok(device
+            .no_cgroup_limit
+            .clone()
+            .unwrap_or("NVML has the calls".into())),
+    );
     if !target.has_mps() {
         return report.skip("MPS", &device.sharing_reason);
     }
@@ -83,10 +89,25 @@ fn with_mps(bench: &Bench, mps: Mps, report: &mut Report) {
         report.skip("second UID", "needs root, and NVIDIA driver 555 or later");
     }
     report.check("terminate_client", bench.terminate_client(&mps));
-    report.note("does a bad limit entry lift the ceiling?", bench.bad_entry_lifts_ceiling(&mps));
-    report.note("does managed memory count?", bench.managed_memory_counts(&mps));
-    report.note("smallest limit that fits a context", bench.smallest_limit(&mps));
+    report.note(
+        "does a bad limit entry lift the ceiling?",
+        bench.bad_entry_lifts_ceiling(&mps),
+    );
+    report.note(
+        "does managed memory count?",
+        bench.managed_memory_counts(&mps),
+    );
+    report.note(
+        "smallest limit that fits a context",
+        bench.smallest_limit(&mps),
+    );
     report.note("per-server replies", bench.per_server_replies(&mps));
-    report.note("does a second daemon hold its own ceiling?", bench.second_daemon_enforces(&mps));
-    report.note("do clients survive the control daemon?", bench.clients_survive_the_daemon(mps));
+    report.note(
+        "does a second daemon hold its own ceiling?",
+        bench.second_daemon_enforces(&mps),
+    );
+    report.note(
+        "do clients survive the control daemon?",
+        bench.clients_survive_the_daemon(mps),
+    );
 }

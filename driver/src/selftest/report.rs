@@ -5,7 +5,8 @@ use std::fmt;
 use anyhow::Result;
 use serde::Serialize;
 
-/// The error of a check that cannot run on this machine. It is reported as skipped, and not as failed.
+/// The error of a check that cannot run on this machine. It is reported as skipped, and not as
+/// failed.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(super) struct CannotRun(pub String);
@@ -35,7 +36,10 @@ pub struct Report {
 
 impl Report {
     pub(super) fn new(simulated: bool) -> Self {
-        Self { simulated, checks: Vec::new() }
+        Self {
+            simulated,
+            checks: Vec::new(),
+        }
     }
 
     pub fn passed(&self) -> bool {
@@ -43,23 +47,36 @@ impl Report {
     }
 
     fn count(&self, outcome: Outcome) -> usize {
-        self.checks.iter().filter(|line| line.outcome == outcome).count()
+        self.checks
+            .iter()
+            .filter(|line| line.outcome == outcome)
+            .count()
     }
 
     fn add(&mut self, check: &str, outcome: Outcome, detail: String) {
-        self.checks.push(Line { check: check.into(), outcome, detail });
+        self.checks.push(Line {
+            check: check.into(),
+            outcome,
+            detail,
+        });
     }
 
     pub(super) fn check(&mut self, check: &str, result: Result<String>) {
         match result {
             Ok(seen) => self.add(check, Outcome::Pass, seen),
-            Err(error) if error.is::<CannotRun>() => self.add(check, Outcome::Skip, format!("{error:#}")),
+            Err(error) if error.is::<CannotRun>() => {
+                self.add(check, Outcome::Skip, format!("{error:#}"))
+            }
             Err(error) => self.add(check, Outcome::Fail, format!("{error:#}")),
         }
     }
 
     pub(super) fn note(&mut self, check: &str, result: Result<String>) {
-        self.add(check, Outcome::Note, result.unwrap_or_else(|error| format!("{error:#}")));
+        self.add(
+            check,
+            Outcome::Note,
+            result.unwrap_or_else(|error| format!("{error:#}")),
+        );
     }
 
     pub(super) fn skip(&mut self, check: &str, why: &str) {
@@ -69,14 +86,29 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Line { check, outcome, detail } in &self.checks {
-            writeln!(f, "{}  {check:<44}{detail}", format!("{outcome:?}").to_uppercase())?;
+        for Line {
+            check,
+            outcome,
+            detail,
+        } in &self.checks
+        {
+            writeln!(
+                f,
+                "{}  {check:<44}{detail}",
+                format!("{outcome:?}").to_uppercase()
+            )?;
         }
         let [passed, failed, skipped] =
             [Outcome::Pass, Outcome::Fail, Outcome::Skip].map(|outcome| self.count(outcome));
-        writeln!(f, "\n{passed} passed, {failed} failed, {skipped} could not run.")?;
+        writeln!(
+            f,
+            "\n{passed} passed, {failed} failed, {skipped} could not run."
+        )?;
         if self.simulated {
-            writeln!(f, "This GPU is simulated: the results say nothing about hardware.")?;
+            writeln!(
+                f,
+                "This GPU is simulated: the results say nothing about hardware."
+            )?;
         }
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! What the hardware check tries through the shim. Each check returns what it saw, or fails with why.
+//! What the hardware check tries through the shim. Each check returns what it saw, or fails with
+//! why.
 
 use std::{path::Path, process::Command};
 
@@ -30,15 +31,29 @@ fn percent_of(size: Bytes, percent: u64) -> Bytes {
 
 impl<'a> Share<'a> {
     /// `context` is what the trial has measured, if it could.
-    pub fn create(target: &'a Target, dir: &Path, libraries: &Libraries, context: Option<Bytes>) -> Result<Self> {
+    pub fn create(
+        target: &'a Target,
+        dir: &Path,
+        libraries: &Libraries,
+        context: Option<Bytes>,
+    ) -> Result<Self> {
         let gpu = &target.device.offer;
         // The card has to hold more than the share, or a refusal could be its own.
         let size = SHARE.min(percent_of(gpu.capacity.memory, 60));
         let context = context.unwrap_or(shim::estimated_context(gpu.sm_count));
         let files = Standalone::create(dir, &target.host, &target.root, Some(libraries))?;
-        let limit = Limit { gpu_uuid: gpu.uuid.clone(), memory_bytes: size.0, context_bytes: context.0 };
+        let limit = Limit {
+            gpu_uuid: gpu.uuid.clone(),
+            memory_bytes: size.0,
+            context_bytes: context.0,
+        };
         files.add_share("check", &limit)?;
-        Ok(Self { target, size, route: Route::without_mps(&gpu.uuid), files })
+        Ok(Self {
+            target,
+            size,
+            route: Route::without_mps(&gpu.uuid),
+            files,
+        })
     }
 
     fn start(&self) -> Result<Tenant> {
@@ -46,29 +61,62 @@ impl<'a> Share<'a> {
     }
 
     fn used_on_card(&self) -> Result<Option<Bytes>> {
-        Ok(self.target.nvml.sample(&self.route.gpu_uuid)?.used.memory_bytes)
+        Ok(self
+            .target
+            .nvml
+            .sample(&self.route.gpu_uuid)?
+            .used
+            .memory_bytes)
     }
 
     pub fn totals(&self) -> Result<String> {
         let seen = self.start()?.memory(&self.route.gpu_uuid)?;
         let size = self.size;
-        ensure!(seen.total <= size, "CUDA reports {} for a share of {size}", seen.total);
-        ensure!(seen.device_total == seen.total, "the device's properties say {}", seen.device_total);
-        let nvml_total = seen.nvml_total.context("NVML gives no total through the shim")?;
-        ensure!(nvml_total == size, "NVML reports {nvml_total} for a share of {size}");
-        Ok(format!("of a {size} share, CUDA reports {}Mi and NVML {nvml_total}", seen.total.floor_mib()))
+        ensure!(
+            seen.total <= size,
+            "CUDA reports {} for a share of {size}",
+            seen.total
+        );
+        ensure!(
+            seen.device_total == seen.total,
+            "the device's properties say {}",
+            seen.device_total
+        );
+        let nvml_total = seen
+            .nvml_total
+            .context("NVML gives no total through the shim")?;
+        ensure!(
+            nvml_total == size,
+            "NVML reports {nvml_total} for a share of {size}"
+        );
+        Ok(format!(
+            "of a {size} share, CUDA reports {}Mi and NVML {nvml_total}",
+            seen.total.floor_mib()
+        ))
     }
 
     pub fn nvidia_smi(&self) -> Result<String> {
-        let smi = self.target.root.smi.as_ref().ok_or(CannotRun("the driver root has no nvidia-smi".into()))?;
+        let smi = self
+            .target
+            .root
+            .smi
+            .as_ref()
+            .ok_or(CannotRun("the driver root has no nvidia-smi".into()))?;
         let output = Command::new(self.target.host.local(smi))
             .args(["--query-gpu=uuid,memory.total", "--format=csv,noheader"])
             .env("LD_LIBRARY_PATH", &self.files.dir)
             .output()?;
-        let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        let total = printed.lines().find_map(|line| line.strip_prefix(&self.route.gpu_uuid)?.strip_prefix(", "));
+        let printed =
+            String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        let total = printed
+            .lines()
+            .find_map(|line| line.strip_prefix(&self.route.gpu_uuid)?.strip_prefix(", "));
         let total = total.with_context(|| format!("it prints {printed:?}"))?;
-        ensure!(total == format!("{} MiB", self.size.floor_mib()), "it gives {total} for a share of {}", self.size);
+        ensure!(
+            total == format!("{} MiB", self.size.floor_mib()),
+            "it gives {total} for a share of {}",
+            self.size
+        );
         Ok(format!("it gives a total of {total}"))
     }
 
@@ -78,12 +126,29 @@ impl<'a> Share<'a> {
         let seen = tenant.memory(&self.route.gpu_uuid)?;
         let size = percent_of(seen.total, 90);
         // vLLM stops if less than its fraction of the total is free.
-        ensure!(seen.free >= size, "only {} of {} is free at the start", seen.free, seen.total);
-        ensure!(tenant.allocates(size)?, "{size} of {} does not fit", seen.total);
-        let Some((before, after)) = before.zip(self.used_on_card()?) else { return Ok(format!("{size} fits")) };
+        ensure!(
+            seen.free >= size,
+            "only {} of {} is free at the start",
+            seen.free,
+            seen.total
+        );
+        ensure!(
+            tenant.allocates(size)?,
+            "{size} of {} does not fit",
+            seen.total
+        );
+        let Some((before, after)) = before.zip(self.used_on_card()?) else {
+            return Ok(format!("{size} fits"));
+        };
         let taken = after - before;
-        ensure!(taken <= self.size, "with its context, it takes {taken} of the card");
-        Ok(format!("{size} fits, and with its context takes {}Mi of the card", taken.floor_mib()))
+        ensure!(
+            taken <= self.size,
+            "with its context, it takes {taken} of the card"
+        );
+        Ok(format!(
+            "{size} fits, and with its context takes {}Mi of the card",
+            taken.floor_mib()
+        ))
     }
 
     pub fn way_to_allocate(&self, way: Way) -> Result<String> {
@@ -91,27 +156,49 @@ impl<'a> Share<'a> {
         // Most of the share is taken the plain way, since arrays have size limits of their own.
         let (block, room) = (Bytes::mib(256), Bytes::mib(384));
         let free = tenant.memory(&self.route.gpu_uuid)?.free;
-        ensure!(tenant.allocates(free - room)?, "{} is reported as free, and does not fit", free - room);
+        ensure!(
+            tenant.allocates(free - room)?,
+            "{} is reported as free, and does not fit",
+            free - room
+        );
         match tenant.allocates_by(way, block) {
             Err(error) if matches!(error.downcast_ref(), Some(CudaError::NotSupported(_))) => {
                 bail!(CannotRun(format!("this GPU or driver lacks it: {error}")));
             }
             fits => ensure!(fits?, "{block} does not fit in {room}"),
         }
-        ensure!(!tenant.allocates_by(way, block)?, "twice {block} was allocated in {room}");
+        ensure!(
+            !tenant.allocates_by(way, block)?,
+            "twice {block} was allocated in {room}"
+        );
         tenant.release_all()?;
         let free_again = tenant.memory(&self.route.gpu_uuid)?.free;
-        ensure!(free_again == free, "{free} was free before, and {free_again} after all was freed");
+        ensure!(
+            free_again == free,
+            "{free} was free before, and {free_again} after all was freed"
+        );
         Ok(format!("in {room}, {block} fits once and is refunded"))
     }
 
     pub fn second_process(&self) -> Result<String> {
         let size = percent_of(self.size, 55);
         let (mut first, mut second) = (self.start()?, self.start()?);
-        ensure!(first.allocates(size)?, "{size} does not fit the first process");
-        ensure!(!second.allocates(size)?, "two processes hold {size} each of a {} share", self.size);
+        ensure!(
+            first.allocates(size)?,
+            "{size} does not fit the first process"
+        );
+        ensure!(
+            !second.allocates(size)?,
+            "two processes hold {size} each of a {} share",
+            self.size
+        );
         first.kill()?;
-        ensure!(second.allocates(size)?, "the count of a killed process was not freed");
-        Ok(format!("it is refused {size} beside the first, and gets it after kill -9"))
+        ensure!(
+            second.allocates(size)?,
+            "the count of a killed process was not freed"
+        );
+        Ok(format!(
+            "it is refused {size} beside the first, and gets it after kill -9"
+        ))
     }
 }

@@ -26,21 +26,32 @@ pub struct Target {
 impl Target {
     /// `wanted` is an index or a UUID. Without it, this is the first GPU.
     pub fn find(host: &Host, config: Config, wanted: Option<&str>) -> Result<Self> {
-        let inventory = Monitor::new("", host.clone(), Arc::new(config), Default::default).discover();
-        let why = inventory
-            .problems
-            .first()
-            .map_or("no NVIDIA driver was found; name its root with --driver-root", |problem| &problem.message);
-        let mut gpus = inventory.devices.iter().filter(|device| device.offer.kind == Kind::Gpu);
+        let inventory =
+            Monitor::new("", host.clone(), Arc::new(config), Default::default).discover();
+        let why = inventory.problems.first().map_or(
+            "no NVIDIA driver was found; name its root with --driver-root",
+            |problem| &problem.message,
+        );
+        let mut gpus = inventory
+            .devices
+            .iter()
+            .filter(|device| device.offer.kind == Kind::Gpu);
         let device = match wanted {
             Some(id) => gpus
                 .find(|device| device.offer.uuid == id || device.offer.index.to_string() == id)
                 .with_context(|| format!("there is no shareable GPU {id}"))?,
-            None => gpus.next().with_context(|| format!("there is no shareable GPU: {why}"))?,
+            None => gpus
+                .next()
+                .with_context(|| format!("there is no shareable GPU: {why}"))?,
         };
         let root = inventory.root.clone().context("no driver root")?;
         let nvml = Library::open(&host.local(&root.nvml))?;
-        Ok(Self { host: host.clone(), root, nvml, device: device.clone() })
+        Ok(Self {
+            host: host.clone(),
+            root,
+            nvml,
+            device: device.clone(),
+        })
     }
 
     pub fn ensure_idle(&self) -> Result<()> {
@@ -48,8 +59,8 @@ impl Target {
         let busy = self.nvml.sample(&gpu.uuid)?.processes.len();
         ensure!(
             busy == 0,
-            "GPU {} is busy with {busy} compute process(es), which the test could disturb; stop them, or choose \
-             another with --gpu",
+            "GPU {} is busy with {busy} compute process(es), which the test could disturb; stop \
+             them, or choose another with --gpu",
             gpu.index
         );
         Ok(())

@@ -34,15 +34,31 @@ impl Pod {
     fn from(pod: core::Pod) -> Option<Self> {
         let (spec, status) = (pod.spec?, pod.status.unwrap_or_default());
         let generated = |name: &str| {
-            status.resource_claim_statuses.iter().flatten().find(|s| s.name == name)?.resource_claim_name.clone()
+            status
+                .resource_claim_statuses
+                .iter()
+                .flatten()
+                .find(|s| s.name == name)?
+                .resource_claim_name
+                .clone()
         };
         let resolve = |claim: &core::PodResourceClaim| {
-            Some((claim.name.clone(), claim.resource_claim_name.clone().or_else(|| generated(&claim.name))?))
+            Some((
+                claim.name.clone(),
+                claim
+                    .resource_claim_name
+                    .clone()
+                    .or_else(|| generated(&claim.name))?,
+            ))
         };
-        let names: BTreeMap<String, String> = spec.resource_claims?.iter().filter_map(resolve).collect();
+        let names: BTreeMap<String, String> =
+            spec.resource_claims?.iter().filter_map(resolve).collect();
         let container = |state: &core::ContainerStatus| {
-            let container =
-                spec.containers.iter().chain(spec.init_containers.iter().flatten()).find(|c| c.name == state.name)?;
+            let container = spec
+                .containers
+                .iter()
+                .chain(spec.init_containers.iter().flatten())
+                .find(|c| c.name == state.name)?;
             let claims = container
                 .resources
                 .as_ref()?
@@ -50,9 +66,16 @@ impl Pod {
                 .as_ref()?
                 .iter()
                 .filter_map(|claim| names.get(&claim.name).cloned());
-            Some((state.container_id.as_ref()?.rsplit('/').next()?.to_owned(), claims.collect()))
+            Some((
+                state.container_id.as_ref()?.rsplit('/').next()?.to_owned(),
+                claims.collect(),
+            ))
         };
-        let states = status.container_statuses.iter().chain(&status.init_container_statuses).flatten();
+        let states = status
+            .container_statuses
+            .iter()
+            .chain(&status.init_container_statuses)
+            .flatten();
         Some(Self {
             namespace: pod.metadata.namespace?,
             name: pod.metadata.name?,
@@ -83,8 +106,12 @@ impl Pods {
     }
 
     pub async fn follow(self, client: Client, node: String) {
-        let own = watcher::Config::default().fields(&format!("spec.nodeName={node}")).page_size(25);
-        let mut events = watcher(Api::<core::Pod>::all(client), own).default_backoff().boxed();
+        let own = watcher::Config::default()
+            .fields(&format!("spec.nodeName={node}"))
+            .page_size(25);
+        let mut events = watcher(Api::<core::Pod>::all(client), own)
+            .default_backoff()
+            .boxed();
         let keyed = |pod| Pod::from(pod).map(|pod| (pod.uid.clone(), Arc::new(pod)));
         let mut listed = BTreeMap::new();
         while let Some(event) = events.next().await {
@@ -93,7 +120,9 @@ impl Pods {
                 Ok(watcher::Event::InitApply(pod)) => listed.extend(keyed(pod)),
                 Ok(watcher::Event::InitDone) => *self.0.write() = std::mem::take(&mut listed),
                 Ok(watcher::Event::Apply(pod)) => self.0.write().extend(keyed(pod)),
-                Ok(watcher::Event::Delete(pod)) => drop(self.0.write().remove(&pod.metadata.uid.unwrap_or_default())),
+                Ok(watcher::Event::Delete(pod)) => {
+                    drop(self.0.write().remove(&pod.metadata.uid.unwrap_or_default()))
+                }
                 Err(error) => tracing::warn!("watching pods: {error}"),
             }
         }

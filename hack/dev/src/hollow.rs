@@ -47,13 +47,20 @@ pub struct Machine {
 
 impl Machine {
     pub fn roomy(name: String, cards: &[Card]) -> Self {
-        let offers = (0..).zip(cards).map(|(index, card)| card.offer(&name, index)).collect();
-        Self { name, milli_cpu: 96_000, memory: Bytes::gib(768), offers }
+        let offers = (0..)
+            .zip(cards)
+            .map(|(index, card)| card.offer(&name, index))
+            .collect();
+        Self {
+            name,
+            milli_cpu: 96_000,
+            memory: Bytes::gib(768),
+            offers,
+        }
     }
 
     pub fn object(&self) -> Value {
-        let amounts =
-            json!({"cpu": format!("{}m", self.milli_cpu), "memory": self.memory.to_quantity(), "pods": "256"});
+        let amounts = json!({"cpu": format!("{}m", self.milli_cpu), "memory": self.memory.to_quantity(), "pods": "256"});
         json!({
             "apiVersion": "v1",
             "kind": "Node",
@@ -64,14 +71,28 @@ impl Machine {
 
     pub fn enter(&self, world: &mut World) -> Result<()> {
         world.apply(&serde_json::from_value::<Node>(self.object())?);
-        slices(&self.name, &self.offers, world.cluster).iter().for_each(|slice| world.apply(slice));
+        slices(&self.name, &self.offers, world.cluster)
+            .iter()
+            .for_each(|slice| world.apply(slice));
         Ok(())
     }
 
     async fn join(&self, client: &Client) -> Result<()> {
         let nodes = Api::<Node>::all(client.clone());
-        nodes.patch(&self.name, &PatchParams::apply("hollow"), &Patch::Apply(self.object())).await?;
-        nodes.patch(&self.name, &PatchParams::default(), &Patch::Merge(json!({"spec": {"taints": null}}))).await?;
+        nodes
+            .patch(
+                &self.name,
+                &PatchParams::apply("hollow"),
+                &Patch::Apply(self.object()),
+            )
+            .await?;
+        nodes
+            .patch(
+                &self.name,
+                &PatchParams::default(),
+                &Patch::Merge(json!({"spec": {"taints": null}})),
+            )
+            .await?;
         publish::sync(client, &self.name, &self.offers, &mut None).await
     }
 }
@@ -80,8 +101,15 @@ impl Machine {
 pub fn world(machines: &[Machine]) -> Result<World> {
     let mut world = World::new(Cluster::CURRENT);
     let class = |name: &str| Some((name.to_owned(), Class::builtin(name)?));
-    world.classes.extend([SHARED_CLASS, EXCLUSIVE_CLASS].into_iter().filter_map(class));
-    machines.iter().try_for_each(|machine| machine.enter(&mut world)).map(|()| world)
+    world.classes.extend(
+        [SHARED_CLASS, EXCLUSIVE_CLASS]
+            .into_iter()
+            .filter_map(class),
+    );
+    machines
+        .iter()
+        .try_for_each(|machine| machine.enter(&mut world))
+        .map(|()| world)
 }
 
 enum Write {
@@ -101,11 +129,21 @@ impl Write {
                 let status = Patch::Strategic(
                     json!({"status": {"phase": "Running", "startTime": now, "conditions": conditions}}),
                 );
-                pods(&key).patch_status(key.name(), &PatchParams::default(), &status).await?;
+                pods(&key)
+                    .patch_status(key.name(), &PatchParams::default(), &status)
+                    .await?;
             }
             Self::Finish(key, uid) => {
-                let only = Preconditions { uid: Some(uid), resource_version: None };
-                pods(&key).delete(key.name(), &DeleteParams::default().grace_period(0).preconditions(only)).await?;
+                let only = Preconditions {
+                    uid: Some(uid),
+                    resource_version: None,
+                };
+                pods(&key)
+                    .delete(
+                        key.name(),
+                        &DeleteParams::default().grace_period(0).preconditions(only),
+                    )
+                    .await?;
             }
             Self::Refuse(patch) => report::write_status(&client, &patch).await?,
         }
@@ -130,7 +168,8 @@ impl Kubelets {
         self.nodes.get(pod.spec.as_ref()?.node_name.as_ref()?)?;
         let ending = pod.metadata.deletion_timestamp.is_some();
         if let Some(read) = world::Pod::read(pod).filter(|_| !gone && !ending) {
-            self.waiting.extend((!self.started.contains_key(&read.uid)).then_some((key, read)));
+            self.waiting
+                .extend((!self.started.contains_key(&read.uid)).then_some((key, read)));
             return None;
         }
         self.waiting.remove(&key);
@@ -138,7 +177,11 @@ impl Kubelets {
             let (_, book) = self.nodes.get_mut(&node)?;
             claims
                 .iter()
-                .filter(|claim| self.started.values().all(|(_, others)| !others.contains(claim)))
+                .filter(|claim| {
+                    self.started
+                        .values()
+                        .all(|(_, others)| !others.contains(claim))
+                })
                 .for_each(|claim| book.remove(claim));
         }
         (ending && !gone).then_some(Write::Finish(key, uid))
@@ -153,11 +196,19 @@ impl Kubelets {
         for reference in &pod.claims {
             let claim = self.claims.get(&key.sibling(reference.claim.as_ref()?))?;
             let uid = ClaimUid::parse(&claim.uid()?)?;
-            entries.push((claim, Arc::new(grant::entry(&uid, claim, node, offer, 0).ok()?)));
+            entries.push((
+                claim,
+                Arc::new(grant::entry(&uid, claim, node, offer, 0).ok()?),
+            ));
         }
-        let new: Vec<_> = entries.iter().filter(|(_, entry)| book.get(&entry.uid).is_none()).collect();
+        let new: Vec<_> = entries
+            .iter()
+            .filter(|(_, entry)| book.get(&entry.uid).is_none())
+            .collect();
         for (claim, entry) in &new {
-            if let Err(full) = book.check(entry, |name| offer(name).map(|offer| offer.capacity).unwrap_or_default()) {
+            if let Err(full) = book.check(entry, |name| {
+                offer(name).map(|offer| offer.capacity).unwrap_or_default()
+            }) {
                 new.iter().for_each(|(_, entry)| book.remove(&entry.uid));
                 return self
                     .refused
@@ -166,26 +217,50 @@ impl Kubelets {
             }
             book.insert(entry.clone());
         }
-        self.started
-            .insert(pod.uid.clone(), (node.into(), entries.iter().map(|(_, entry)| entry.uid.clone()).collect()));
+        self.started.insert(
+            pod.uid.clone(),
+            (
+                node.into(),
+                entries.iter().map(|(_, entry)| entry.uid.clone()).collect(),
+            ),
+        );
         self.waiting.remove(key);
         Some(Write::Start(key.clone()))
     }
 }
 
 pub async fn run(client: Client, machines: Vec<Machine>) -> Result<()> {
-    let joins: Vec<_> = machines.iter().map(|machine| machine.join(&client)).collect();
-    stream::iter(joins).buffer_unordered(8).try_collect::<()>().await?;
+    let joins: Vec<_> = machines
+        .iter()
+        .map(|machine| machine.join(&client))
+        .collect();
+    stream::iter(joins)
+        .buffer_unordered(8)
+        .try_collect::<()>()
+        .await?;
     let mut kubelets = Kubelets {
-        nodes: machines.into_iter().map(|machine| (machine.name, (machine.offers, Book::default()))).collect(),
+        nodes: machines
+            .into_iter()
+            .map(|machine| (machine.name, (machine.offers, Book::default())))
+            .collect(),
         ..Kubelets::default()
     };
-    let mut pods = watcher(Api::<Pod>::all(client.clone()), watcher::Config::default().fields("spec.nodeName!="))
-        .default_backoff()
-        .boxed();
-    let mut claims =
-        watcher(Api::<ResourceClaim>::all(client.clone()), watcher::Config::default()).default_backoff().boxed();
-    let (mut passes, turns) = (tokio::time::interval(PASS_EVERY), Arc::new(Semaphore::new(16)));
+    let mut pods = watcher(
+        Api::<Pod>::all(client.clone()),
+        watcher::Config::default().fields("spec.nodeName!="),
+    )
+    .default_backoff()
+    .boxed();
+    let mut claims = watcher(
+        Api::<ResourceClaim>::all(client.clone()),
+        watcher::Config::default(),
+    )
+    .default_backoff()
+    .boxed();
+    let (mut passes, turns) = (
+        tokio::time::interval(PASS_EVERY),
+        Arc::new(Semaphore::new(16)),
+    );
     loop {
         use watcher::Event::{Apply, Delete, InitApply};
         let mut writes = Vec::new();
@@ -206,7 +281,10 @@ pub async fn run(client: Client, machines: Vec<Machine>) -> Result<()> {
             let (client, turns) = (client.clone(), turns.clone());
             tokio::spawn(async move {
                 let _turn = turns.acquire().await;
-                write.send(client).await.inspect_err(|error| eprintln!("{error:#}"))
+                write
+                    .send(client)
+                    .await
+                    .inspect_err(|error| eprintln!("{error:#}"))
             });
         }
     }

@@ -41,11 +41,15 @@ fn main() -> Result<()> {
         Cli::Bench(options) => bench::run(options)?,
         Cli::Hollow { nodes, gpus } => {
             let cards = cards::parse_list(&gpus)?;
-            let machines = (0..nodes).map(|n| hollow::Machine::roomy(format!("hollow-{n:04}"), &cards)).collect();
+            let machines = (0..nodes)
+                .map(|n| hollow::Machine::roomy(format!("hollow-{n:04}"), &cards))
+                .collect();
             tokio::runtime::Builder::new_current_thread()
                 .enable_all()
                 .build()?
-                .block_on(async { hollow::run(kube::Client::try_default().await?, machines).await })?;
+                .block_on(async {
+                    hollow::run(kube::Client::try_default().await?, machines).await
+                })?;
         }
     }
     Ok(())

@@ -1,4 +1,5 @@
-//! The types and constants of `cuda.h` that the shim reads, and the questions that it asks NVIDIA's library.
+//! The types and constants of `cuda.h` that the shim reads, and the questions that it asks NVIDIA's
+//! library.
 
 use core::ffi::CStr;
 
@@ -52,7 +53,8 @@ impl Location {
 
     /// The device that a pool here is charged to. Managed memory counts wherever it lies.
     pub fn device_of_pool(self, allocation_type: u32) -> Option<Device> {
-        self.device().or_else(|| current_device().filter(|_| allocation_type == ALLOCATION_MANAGED))
+        self.device()
+            .or_else(|| current_device().filter(|_| allocation_type == ALLOCATION_MANAGED))
     }
 }
 
@@ -165,7 +167,8 @@ pub fn current_pool(device: Device) -> Option<Handle> {
 
 /// The device whose default pool this is.
 pub fn device_of_default_pool(pool: Handle) -> Option<Device> {
-    (0..ask(cuDeviceGetCount)?).find(|device| ask(|default| cuDeviceGetDefaultMemPool(default, *device)) == Some(pool))
+    (0..ask(cuDeviceGetCount)?)
+        .find(|device| ask(|default| cuDeviceGetDefaultMemPool(default, *device)) == Some(pool))
 }
 
 pub fn reserved_by_pool(pool: Handle) -> Option<u64> {
@@ -176,8 +179,8 @@ pub fn reserved_by_graphs(device: Device) -> Option<u64> {
     ask(|bytes| cuDeviceGetGraphMemAttribute(device, GRAPH_RESERVED_MEM_CURRENT, bytes))
 }
 
-/// While the program captures a graph, CUDA forbids some calls and spoils the capture if they are made. This lifts
-/// that rule for the shim's own calls.
+/// While the program captures a graph, CUDA forbids some calls and spoils the capture if they are
+/// made. This lifts that rule for the shim's own calls.
 pub fn without_disturbing_capture<T>(work: impl FnOnce() -> T) -> T {
     let mut mode = CAPTURE_MODE_RELAXED;
     let exchanged = cuThreadExchangeStreamCaptureMode(&mut mode) == SUCCESS;
@@ -196,13 +199,16 @@ impl Stream {
 
     /// Whether its work goes into a graph and is not run.
     pub fn is_capturing(self) -> bool {
-        ask(|status| cuStreamIsCapturing(self, status)).is_some_and(|status| status != CAPTURE_STATUS_NONE)
+        ask(|status| cuStreamIsCapturing(self, status))
+            .is_some_and(|status| status != CAPTURE_STATUS_NONE)
     }
 
     pub fn device(self) -> Option<Device> {
         let context = ask(|context| cuStreamGetCtx(self, context));
         match context {
-            Some(other) if context != current_context() && cuCtxPushCurrent_v2(other) == SUCCESS => {
+            Some(other)
+                if context != current_context() && cuCtxPushCurrent_v2(other) == SUCCESS =>
+            {
                 let device = current_device();
                 cuCtxPopCurrent_v2(&mut 0);
                 device

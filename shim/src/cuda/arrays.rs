@@ -1,5 +1,5 @@
-//! Counts CUDA arrays. Their padding is hidden, so they are charged for their elements, and the driver's measurement
-//! of the process adds the rest.
+//! Counts CUDA arrays. Their padding is hidden, so they are charged for their elements, and the
+//! driver's measurement of the process adds the rest.
 
 use super::{
     api::{Array2d, Array3d, Handle},
@@ -13,7 +13,8 @@ const CUBEMAP: u32 = 0x04;
 const SPARSE: u32 = 0x40;
 const DEFERRED_MAPPING: u32 = 0x80;
 
-/// By `CUarray_format`. A format that is not listed counts as the smallest, so that it is never refused wrongly.
+/// By `CUarray_format`. A format that is not listed counts as the smallest, so that it is never
+/// refused wrongly.
 fn bits_per_element(format: u32, channels: u32) -> u64 {
     let channels = u64::from(channels);
     match format {
@@ -36,17 +37,35 @@ fn size(shape: Array3d<u64>, levels: u32) -> u64 {
     }
     let depth_counts_layers = shape.flags & (LAYERED | CUBEMAP) != 0;
     let elements_of = |level: u32| {
-        let depth = if depth_counts_layers { shape.depth } else { shape.depth >> level };
+        let depth = if depth_counts_layers {
+            shape.depth
+        } else {
+            shape.depth >> level
+        };
         let sides = [shape.width >> level, shape.height >> level, depth];
-        sides.into_iter().fold(1, |product: u64, side| product.saturating_mul(side.max(1)))
+        sides
+            .into_iter()
+            .fold(1, |product: u64, side| product.saturating_mul(side.max(1)))
     };
-    let elements = (0..levels.clamp(1, u64::BITS)).map(elements_of).fold(0, u64::saturating_add);
+    let elements = (0..levels.clamp(1, u64::BITS))
+        .map(elements_of)
+        .fold(0, u64::saturating_add);
     elements.saturating_mul(bits_per_element(shape.format, shape.channels)) / 8
 }
 
-fn allocate(array: Pointer<Handle>, shape: Option<Array3d<u64>>, levels: u32, real: impl FnOnce() -> Status) -> Status {
+fn allocate(
+    array: Pointer<Handle>,
+    shape: Option<Array3d<u64>>,
+    levels: u32,
+    real: impl FnOnce() -> Status,
+) -> Status {
     let size = shape.map_or(0, |shape| size(shape, levels));
-    blocks::allocate_in_context(size, real, || Some(Allocated { id: BlockId::Array(array.get()?), size }))
+    blocks::allocate_in_context(size, real, || {
+        Some(Allocated {
+            id: BlockId::Array(array.get()?),
+            size,
+        })
+    })
 }
 
 pub fn create_2d<Size: Copy + Into<u64>>(
@@ -54,7 +73,12 @@ pub fn create_2d<Size: Copy + Into<u64>>(
     shape: Pointer<Array2d<Size>>,
     real: impl FnOnce() -> Status,
 ) -> Status {
-    let widen = |Array2d { width, height, format, channels }: Array2d<Size>| Array3d {
+    let widen = |Array2d {
+                     width,
+                     height,
+                     format,
+                     channels,
+                 }: Array2d<Size>| Array3d {
         width: width.into(),
         height: height.into(),
         depth: 0,
@@ -71,7 +95,14 @@ pub fn create<Size: Copy + Into<u64>>(
     levels: u32,
     real: impl FnOnce() -> Status,
 ) -> Status {
-    let widen = |Array3d { width, height, depth, format, channels, flags }: Array3d<Size>| Array3d {
+    let widen = |Array3d {
+                     width,
+                     height,
+                     depth,
+                     format,
+                     channels,
+                     flags,
+                 }: Array3d<Size>| Array3d {
         width: width.into(),
         height: height.into(),
         depth: depth.into(),
@@ -92,12 +123,56 @@ mod tests {
 
     #[test]
     fn an_array_is_as_large_as_the_elements_of_all_its_levels() {
-        let floats = Array3d { width: 4, height: 4, depth: 4, format: 0x20, channels: 2, flags: 0 };
+        let floats = Array3d {
+            width: 4,
+            height: 4,
+            depth: 4,
+            format: 0x20,
+            channels: 2,
+            flags: 0,
+        };
         assert_eq!(size(floats, 1), 64 * 8);
         assert_eq!(size(floats, 3), (64 + 8 + 1) * 8);
-        assert_eq!(size(Array3d { flags: LAYERED, ..floats }, 2), (64 + 16) * 8);
-        assert_eq!(size(Array3d { height: 0, depth: 0, ..floats }, 1), 4 * 8);
-        assert_eq!(size(Array3d { flags: SPARSE, ..floats }, 1), 0);
-        assert_eq!(size(Array3d { width: u64::MAX, ..floats }, u32::MAX), u64::MAX / 8);
+        assert_eq!(
+            size(
+                Array3d {
+                    flags: LAYERED,
+                    ..floats
+                },
+                2
+            ),
+            (64 + 16) * 8
+        );
+        assert_eq!(
+            size(
+                Array3d {
+                    height: 0,
+                    depth: 0,
+                    ..floats
+                },
+                1
+            ),
+            4 * 8
+        );
+        assert_eq!(
+            size(
+                Array3d {
+                    flags: SPARSE,
+                    ..floats
+                },
+                1
+            ),
+            0
+        );
+        assert_eq!(
+            size(
+                Array3d {
+                    width: u64::MAX,
+                    ..floats
+                },
+                u32::MAX
+            ),
+            u64::MAX / 8
+        );
     }
 }

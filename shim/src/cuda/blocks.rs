@@ -1,6 +1,7 @@
 //! Counts blocks of linear memory: plain, pitched, managed and stream-ordered ones.
 //!
-//! A block is charged before NVIDIA's library is asked for it, so the share is never exceeded, even for a moment.
+//! A block is charged before NVIDIA's library is asked for it, so the share is never exceeded, even
+//! for a moment.
 
 use super::{
     api::{self, Address, Handle, OUT_OF_MEMORY, Stream},
@@ -20,7 +21,8 @@ const ALIGNMENT: u64 = 512;
 
 /// What a block takes of the card. Small ones share a page, and larger ones have whole pages.
 fn footprint(size: u64) -> u64 {
-    size.checked_next_multiple_of(if size > MIB { PAGE } else { ALIGNMENT }).unwrap_or(u64::MAX)
+    size.checked_next_multiple_of(if size > MIB { PAGE } else { ALIGNMENT })
+        .unwrap_or(u64::MAX)
 }
 
 /// What NVIDIA's library has handed out.
@@ -29,13 +31,16 @@ pub struct Allocated {
     pub size: u64,
 }
 
-/// Charges `expected_size` to the current context's GPU, calls `real`, and records what `result` then finds.
+/// Charges `expected_size` to the current context's GPU, calls `real`, and records what `result`
+/// then finds.
 pub fn allocate_in_context(
     expected_size: u64,
     real: impl FnOnce() -> Status,
     result: impl FnOnce() -> Option<Allocated>,
 ) -> Status {
-    let Some(current) = Current::get() else { return real() };
+    let Some(current) = Current::get() else {
+        return real();
+    };
     let charged = footprint(expected_size);
     let fits = pools::retry_after_trimming(|process| {
         current.count_if_unseen(process);
@@ -47,21 +52,43 @@ pub fn allocate_in_context(
     let status = real();
     let allocated = if status == SUCCESS { result() } else { None };
     PROCESS.with(|process| {
-        let size = allocated.as_ref().map_or(0, |allocated| footprint(allocated.size));
+        let size = allocated
+            .as_ref()
+            .map_or(0, |allocated| footprint(allocated.size));
         if size < charged {
-            process.gpu(current.gpu).refund(Charge::Bytes(charged - size));
+            process
+                .gpu(current.gpu)
+                .refund(Charge::Bytes(charged - size));
         } else if size > charged {
-            process.gpu(current.gpu).force_charge(Charge::Bytes(size - charged));
+            process
+                .gpu(current.gpu)
+                .force_charge(Charge::Bytes(size - charged));
         }
         if let Some(Allocated { id, .. }) = allocated {
-            process.add_block(id, Block { gpu: current.gpu, size, owner: Owner::Context(current.handle) });
+            process.add_block(
+                id,
+                Block {
+                    gpu: current.gpu,
+                    size,
+                    owner: Owner::Context(current.handle),
+                },
+            );
         }
     });
     status
 }
 
-pub fn allocate<Size: Copy + Into<u64>>(address: Pointer<Size>, size: u64, real: impl FnOnce() -> Status) -> Status {
-    allocate_in_context(size, real, || Some(Allocated { id: BlockId::Linear(address.get()?.into()), size }))
+pub fn allocate<Size: Copy + Into<u64>>(
+    address: Pointer<Size>,
+    size: u64,
+    real: impl FnOnce() -> Status,
+) -> Status {
+    allocate_in_context(size, real, || {
+        Some(Allocated {
+            id: BlockId::Linear(address.get()?.into()),
+            size,
+        })
+    })
 }
 
 pub fn allocate_pitched<Size: Copy + Into<u64>>(
@@ -71,10 +98,16 @@ pub fn allocate_pitched<Size: Copy + Into<u64>>(
     height: Size,
     real: impl FnOnce() -> Status,
 ) -> Status {
-    let expected_pitch = width.into().checked_next_multiple_of(ALIGNMENT).unwrap_or(u64::MAX);
+    let expected_pitch = width
+        .into()
+        .checked_next_multiple_of(ALIGNMENT)
+        .unwrap_or(u64::MAX);
     allocate_in_context(expected_pitch.saturating_mul(height.into()), real, || {
         let size = pitch.get()?.into().saturating_mul(height.into());
-        Some(Allocated { id: BlockId::Linear(address.get()?.into()), size })
+        Some(Allocated {
+            id: BlockId::Linear(address.get()?.into()),
+            size,
+        })
     })
 }
 
@@ -90,8 +123,14 @@ pub fn allocate_async(
         return graphs::add_allocation(stream.device(), size, real);
     }
     let pool = pool.or_else(|| api::current_pool(stream.device()?));
-    let Some((pool, gpu)) = pool.and_then(|pool| Some((pool, pools::gpu_of_pool(pool)?))) else { return real() };
-    let block = Block { gpu, size, owner: Owner::Pool(pool) };
+    let Some((pool, gpu)) = pool.and_then(|pool| Some((pool, pools::gpu_of_pool(pool)?))) else {
+        return real();
+    };
+    let block = Block {
+        gpu,
+        size,
+        owner: Owner::Pool(pool),
+    };
     // The first attempt trims the pools when it is undone, which may make the room.
     for _ in 0..2 {
         if !charge_pool(pool, gpu, size) {
@@ -127,8 +166,13 @@ fn charge_pool(pool: Handle, gpu: GpuId, size: u64) -> bool {
         if let Some(current) = current {
             current.count_if_unseen(process);
         }
-        let Some(pool) = process.held.pools.get(&id) else { return true };
-        let growth = pool.in_use.saturating_add(size).saturating_sub(pool.charged);
+        let Some(pool) = process.held.pools.get(&id) else {
+            return true;
+        };
+        let growth = pool
+            .in_use
+            .saturating_add(size)
+            .saturating_sub(pool.charged);
         let fits = process.gpu(gpu).try_charge(Charge::Bytes(growth));
         if let Some(pool) = process.held.pools.get_mut(&id).filter(|_| fits) {
             pool.charged += growth;
@@ -144,8 +188,16 @@ pub fn free(address: Address, real: impl FnOnce() -> Status) -> Status {
 
 pub fn free_block(id: BlockId, real: impl FnOnce() -> Status) -> Status {
     // The record goes first: once the block is free, another thread can be given the same address.
-    let Some(block) = PROCESS.with(|process| process.held.blocks.remove(&id)) else { return real() };
+    let Some(block) = PROCESS.with(|process| process.held.blocks.remove(&id)) else {
+        return real();
+    };
     let status = real();
-    PROCESS.with(|process| if status == SUCCESS { process.refund_block(block) } else { process.add_block(id, block) });
+    PROCESS.with(|process| {
+        if status == SUCCESS {
+            process.refund_block(block)
+        } else {
+            process.add_block(id, block)
+        }
+    });
     status
 }

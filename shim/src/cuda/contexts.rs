@@ -1,4 +1,5 @@
-//! Counts contexts. Each takes memory of its own, and its end frees its blocks with no call to free them.
+//! Counts contexts. Each takes memory of its own, and its end frees its blocks with no call to free
+//! them.
 
 use alloc::vec::Vec;
 
@@ -25,54 +26,89 @@ pub struct Current {
 impl Current {
     /// `None` if there is none, or if it is not on a shared GPU.
     pub fn get() -> Option<Self> {
-        Some(Self { gpu: gpu_of(api::current_device()?)?, handle: api::current_context()? })
+        Some(Self {
+            gpu: gpu_of(api::current_device()?)?,
+            handle: api::current_context()?,
+        })
     }
 
-    /// The CUDA runtime can start the primary context through a private table, where the shim does not see it.
+    /// The CUDA runtime can start the primary context through a private table, where the shim does
+    /// not see it.
     pub fn count_if_unseen(self, process: &mut Process) {
         if !process.gpu(self.gpu).has_context() {
             process.gpu(self.gpu).force_charge(Charge::Context);
-            process.held.contexts.push(Context { handle: self.handle, gpu: self.gpu, is_primary: true });
+            process.held.contexts.push(Context {
+                handle: self.handle,
+                gpu: self.gpu,
+                is_primary: true,
+            });
         }
     }
 }
 
-pub fn retain_primary(context: Pointer<Handle>, device: Device, real: impl FnOnce() -> Status) -> Status {
-    let Some(gpu) = gpu_of(device) else { return real() };
+pub fn retain_primary(
+    context: Pointer<Handle>,
+    device: Device,
+    real: impl FnOnce() -> Status,
+) -> Status {
+    let Some(gpu) = gpu_of(device) else {
+        return real();
+    };
     let is_primary = |context: &Context| context.is_primary && context.gpu == gpu;
-    // It is recorded before it exists, so that threads that retain it at the same moment are charged once.
+    // It is recorded before it exists, so that threads that retain it at the same moment are
+    // charged once.
     let fits = pools::retry_after_trimming(|process| {
         if process.held.contexts.iter().any(is_primary) {
             return true;
         }
         let fits = process.gpu(gpu).try_charge(Charge::Context);
-        process.held.contexts.extend(fits.then_some(Context { handle: STARTING, gpu, is_primary: true }));
+        process.held.contexts.extend(fits.then_some(Context {
+            handle: STARTING,
+            gpu,
+            is_primary: true,
+        }));
         fits
     });
     if !fits {
         return OUT_OF_MEMORY;
     }
     let status = real();
-    PROCESS.with(|process| match context.get().filter(|_| status == SUCCESS) {
-        Some(handle) => {
-            let primaries = process.held.contexts.iter_mut().filter(|context| is_primary(context));
-            primaries.for_each(|context| context.handle = handle);
-        }
-        None => end_contexts(process, |context| is_primary(context) && context.handle == STARTING),
-    });
+    PROCESS.with(
+        |process| match context.get().filter(|_| status == SUCCESS) {
+            Some(handle) => {
+                let primaries = process
+                    .held
+                    .contexts
+                    .iter_mut()
+                    .filter(|context| is_primary(context));
+                primaries.for_each(|context| context.handle = handle);
+            }
+            None => end_contexts(process, |context| {
+                is_primary(context) && context.handle == STARTING
+            }),
+        },
+    );
     status
 }
 
 pub fn create(context: Pointer<Handle>, device: Device, real: impl FnOnce() -> Status) -> Status {
-    let Some(gpu) = gpu_of(device) else { return real() };
+    let Some(gpu) = gpu_of(device) else {
+        return real();
+    };
     if !pools::retry_after_trimming(|process| process.gpu(gpu).try_charge(Charge::Context)) {
         return OUT_OF_MEMORY;
     }
     let status = real();
-    PROCESS.with(|process| match context.get().filter(|_| status == SUCCESS) {
-        Some(handle) => process.held.contexts.push(Context { handle, gpu, is_primary: false }),
-        None => process.gpu(gpu).refund(Charge::Context),
-    });
+    PROCESS.with(
+        |process| match context.get().filter(|_| status == SUCCESS) {
+            Some(handle) => process.held.contexts.push(Context {
+                handle,
+                gpu,
+                is_primary: false,
+            }),
+            None => process.gpu(gpu).refund(Charge::Context),
+        },
+    );
     status
 }
 
@@ -87,31 +123,52 @@ pub fn destroy(handle: Handle, status: Status) -> Status {
 }
 
 pub fn release_primary(device: Device, status: Status) -> Status {
-    if api::primary_context_has_ended(device) { reset_primary(device, status) } else { status }
+    if api::primary_context_has_ended(device) {
+        reset_primary(device, status)
+    } else {
+        status
+    }
 }
 
 pub fn reset_primary(device: Device, status: Status) -> Status {
-    let Some(gpu) = gpu_of(device).filter(|_| status == SUCCESS) else { return status };
+    let Some(gpu) = gpu_of(device).filter(|_| status == SUCCESS) else {
+        return status;
+    };
     PROCESS.with(|process| {
         end_contexts(process, |context| context.is_primary && context.gpu == gpu);
-        // A green context has a handle of its own and ends with the primary one. So the test is which contexts remain.
-        let remaining: Vec<Handle> = process.held.contexts.iter().map(|context| context.handle).collect();
+        // A green context has a handle of its own and ends with the primary one. So the test is
+        // which contexts remain.
+        let remaining: Vec<Handle> = process
+            .held
+            .contexts
+            .iter()
+            .map(|context| context.handle)
+            .collect();
         end_blocks(process, |block| {
-            block.gpu == gpu && matches!(block.owner, Owner::Context(handle) if !remaining.contains(&handle))
+            block.gpu == gpu
+                && matches!(block.owner, Owner::Context(handle) if !remaining.contains(&handle))
         });
     });
     pools::recount_after(status)
 }
 
 fn end_contexts(process: &mut Process, has_ended: impl Fn(&Context) -> bool) {
-    let ended: Vec<Context> = process.held.contexts.extract_if(.., |context| has_ended(context)).collect();
+    let ended: Vec<Context> = process
+        .held
+        .contexts
+        .extract_if(.., |context| has_ended(context))
+        .collect();
     for context in ended {
         process.gpu(context.gpu).refund(Charge::Context);
     }
 }
 
 fn end_blocks(process: &mut Process, has_ended: impl Fn(&Block) -> bool) {
-    let ended: Vec<_> = process.held.blocks.extract_if(.., |_, block| has_ended(block)).collect();
+    let ended: Vec<_> = process
+        .held
+        .blocks
+        .extract_if(.., |_, block| has_ended(block))
+        .collect();
     for (_, block) in ended {
         process.refund_block(block);
     }

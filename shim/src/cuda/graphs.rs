@@ -1,9 +1,13 @@
-//! Counts the memory that graphs allocate. A graph gets it when it is uploaded or launched, not when it is built.
+//! Counts the memory that graphs allocate. A graph gets it when it is uploaded or launched, not
+//! when it is built.
 
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{
-    api::{self, AllocationNode, Device, Handle, NODE_TYPE_MEM_ALLOC, NodeParameters, OUT_OF_MEMORY, Stream},
+    api::{
+        self, AllocationNode, Device, Handle, NODE_TYPE_MEM_ALLOC, NodeParameters, OUT_OF_MEMORY,
+        Stream,
+    },
     pools::{self, SizeBefore},
     process::PoolId,
 };
@@ -13,7 +17,9 @@ use crate::wrap::{Pointer, SUCCESS, Status};
 static ANY_GRAPH_ALLOCATES: AtomicBool = AtomicBool::new(false);
 
 pub fn add_node(parameters: Pointer<NodeParameters>, real: impl FnOnce() -> Status) -> Status {
-    let allocation = parameters.get().filter(|parameters| parameters.kind == NODE_TYPE_MEM_ALLOC);
+    let allocation = parameters
+        .get()
+        .filter(|parameters| parameters.kind == NODE_TYPE_MEM_ALLOC);
     add_allocation_node(allocation.map(|parameters| parameters.allocation), real)
 }
 
@@ -24,11 +30,14 @@ pub fn add_allocation_node(node: Option<AllocationNode>, real: impl FnOnce() -> 
     }
 }
 
-/// Refuses an allocation that would not fit even alone. Whether a whole graph fits shows at its launch.
+/// Refuses an allocation that would not fit even alone. Whether a whole graph fits shows at its
+/// launch.
 pub fn add_allocation(device: Option<Device>, size: u64, real: impl FnOnce() -> Status) -> Status {
     let Some(device) = device else { return real() };
     let id = PoolId::Graphs(device);
-    let Some(gpu) = pools::track(id, device) else { return real() };
+    let Some(gpu) = pools::track(id, device) else {
+        return real();
+    };
     ANY_GRAPH_ALLOCATES.store(true, Relaxed);
     let fits = pools::retry_after_trimming(|process| {
         let reserved = process.held.pools.get(&id).map_or(0, |pool| pool.charged);
@@ -53,7 +62,11 @@ fn upload_within_limit(stream: Stream, upload: impl Fn() -> Status) -> Status {
 }
 
 pub fn upload(stream: Stream, real: impl Fn() -> Status) -> Status {
-    if ANY_GRAPH_ALLOCATES.load(Relaxed) { upload_within_limit(stream, real) } else { real() }
+    if ANY_GRAPH_ALLOCATES.load(Relaxed) {
+        upload_within_limit(stream, real)
+    } else {
+        real()
+    }
 }
 
 pub fn launch(graph: Handle, stream: Stream, real: impl FnOnce() -> Status) -> Status {

@@ -1,7 +1,8 @@
-//! The exports of `libcuda.so.1`: every function that the shim changes, each handed to the module for its kind.
+//! The exports of `libcuda.so.1`: every function that the shim changes, each handed to the module
+//! for its kind.
 //!
-//! A name without `_v2` is the old form, whose sizes have 32 bits. A name with `_ptsz` takes the null stream to mean
-//! the calling thread's own.
+//! A name without `_v2` is the old form, whose sizes have 32 bits. A name with `_ptsz` takes the
+//! null stream to mean the calling thread's own.
 
 mod api;
 mod arrays;
@@ -15,8 +16,8 @@ mod totals;
 mod virtual_memory;
 
 use self::api::{
-    Address, AllocationNode, AllocationProperties, Array2d, Array3d, Device, Handle, LIBRARY, Location,
-    MISSING_FUNCTION, NodeParameters, PoolProperties, Stream,
+    Address, AllocationNode, AllocationProperties, Array2d, Array3d, Device, Handle, LIBRARY,
+    Location, MISSING_FUNCTION, NodeParameters, PoolProperties, Stream,
 };
 use crate::wrap::{Pointer, SUCCESS, Status, wrappers};
 
@@ -133,8 +134,9 @@ wrappers! {
     fn cuDeviceGraphMemTrim(device: Device) => pools::recount_after(real());
 }
 
-/// The CUDA runtime gets its functions from `cuGetProcAddress`, which returns the addresses of NVIDIA's own exports.
-/// Comparing addresses needs no table of which name means which function in which version of CUDA.
+/// The CUDA runtime gets its functions from `cuGetProcAddress`, which returns the addresses of
+/// NVIDIA's own exports. Comparing addresses needs no table of which name means which function in
+/// which version of CUDA.
 fn substitute(function: Pointer<usize>, status: Status) -> Status {
     if status == SUCCESS {
         function.update(|real| wrapper_of(real).unwrap_or(real));

@@ -1,5 +1,5 @@
-//! Counts memory pools. A pool keeps what is freed, so it is charged for all that it has reserved, as NVIDIA's library
-//! reports it. The memory of graphs is counted in the same way.
+//! Counts memory pools. A pool keeps what is freed, so it is charged for all that it has reserved,
+//! as NVIDIA's library reports it. The memory of graphs is counted in the same way.
 
 use alloc::vec::Vec;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -23,7 +23,11 @@ pub fn track(id: PoolId, device: Device) -> Option<GpuId> {
     let gpu = gpu_of(device)?;
     ANY_POOL.store(true, Relaxed);
     PROCESS.with(|process| {
-        process.held.pools.entry(id).or_insert(Pool { gpu, charged: 0, in_use: 0 });
+        process.held.pools.entry(id).or_insert(Pool {
+            gpu,
+            charged: 0,
+            in_use: 0,
+        });
     });
     Some(gpu)
 }
@@ -35,15 +39,29 @@ pub fn gpu_of_pool(pool: Handle) -> Option<GpuId> {
     known.or_else(|| track(id, api::device_of_default_pool(pool)?))
 }
 
-pub fn create(pool: Pointer<Handle>, properties: Pointer<PoolProperties>, status: Status) -> Status {
+pub fn create(
+    pool: Pointer<Handle>,
+    properties: Pointer<PoolProperties>,
+    status: Status,
+) -> Status {
     match properties.get() {
-        Some(properties) => found(pool, Some(properties.location), properties.allocation_type, status),
+        Some(properties) => found(
+            pool,
+            Some(properties.location),
+            properties.allocation_type,
+            status,
+        ),
         None => status,
     }
 }
 
 /// For a call that has given the program a pool.
-pub fn found(pool: Pointer<Handle>, location: Option<Location>, allocation_type: u32, status: Status) -> Status {
+pub fn found(
+    pool: Pointer<Handle>,
+    location: Option<Location>,
+    allocation_type: u32,
+    status: Status,
+) -> Status {
     if status == SUCCESS
         && let Some(pool) = pool.get()
         && let Some(device) = location.and_then(|location| location.device_of_pool(allocation_type))
@@ -53,9 +71,16 @@ pub fn found(pool: Pointer<Handle>, location: Option<Location>, allocation_type:
     status
 }
 
-/// Runs `call` unless the pool has been destroyed, and keeps other threads from destroying it meanwhile.
+/// Runs `call` unless the pool has been destroyed, and keeps other threads from destroying it
+/// meanwhile.
 fn while_alive<T>(id: PoolId, call: impl FnOnce() -> T) -> Option<T> {
-    PROCESS.with(|process| process.held.pools.contains_key(&id).then(|| process.held.pools_in_calls.push(id)))?;
+    PROCESS.with(|process| {
+        process
+            .held
+            .pools
+            .contains_key(&id)
+            .then(|| process.held.pools_in_calls.push(id))
+    })?;
     let result = api::without_disturbing_capture(call);
     PROCESS.with(|process| {
         let in_calls = &mut process.held.pools_in_calls;
@@ -69,7 +94,9 @@ fn while_alive<T>(id: PoolId, call: impl FnOnce() -> T) -> Option<T> {
 pub fn destroy(handle: Handle, real: impl FnOnce() -> Status) -> Status {
     let id = PoolId::Pool(handle);
     // Taken out first, so that no other thread asks about a pool that has gone.
-    let Some(pool) = PROCESS.with(|process| process.held.pools.remove(&id)) else { return real() };
+    let Some(pool) = PROCESS.with(|process| process.held.pools.remove(&id)) else {
+        return real();
+    };
     while PROCESS.with(|process| process.held.pools_in_calls.contains(&id)) {
         libc::sched_yield();
     }
@@ -79,9 +106,15 @@ pub fn destroy(handle: Handle, real: impl FnOnce() -> Status) -> Status {
             process.held.pools.insert(id, pool);
             return;
         }
-        let blocks = process.held.blocks.values_mut().filter(|block| block.owner == Owner::Pool(handle));
+        let blocks = process
+            .held
+            .blocks
+            .values_mut()
+            .filter(|block| block.owner == Owner::Pool(handle));
         blocks.for_each(|block| block.owner = Owner::Nobody);
-        process.gpu(pool.gpu).refund(Charge::Bytes(pool.charged.saturating_sub(pool.in_use)));
+        process
+            .gpu(pool.gpu)
+            .refund(Charge::Bytes(pool.charged.saturating_sub(pool.in_use)));
     });
     status
 }
@@ -93,20 +126,24 @@ fn recount(id: PoolId) {
         PoolId::Graphs(device) => api::reserved_by_graphs(device),
     });
     PROCESS.with(|process| {
-        let Some(pool) = process.held.pools.get_mut(&id) else { return };
+        let Some(pool) = process.held.pools.get_mut(&id) else {
+            return;
+        };
         let reserved = reserved.flatten().unwrap_or(pool.in_use);
         let charged = core::mem::replace(&mut pool.charged, reserved);
         let gpu = pool.gpu;
         if reserved < charged {
             process.gpu(gpu).refund(Charge::Bytes(charged - reserved));
         } else if reserved > charged {
-            process.gpu(gpu).force_charge(Charge::Bytes(reserved - charged));
+            process
+                .gpu(gpu)
+                .force_charge(Charge::Bytes(reserved - charged));
         }
     });
 }
 
-/// A pool's charge before a call that may make it grow. Another thread may be the one to recount the pool, so the
-/// growth is judged against this figure.
+/// A pool's charge before a call that may make it grow. Another thread may be the one to recount
+/// the pool, so the growth is judged against this figure.
 #[derive(Clone, Copy)]
 pub struct SizeBefore {
     id: PoolId,
@@ -115,7 +152,8 @@ pub struct SizeBefore {
 
 impl SizeBefore {
     pub fn of(id: PoolId) -> Self {
-        let charged = PROCESS.with(|process| process.held.pools.get(&id).map_or(0, |pool| pool.charged));
+        let charged =
+            PROCESS.with(|process| process.held.pools.get(&id).map_or(0, |pool| pool.charged));
         Self { id, charged }
     }
 
@@ -126,8 +164,14 @@ impl SizeBefore {
     pub fn has_grown_past_limit(self) -> bool {
         recount(self.id);
         PROCESS.with(|process| {
-            let grown = process.held.pools.get(&self.id).filter(|pool| pool.charged > self.charged);
-            grown.map(|pool| pool.gpu).is_some_and(|gpu| !process.gpu(gpu).has_room_for(0))
+            let grown = process
+                .held
+                .pools
+                .get(&self.id)
+                .filter(|pool| pool.charged > self.charged);
+            grown
+                .map(|pool| pool.gpu)
+                .is_some_and(|gpu| !process.gpu(gpu).has_room_for(0))
         })
     }
 }
@@ -151,8 +195,15 @@ pub fn recount_after(status: Status) -> Status {
 
 /// Makes every pool give back what is not in use.
 pub fn trim_all() {
-    // A block that was freed on a stream stays in its pool until the host has seen the stream get that far.
-    if PROCESS.with(|process| process.held.pools.values().any(|pool| pool.charged > pool.in_use)) {
+    // A block that was freed on a stream stays in its pool until the host has seen the stream get
+    // that far.
+    if PROCESS.with(|process| {
+        process
+            .held
+            .pools
+            .values()
+            .any(|pool| pool.charged > pool.in_use)
+    }) {
         captures::synchronise_if_none_is_open();
     }
     for id in all() {
@@ -164,7 +215,8 @@ pub fn trim_all() {
     }
 }
 
-/// Runs `attempt` once more after trimming the pools if it fails, as NVIDIA's library does on a full card.
+/// Runs `attempt` once more after trimming the pools if it fails, as NVIDIA's library does on a
+/// full card.
 pub fn retry_after_trimming(attempt: impl Fn(&mut Process) -> bool) -> bool {
     PROCESS.with(&attempt) || {
         trim_all();

@@ -12,7 +12,10 @@ use crate::{
     mutex::{Mutex, survive_fork},
 };
 
-pub static PROCESS: Mutex<Process> = Mutex::new(Process { gpus: None, held: Held::NOTHING });
+pub static PROCESS: Mutex<Process> = Mutex::new(Process {
+    gpus: None,
+    held: Held::NOTHING,
+});
 survive_fork!(PROCESS, Process::after_fork);
 
 /// A GPU of which the container has a share, as its position in [`Process::gpus`].
@@ -78,11 +81,13 @@ pub struct Pool {
     pub in_use: u64,
 }
 
-/// Memory from `cuMemCreate`, which lasts until its last handle is released and its last mapping is gone.
+/// Memory from `cuMemCreate`, which lasts until its last handle is released and its last mapping is
+/// gone.
 pub struct VirtualMemory {
     pub last_id: u64,
     pub allocations: BTreeMap<u64, Allocation>,
-    /// The ID behind each handle. NVIDIA's library may use a handle's value again, so it cannot be the ID itself.
+    /// The ID behind each handle. NVIDIA's library may use a handle's value again, so it cannot be
+    /// the ID itself.
     pub handles: BTreeMap<Handle, u64>,
     pub mappings: BTreeMap<Address, Mapping>,
 }
@@ -135,7 +140,9 @@ impl Process {
                     pool.in_use = pool.in_use.saturating_sub(block.size);
                 }
             }
-            Owner::Context(_) | Owner::Nobody => self.gpu(block.gpu).refund(Charge::Bytes(block.size)),
+            Owner::Context(_) | Owner::Nobody => {
+                self.gpu(block.gpu).refund(Charge::Bytes(block.size))
+            }
         }
     }
 
@@ -157,10 +164,16 @@ pub fn gpu_of(device: Device) -> Option<GpuId> {
     let mut position = known.load(Acquire);
     if position == UNKNOWN {
         let uuid = Uuid(u128::from_be_bytes(api::device_uuid(device)?));
-        let loaded = PROCESS.with(|process| process.gpus.is_none()).then(gpu::load);
+        let loaded = PROCESS
+            .with(|process| process.gpus.is_none())
+            .then(gpu::load);
         position = PROCESS.with(|process| {
-            let gpus = process.gpus.get_or_insert_with(|| loaded.unwrap_or_default());
-            gpus.iter().position(|gpu| gpu.uuid == uuid).unwrap_or(NO_SHARE)
+            let gpus = process
+                .gpus
+                .get_or_insert_with(|| loaded.unwrap_or_default());
+            gpus.iter()
+                .position(|gpu| gpu.uuid == uuid)
+                .unwrap_or(NO_SHARE)
         });
         known.store(position, Release);
     }

@@ -33,11 +33,18 @@ pub fn free_and_total<Size: Copy + Ord + TryFrom<u64>>(
     status
 }
 
-pub fn total<Size: Copy + Ord + TryFrom<u64>>(total: Pointer<Size>, device: Device, status: Status) -> Status {
+pub fn total<Size: Copy + Ord + TryFrom<u64>>(
+    total: Pointer<Size>,
+    device: Device,
+    status: Status,
+) -> Status {
     if status == SUCCESS
         && let Some(gpu) = gpu_of(device)
     {
-        lower(total, PROCESS.with(|process| process.gpu(gpu).allocatable()));
+        lower(
+            total,
+            PROCESS.with(|process| process.gpu(gpu).allocatable()),
+        );
     }
     status
 }

@@ -16,9 +16,17 @@ use crate::{
 /// Changes an allocation's counts, and refunds it if nothing refers to it any more.
 fn update(process: &mut Process, id: u64, change: impl FnOnce(&mut Allocation)) {
     let allocations = &mut process.held.virtual_memory.allocations;
-    let Some(allocation) = allocations.get_mut(&id) else { return };
+    let Some(allocation) = allocations.get_mut(&id) else {
+        return;
+    };
     change(allocation);
-    if let Allocation { gpu, size, handles: 0, mappings: 0 } = *allocation {
+    if let Allocation {
+        gpu,
+        size,
+        handles: 0,
+        mappings: 0,
+    } = *allocation
+    {
         allocations.remove(&id);
         process.gpu(gpu).refund(Charge::Bytes(size));
     }
@@ -31,7 +39,10 @@ pub fn create(
     properties: Pointer<AllocationProperties>,
     real: impl FnOnce() -> Status,
 ) -> Status {
-    let Some(gpu) = properties.get().and_then(|properties| gpu_of(properties.location.device()?)) else {
+    let Some(gpu) = properties
+        .get()
+        .and_then(|properties| gpu_of(properties.location.device()?))
+    else {
         return real();
     };
     let current = Current::get();
@@ -51,7 +62,15 @@ pub fn create(
         };
         let memory = &mut process.held.virtual_memory;
         memory.last_id += 1;
-        memory.allocations.insert(memory.last_id, Allocation { gpu, size, handles: 1, mappings: 0 });
+        memory.allocations.insert(
+            memory.last_id,
+            Allocation {
+                gpu,
+                size,
+                handles: 1,
+                mappings: 0,
+            },
+        );
         memory.handles.insert(handle, memory.last_id);
     });
     status
@@ -59,7 +78,9 @@ pub fn create(
 
 /// `address` can be anywhere in a mapping.
 pub fn retain(handle: Pointer<Handle>, address: Address, status: Status) -> Status {
-    let Some(handle) = handle.get().filter(|_| status == SUCCESS) else { return status };
+    let Some(handle) = handle.get().filter(|_| status == SUCCESS) else {
+        return status;
+    };
     PROCESS.with(|process| {
         let memory = &mut process.held.virtual_memory;
         if let Some((&start, &Mapping { id, size })) = memory.mappings.range(..=address).next_back()
@@ -74,15 +95,22 @@ pub fn retain(handle: Pointer<Handle>, address: Address, status: Status) -> Stat
 
 pub fn release(handle: Handle, real: impl FnOnce() -> Status) -> Status {
     // Looked up first: after the release, another thread can be given the same handle.
-    let Some(id) = PROCESS.with(|process| process.held.virtual_memory.handles.get(&handle).copied()) else {
+    let Some(id) =
+        PROCESS.with(|process| process.held.virtual_memory.handles.get(&handle).copied())
+    else {
         return real();
     };
     let status = real();
     if status == SUCCESS {
         PROCESS.with(|process| {
-            update(process, id, |allocation| allocation.handles = allocation.handles.saturating_sub(1));
+            update(process, id, |allocation| {
+                allocation.handles = allocation.handles.saturating_sub(1)
+            });
             let memory = &mut process.held.virtual_memory;
-            let was_last = memory.allocations.get(&id).is_none_or(|allocation| allocation.handles == 0);
+            let was_last = memory
+                .allocations
+                .get(&id)
+                .is_none_or(|allocation| allocation.handles == 0);
             if was_last && memory.handles.get(&handle) == Some(&id) {
                 memory.handles.remove(&handle);
             }
@@ -107,15 +135,23 @@ pub fn map(address: Address, size: u64, handle: Handle, status: Status) -> Statu
 /// The range can cover several mappings.
 pub fn unmap(address: Address, size: u64, real: impl FnOnce() -> Status) -> Status {
     let range = address..address.saturating_add(size);
-    let mappings: Vec<_> =
-        PROCESS.with(|process| process.held.virtual_memory.mappings.extract_if(range, |_, _| true).collect());
+    let mappings: Vec<_> = PROCESS.with(|process| {
+        process
+            .held
+            .virtual_memory
+            .mappings
+            .extract_if(range, |_, _| true)
+            .collect()
+    });
     let status = real();
     PROCESS.with(|process| {
         if status != SUCCESS {
             return process.held.virtual_memory.mappings.extend(mappings);
         }
         for (_, Mapping { id, .. }) in mappings {
-            update(process, id, |allocation| allocation.mappings = allocation.mappings.saturating_sub(1));
+            update(process, id, |allocation| {
+                allocation.mappings = allocation.mappings.saturating_sub(1)
+            });
         }
     });
     status

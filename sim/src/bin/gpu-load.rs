@@ -39,7 +39,13 @@ const PERIOD: Duration = Duration::from_millis(500);
 
 fn run(cli: &Cli) -> Result<(), Error> {
     let context = Context::open_device("libcuda.so.1", cli.device, Lookup::GetProcAddress)?;
-    println!("cuda:{} of {}: {}, {} SMs", cli.device, context.device_count()?, context.name()?, context.sm_count()?);
+    println!(
+        "cuda:{} of {}: {}, {} SMs",
+        cli.device,
+        context.device_count()?,
+        context.name()?,
+        context.sm_count()?
+    );
     let size = match cli.percent {
         Some(percent) => {
             let total = Bytes(context.memory_info()?.total as u64);
@@ -54,7 +60,10 @@ fn run(cli: &Cli) -> Result<(), Error> {
     }
     println!("allocated {size}");
     let started = Instant::now();
-    while cli.seconds.is_none_or(|seconds| started.elapsed().as_secs() < seconds) {
+    while cli
+        .seconds
+        .is_none_or(|seconds| started.elapsed().as_secs() < seconds)
+    {
         let period = Instant::now();
         while period.elapsed() < PERIOD * cli.busy / 100 {
             context.fill(block)?;

@@ -30,8 +30,15 @@ pub struct Memory {
 
 #[derive(Clone, Copy)]
 enum Block {
-    OfContext { context: Handle, device: Ordinal, size: Bytes },
-    OfPool { pool: Handle, size: Bytes },
+    OfContext {
+        context: Handle,
+        device: Ordinal,
+        size: Bytes,
+    },
+    OfPool {
+        pool: Handle,
+        size: Bytes,
+    },
 }
 
 /// From `cuMemCreate`.
@@ -54,7 +61,8 @@ pub struct Pool {
     pub device: Option<Ordinal>,
     pub reserved: Bytes,
     pub used: Bytes,
-    /// Freed on a stream that the program has not waited for. It can be used again, but not given back.
+    /// Freed on a stream that the program has not waited for. It can be used again, but not given
+    /// back.
     pub freed_on_stream: Bytes,
     /// What it keeps when the program synchronises.
     pub release_threshold: Bytes,
@@ -63,7 +71,11 @@ pub struct Pool {
 
 #[derive(Clone, Copy)]
 pub enum GraphNode {
-    Allocate { device: Ordinal, address: Address, size: Bytes },
+    Allocate {
+        device: Ordinal,
+        address: Address,
+        size: Bytes,
+    },
     Free(Address),
 }
 
@@ -86,7 +98,14 @@ impl Driver {
         } else {
             self.take(device, size)?;
         }
-        self.memory.blocks.insert(key, Block::OfContext { context: current_context(), device, size });
+        self.memory.blocks.insert(
+            key,
+            Block::OfContext {
+                context: current_context(),
+                device,
+                size,
+            },
+        );
         Ok(key)
     }
 
@@ -105,23 +124,44 @@ impl Driver {
     }
 
     pub fn free_blocks_of(&mut self, ended: Handle) {
-        let is_own = |block: &Block| matches!(block, Block::OfContext { context, .. } if *context == ended);
-        for (_, block) in self.memory.blocks.extract_if(.., |_, block| is_own(block)).collect::<Vec<_>>() {
+        let is_own =
+            |block: &Block| matches!(block, Block::OfContext { context, .. } if *context == ended);
+        for (_, block) in self
+            .memory
+            .blocks
+            .extract_if(.., |_, block| is_own(block))
+            .collect::<Vec<_>>()
+        {
             if let Block::OfContext { device, size, .. } = block {
                 self.give_back(device, size);
             }
         }
     }
 
-    pub fn create_physical(&mut self, device: Option<Ordinal>, size: Bytes) -> Result<Handle, Code> {
+    pub fn create_physical(
+        &mut self,
+        device: Option<Ordinal>,
+        size: Bytes,
+    ) -> Result<Handle, Code> {
         device.map_or(Ok(()), |device| self.take(device, size))?;
         let handle = self.new_handle();
-        self.memory.physical.insert(handle, Physical { device, size, references: 1 });
+        self.memory.physical.insert(
+            handle,
+            Physical {
+                device,
+                size,
+                references: 1,
+            },
+        );
         Ok(handle)
     }
 
     fn refer_to(&mut self, handle: Handle) -> Result<(), Code> {
-        self.memory.physical.get_mut(&handle).ok_or(INVALID_VALUE)?.references += 1;
+        self.memory
+            .physical
+            .get_mut(&handle)
+            .ok_or(INVALID_VALUE)?
+            .references += 1;
         Ok(())
     }
 
@@ -129,7 +169,11 @@ impl Driver {
         let physical = self.memory.physical.get_mut(&handle).ok_or(INVALID_VALUE)?;
         physical.references -= 1;
         if physical.references == 0
-            && let Some(Physical { device: Some(device), size, .. }) = self.memory.physical.remove(&handle)
+            && let Some(Physical {
+                device: Some(device),
+                size,
+                ..
+            }) = self.memory.physical.remove(&handle)
         {
             self.give_back(device, size);
         }
@@ -138,25 +182,43 @@ impl Driver {
 
     pub fn map(&mut self, address: Address, size: u64, handle: Handle) -> Result<(), Code> {
         self.refer_to(handle)?;
-        self.memory.mappings.insert(address, Mapping { handle, size });
+        self.memory
+            .mappings
+            .insert(address, Mapping { handle, size });
         Ok(())
     }
 
     pub fn unmap(&mut self, address: Address, size: u64) -> Result<(), Code> {
         let range = address..address.saturating_add(size);
-        let mappings: Vec<_> = self.memory.mappings.extract_if(range, |_, _| true).collect();
-        mappings.into_iter().try_for_each(|(_, mapping)| self.release_physical(mapping.handle))
+        let mappings: Vec<_> = self
+            .memory
+            .mappings
+            .extract_if(range, |_, _| true)
+            .collect();
+        mappings
+            .into_iter()
+            .try_for_each(|(_, mapping)| self.release_physical(mapping.handle))
     }
 
     pub fn retain_mapped(&mut self, address: Address) -> Result<Handle, Code> {
         let before = self.memory.mappings.range(..=address).next_back();
-        let handle = before.filter(|(start, mapping)| address - **start < mapping.size).ok_or(INVALID_VALUE)?.1.handle;
+        let handle = before
+            .filter(|(start, mapping)| address - **start < mapping.size)
+            .ok_or(INVALID_VALUE)?
+            .1
+            .handle;
         self.refer_to(handle).map(|()| handle)
     }
 
     pub fn create_pool(&mut self, device: Option<Ordinal>) -> Handle {
         let handle = self.new_handle();
-        self.memory.pools.insert(handle, Pool { device, ..Pool::default() });
+        self.memory.pools.insert(
+            handle,
+            Pool {
+                device,
+                ..Pool::default()
+            },
+        );
         handle
     }
 
@@ -166,14 +228,24 @@ impl Driver {
 
     pub fn default_pool(&mut self, device: Ordinal) -> Result<Handle, Code> {
         self.device(device)?;
-        let handle = self.memory.default_pools.get(&device).copied().unwrap_or_else(|| self.create_pool(Some(device)));
+        let handle = self
+            .memory
+            .default_pools
+            .get(&device)
+            .copied()
+            .unwrap_or_else(|| self.create_pool(Some(device)));
         self.memory.default_pools.insert(device, handle);
         Ok(handle)
     }
 
     pub fn graph_pool(&mut self, device: Ordinal) -> Result<Handle, Code> {
         self.device(device)?;
-        let handle = self.memory.graph_pools.get(&device).copied().unwrap_or_else(|| self.create_pool(Some(device)));
+        let handle = self
+            .memory
+            .graph_pools
+            .get(&device)
+            .copied()
+            .unwrap_or_else(|| self.create_pool(Some(device)));
         self.memory.graph_pools.insert(device, handle);
         self.pool(handle)?.release_threshold = Bytes(u64::MAX);
         Ok(handle)
@@ -205,15 +277,29 @@ impl Driver {
         let state = self.pool(pool)?;
         state.used = state.used + size;
         state.freed_on_stream = state.freed_on_stream - size;
-        self.memory.blocks.insert(address, Block::OfPool { pool, size });
+        self.memory
+            .blocks
+            .insert(address, Block::OfPool { pool, size });
         Ok(())
     }
 
-    pub fn allocate_async(&mut self, size: Bytes, pool: Option<Handle>, stream: Handle) -> Result<Address, Code> {
+    pub fn allocate_async(
+        &mut self,
+        size: Bytes,
+        pool: Option<Handle>,
+        stream: Handle,
+    ) -> Result<Address, Code> {
         let device = self.device_of(self.context_of(stream))?;
         let address = self.new_address(size);
         if let Some(&graph) = self.memory.captures.get(&stream) {
-            self.add_node(graph, GraphNode::Allocate { device, address, size })?;
+            self.add_node(
+                graph,
+                GraphNode::Allocate {
+                    device,
+                    address,
+                    size,
+                },
+            )?;
         } else {
             let pool = pool.map_or_else(|| self.default_pool(device), Ok)?;
             self.allocate_from(pool, address, size)?;
@@ -234,8 +320,15 @@ impl Driver {
 
     pub fn synchronize(&mut self) -> Result<(), Code> {
         self.call_in_context::<()>(&Request::Synchronize)?;
-        self.memory.pools.values_mut().for_each(|pool| pool.freed_on_stream = Bytes(0));
-        self.memory.pools.clone().into_iter().try_for_each(|(handle, pool)| self.trim(handle, pool.release_threshold))
+        self.memory
+            .pools
+            .values_mut()
+            .for_each(|pool| pool.freed_on_stream = Bytes(0));
+        self.memory
+            .pools
+            .clone()
+            .into_iter()
+            .try_for_each(|(handle, pool)| self.trim(handle, pool.release_threshold))
     }
 
     pub fn create_graph(&mut self, nodes: Vec<GraphNode>) -> Handle {
@@ -258,9 +351,17 @@ impl Driver {
         for node in self.graph(graph)?.clone() {
             match node {
                 GraphNode::Free(address) => drop(live.remove(&address)),
-                GraphNode::Allocate { device, address, size } => {
+                GraphNode::Allocate {
+                    device,
+                    address,
+                    size,
+                } => {
                     live.insert(address, (device, size));
-                    let held = live.values().filter(|(other, _)| *other == device).map(|(_, size)| *size).sum();
+                    let held = live
+                        .values()
+                        .filter(|(other, _)| *other == device)
+                        .map(|(_, size)| *size)
+                        .sum();
                     let pool = self.graph_pool(device)?;
                     self.grow(pool, held)?;
                 }
@@ -271,13 +372,24 @@ impl Driver {
 
     pub fn launch(&mut self, graph: Handle) -> Result<(), Code> {
         self.upload(graph)?;
-        self.graph(graph)?.clone().into_iter().try_for_each(|node| match node {
-            GraphNode::Free(address) => self.free(address),
-            GraphNode::Allocate { address, .. } if self.memory.blocks.contains_key(&address) => Err(INVALID_VALUE),
-            GraphNode::Allocate { device, address, size } => {
-                let pool = self.graph_pool(device)?;
-                self.allocate_from(pool, address, size)
-            }
-        })
+        self.graph(graph)?
+            .clone()
+            .into_iter()
+            .try_for_each(|node| match node {
+                GraphNode::Free(address) => self.free(address),
+                GraphNode::Allocate { address, .. }
+                    if self.memory.blocks.contains_key(&address) =>
+                {
+                    Err(INVALID_VALUE)
+                }
+                GraphNode::Allocate {
+                    device,
+                    address,
+                    size,
+                } => {
+                    let pool = self.graph_pool(device)?;
+                    self.allocate_from(pool, address, size)
+                }
+            })
     }
 }

@@ -1,4 +1,5 @@
-//! The exports of `libcuda.so.1`: enough of the driver API to open contexts, allocate in every way, and make load.
+//! The exports of `libcuda.so.1`: enough of the driver API to open contexts, allocate in every way,
+//! and make load.
 #![allow(unsafe_code, non_snake_case)]
 
 mod driver;
@@ -90,19 +91,33 @@ fn set<T>(out: Option<&mut T>, value: T) -> Result<(), Code> {
     out.map(|out| *out = value).ok_or(INVALID_VALUE)
 }
 
-fn get_proc_address(name: *const c_char, out: Option<&mut usize>, version: i32, flags: u64) -> Result<bool, Code> {
+fn get_proc_address(
+    name: *const c_char,
+    out: Option<&mut usize>,
+    version: i32,
+    flags: u64,
+) -> Result<bool, Code> {
     if name.is_null() {
         return Err(INVALID_VALUE);
     }
     // SAFETY: the caller passes a C string.
-    let found = lookup::find(&unsafe { CStr::from_ptr(name) }.to_string_lossy(), version, flags);
+    let found = lookup::find(
+        &unsafe { CStr::from_ptr(name) }.to_string_lossy(),
+        version,
+        flags,
+    );
     set(out, found.unwrap_or(0)).map(|()| found.is_some())
 }
 
 fn device_uuid(out: Option<&mut [u8; 16]>, device: Ordinal) -> Result<(), Code> {
     let uuid = with(|driver| Ok(driver.device(device)?.uuid.clone()))?;
     let digits: String = uuid.split('-').skip(1).collect();
-    set(out, u128::from_str_radix(&digits, 16).map_err(|_| UNKNOWN)?.to_be_bytes())
+    set(
+        out,
+        u128::from_str_radix(&digits, 16)
+            .map_err(|_| UNKNOWN)?
+            .to_be_bytes(),
+    )
 }
 
 fn create_context(out: Option<&mut Handle>, device: Ordinal) -> Result<(), Code> {
@@ -126,13 +141,22 @@ extern "C" fn private_mem_alloc(out: Option<&mut Address>, size: u64) -> Code {
     std::hint::black_box(allocate(out, size)).err().unwrap_or(0)
 }
 
-fn allocate_async(out: Option<&mut Address>, size: u64, pool: Option<Handle>, stream: Handle) -> Result<(), Code> {
+fn allocate_async(
+    out: Option<&mut Address>,
+    size: u64,
+    pool: Option<Handle>,
+    stream: Handle,
+) -> Result<(), Code> {
     let out = out.ok_or(INVALID_VALUE)?;
     *out = with(|driver| driver.allocate_async(Bytes(size), pool, stream))?;
     Ok(())
 }
 
-fn create_array(out: Option<&mut Handle>, shape: Option<&Array3d>, levels: u32) -> Result<(), Code> {
+fn create_array(
+    out: Option<&mut Handle>,
+    shape: Option<&Array3d>,
+    levels: u32,
+) -> Result<(), Code> {
     let (out, shape) = out.zip(shape).ok_or(INVALID_VALUE)?;
     let channel_size = match shape.format {
         0x01 | 0x08 => 1,
@@ -141,9 +165,15 @@ fn create_array(out: Option<&mut Handle>, shape: Option<&Array3d>, levels: u32) 
     };
     let level_size = |level: u32| {
         let sides = shape.sides.iter().map(|side| (side >> level).max(1));
-        Bytes(sides.fold(channel_size * u64::from(shape.channels), u64::saturating_mul))
+        Bytes(sides.fold(
+            channel_size * u64::from(shape.channels),
+            u64::saturating_mul,
+        ))
     };
-    let size = (0..levels.min(32)).filter(|_| shape.flags & ARRAY_WITHOUT_MEMORY == 0).map(level_size).sum();
+    let size = (0..levels.min(32))
+        .filter(|_| shape.flags & ARRAY_WITHOUT_MEMORY == 0)
+        .map(level_size)
+        .sum();
     *out = with(|driver| {
         let handle = driver.new_handle();
         driver.allocate(handle, size)
@@ -151,21 +181,41 @@ fn create_array(out: Option<&mut Handle>, shape: Option<&Array3d>, levels: u32) 
     Ok(())
 }
 
-fn add_allocation_node(out: Option<&mut Handle>, graph: Handle, node: Option<&mut AllocationNode>) -> Result<(), Code> {
+fn add_allocation_node(
+    out: Option<&mut Handle>,
+    graph: Handle,
+    node: Option<&mut AllocationNode>,
+) -> Result<(), Code> {
     let node = node.ok_or(INVALID_VALUE)?;
-    let (device, size) = (node.properties.device().ok_or(INVALID_VALUE)?, Bytes(node.size));
+    let (device, size) = (
+        node.properties.device().ok_or(INVALID_VALUE)?,
+        Bytes(node.size),
+    );
     with(|driver| {
         node.address = driver.new_address(size);
-        driver.add_node(graph, GraphNode::Allocate { device, address: node.address, size })?;
+        driver.add_node(
+            graph,
+            GraphNode::Allocate {
+                device,
+                address: node.address,
+                size,
+            },
+        )?;
         set(out, driver.new_handle())
     })
 }
 
-fn add_node(out: Option<&mut Handle>, graph: Handle, node: Option<&mut NodeParameters>) -> Result<(), Code> {
+fn add_node(
+    out: Option<&mut Handle>,
+    graph: Handle,
+    node: Option<&mut NodeParameters>,
+) -> Result<(), Code> {
     match node.ok_or(INVALID_VALUE)? {
-        NodeParameters { kind: NODE_TYPE_MEM_ALLOC, allocation, .. } => {
-            add_allocation_node(out, graph, Some(allocation))
-        }
+        NodeParameters {
+            kind: NODE_TYPE_MEM_ALLOC,
+            allocation,
+            ..
+        } => add_allocation_node(out, graph, Some(allocation)),
         _ => set(out, with(|driver| Ok(driver.new_handle()))?),
     }
 }

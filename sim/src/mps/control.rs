@@ -93,12 +93,22 @@ pub fn run(root: Root, options: Options) -> ExitCode {
         let _ = fs::set_permissions(&pipe, fs::Permissions::from_mode(0o777));
     }
     let inaccessible = format!("Cannot access CUDA_MPS_PIPE_DIRECTORY={}", pipe.display());
-    let Ok(lock) = File::create(pipe.join("control_lock")) else { return fail(&inaccessible) };
+    let Ok(lock) = File::create(pipe.join("control_lock")) else {
+        return fail(&inaccessible);
+    };
     if lock.try_lock().is_err() {
         return fail("An instance of this daemon is already running");
     }
     let (defaults, server_name, namespaces) = Default::default();
-    let daemon = Daemon { root, pipe: pipe.clone(), options, defaults, server: None, server_name, namespaces };
+    let daemon = Daemon {
+        root,
+        pipe: pipe.clone(),
+        options,
+        defaults,
+        server: None,
+        server_name,
+        namespaces,
+    };
     let shared = Arc::new(Mutex::new(daemon));
     let started = fs::write(pipe.join(PID_FILE), process::id().to_string())
         .and_then(|()| listen(&shared, &pipe.join("control_privileged"), Door::Privileged))
@@ -116,12 +126,17 @@ pub fn listen(shared: &Shared, path: &Path, door: Door) -> io::Result<()> {
     let listener = UnixListener::bind(path)?;
     fs::set_permissions(
         path,
-        fs::Permissions::from_mode(if matches!(door, Door::Privileged) { 0o755 } else { 0o666 }),
+        fs::Permissions::from_mode(if matches!(door, Door::Privileged) {
+            0o755
+        } else {
+            0o666
+        }),
     )?;
     let shared = shared.clone();
     thread::spawn(move || {
         for stream in listener.incoming().flatten() {
-            if matches!(&door, Door::Namespace(name) if !shared.lock().namespaces.contains_key(name)) {
+            if matches!(&door, Door::Namespace(name) if !shared.lock().namespaces.contains_key(name))
+            {
                 return;
             }
             let (shared, door) = (shared.clone(), door.clone());
@@ -140,10 +155,15 @@ fn converse(shared: &Shared, door: &Door, stream: UnixStream) -> io::Result<()> 
         let privileged = matches!(door, Door::Privileged);
         match message {
             Message::Client => connection.send(&admit(shared, door, uid))?,
-            Message::Line(line) => connection.send(&Ok::<_, Code>((v2::execute(shared, &line, uid, privileged), 0)))?,
+            Message::Line(line) => connection.send(&Ok::<_, Code>((
+                v2::execute(shared, &line, uid, privileged),
+                0,
+            )))?,
             Message::Arguments(arguments) => {
                 let result = v3::execute(shared, &arguments, uid);
-                connection.send(&Ok::<_, Code>(result.map_or_else(|error| (error + "\n", 1), |output| (output, 0))))?;
+                connection.send(&Ok::<_, Code>(
+                    result.map_or_else(|error| (error + "\n", 1), |output| (output, 0)),
+                ))?;
             }
         }
     }
@@ -152,7 +172,14 @@ fn converse(shared: &Shared, door: &Door, stream: UnixStream) -> io::Result<()> 
 fn admit(shared: &Shared, door: &Door, uid: u32) -> Result<Admission, Code> {
     loop {
         let mut daemon = shared.lock();
-        let Daemon { root, options, defaults, server, namespaces, .. } = &mut *daemon;
+        let Daemon {
+            root,
+            options,
+            defaults,
+            server,
+            namespaces,
+            ..
+        } = &mut *daemon;
         let owner = if options.multi_user { 0 } else { uid };
         if options.v3 && !options.multi_user && uid != geteuid().as_raw() {
             return Err(cuda_error::NOT_PERMITTED);
@@ -164,11 +191,18 @@ fn admit(shared: &Shared, door: &Door, uid: u32) -> Result<Admission, Code> {
         let server = server.as_ref().ok_or(cuda_error::MPS_CONNECTION_FAILED)?;
         if server.uid == owner {
             let limits = match door {
-                Door::Namespace(name) => *namespaces.get(name).ok_or(cuda_error::MPS_CONNECTION_FAILED)?,
+                Door::Namespace(name) => *namespaces
+                    .get(name)
+                    .ok_or(cuda_error::MPS_CONNECTION_FAILED)?,
                 _ => server.limits,
             };
             let shared_file = (!options.v3).then(|| shared_file(server.pid()));
-            return Ok(Admission { server: server.pid(), device: server.device.clone(), shared_file, limits });
+            return Ok(Admission {
+                server: server.pid(),
+                device: server.device.clone(),
+                shared_file,
+                limits,
+            });
         }
         // Another user's client waits for as long as the present ones stay.
         drop(daemon);
@@ -179,8 +213,12 @@ fn admit(shared: &Shared, door: &Door, uid: u32) -> Result<Admission, Code> {
 /// Waits for the clients to leave, for `patience` at most, and stops the server.
 pub fn stop_server(shared: &Shared, patience: Option<Duration>) {
     let started = Instant::now();
-    let busy =
-        |daemon: &Daemon| daemon.server.as_ref().is_some_and(|server| !server.view(&daemon.root).clients.is_empty());
+    let busy = |daemon: &Daemon| {
+        daemon
+            .server
+            .as_ref()
+            .is_some_and(|server| !server.view(&daemon.root).clients.is_empty())
+    };
     while patience.is_none_or(|patience| started.elapsed() < patience) && busy(&shared.lock()) {
         thread::sleep(POLL);
     }

@@ -22,12 +22,26 @@ pub fn shared_file(pid: u32) -> String {
 /// Runs until it is killed. Like the real one, it outlives its control daemon.
 pub fn run() -> Result<()> {
     let root = Root::own().context("no driver")?;
-    let node: Node = root.call(&Request::Node).map_err(|code| anyhow!("driver error {code}"))?;
-    let device = cuda_devices(&root, &node.gpus).into_iter().next().context("no CUDA-capable device is detected")?.uuid;
-    fs::write(Path::new("/dev/shm").join(shared_file(std::process::id())), [0; 4096])?;
+    let node: Node = root
+        .call(&Request::Node)
+        .map_err(|code| anyhow!("driver error {code}"))?;
+    let device = cuda_devices(&root, &node.gpus)
+        .into_iter()
+        .next()
+        .context("no CUDA-capable device is detected")?
+        .uuid;
+    fs::write(
+        Path::new("/dev/shm").join(shared_file(std::process::id())),
+        [0; 4096],
+    )?;
     let mut connection = root.connect()?;
-    let open = Request::Open { device: device.clone(), role: Role::Server };
-    connection.call::<u32>(&open, 0).map_err(|code| anyhow!("CUDA error {code}"))?;
+    let open = Request::Open {
+        device: device.clone(),
+        role: Role::Server,
+    };
+    connection
+        .call::<u32>(&open, 0)
+        .map_err(|code| anyhow!("CUDA error {code}"))?;
     print!("{device}");
     io::Write::flush(&mut io::stdout())?;
     nix::unistd::close(1)?;
@@ -47,9 +61,23 @@ impl Server {
     pub fn start(uid: u32, limits: Limits, devices: Option<&str>) -> Option<Self> {
         let mut command = Command::new("nvidia-cuda-mps-server");
         command.envs(devices.map(|devices| ("CUDA_VISIBLE_DEVICES", devices)));
-        let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().ok()?;
-        let mut server = Self { child, uid, device: String::new(), limits };
-        server.child.stdout.take()?.read_to_string(&mut server.device).ok()?;
+        let child = command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .spawn()
+            .ok()?;
+        let mut server = Self {
+            child,
+            uid,
+            device: String::new(),
+            limits,
+        };
+        server
+            .child
+            .stdout
+            .take()?
+            .read_to_string(&mut server.device)
+            .ok()?;
         println!("Starting new server {} for user {uid}", server.pid());
         (!server.device.is_empty()).then_some(server)
     }
@@ -63,11 +91,20 @@ impl Server {
     }
 
     pub fn view(&self, root: &Root) -> ServerView {
-        root.call(&Request::Server(self.pid())).unwrap_or(ServerView { faulted: true, clients: Vec::new() })
+        root.call(&Request::Server(self.pid()))
+            .unwrap_or(ServerView {
+                faulted: true,
+                clients: Vec::new(),
+            })
     }
 
     pub fn terminate(&self, root: &Root, client: u32) -> u32 {
-        root.call::<()>(&Request::TerminateClient { server: self.pid(), client }).err().unwrap_or(0)
+        root.call::<()>(&Request::TerminateClient {
+            server: self.pid(),
+            client,
+        })
+        .err()
+        .unwrap_or(0)
     }
 }
 

@@ -1,4 +1,5 @@
-//! The commands of protocol 3, as NVIDIA documents them. No real binary was at hand to compare with.
+//! The commands of protocol 3, as NVIDIA documents them. No real binary was at hand to compare
+//! with.
 
 use std::{fs, time::Duration};
 
@@ -10,15 +11,37 @@ use super::{
 };
 
 fn is_name(name: &str) -> bool {
-    (1..=32).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
+    (1..=32).contains(&name.len())
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
 }
 
 pub fn execute(shared: &Shared, arguments: &[String], uid: u32) -> Result<String, String> {
-    let words: Vec<&str> = arguments.iter().map(String::as_str).filter(|word| !word.starts_with("--")).collect();
-    let option =
-        |name: &str| arguments.iter().find_map(|word| word.strip_prefix("--")?.strip_prefix(name)?.strip_prefix('='));
-    let failed =
-        || format!("Failed to execute {}", words.iter().take(2).copied().collect::<Vec<_>>().join(" ").to_uppercase());
+    let words: Vec<&str> = arguments
+        .iter()
+        .map(String::as_str)
+        .filter(|word| !word.starts_with("--"))
+        .collect();
+    let option = |name: &str| {
+        arguments.iter().find_map(|word| {
+            word.strip_prefix("--")?
+                .strip_prefix(name)?
+                .strip_prefix('=')
+        })
+    };
+    let failed = || {
+        format!(
+            "Failed to execute {}",
+            words
+                .iter()
+                .take(2)
+                .copied()
+                .collect::<Vec<_>>()
+                .join(" ")
+                .to_uppercase()
+        )
+    };
     let mut daemon = shared.lock();
     if !daemon.options.v3 || (uid != 0 && words.get(1) != Some(&"list")) {
         return Err(failed());
@@ -37,7 +60,11 @@ pub fn execute(shared: &Shared, arguments: &[String], uid: u32) -> Result<String
         }
         ["server", "list"] => {
             let row = |server: &Server| {
-                let status = if server.view(&daemon.root).faulted { "Fault" } else { "Ready" };
+                let status = if server.view(&daemon.root).faulted {
+                    "Fault"
+                } else {
+                    "Ready"
+                };
                 format!(
                     "{},0,{},{status},{},{},\n",
                     daemon.server_name,
@@ -48,18 +75,27 @@ pub fn execute(shared: &Shared, arguments: &[String], uid: u32) -> Result<String
             };
             return Ok(daemon.server.iter().map(row).collect());
         }
-        ["namespace", "create", name] if known_server && is_name(name) && !daemon.namespaces.contains_key(name) => {
+        ["namespace", "create", name]
+            if known_server && is_name(name) && !daemon.namespaces.contains_key(name) =>
+        {
             let dir = server_dir.join(name);
-            let listen = |()| control::listen(shared, &dir.join("control"), Door::Namespace(name.into()));
-            fs::create_dir_all(&dir).and_then(listen).map_err(|_| failed())?;
+            let listen =
+                |()| control::listen(shared, &dir.join("control"), Door::Namespace(name.into()));
+            fs::create_dir_all(&dir)
+                .and_then(listen)
+                .map_err(|_| failed())?;
             daemon.namespaces.insert(name.into(), Limits::default());
         }
         ["namespace", "set", name] if known_server => {
             let limits = daemon.namespaces.get_mut(name).ok_or_else(failed)?;
-            limits.memory = option("pinned-memory-limit").and_then(parse_memory).or(limits.memory);
-            limits.thread_percent =
-                option("active-thread-percentage").and_then(parse_percent).unwrap_or(limits.thread_percent);
-            limits.priority = option("client-priority").map_or(limits.priority, |priority| u8::from(priority == "1"));
+            limits.memory = option("pinned-memory-limit")
+                .and_then(parse_memory)
+                .or(limits.memory);
+            limits.thread_percent = option("active-thread-percentage")
+                .and_then(parse_percent)
+                .unwrap_or(limits.thread_percent);
+            limits.priority = option("client-priority")
+                .map_or(limits.priority, |priority| u8::from(priority == "1"));
         }
         ["namespace", "delete", name] if known_server => {
             daemon.namespaces.remove(name).ok_or_else(failed)?;
@@ -70,7 +106,9 @@ pub fn execute(shared: &Shared, arguments: &[String], uid: u32) -> Result<String
         }
         ["namespace", "list"] => {
             let row = |(name, limits): (&String, &Limits)| {
-                let memory = limits.memory.map_or(String::new(), |memory| format!("{}M", memory.floor_mib()));
+                let memory = limits
+                    .memory
+                    .map_or(String::new(), |memory| format!("{}M", memory.floor_mib()));
                 let (server, dir) = (&daemon.server_name, server_dir.join(name));
                 format!(
                     "{name},{server},Ready,{memory},{:.2},{},{}\n",
@@ -82,7 +120,11 @@ pub fn execute(shared: &Shared, arguments: &[String], uid: u32) -> Result<String
             return Ok(daemon.namespaces.iter().map(row).collect());
         }
         ["client", "terminate", pid] => {
-            let (server, pid) = daemon.server.as_ref().zip(pid.parse().ok()).ok_or_else(failed)?;
+            let (server, pid) = daemon
+                .server
+                .as_ref()
+                .zip(pid.parse().ok())
+                .ok_or_else(failed)?;
             if server.terminate(&daemon.root, pid) != 0 {
                 return Err(failed());
             }

@@ -26,24 +26,36 @@ impl Installed {
     fn new(host: &Host, root: &DriverRoot) -> Self {
         let scratch = tempfile::tempdir().unwrap();
         let libraries = Libraries::install(&scratch.path().join("shim"), host, root).unwrap();
-        let files = Standalone::create(&scratch.path().join("lib"), host, root, Some(&libraries)).unwrap();
+        let files =
+            Standalone::create(&scratch.path().join("lib"), host, root, Some(&libraries)).unwrap();
         Self { files, scratch }
     }
 
     /// A program that finds the shim where it looks for NVIDIA's libraries.
     fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
-        command.env("LD_LIBRARY_PATH", &self.files.dir).env("CUDA_MPS_PIPE_DIRECTORY", "/nonexistent");
+        command
+            .env("LD_LIBRARY_PATH", &self.files.dir)
+            .env("CUDA_MPS_PIPE_DIRECTORY", "/nonexistent");
         command
     }
 
-    /// Runs one function of a Python file in this directory. Anything printed is the shim's doing, and so a failure.
+    /// Runs one function of a Python file in this directory. Anything printed is the shim's doing,
+    /// and so a failure.
     #[track_caller]
     fn python(&self, file: &str, function: &str, arguments: &[&Path]) {
         let mut command = self.command(tool("python3"));
-        command.arg("-B").arg(source(file)).arg(function).args(arguments);
+        command
+            .arg("-B")
+            .arg(source(file))
+            .arg(function)
+            .args(arguments);
         let ran = Ran::of(&mut command, "");
-        assert_eq!((ran.code, ran.out + &ran.err), (Some(0), String::new()), "{function}");
+        assert_eq!(
+            (ran.code, ran.out + &ran.err),
+            (Some(0), String::new()),
+            "{function}"
+        );
     }
 
     /// Compiles a C file of this directory against the shim.
@@ -51,7 +63,12 @@ impl Installed {
     fn compile(&self, file: &str, options: &[&str]) -> PathBuf {
         let output = self.scratch.path().join(file).with_extension("");
         let mut cc = Command::new("cc");
-        cc.arg(source(file)).arg("-L").arg(&self.files.dir).args(options).arg("-o").arg(&output);
+        cc.arg(source(file))
+            .arg("-L")
+            .arg(&self.files.dir)
+            .args(options)
+            .arg("-o")
+            .arg(&output);
         assert_eq!(Ran::of(&mut cc, "").err, "");
         output
     }

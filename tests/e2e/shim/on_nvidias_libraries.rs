@@ -1,4 +1,5 @@
-//! NVIDIA's own libraries and tools, loaded through the shim as far as they go without a GPU. `hack/setup` fetches them.
+//! NVIDIA's own libraries and tools, loaded through the shim as far as they go without a GPU.
+//! `hack/setup` fetches them.
 
 use std::{
     env::consts::ARCH,
@@ -14,13 +15,28 @@ use crate::prelude::*;
 
 /// Debian's packages have driver 550.
 fn from_debian(name: &str) -> PathBuf {
-    fs::canonicalize(tools().join(format!("debian/root/usr/lib/{ARCH}-linux-gnu/nvidia/current/{name}"))).unwrap()
+    fs::canonicalize(tools().join(format!(
+        "debian/root/usr/lib/{ARCH}-linux-gnu/nvidia/current/{name}"
+    )))
+    .unwrap()
 }
 
 fn in_front_of(libcuda: PathBuf) -> Installed {
-    let library = |path, name: &str| Library { path, names: vec![format!("{name}.so.1"), format!("{name}.so")] };
-    let libraries = vec![library(libcuda, "libcuda"), library(from_debian("libnvidia-ml.so.1"), "libnvidia-ml")];
-    Installed::new(&Host("/".into()), &DriverRoot { libraries, ..DriverRoot::default() })
+    let library = |path, name: &str| Library {
+        path,
+        names: vec![format!("{name}.so.1"), format!("{name}.so")],
+    };
+    let libraries = vec![
+        library(libcuda, "libcuda"),
+        library(from_debian("libnvidia-ml.so.1"), "libnvidia-ml"),
+    ];
+    Installed::new(
+        &Host("/".into()),
+        &DriverRoot {
+            libraries,
+            ..DriverRoot::default()
+        },
+    )
 }
 
 /// The shim on driver 550 and on driver 595, or `None` if they could not be fetched.
@@ -48,27 +64,55 @@ fn a_function_that_the_driver_lacks_is_not_supported() {
 fn the_cuda_runtimes_11_12_and_13_take_our_functions() {
     let Some([old, new]) = shims() else { return };
     for (shim, runtime) in [
-        (&old, "nvidia-cuda-runtime-cu11/nvidia/cuda_runtime/lib/libcudart.so.11.0"),
-        (&new, "nvidia-cuda-runtime-cu11/nvidia/cuda_runtime/lib/libcudart.so.11.0"),
-        (&old, "nvidia-cuda-runtime-cu12/nvidia/cuda_runtime/lib/libcudart.so.12"),
-        (&new, "nvidia-cuda-runtime-cu12/nvidia/cuda_runtime/lib/libcudart.so.12"),
+        (
+            &old,
+            "nvidia-cuda-runtime-cu11/nvidia/cuda_runtime/lib/libcudart.so.11.0",
+        ),
+        (
+            &new,
+            "nvidia-cuda-runtime-cu11/nvidia/cuda_runtime/lib/libcudart.so.11.0",
+        ),
+        (
+            &old,
+            "nvidia-cuda-runtime-cu12/nvidia/cuda_runtime/lib/libcudart.so.12",
+        ),
+        (
+            &new,
+            "nvidia-cuda-runtime-cu12/nvidia/cuda_runtime/lib/libcudart.so.12",
+        ),
         (&new, "nvidia-cuda-runtime/nvidia/cu13/lib/libcudart.so.13"),
     ] {
-        shim.python("nvidia.py", "runtime", &[&tools().join("nvidia").join(runtime)]);
+        shim.python(
+            "nvidia.py",
+            "runtime",
+            &[&tools().join("nvidia").join(runtime)],
+        );
     }
 }
 
 #[test]
 fn pynvml_and_nvidia_smi_load_it_and_say_what_they_say_without_it() {
     let Some([shim, _]) = shims() else { return };
-    shim.python("nvidia.py", "pynvml", &[&tools().join("nvidia/nvidia-ml-py")]);
+    shim.python(
+        "nvidia.py",
+        "pynvml",
+        &[&tools().join("nvidia/nvidia-ml-py")],
+    );
 
     let smi = || shim.command(tools().join("debian/root/usr/lib/nvidia/current/nvidia-smi"));
     let nvidias = from_debian("libnvidia-ml.so.1");
-    let without = Ran::of(smi().arg("-L").env("LD_LIBRARY_PATH", nvidias.parent().unwrap()), "");
+    let without = Ran::of(
+        smi()
+            .arg("-L")
+            .env("LD_LIBRARY_PATH", nvidias.parent().unwrap()),
+        "",
+    );
     let with = Ran::of(smi().arg("-L").env("LD_DEBUG", "bindings"), "");
     assert_eq!((with.code, with.out), (without.code, without.out));
-    assert_has(&with.err, "libnvidia-ml.real.so [0]: normal symbol `nvmlInitWithFlags'");
+    assert_has(
+        &with.err,
+        "libnvidia-ml.real.so [0]: normal symbol `nvmlInitWithFlags'",
+    );
 }
 
 #[test]
@@ -77,7 +121,10 @@ fn a_program_that_is_linked_against_it_runs() {
         // nvcc links in the first way, and Triton in the second.
         for library in ["-lcuda", "-l:libcuda.so.1"] {
             let program = shim.compile("linked.c", &["-Wl,--as-needed", library]);
-            assert_has(&Ran::of(&mut shim.command(program), "").ok(), "CUDA_ERROR_OUT_OF_MEMORY");
+            assert_has(
+                &Ran::of(&mut shim.command(program), "").ok(),
+                "CUDA_ERROR_OUT_OF_MEMORY",
+            );
         }
     }
 }
@@ -88,13 +135,28 @@ fn it_loads_on_glibc_2_17() {
     let sysroot = tools().join(format!("conda/nvidia/{ARCH}-conda-linux-gnu/sysroot"));
     let glibc = sysroot.join("lib64");
     let option = |name: &str, path: &Path| format!("{name}{}", path.display());
-    let (root, start_files) = (option("--sysroot=", &sysroot), option("-B", &sysroot.join("usr/lib64")));
+    let (root, start_files) = (
+        option("--sysroot=", &sysroot),
+        option("-B", &sysroot.join("usr/lib64")),
+    );
     let dependencies = option("-Wl,-rpath-link,", &glibc);
-    let program =
-        shim.compile("linked.c", &[&root, &start_files, &dependencies, "-lcuda", "-Wl,--no-as-needed", "-lnvidia-ml"]);
+    let program = shim.compile(
+        "linked.c",
+        &[
+            &root,
+            &start_files,
+            &dependencies,
+            "-lcuda",
+            "-Wl,--no-as-needed",
+            "-lnvidia-ml",
+        ],
+    );
 
     let mut loader = Command::new(glibc.join("ld-2.17.so"));
-    loader.arg("--library-path").arg(std::env::join_paths([&glibc, &shim.files.dir]).unwrap()).arg(program);
+    loader
+        .arg("--library-path")
+        .arg(std::env::join_paths([&glibc, &shim.files.dir]).unwrap())
+        .arg(program);
     let ran = Ran::of(loader.env("LD_BIND_NOW", "1"), "");
     assert_eq!(ran.err, "");
     assert_has(&ran.ok(), "CUDA_ERROR_OUT_OF_MEMORY");

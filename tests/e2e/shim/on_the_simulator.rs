@@ -1,5 +1,5 @@
-//! Programs on a 4Gi share of each of two simulated GPUs. The scenarios are in `scenarios.py`, and many of them are
-//! failures that HAMi's users have reported.
+//! Programs on a 4Gi share of each of two simulated GPUs. The scenarios are in `scenarios.py`, and
+//! many of them are failures that HAMi's users have reported.
 
 use tranche_api::units::Bytes;
 use tranche_driver::{
@@ -14,13 +14,22 @@ use crate::prelude::*;
 fn scenario(name: &str) {
     let sim = SimRoot::serve(&["--gpus=t4:3"]);
     let (host, config) = (Host(sim.path().into()), Config::default());
-    let shim = Installed::new(&host, &DriverRoot::read(&host, &config, &root::locate(&host, &config).unwrap()));
+    let shim = Installed::new(
+        &host,
+        &DriverRoot::read(&host, &config, &root::locate(&host, &config).unwrap()),
+    );
     let found = sim.driver(&["discover"], "").json();
     // The third GPU is whole.
     for (index, device) in items(&found["devices"]).iter().take(2).enumerate() {
         let gpu_uuid = text(&device["offer"]["uuid"]).into();
-        let limit = Limit { gpu_uuid, memory_bytes: Bytes::gib(4).0, context_bytes: Bytes::mib(104).0 };
-        shim.files.add_share(&format!("share-{index}"), &limit).unwrap();
+        let limit = Limit {
+            gpu_uuid,
+            memory_bytes: Bytes::gib(4).0,
+            context_bytes: Bytes::mib(104).0,
+        };
+        shim.files
+            .add_share(&format!("share-{index}"), &limit)
+            .unwrap();
     }
     shim.python("scenarios.py", name, &[]);
 }

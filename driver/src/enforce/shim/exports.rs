@@ -1,9 +1,11 @@
-//! Lets programs be linked against the shim as if it were NVIDIA's library. No I/O but the reading of one file.
+//! Lets programs be linked against the shim as if it were NVIDIA's library. No I/O but the reading
+//! of one file.
 //!
-//! At run time, the loader finds in NVIDIA's library whatever the shim does not define. A linker does not, so Triton
-//! and `nvcc` would fail on `cuLaunchKernel`. But the two read different parts of an ELF file: the linker its section
-//! headers, and the loader its program headers. So the shim gets a second symbol table that only the section headers
-//! point to, with every name of the node's own NVIDIA library. Calls to those still go straight to NVIDIA's code.
+//! At run time, the loader finds in NVIDIA's library whatever the shim does not define. A linker
+//! does not, so Triton and `nvcc` would fail on `cuLaunchKernel`. But the two read different parts
+//! of an ELF file: the linker its section headers, and the loader its program headers. So the shim
+//! gets a second symbol table that only the section headers point to, with every name of the node's
+//! own NVIDIA library. Calls to those still go straight to NVIDIA's code.
 
 use std::{collections::BTreeSet, fs::File, path::Path};
 
@@ -21,13 +23,19 @@ type Symbol = elf::Sym64<LE>;
 pub type Names = BTreeSet<Vec<u8>>;
 
 fn is_exported_function(symbol: &Symbol) -> bool {
-    !symbol.is_undefined(LE) && symbol.st_type() == elf::STT_FUNC && symbol.st_bind() != elf::STB_LOCAL
+    !symbol.is_undefined(LE)
+        && symbol.st_type() == elf::STT_FUNC
+        && symbol.st_bind() != elf::STB_LOCAL
 }
 
 fn functions<'a>(data: impl ReadRef<'a>) -> Result<Names> {
-    let symbols = Header::parse(data)?.sections(LE, data)?.symbols(LE, data, elf::SHT_DYNSYM)?;
+    let symbols = Header::parse(data)?
+        .sections(LE, data)?
+        .symbols(LE, data, elf::SHT_DYNSYM)?;
     let exported = symbols.iter().filter(|symbol| is_exported_function(symbol));
-    exported.map(|symbol| Ok(symbols.symbol_name(LE, symbol)?.to_vec())).collect()
+    exported
+        .map(|symbol| Ok(symbols.symbol_name(LE, symbol)?.to_vec()))
+        .collect()
 }
 
 /// The functions that a library exports. Only its tables are read, since it can have 100 MiB.
@@ -41,14 +49,20 @@ pub fn with_link_names(library: &[u8], names: &Names) -> Result<Vec<u8>> {
     let header = Header::parse(library)?;
     let sections = header.sections(LE, library)?;
     let table = sections.symbols(LE, library, elf::SHT_DYNSYM)?;
-    let model = *table.iter().find(|symbol| is_exported_function(symbol)).context("the shim exports no function")?;
+    let model = *table
+        .iter()
+        .find(|symbol| is_exported_function(symbol))
+        .context("the shim exports no function")?;
 
     // The old strings keep their offsets, because the library's soname is among them.
     let old_strings = sections.section(table.string_section())?;
     let mut strings = object::read::elf::SectionHeader::data(old_strings, LE, library)?.to_vec();
     let mut symbols: Vec<Symbol> = table.symbols().to_vec();
     for name in names.difference(&functions(library)?) {
-        symbols.push(Symbol { st_name: U32::new(LE, strings.len().try_into()?), ..model });
+        symbols.push(Symbol {
+            st_name: U32::new(LE, strings.len().try_into()?),
+            ..model
+        });
         strings.extend(name.iter().chain(&[0]));
     }
 
@@ -58,15 +72,25 @@ pub fn with_link_names(library: &[u8], names: &Names) -> Result<Vec<u8>> {
         file.extend(content);
         (file.len() - content.len(), content.len())
     };
-    let moved = [(table.section(), append(bytes_of_slice(&symbols))), (table.string_section(), append(&strings))];
-    let headers = file.get_mut(header.e_shoff(LE) as usize..).context("no section headers")?;
-    let (headers, _) = slice_from_bytes_mut::<Section>(headers, sections.len()).ok().context("no section headers")?;
+    let moved = [
+        (table.section(), append(bytes_of_slice(&symbols))),
+        (table.string_section(), append(&strings)),
+    ];
+    let headers = file
+        .get_mut(header.e_shoff(LE) as usize..)
+        .context("no section headers")?;
+    let (headers, _) = slice_from_bytes_mut::<Section>(headers, sections.len())
+        .ok()
+        .context("no section headers")?;
     for (index, (offset, size)) in moved {
         headers[index.0].sh_offset = U64::new(LE, offset as u64);
         headers[index.0].sh_size = U64::new(LE, size as u64);
     }
     // A table of versions has one entry for each symbol, and would now be too short.
-    for versions in headers.iter_mut().filter(|section| section.sh_type.get(LE) == elf::SHT_GNU_VERSYM) {
+    for versions in headers
+        .iter_mut()
+        .filter(|section| section.sh_type.get(LE) == elf::SHT_GNU_VERSYM)
+    {
         versions.sh_type = U32::new(LE, elf::SHT_PROGBITS);
     }
     Ok(file)

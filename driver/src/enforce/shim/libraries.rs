@@ -1,7 +1,8 @@
 //! Puts the shim's two libraries on the node.
 //!
-//! Each pair of a Tranche release and an NVIDIA driver has a directory of its own, and no file in it ever changes. So
-//! an upgrade of either leaves running containers with the library that they have mapped.
+//! Each pair of a Tranche release and an NVIDIA driver has a directory of its own, and no file in
+//! it ever changes. So an upgrade of either leaves running containers with the library that they
+//! have mapped.
 
 use std::{
     fs::{self, File},
@@ -47,7 +48,9 @@ impl Wrapper {
     }
 
     fn real_path(&self, host: &Host, root: &DriverRoot) -> Result<PathBuf> {
-        let path = root.library(self.soname).with_context(|| format!("the driver root has no {}", self.soname))?;
+        let path = root
+            .library(self.soname)
+            .with_context(|| format!("the driver root has no {}", self.soname))?;
         Ok(host.local(path))
     }
 }
@@ -58,7 +61,12 @@ pub fn nvidia_stamp(host: &Host, root: &DriverRoot) -> Result<String> {
     for wrapper in &WRAPPERS {
         let path = wrapper.real_path(host, root)?;
         let metadata = files::at(&path, fs::metadata(&path))?;
-        files += &format!("{} {} {}\n", path.display(), metadata.len(), metadata.mtime());
+        files += &format!(
+            "{} {} {}\n",
+            path.display(),
+            metadata.len(),
+            metadata.mtime()
+        );
     }
     Ok(format!("{:016x}", stable_hash(&files)))
 }
@@ -74,28 +82,42 @@ impl Libraries {
     pub fn install(parent: &Path, host: &Host, root: &DriverRoot) -> Result<Self> {
         let nvidia_stamp = nvidia_stamp(host, root)?;
         let mut release = DefaultHasher::new();
-        WRAPPERS.iter().for_each(|wrapper| wrapper.code.hash(&mut release));
+        WRAPPERS
+            .iter()
+            .for_each(|wrapper| wrapper.code.hash(&mut release));
         let dir = parent.join(format!("{:016x}-{nvidia_stamp}", release.finish()));
         files::at(&dir, fs::create_dir_all(&dir))?;
         let lock = files::at(&dir, File::open(&dir))?;
         lock.lock_shared()?;
-        for wrapper in WRAPPERS.iter().filter(|wrapper| !dir.join(wrapper.soname).exists()) {
+        for wrapper in WRAPPERS
+            .iter()
+            .filter(|wrapper| !dir.join(wrapper.soname).exists())
+        {
             let names = exports::functions_of(&wrapper.real_path(host, root)?)?;
             // Under a name of its own, because two drivers can be at this during an upgrade.
             let file = files::at(&dir, tempfile::NamedTempFile::new_in(&dir))?;
-            files::at(file.path(), fs::write(&file, exports::with_link_names(wrapper.code, &names)?))?;
-            file.as_file().set_permissions(fs::Permissions::from_mode(0o755))?;
+            files::at(
+                file.path(),
+                fs::write(&file, exports::with_link_names(wrapper.code, &names)?),
+            )?;
+            file.as_file()
+                .set_permissions(fs::Permissions::from_mode(0o755))?;
             file.as_file().sync_data()?;
             file.persist(dir.join(wrapper.soname))?;
         }
-        Ok(Self { dir, nvidia_stamp, _lock: lock })
+        Ok(Self {
+            dir,
+            nvidia_stamp,
+            _lock: lock,
+        })
     }
 }
 
 /// Removes the libraries that no claim names and no running driver has installed.
 pub fn remove_unused(parent: &Path, is_named: impl Fn(&Path) -> bool) -> Result<()> {
     for dir in files::names(parent)?.iter().map(|name| parent.join(name)) {
-        // The lock comes first. A driver that has let go of its libraries prepares no more claims with them.
+        // The lock comes first. A driver that has let go of its libraries prepares no more claims
+        // with them.
         let lock = files::at(&dir, File::open(&dir))?;
         if lock.try_lock().is_ok() && !is_named(&dir) {
             files::at(&dir, fs::remove_dir_all(&dir))?;

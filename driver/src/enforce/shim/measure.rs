@@ -1,7 +1,7 @@
 //! Tells the shim what each process holds beyond its allocations: its contexts, modules and stacks.
 //!
-//! No allocating call shows these, but NVML's figure for the process includes them. The difference is written to the
-//! process's slot, where it ends with the process.
+//! No allocating call shows these, but NVML's figure for the process includes them. The difference
+//! is written to the process's slot, where it ends with the process.
 
 use std::{collections::HashMap, fs, os::unix::fs::MetadataExt};
 
@@ -10,7 +10,8 @@ use tranche_shim::format;
 
 use super::share_files::{ShareFiles, Slot};
 
-/// NVML's sample is older than our look at the slots. After this many equal looks, it was surely taken between two.
+/// NVML's sample is older than our look at the slots. After this many equal looks, it was surely
+/// taken between two.
 const EQUAL_LOOKS: u32 = 3;
 
 /// A process as NVML shows it.
@@ -19,7 +20,8 @@ pub struct Sampled {
     pub used: Bytes,
 }
 
-/// One process's slots in its shares of one GPU, cut down to what shows whether it has allocated or freed.
+/// One process's slots in its shares of one GPU, cut down to what shows whether it has allocated or
+/// freed.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 struct Count {
     allocated: Bytes,
@@ -30,7 +32,10 @@ impl Count {
     fn of<'a>(slots: impl Iterator<Item = &'a Slot>) -> Self {
         slots.fold(Self::default(), |sum, slot| Self {
             allocated: sum.allocated + Bytes(slot.allocated),
-            changes: sum.changes.wrapping_add(slot.changes).wrapping_add(slot.generation),
+            changes: sum
+                .changes
+                .wrapping_add(slot.changes)
+                .wrapping_add(slot.generation),
         })
     }
 }
@@ -43,14 +48,20 @@ struct History {
 
 impl History {
     fn next(last: Option<Self>, count: Count) -> Self {
-        let before = last.filter(|last| last.count == count).map_or(0, |last| last.equal_looks);
-        Self { count, equal_looks: before.saturating_add(1) }
+        let before = last
+            .filter(|last| last.count == count)
+            .map_or(0, |last| last.equal_looks);
+        Self {
+            count,
+            equal_looks: before.saturating_add(1),
+        }
     }
 
-    /// `None` while the two figures may be from different moments. Also where NVML shows less than was allocated, as
-    /// it does for managed memory that lies on the host.
+    /// `None` while the two figures may be from different moments. Also where NVML shows less than
+    /// was allocated, as it does for managed memory that lies on the host.
     fn overhead(self, used: Bytes) -> Option<Bytes> {
-        (self.equal_looks >= EQUAL_LOOKS && used > self.count.allocated).then(|| used - self.count.allocated)
+        (self.equal_looks >= EQUAL_LOOKS && used > self.count.allocated)
+            .then(|| used - self.count.allocated)
     }
 }
 
@@ -58,8 +69,17 @@ impl History {
 fn own_identity(host_pid: u32) -> Option<(u64, u64)> {
     let status = fs::read(format!("/proc/{host_pid}/status")).ok()?;
     let status = String::from_utf8_lossy(&status);
-    let pid = status.lines().find_map(|line| line.strip_prefix("NSpid:"))?.split_whitespace().last()?.parse().ok()?;
-    Some((pid, fs::metadata(format!("/proc/{host_pid}/ns/pid")).ok()?.ino()))
+    let pid = status
+        .lines()
+        .find_map(|line| line.strip_prefix("NSpid:"))?
+        .split_whitespace()
+        .last()?
+        .parse()
+        .ok()?;
+    Some((
+        pid,
+        fs::metadata(format!("/proc/{host_pid}/ns/pid")).ok()?.ino(),
+    ))
 }
 
 /// What one round of samples leaves for the next, by device and host PID.
@@ -70,21 +90,39 @@ pub struct Measurer {
 }
 
 impl Measurer {
-    /// `shares` are all those on `device` that any of `processes` can have. Returns whether the shim counts any
-    /// process in them.
-    pub fn measure(&mut self, device: &str, shares: &[ShareFiles], processes: impl Iterator<Item = Sampled>) -> bool {
+    /// `shares` are all those on `device` that any of `processes` can have. Returns whether the
+    /// shim counts any process in them.
+    pub fn measure(
+        &mut self,
+        device: &str,
+        shares: &[ShareFiles],
+        processes: impl Iterator<Item = Sampled>,
+    ) -> bool {
         let mut slots = Vec::new();
         for share in shares {
-            slots.extend(share.live_slots().unwrap_or_default().into_iter().map(|(index, slot)| (share, index, slot)));
+            slots.extend(
+                share
+                    .live_slots()
+                    .unwrap_or_default()
+                    .into_iter()
+                    .map(|(index, slot)| (share, index, slot)),
+            );
         }
         if slots.is_empty() {
             return false;
         }
         for Sampled { host_pid, used } in processes {
             let identity = own_identity(host_pid);
-            let own = || slots.iter().filter(|(.., slot)| identity == Some((slot.pid, slot.pid_namespace)));
+            let own = || {
+                slots
+                    .iter()
+                    .filter(|(.., slot)| identity == Some((slot.pid, slot.pid_namespace)))
+            };
             let key = (device.to_owned(), host_pid);
-            let history = History::next(self.last.get(&key).copied(), Count::of(own().map(|(.., slot)| slot)));
+            let history = History::next(
+                self.last.get(&key).copied(),
+                Count::of(own().map(|(.., slot)| slot)),
+            );
             self.next.insert(key, history);
             if let Some(overhead) = history.overhead(used)
                 && let Some((share, index, slot)) = own().find(|(.., slot)| slot.contexts > 0)
@@ -108,11 +146,18 @@ impl Measurer {
 mod tests {
     use super::*;
 
-    /// What is written after each look at a process of which NVML shows 1500Mi. A look is its MiB and its changes.
+    /// What is written after each look at a process of which NVML shows 1500Mi. A look is its MiB
+    /// and its changes.
     fn overheads(looks: &[(u64, u64)]) -> Vec<Option<u64>> {
         let mut last = None;
         let look = |&(mib, changes): &(u64, u64)| {
-            let history = *last.insert(History::next(last, Count { allocated: Bytes::mib(mib), changes }));
+            let history = *last.insert(History::next(
+                last,
+                Count {
+                    allocated: Bytes::mib(mib),
+                    changes,
+                },
+            ));
             history.overhead(Bytes::mib(1500)).map(Bytes::floor_mib)
         };
         looks.iter().map(look).collect()
@@ -120,7 +165,10 @@ mod tests {
 
     #[test]
     fn the_difference_counts_only_once_the_process_has_stood_still() {
-        assert_eq!(overheads(&[(1000, 1); 4]), [None, None, Some(500), Some(500)]);
+        assert_eq!(
+            overheads(&[(1000, 1); 4]),
+            [None, None, Some(500), Some(500)]
+        );
     }
 
     #[test]

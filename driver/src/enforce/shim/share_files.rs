@@ -1,7 +1,7 @@
 //! The driver's side of a share's two files. [`tranche_shim::format`] describes them.
 //!
-//! Tenants can write to the usage file. So the driver never maps it, and nothing but the same tenant's own count
-//! depends on what it reads there.
+//! Tenants can write to the usage file. So the driver never maps it, and nothing but the same
+//! tenant's own count depends on what it reads there.
 
 use std::{
     fs::{self, File},
@@ -40,15 +40,23 @@ fn read_words<const N: usize>(file: &File, offset: u64) -> io::Result<[u64; N]> 
 }
 
 fn is_live(file: &File, index: usize) -> io::Result<bool> {
-    let mut lock =
-        libc::flock { l_type: libc::F_WRLCK as i16, l_whence: 0, l_start: liveness_byte(index), l_len: 1, l_pid: 0 };
+    let mut lock = libc::flock {
+        l_type: libc::F_WRLCK as i16,
+        l_whence: 0,
+        l_start: liveness_byte(index),
+        l_len: 1,
+        l_pid: 0,
+    };
     fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock))?;
     Ok(lock.l_type != libc::F_UNLCK as i16)
 }
 
 impl ShareFiles {
     pub fn new(dir: &Path, name: &str) -> Self {
-        Self { limit: dir.join(format!("{name}{LIMIT_SUFFIX}")), usage: dir.join(format!("{name}{USAGE_SUFFIX}")) }
+        Self {
+            limit: dir.join(format!("{name}{LIMIT_SUFFIX}")),
+            usage: dir.join(format!("{name}{USAGE_SUFFIX}")),
+        }
     }
 
     /// Keeps a usage file that is there, since containers may be counting in it.
@@ -56,7 +64,14 @@ impl ShareFiles {
         files::write(&self.limit, limit.encode().as_bytes())?;
         // A container can run as any UID.
         fs::set_permissions(&self.limit, fs::Permissions::from_mode(0o644))?;
-        let usage = files::at(&self.usage, File::options().write(true).create(true).truncate(false).open(&self.usage))?;
+        let usage = files::at(
+            &self.usage,
+            File::options()
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(&self.usage),
+        )?;
         usage.set_len(size_of::<Usage>() as u64)?;
         usage.set_permissions(fs::Permissions::from_mode(0o666))
     }
@@ -68,9 +83,26 @@ impl ShareFiles {
         let mut slots = Vec::new();
         for index in (0..SLOTS).take(taken as usize) {
             if is_live(&file, index)? {
-                let [allocated, contexts, generation, measured, changes, pid, pid_namespace, unused] =
-                    read_words(&file, slot_offset(index))?;
-                let slot = Slot { allocated, contexts, generation, measured, changes, pid, pid_namespace, unused };
+                let [
+                    allocated,
+                    contexts,
+                    generation,
+                    measured,
+                    changes,
+                    pid,
+                    pid_namespace,
+                    unused,
+                ] = read_words(&file, slot_offset(index))?;
+                let slot = Slot {
+                    allocated,
+                    contexts,
+                    generation,
+                    measured,
+                    changes,
+                    pid,
+                    pid_namespace,
+                    unused,
+                };
                 slots.push((index, slot));
             }
         }
@@ -79,6 +111,9 @@ impl ShareFiles {
 
     pub fn set_measured(&self, index: usize, measured: u64) -> io::Result<()> {
         let offset = slot_offset(index) + offset_of!(Slot, measured) as u64;
-        File::options().write(true).open(&self.usage)?.write_all_at(&measured.to_ne_bytes(), offset)
+        File::options()
+            .write(true)
+            .open(&self.usage)?
+            .write_all_at(&measured.to_ne_bytes(), offset)
     }
 }

@@ -1,7 +1,8 @@
-//! Gives a process outside any container a share through the shim, for the trial and the hardware check.
+//! Gives a process outside any container a share through the shim, for the trial and the hardware
+//! check.
 //!
-//! It is one directory of links, which stands for what CDI mounts. A process gets the share by loading its
-//! libraries from there.
+//! It is one directory of links, which stands for what CDI mounts. A process gets the share by
+//! loading its libraries from there.
 
 use std::{
     fs,
@@ -27,16 +28,26 @@ pub struct Standalone {
 
 impl Standalone {
     /// Without `shim`, the links lead straight to NVIDIA's libraries, for comparison.
-    pub fn create(dir: &Path, host: &Host, root: &DriverRoot, shim: Option<&Libraries>) -> Result<Self> {
+    pub fn create(
+        dir: &Path,
+        host: &Host,
+        root: &DriverRoot,
+        shim: Option<&Libraries>,
+    ) -> Result<Self> {
         files::at(dir, fs::create_dir_all(dir.join(SHARES_DIR)))?;
         for library in &root.libraries {
             let mut target = std::path::absolute(host.local(&library.path))?;
-            let wrapper = WRAPPERS.iter().find(|wrapper| library.names.iter().any(|name| name == wrapper.soname));
+            let wrapper = WRAPPERS
+                .iter()
+                .find(|wrapper| library.names.iter().any(|name| name == wrapper.soname));
             if let Some((wrapper, shim)) = wrapper.zip(shim) {
                 symlink(&target, dir.join(wrapper.real_name()))?;
                 target = shim.dir.join(wrapper.soname);
             }
-            library.names.iter().try_for_each(|name| symlink(&target, dir.join(name)))?;
+            library
+                .names
+                .iter()
+                .try_for_each(|name| symlink(&target, dir.join(name)))?;
         }
         Ok(Self { dir: dir.into() })
     }

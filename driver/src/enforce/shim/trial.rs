@@ -1,7 +1,7 @@
 //! Shows that the shim works on this node's NVIDIA driver, and measures a CUDA context on the way.
 //!
-//! The trial runs when a claim is prepared, as that claim's first process. So it takes only memory that is booked and
-//! not yet in use, and joins MPS exactly as the claim's containers will.
+//! The trial runs when a claim is prepared, as that claim's first process. So it takes only memory
+//! that is booked and not yet in use, and joins MPS exactly as the claim's containers will.
 
 use std::path::{Path, PathBuf};
 
@@ -39,7 +39,11 @@ impl Route {
             // Left unset, it would mean the host's own daemon.
             ("CUDA_MPS_PIPE_DIRECTORY", "/nonexistent".into()),
         ];
-        Self { gpu_uuid: gpu_uuid.into(), environment, shm: None }
+        Self {
+            gpu_uuid: gpu_uuid.into(),
+            environment,
+            shm: None,
+        }
     }
 
     pub(crate) fn start_tenant(&self, standalone: &Standalone) -> Result<Tenant> {
@@ -53,23 +57,48 @@ impl Route {
 }
 
 /// Returns what a context takes, if NVML can tell. `scratch` is a directory for temporary files.
-pub fn run(scratch: &Path, host: &Host, root: &DriverRoot, shim: &Libraries, route: &Route) -> Result<Option<Bytes>> {
+pub fn run(
+    scratch: &Path,
+    host: &Host,
+    root: &DriverRoot,
+    shim: &Libraries,
+    route: &Route,
+) -> Result<Option<Bytes>> {
     let dir = tempfile::tempdir_in(scratch)?;
     let standalone = Standalone::create(dir.path(), host, root, Some(shim))?;
-    let limit = Limit { gpu_uuid: route.gpu_uuid.clone(), memory_bytes: LIMIT.0, context_bytes: 0 };
+    let limit = Limit {
+        gpu_uuid: route.gpu_uuid.clone(),
+        memory_bytes: LIMIT.0,
+        context_bytes: 0,
+    };
     let files = standalone.add_share("trial", &limit)?;
     let mut tenant = route.start_tenant(&standalone)?;
 
     let seen = tenant.memory(&route.gpu_uuid)?;
-    for total in [seen.total, seen.device_total].into_iter().chain(seen.nvml_total) {
+    for total in [seen.total, seen.device_total]
+        .into_iter()
+        .chain(seen.nvml_total)
+    {
         ensure!(total == LIMIT, "a share of {LIMIT} is reported as {total}");
     }
     ensure!(seen.free >= BLOCK, NoRoom);
-    ensure!(tenant.allocates(BLOCK)?, "{BLOCK} does not fit a share of {LIMIT}");
-    ensure!(!tenant.allocates(BLOCK)?, "twice {BLOCK} was allocated in a share of {LIMIT}");
+    ensure!(
+        tenant.allocates(BLOCK)?,
+        "{BLOCK} does not fit a share of {LIMIT}"
+    );
+    ensure!(
+        !tenant.allocates(BLOCK)?,
+        "twice {BLOCK} was allocated in a share of {LIMIT}"
+    );
     let slots = files.live_slots().context("reading the usage file")?;
-    ensure!(slots.iter().any(|(_, slot)| slot.allocated == BLOCK.0), "processes cannot share a count here");
+    ensure!(
+        slots.iter().any(|(_, slot)| slot.allocated == BLOCK.0),
+        "processes cannot share a count here"
+    );
     tenant.release_all()?;
-    ensure!(tenant.allocates(BLOCK)?, "memory that was freed cannot be allocated again");
+    ensure!(
+        tenant.allocates(BLOCK)?,
+        "memory that was freed cannot be allocated again"
+    );
     Ok(seen.own_use)
 }

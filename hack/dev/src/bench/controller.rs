@@ -20,10 +20,17 @@ use super::report::{Report, percentile, resident_mib, timed};
 use crate::hollow::{self, Machine};
 
 const CLAIMS_PER_NODE: usize = 20;
-const SIZES: [&str; 8] = ["512Mi", "1Gi", "1500Mi", "2Gi", "2500Mi", "3Gi", "3500Mi", "4Gi"];
+const SIZES: [&str; 8] = [
+    "512Mi", "1Gi", "1500Mi", "2Gi", "2500Mi", "3Gi", "3500Mi", "4Gi",
+];
 
 /// Adds a pod and its claim, in one of 32 shapes. `place` is a node and a GPU.
-fn add(world: &mut World, rng: &mut fastrand::Rng, memory: &str, place: Option<(&str, &str)>) -> Result<Key> {
+fn add(
+    world: &mut World,
+    rng: &mut fastrand::Rng,
+    memory: &str,
+    place: Option<(&str, &str)>,
+) -> Result<Key> {
     let name = format!("a-workload-of-some-team-{:010x}", world.pods.len());
     let metadata = json!({"metadata": {"namespace": "default", "uid": cards::made_up_uuid(&name)}});
     let status = place.map_or(json!({}), |(node, gpu)| allocation(node, gpu, memory, 0));
@@ -35,20 +42,35 @@ fn add(world: &mut World, rng: &mut fastrand::Rng, memory: &str, place: Option<(
         "spec": {"nodeName": place.map(|(node, _)| node), "containers": {"0": {"resources": {"requests": {"cpu": rng.u8(1..5).to_string()}}}}},
         "status": {"phase": if place.is_some() { "Running" } else { "Pending" }},
     });
-    let pod: Pod = from_value(with(with(pod_using(&name, "", "resourceClaimName", &name), state), metadata))?;
+    let pod: Pod = from_value(with(
+        with(pod_using(&name, "", "resourceClaimName", &name), state),
+        metadata,
+    ))?;
     world.apply(&pod);
     Ok(Key::of(&pod))
 }
 
 fn decisions(report: &mut Report, nodes: usize) -> Result<()> {
-    let (mut rng, mut world, mut planner) = (fastrand::Rng::with_seed(1), hollow::world(&[])?, Planner::default());
+    let (mut rng, mut world, mut planner) = (
+        fastrand::Rng::with_seed(1),
+        hollow::world(&[])?,
+        Planner::default(),
+    );
     let demand = |world: &World, key: &Key| Arc::clone(&world.claims[key].demand);
     for n in 0..nodes {
-        let machine = Machine::roomy(format!("node-{n}"), &cards::parse_list(["t4:8", "l4:8", "a10g:8"][n % 3])?);
+        let machine = Machine::roomy(
+            format!("node-{n}"),
+            &cards::parse_list(["t4:8", "l4:8", "a10g:8"][n % 3])?,
+        );
         machine.enter(&mut world)?;
         for at in 0..CLAIMS_PER_NODE {
             let size = SIZES[rng.usize(..SIZES.len())];
-            let key = add(&mut world, &mut rng, size, Some((&machine.name, &machine.offers[at % 8].name)))?;
+            let key = add(
+                &mut world,
+                &mut rng,
+                size,
+                Some((&machine.name, &machine.offers[at % 8].name)),
+            )?;
             planner.learn(&[&demand(&world, &key)], world.pods[&key].resources);
         }
     }
@@ -61,7 +83,12 @@ fn decisions(report: &mut Report, nodes: usize) -> Result<()> {
             planner.learn(&[&demand], resources);
             planner.advise(
                 &world,
-                &Arrival { demands: vec![&demand], resources, reach: &Reach::default(), strategy: Strategy::Pack },
+                &Arrival {
+                    demands: vec![&demand],
+                    resources,
+                    reach: &Reach::default(),
+                    strategy: Strategy::Pack,
+                },
             )
         });
         world.set_advice(&key, Some(advice.context("a pod got no advice")?));
@@ -89,11 +116,19 @@ fn decisions(report: &mut Report, nodes: usize) -> Result<()> {
     for (name, times) in [("placement", placements), ("explanation", explanations)] {
         for percent in [50, 99, 100] {
             report
-                .add(format!("{nodes} nodes: {name}, p{percent}"), percentile(&times, percent), "ms")
+                .add(
+                    format!("{nodes} nodes: {name}, p{percent}"),
+                    percentile(&times, percent),
+                    "ms",
+                )
                 .floor(percentile(&passes, percent), "one pass over the GPUs");
         }
     }
-    report.add(format!("{nodes} nodes: memory"), resident_mib(Path::new("/proc/self"))?, "MiB");
+    report.add(
+        format!("{nodes} nodes: memory"),
+        resident_mib(Path::new("/proc/self"))?,
+        "MiB",
+    );
     Ok(())
 }
 
@@ -108,16 +143,30 @@ fn webhook(report: &mut Report) -> Result<()> {
             "-o=jsonpath={.webhooks[0].clientConfig.caBundle}",
         ])
         .ok();
-    let mut config =
-        kube::Config::new(format!("https://{}:9443", text(&c.own_pods("controller")[0]["status"]["podIP"])).parse()?);
+    let mut config = kube::Config::new(
+        format!(
+            "https://{}:9443",
+            text(&c.own_pods("controller")[0]["status"]["podIP"])
+        )
+        .parse()?,
+    );
     let pem = String::from_utf8(from_value::<ByteString>(bundle.into())?.0)?;
-    let der: ByteString = from_value(pem.lines().filter(|line| !line.starts_with('-')).collect::<String>().into())?;
-    (config.root_cert, config.tls_server_name) =
-        (Some(vec![der.0]), Some("tranche-controller.tranche-system.svc".into()));
+    let der: ByteString = from_value(
+        pem.lines()
+            .filter(|line| !line.starts_with('-'))
+            .collect::<String>()
+            .into(),
+    )?;
+    (config.root_cert, config.tls_server_name) = (
+        Some(vec![der.0]),
+        Some("tranche-controller.tranche-system.svc".into()),
+    );
     let client = c.inside(async { kube::Client::try_from(config) })?;
     let times = |path: &'static str, object: Value| {
-        let (client, body) =
-            (client.clone(), json!({"request": {"uid": "u", "namespace": "default", "object": object}}).to_string());
+        let (client, body) = (
+            client.clone(),
+            json!({"request": {"uid": "u", "namespace": "default", "object": object}}).to_string(),
+        );
         c.inside(async move {
             let mut times = Vec::new();
             for _ in 0..2000 {
@@ -125,7 +174,13 @@ fn webhook(report: &mut Report) -> Result<()> {
                     .header("content-type", "application/json")
                     .body(body.clone().into_bytes())?;
                 let started = Instant::now();
-                ensure!(client.request_text(request).await?.contains("\"allowed\":true"), "{path} refused");
+                ensure!(
+                    client
+                        .request_text(request)
+                        .await?
+                        .contains("\"allowed\":true"),
+                    "{path} refused"
+                );
                 times.push(started.elapsed());
             }
             Ok(times)
@@ -133,11 +188,18 @@ fn webhook(report: &mut Report) -> Result<()> {
     };
     let floor = percentile(&times("/validate", json!({}))?, 99);
     for (path, object) in [
-        ("/translate", pod("p", IDLE, json!({"limits": {NVIDIA_GPU: "500m"}}))),
+        (
+            "/translate",
+            pod("p", IDLE, json!({"limits": {NVIDIA_GPU: "500m"}})),
+        ),
         ("/validate", claim("c", one(share("3Gi", 25)))),
     ] {
         report
-            .add(format!("webhook {path} over TLS, p99"), percentile(&times(path, object)?, 99), "ms")
+            .add(
+                format!("webhook {path} over TLS, p99"),
+                percentile(&times(path, object)?, 99),
+                "ms",
+            )
             .floor(floor, "an empty review");
     }
     Ok(())

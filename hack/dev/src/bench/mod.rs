@@ -70,9 +70,24 @@ pub fn run(options: Options) -> Result<()> {
         Bench::Controller => controller::run(&mut report),
         Bench::Burst => burst::run(&mut report),
         Bench::Soak { pods, seed } => soak::run(&mut report, pods, seed),
-        Bench::Packing { trace_dir, seeds, plot } => packing::run(&mut report, &trace_dir, seeds, plot.as_deref()),
-        Bench::Replay { trace_dir, trace, scale } => replay::run(&mut report, &trace_dir, &trace, scale.into()),
+        Bench::Packing {
+            trace_dir,
+            seeds,
+            plot,
+        } => packing::run(&mut report, &trace_dir, seeds, plot.as_deref()),
+        Bench::Replay {
+            trace_dir,
+            trace,
+            scale,
+        } => replay::run(&mut report, &trace_dir, &trace, scale.into()),
     }?;
-    println!("{}", if options.json { serde_json::to_string_pretty(&report)? } else { report.to_string() });
+    println!(
+        "{}",
+        if options.json {
+            serde_json::to_string_pretty(&report)?
+        } else {
+            report.to_string()
+        }
+    );
     Ok(())
 }

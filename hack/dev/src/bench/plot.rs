@@ -25,7 +25,10 @@ pub fn dots(groups: &[Group]) -> String {
     }
     for (at, (trace, results)) in groups.iter().enumerate() {
         let (top, trace) = (50 + at * 5 * ROW, trace.replace(['<', '&'], "_"));
-        lines.push(format!(r#"<text x="10" y="{}" font-weight="bold">{trace}</text>"#, top + 4));
+        lines.push(format!(
+            r#"<text x="10" y="{}" font-weight="bold">{trace}</text>"#,
+            top + 4
+        ));
         for (row, ((label, value), colour)) in results.iter().zip(COLOURS).enumerate() {
             let Some(value) = value else { continue };
             let (x, y) = (x(*value), top + row * ROW);
@@ -33,7 +36,11 @@ pub fn dots(groups: &[Group]) -> String {
                 r#"<text x="120" y="{}">{label}</text><circle cx="{x:.1}" cy="{y}" r="5" fill="{colour}"/>"#,
                 y + 4
             ));
-            lines.push(format!(r#"<text x="{:.1}" y="{}">{value:.2}</text>"#, x + 9.0, y + 4));
+            lines.push(format!(
+                r#"<text x="{:.1}" y="{}">{value:.2}</text>"#,
+                x + 9.0,
+                y + 4
+            ));
         }
     }
     lines.join("\n") + "\n</svg>\n"

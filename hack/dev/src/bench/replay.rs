@@ -18,7 +18,11 @@ use crate::hollow::{self, Machine};
 fn replay(machines: &[Machine], arrivals: &[&Task], placement: &str) -> Result<f64> {
     // The real node has no GPU, so that the trace's models are the only ones.
     let c = Cluster::up(&["--no-install"]);
-    c.helm(&["--set=driver.config.gpus[0].exclude=true", &format!("--set=placement={placement}")]).ok();
+    c.helm(&[
+        "--set=driver.config.gpus[0].exclude=true",
+        &format!("--set=placement={placement}"),
+    ])
+    .ok();
     c.wait_settled();
     c.spawn(hollow::run(c.client.clone(), machines.to_vec()));
     wait_eq("nodes that the controller knows", machines.len(), || {
@@ -35,7 +39,10 @@ fn replay(machines: &[Machine], arrivals: &[&Task], placement: &str) -> Result<f
                 break;
             }
             // As in the model, a pod that does not fit is not tried again.
-            if items(&pod["status"]["conditions"]).iter().any(|condition| condition["reason"] == "Unschedulable") {
+            if items(&pod["status"]["conditions"])
+                .iter()
+                .any(|condition| condition["reason"] == "Unschedulable")
+            {
                 c.delete("Pod", "default", &name, serde_json::json!({}));
                 break;
             }
@@ -47,14 +54,24 @@ fn replay(machines: &[Machine], arrivals: &[&Task], placement: &str) -> Result<f
 }
 
 pub fn run(report: &mut Report, dir: &Path, name: &str, scale: usize) -> Result<()> {
-    let (machines, tasks): (Vec<_>, _) =
-        (trace::machines(dir)?.into_iter().step_by(scale).collect(), trace::tasks(dir, name)?);
+    let (machines, tasks): (Vec<_>, _) = (
+        trace::machines(dir)?.into_iter().step_by(scale).collect(),
+        trace::tasks(dir, name)?,
+    );
     let arrivals = trace::arrivals(&tasks, &machines, FIRST_SEED);
     report.add("nodes", machines.len() as f64, "");
     report.add("pods", arrivals.len() as f64, "");
     for (placement, policy) in [("off", Policy::Stock), ("pack", Policy::PackGpuPods)] {
-        report.add(format!("{name}, {placement}: modelled"), simulate(&machines, &arrivals, policy, FIRST_SEED)?, "%");
-        report.add(format!("{name}, {placement}: real scheduler"), replay(&machines, &arrivals, placement)?, "%");
+        report.add(
+            format!("{name}, {placement}: modelled"),
+            simulate(&machines, &arrivals, policy, FIRST_SEED)?,
+            "%",
+        );
+        report.add(
+            format!("{name}, {placement}: real scheduler"),
+            replay(&machines, &arrivals, placement)?,
+            "%",
+        );
     }
     Ok(())
 }

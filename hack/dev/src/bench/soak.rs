@@ -1,4 +1,5 @@
-//! Pods come and go on the real node under random faults. The seed fixes the pods and the faults, not their timing.
+//! Pods come and go on the real node under random faults. The seed fixes the pods and the faults,
+//! not their timing.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -29,7 +30,10 @@ const WATCHED: [(&str, &str); 3] = [
 
 /// Reads the ledger under its own lock, until `done`. Returns how often.
 fn audit(c: &Cluster, done: &AtomicBool) -> Result<usize> {
-    let ledger = Ledger::new(c.file(LEDGER).parent().context("no directory")?, &c.file("/run/tranche"));
+    let ledger = Ledger::new(
+        c.file(LEDGER).parent().context("no directory")?,
+        &c.file("/run/tranche"),
+    );
     let (total, mut audits) = (cards::find("t4")?.offer("", 0).capacity, 0);
     while !done.load(Ordering::Relaxed) {
         let mut booked: HashMap<String, Capacity> = HashMap::new();
@@ -37,19 +41,25 @@ fn audit(c: &Cluster, done: &AtomicBool) -> Result<usize> {
             let sum = booked.entry(grant.device.clone()).or_default();
             *sum = *sum + grant.booked;
         }
-        ensure!(booked.values().all(|sum| sum.fits_in(total)), "prepared beyond capacity: {booked:?}");
+        ensure!(
+            booked.values().all(|sum| sum.fits_in(total)),
+            "prepared beyond capacity: {booked:?}"
+        );
         audits += 1;
         thread::sleep(Duration::from_millis(20));
     }
     Ok(audits)
 }
 
-/// Tranche's own processes are killed only while `kill_ours`, so that the rest of the run shows whether they grow.
+/// Tranche's own processes are killed only while `kill_ours`, so that the rest of the run shows
+/// whether they grow.
 fn fault(c: &Cluster, rng: &mut Rng, bystander: &Pod, kill_ours: bool) -> Result<&'static str> {
     let restart = |component| {
         c.stop(component);
         c.start(component);
-        wait_for("the API server", || c.request("GET", "/readyz", &Value::Null));
+        wait_for("the API server", || {
+            c.request("GET", "/readyz", &Value::Null)
+        });
         component
     };
     Ok(match rng.u8(..if kill_ours { 28 } else { 14 }) {
@@ -88,7 +98,13 @@ fn fault(c: &Cluster, rng: &mut Rng, bystander: &Pod, kill_ours: bool) -> Result
             "controller"
         }
         17..20 => {
-            fs::write(c.file(&format!("{LEDGER}/{}", text(&bystander.claim()["metadata"]["uid"]))), "torn")?;
+            fs::write(
+                c.file(&format!(
+                    "{LEDGER}/{}",
+                    text(&bystander.claim()["metadata"]["uid"])
+                )),
+                "torn",
+            )?;
             c.restart_driver();
             "ledger"
         }
@@ -101,15 +117,35 @@ fn fault(c: &Cluster, rng: &mut Rng, bystander: &Pod, kill_ours: bool) -> Result
 
 fn measure(report: &mut Report, c: &Cluster, when: &str) -> Result<()> {
     for (name, start) in WATCHED {
-        let process = c.file(&format!("/proc/{}", c.pids(|command| command.starts_with(start)).first().context(name)?));
-        report.add(format!("{name} memory, {when}"), resident_mib(&process)?, "MiB");
-        report.add(format!("{name} file descriptors, {when}"), fs::read_dir(process.join("fd"))?.count() as f64, "");
+        let process = c.file(&format!(
+            "/proc/{}",
+            c.pids(|command| command.starts_with(start))
+                .first()
+                .context(name)?
+        ));
+        report.add(
+            format!("{name} memory, {when}"),
+            resident_mib(&process)?,
+            "MiB",
+        );
+        report.add(
+            format!("{name} file descriptors, {when}"),
+            fs::read_dir(process.join("fd"))?.count() as f64,
+            "",
+        );
     }
     Ok(())
 }
 
-fn churn(report: &mut Report, c: &Cluster, bystanders: &[Pod], pods: usize, seed: u64) -> Result<()> {
-    let (mut sizes, mut faults, mut kinds) = (Rng::with_seed(seed), Rng::with_seed(!seed), BTreeMap::new());
+fn churn(
+    report: &mut Report,
+    c: &Cluster,
+    bystanders: &[Pod],
+    pods: usize,
+    seed: u64,
+) -> Result<()> {
+    let (mut sizes, mut faults, mut kinds) =
+        (Rng::with_seed(seed), Rng::with_seed(!seed), BTreeMap::new());
     let (mut made, mut ran, mut progress, mut nudged) = (0, 0, Instant::now(), Instant::now());
     loop {
         let present = c.list("Pod", NS, "labelSelector=app=churn");
@@ -121,22 +157,38 @@ fn churn(report: &mut Report, c: &Cluster, bystanders: &[Pod], pods: usize, seed
         for object in &present {
             let name = text(&object["metadata"]["name"]);
             ensure!(
-                object["status"]["phase"] != "Failed" || object["metadata"]["deletionTimestamp"].is_string(),
+                object["status"]["phase"] != "Failed"
+                    || object["metadata"]["deletionTimestamp"].is_string(),
                 "{object}"
             );
-            if object["status"]["phase"] == "Running" && object["metadata"]["deletionTimestamp"].is_null() {
-                c.delete("Pod", NS, name, json!({"gracePeriodSeconds": if name.ends_with("00") { 0 } else { 30 }}));
+            if object["status"]["phase"] == "Running"
+                && object["metadata"]["deletionTimestamp"].is_null()
+            {
+                c.delete(
+                    "Pod",
+                    NS,
+                    name,
+                    json!({"gracePeriodSeconds": if name.ends_with("00") { 0 } else { 30 }}),
+                );
                 (ran, progress) = (ran + 1, Instant::now());
             } else if nudge {
                 // After a failed prepare, the kubelet would wait more than a minute.
                 let patch = json!({"metadata": {"annotations": {"nudged": ran.to_string()}}});
-                c.request("PATCH", &format!("/api/v1/namespaces/{NS}/pods/{name}"), &patch).ok();
+                c.request(
+                    "PATCH",
+                    &format!("/api/v1/namespaces/{NS}/pods/{name}"),
+                    &patch,
+                )
+                .ok();
                 nudged = Instant::now();
             }
         }
         for _ in present.len()..IN_FLIGHT.min(present.len() + pods - made) {
-            let object =
-                pod(&format!("p{made}"), IDLE, json!({"limits": {GPU_MEMORY: SIZES[sizes.usize(..SIZES.len())]}}));
+            let object = pod(
+                &format!("p{made}"),
+                IDLE,
+                json!({"limits": {GPU_MEMORY: SIZES[sizes.usize(..SIZES.len())]}}),
+            );
             let object = with(
                 workload("Pod", 1, object),
                 json!({"metadata": {"labels": {"app": "churn"}}, "spec": {"restartPolicy": "Always"}}),
@@ -144,8 +196,12 @@ fn churn(report: &mut Report, c: &Cluster, bystanders: &[Pod], pods: usize, seed
             wait_for("admission", || c.try_create(NS, &object));
             made += 1;
             if made % PODS_PER_FAULT == 0 {
-                let kind =
-                    fault(c, &mut faults, &bystanders[made / PODS_PER_FAULT % bystanders.len()], made < pods * 2 / 5)?;
+                let kind = fault(
+                    c,
+                    &mut faults,
+                    &bystanders[made / PODS_PER_FAULT % bystanders.len()],
+                    made < pods * 2 / 5,
+                )?;
                 eprintln!("{made} pods; fault: {kind}");
                 *kinds.entry(kind).or_insert(0) += 1;
             }
@@ -157,7 +213,9 @@ fn churn(report: &mut Report, c: &Cluster, bystanders: &[Pod], pods: usize, seed
         thread::sleep(Duration::from_millis(250));
     }
     report.add("pods started and stopped", ran.into(), "");
-    kinds.into_iter().for_each(|(kind, count)| _ = report.add(format!("faults: {kind}"), count.into(), ""));
+    kinds
+        .into_iter()
+        .for_each(|(kind, count)| _ = report.add(format!("faults: {kind}"), count.into(), ""));
     Ok(())
 }
 
@@ -174,7 +232,13 @@ pub fn run(report: &mut Report, pods: usize, seed: u64) -> Result<()> {
     let c = Cluster::up(&["--gpus=t4:4"]);
     let bystander = |index: u8| {
         let name = format!("bystander-{index}");
-        c.create(NS, &template(&name, one(selecting(share("1Gi", 10), &format!("@.index == {index}")))));
+        c.create(
+            NS,
+            &template(
+                &name,
+                one(selecting(share("1Gi", 10), &format!("@.index == {index}"))),
+            ),
+        );
         c.create(NS, &pod_from(&name, "exec gpu-load --memory 512Mi", &name));
         c.pod_in(NS, &name).loaded().running()
     };

@@ -1,4 +1,5 @@
-//! The openb traces of Weng et al., "Beware of Fragmentation" (USENIX ATC 2023), and their way of making a load.
+//! The openb traces of Weng et al., "Beware of Fragmentation" (USENIX ATC 2023), and their way of
+//! making a load.
 
 use std::{collections::HashMap, fs, path::Path};
 
@@ -22,8 +23,7 @@ pub struct Task {
 
 impl Task {
     pub fn pod(&self, name: &str) -> Value {
-        let mut resources =
-            json!({"requests": {"cpu": format!("{}m", self.milli_cpu), "memory": format!("{}Mi", self.memory_mib)}});
+        let mut resources = json!({"requests": {"cpu": format!("{}m", self.milli_cpu), "memory": format!("{}Mi", self.memory_mib)}});
         if self.gpu_milli > 0 {
             resources["limits"] = json!({GPU_MILLI: self.gpu_milli.to_string()});
         }
@@ -43,7 +43,9 @@ impl Row<'_> {
     }
 
     fn number(&self, column: &str) -> Result<u64> {
-        self.text(column).parse().with_context(|| format!("column {column}"))
+        self.text(column)
+            .parse()
+            .with_context(|| format!("column {column}"))
     }
 }
 
@@ -62,7 +64,10 @@ pub fn machines(dir: &Path) -> Result<Vec<Machine>> {
     let card = cards::find("t4")?;
     read(&dir.join("openb_node_list_gpu_node.csv"), |row| {
         let offer = |index| {
-            let mut offer = Offer { product_name: row.text("model"), ..card.offer(&row.text("sn"), index) };
+            let mut offer = Offer {
+                product_name: row.text("model"),
+                ..card.offer(&row.text("sn"), index)
+            };
             offer.capacity.memory = GPU_MEMORY;
             offer
         };
@@ -86,17 +91,26 @@ pub fn tasks(dir: &Path, trace: &str) -> Result<Vec<Task>> {
             models: row.text("gpu_spec"),
         })
     })?;
-    ensure!(tasks.iter().any(|task| task.gpu_milli > 0), "no pod of trace {trace} asks for a GPU");
+    ensure!(
+        tasks.iter().any(|task| task.gpu_milli > 0),
+        "no pod of trace {trace} asks for a GPU"
+    );
     Ok(tasks)
 }
 
 pub fn gpu_milli(machines: &[Machine]) -> u64 {
-    machines.iter().map(|machine| 1000 * machine.offers.len() as u64).sum()
+    machines
+        .iter()
+        .map(|machine| 1000 * machine.offers.len() as u64)
+        .sum()
 }
 
 /// Shuffled, then cut or filled with draws to 130% of the machines' GPUs.
 pub fn arrivals<'a>(tasks: &'a [Task], machines: &[Machine], seed: u64) -> Vec<&'a Task> {
-    let (mut rng, mut order) = (fastrand::Rng::with_seed(seed), tasks.iter().collect::<Vec<_>>());
+    let (mut rng, mut order) = (
+        fastrand::Rng::with_seed(seed),
+        tasks.iter().collect::<Vec<_>>(),
+    );
     rng.shuffle(&mut order);
     let mut left = Some(gpu_milli(machines) * 13 / 10);
     let draws = std::iter::repeat_with(|| &tasks[rng.usize(..tasks.len())]);
