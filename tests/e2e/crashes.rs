@@ -149,3 +149,41 @@ fn a_pod_force_deleted_while_the_driver_is_down_leaves_nothing() {
     c.launch("next", share("11Gi", 0), IDLE).running();
     bystander.assert_undisturbed();
 }
+
+#[test]
+fn a_damaged_ledger_file_of_a_gpu_that_does_not_answer_is_rebuilt_when_the_gpu_returns() {
+    let c = Lease::with(
+        "t4:2",
+        json!({"driver": {"config": {"health": {"recoverSeconds": 1}}}}),
+    );
+    let on = |index: u32| selecting(share("3Gi", 25), &format!("@.index == {index}"));
+    let tenant = c.launch("tenant", on(1), IDLE).running();
+    let specs = c.names("/run/cdi");
+    c.inject("xid 1 79");
+    fs::write(c.file(&ledger_file(&tenant)), "damaged").unwrap();
+    c.restart_driver();
+
+    // The other GPU goes on taking pods, and a prepare begins with a look at the damaged files.
+    wait_eq("published GPUs", 1, || c.devices("node-a").len());
+    c.launch("elsewhere", on(0), IDLE).running().delete();
+    assert_eq!(c.names("/run/cdi"), specs);
+
+    c.inject("recover 1");
+    wait_text("it was rebuilt from claim", || {
+        c.events("default", "node-a")
+    });
+    tenant.assert_undisturbed();
+    c.sh(&format!("rm {LEDGER}/*.damaged-*")).ok();
+}
+
+#[test]
+fn a_driver_whose_nvml_thread_panics_exits_and_is_restarted() {
+    let c = Lease::of("t4");
+    let old = c.driver_pids();
+    c.sh("mkdir -p /run/tranche/fail; touch /run/tranche/fail/monitor-panics")
+        .ok();
+    wait_eq("a new driver", true, || {
+        c.driver_pids() != old && c.driver_status()["registered"] == true
+    });
+    c.tenant("afterwards");
+}

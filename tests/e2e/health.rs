@@ -16,8 +16,7 @@ fn a_hardware_fault_keeps_pods_off_until_recovery_and_an_application_fault_chang
         json!({"driver": {"config": {"health": {"recoverSeconds": 1, "applicationXids": [48]}}}}),
     );
     let on = |index: u32| selecting(share("1Gi", 0), &format!("@.index == {index}"));
-    // The 1.34 kubelet shows health only for a claim that has the same name as the pod's reference
-    // to it.
+    // The 1.34 kubelet shows health only for a claim that has the same name as the pod's reference to it.
     c.add(claim("gpu", one(on(2))));
     let tenant = c
         .add_pod(pod_using("tenant", IDLE, "resourceClaimName", "gpu"))
@@ -82,4 +81,49 @@ fn a_gpu_whose_optional_fields_are_all_missing_still_works() {
     c.tenant("p");
     c.inject("clear");
     wait_eq("its SM count", Some(json!(40)), sm_count);
+}
+
+#[test]
+fn an_xid_is_noticed_while_sampling_takes_longer_than_its_interval() {
+    let c = Lease::with(
+        "t4:2",
+        json!({"driver": {"config": {"health": {"recoverSeconds": 1}}}}),
+    );
+    let pod = c
+        .launch("p", selecting(whole(1), "@.index == 0"), IDLE)
+        .running();
+    c.inject("slow 150");
+    // The sample that shows this process was taken after NVML became slow.
+    pod.exec("gpu-load --memory 1Gi >/dev/null 2>&1 &").ok();
+    wait_eq("its usage being seen", true, || {
+        c.metric("driver", &["claim_memory_used_bytes"]) > vec![1 << 30]
+    });
+    c.inject("xid 1 79");
+    wait_eq("taints", ["", "xid-79"], || taints(&c));
+    c.inject("clear");
+    c.inject("recover 1");
+    wait_eq("taints", ["", ""], || taints(&c));
+}
+
+#[test]
+fn an_mps_daemon_that_fails_to_start_once_is_tried_again() {
+    let c = Lease::of("t4");
+    let tool = format!("{SIM_ROOT}/usr/bin/nvidia-cuda-mps-control");
+    let gpu = || c.driver_status()["devices"][0].clone();
+    c.sh(&format!("mv {tool} {tool}.good; touch {tool}")).ok();
+    c.restart_driver();
+    wait_eq("its sharing", "timeslice", || {
+        gpu()["offer"]["sharing"].clone()
+    });
+    let reason = gpu()["sharingReason"].to_string();
+    c.sh(&format!("mv {tool}.good {tool}")).ok();
+    wait_eq("its sharing", Some(json!("mps")), || {
+        c.devices("node-a")
+            .first()
+            .map(|gpu| gpu["attributes"]["sharing"]["string"].clone())
+    });
+    assert!(
+        !reason.contains("555"),
+        "the driver's version is blamed: {reason}"
+    );
 }

@@ -24,6 +24,7 @@ mod shim;
 mod simulator;
 mod timeslice;
 mod translation;
+mod watchdog;
 
 mod prelude {
     pub use serde_json::{Value, json};

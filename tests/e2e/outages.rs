@@ -152,7 +152,10 @@ fn after_a_reboot_and_after_an_nvidia_upgrade_the_node_puts_itself_right() {
     c.start("kubelet");
     works_with("/dev/nvidia1", "libcuda.so.580.65.06");
 
+    // A container keeps the libraries that it started with, and gets the new ones when it starts again.
     c.inject("driver 595.45.04");
+    wait_text("595.45.04", || c.sh("cat /run/cdi/*").out);
+    c.signal("KILL", &c.pids(|command| command.starts_with("gpu-load")));
     works_with("/dev/nvidia1", "libcuda.so.595.45.04");
     c.clear();
 }
@@ -177,9 +180,8 @@ fn uninstalling_waits_for_the_last_claim_and_leaves_nothing() {
     pod.delete();
     c.wait_clean();
     uninstall().ok();
-    let kinds = "resourceslices,deviceclasses,resourceclaimtemplates,\
-                 mutatingwebhookconfigurations,validatingwebhookconfigurations,\
-                 validatingadmissionpolicies,clusterroles,daemonsets,pods,leases,secrets";
+    let kinds = "resourceslices,deviceclasses,resourceclaimtemplates,mutatingwebhookconfigurations,\
+        validatingwebhookconfigurations,validatingadmissionpolicies,clusterroles,daemonsets,pods,leases,secrets";
     let left = || c.run(&["kubectl", "get", kinds, "-A", "-o", "name"]).ok();
     wait_eq("objects left", [""; 0], || {
         left()
@@ -197,4 +199,28 @@ fn uninstalling_waits_for_the_last_claim_and_leaves_nothing() {
         .concat(),
         [""; 0]
     );
+}
+
+#[test]
+fn an_mps_server_runs_on_when_nvidias_files_are_replaced() {
+    let c = Lease::of("t4");
+    let wait_for_version = |version: &str| {
+        wait_eq("the published driver version", Some(json!(version)), || {
+            c.devices("node-a")
+                .first()
+                .map(|gpu| gpu["attributes"]["driverVersion"]["version"].clone())
+        });
+    };
+    let tenant = c.tenant("tenant");
+    let daemons = c.mps_pids();
+    c.inject("driver 595.45.04");
+    wait_for_version("595.45.4");
+    c.tenant("later").delete();
+    assert_eq!(c.mps_pids(), daemons);
+    tenant.assert_undisturbed();
+
+    // The keeper still restores the compute mode, although the NVML file that it opened has gone.
+    c.clear();
+    c.inject("driver 580.65.06");
+    wait_for_version("580.65.6");
 }

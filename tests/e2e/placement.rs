@@ -34,8 +34,7 @@ fn pods_are_packed_or_spread_and_advice_strands_none() {
     };
     let strategy =
         |name: &str| json!({"metadata": {"annotations": {"tranche.dev/placement": name}}});
-    // On a starved machine a pod now and then lands elsewhere. Without advice, 64 pods take all 32
-    // nodes.
+    // On a starved machine a pod now and then lands elsewhere. Without advice, 64 pods take all 32 nodes.
     let bursts = (0..4).map(|_| nodes_used(64, json!({})));
     assert!(
         bursts
@@ -80,8 +79,7 @@ fn pods_are_packed_or_spread_and_advice_strands_none() {
     c.add_pod(pod_using("surplus", IDLE, "resourceClaimName", "surplus"))
         .wait_event("GpuOverbooked");
 
-    // A controller that is down gates nothing, and one that returns releases what an earlier one
-    // held.
+    // A controller that is down gates nothing, and one that returns releases what an earlier one held.
     c.scale_controller(0);
     c.add_pod(quarter("unadvised", json!({}))).running();
     let held = c.add_pod(quarter(
@@ -90,4 +88,25 @@ fn pods_are_packed_or_spread_and_advice_strands_none() {
     ));
     c.scale_controller(1);
     held.running();
+}
+
+#[test]
+fn a_pod_whose_nomination_cannot_be_written_starts_and_is_not_counted_as_advised() {
+    let c = Lease::of("t4");
+    let count = |outcome: &str| {
+        c.metric("controller", &["placements_total", outcome])
+            .iter()
+            .sum::<u64>()
+    };
+    let (advised, failed) = (count("advised"), count("nomination_failed"));
+    c.add(template("share", one(share("3Gi", 25))));
+    let gate = json!({"spec": {"schedulingGates": [{"name": "tranche.dev/placement"}]}});
+    c.without_access("controller", "patch", "pods/status", || {
+        c.add_pod(with(pod_from("p", IDLE, "share"), gate))
+            .running();
+    });
+    assert_eq!(count("advised"), advised);
+    wait_eq("failed nominations", failed + 1, || {
+        count("nomination_failed")
+    });
 }

@@ -39,8 +39,7 @@ fn root_and_another_uid_are_each_held_to_their_share() {
 
     let control = |line: &str| {
         user.exec(&format!(
-            "cd /tmp; ln -sf /bin/tranche-sim nvidia-cuda-mps-control; echo {line} | \
-             ./nvidia-cuda-mps-control"
+            "cd /tmp; ln -sf /bin/tranche-sim nvidia-cuda-mps-control; echo {line} | ./nvidia-cuda-mps-control"
         ))
         .ok()
     };
@@ -267,6 +266,14 @@ fn with_the_gate_off_whole_gpus_work_and_shares_are_refused_by_name() {
             .unwrap_err(),
         CAPACITY_GATE,
     );
+    let half = pod("half", IDLE, json!({"limits": {NVIDIA_GPU: "500m"}}));
+    for object in [half.clone(), workload("Deployment", 1, half.clone())] {
+        assert_has(&c.try_create(&c.ns, &object).unwrap_err(), CAPACITY_GATE);
+    }
+    assert_has(
+        &c.kubectl("tranche plan -f -", &half.to_string()).failed(),
+        CAPACITY_GATE,
+    );
     c.launch("whole", whole(1), LOAD).loaded();
     let doctor = c.kubectl("tranche doctor", "").failed();
     assert_has(&doctor, "DRAConsumableCapacity is off");
@@ -281,4 +288,30 @@ fn with_the_gate_off_whole_gpus_work_and_shares_are_refused_by_name() {
     c.scale_controller(0);
     c.launch("unchecked", share("1Gi", 0), LOAD)
         .wait_event("because the feature gate DRAConsumableCapacity is off");
+}
+
+#[test]
+fn a_gpu_that_is_claimed_whole_does_not_grow_until_it_is_free() {
+    let mut c = Lease::with(
+        "t4",
+        json!({"driver": {"config": {"gpus": [{"reservedMemory": "2Gi"}]}}}),
+    );
+    let memory = |c: &Lease| {
+        c.devices("node-a")
+            .first()
+            .map(|gpu| gpu["capacity"]["memory"]["value"].clone())
+    };
+    wait_eq("its memory", Some(json!("12800Mi")), || memory(&c));
+    c.launch("whole", whole(1), IDLE).running();
+    c.reconfigure(json!({"driver": {"config": {"gpus": []}}}));
+    assert_eq!(
+        c.driver_status()["devices"][0]["offer"]["capacity"]["memoryBytes"],
+        12800_u64 << 20
+    );
+
+    let share = c.launch("share", share("1Gi", 0), IDLE);
+    share.wait_event("GpuFull");
+    c.pod("whole").delete();
+    share.running();
+    wait_eq("its memory", Some(json!("14848Mi")), || memory(&c));
 }
