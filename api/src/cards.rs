@@ -1,7 +1,9 @@
 //! Real cards' figures, for the simulator and for planning with nodes that do not exist yet.
 
 use crate::{
-    device::{Kind, MPS_HEADROOM, Offer, Sharing, VOLTA, Version, default_shares, device_name},
+    device::{
+        Kind, MPS_HEADROOM, PublishedDevice, Sharing, VOLTA, Version, default_shares, device_name,
+    },
     text::stable_hash,
     units::{Bytes, Capacity},
 };
@@ -177,14 +179,14 @@ pub fn cores_per_sm(compute_capability: Version) -> u32 {
 
 impl Card {
     /// What a node with default settings would offer for this card.
-    pub fn offer(&self, node: &str, index: u32) -> Offer {
+    pub fn offer(&self, node: &str, index: u32) -> PublishedDevice {
         let uuid = format!(
             "GPU-{}",
             made_up_uuid(&format!("{node}/{index}/{}", self.product_name))
         );
         let mps = self.compute_capability >= VOLTA;
         let memory = self.total - self.reserved - if mps { MPS_HEADROOM } else { Bytes(0) };
-        Offer {
+        PublishedDevice {
             name: device_name(Kind::Gpu, &uuid),
             uuid,
             index,
@@ -206,7 +208,7 @@ impl Card {
                 sm_percent: 100,
                 shares: default_shares(self.compute_capability),
             },
-            ..Offer::default()
+            ..PublishedDevice::default()
         }
     }
 }

@@ -11,6 +11,8 @@ use k8s_openapi::{
 };
 use serde::{Deserialize, Serialize};
 
+#[doc(hidden)]
+pub use crate::compat::Offer;
 use crate::{
     cluster::Cluster,
     names,
@@ -63,6 +65,14 @@ impl Sharing {
 pub struct Version(pub u32, pub u32, pub u32);
 
 impl Version {
+    pub fn major(self) -> u32 {
+        self.0
+    }
+
+    pub fn minor(self) -> u32 {
+        self.1
+    }
+
     /// NVIDIA's versions, such as `580.65.06`, are not semver. A missing or unreadable part is
     /// zero.
     pub fn lenient(text: &str) -> Self {
@@ -104,7 +114,7 @@ pub fn device_name(kind: Kind, uuid: &str) -> String {
 /// Whatever NVML cannot tell has its neutral value: a missing attribute would abort scheduling.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Offer {
+pub struct PublishedDevice {
     pub name: String,
     pub kind: Kind,
     pub uuid: String,
@@ -127,7 +137,7 @@ pub struct Offer {
     pub fault: Option<String>,
 }
 
-impl Offer {
+impl PublishedDevice {
     pub fn to_device(&self, cluster: Cluster) -> Device {
         let shared = self.kind == Kind::Gpu && cluster.consumable_capacity;
         let taint = |value: &String| DeviceTaint {

@@ -7,11 +7,13 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 
+#[doc(hidden)]
+pub use crate::compat::{Notice, Subject};
 use crate::text::{clip, stable_hash};
 
 /// The object that an Event is about.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Subject {
+pub struct InvolvedObject {
     api_version: &'static str,
     kind: &'static str,
     namespace: Option<String>,
@@ -19,7 +21,7 @@ pub struct Subject {
     uid: String,
 }
 
-impl Subject {
+impl InvolvedObject {
     pub fn pod(namespace: &str, name: &str, uid: &str) -> Self {
         Self {
             api_version: "v1",
@@ -49,15 +51,19 @@ impl Subject {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Notice {
-    pub subject: Subject,
+pub struct EventSpec {
+    pub subject: InvolvedObject,
     pub warning: bool,
     pub reason: &'static str,
     pub message: String,
 }
 
-impl Notice {
-    pub fn warning(subject: Subject, reason: &'static str, message: impl Into<String>) -> Self {
+impl EventSpec {
+    pub fn warning(
+        subject: InvolvedObject,
+        reason: &'static str,
+        message: impl Into<String>,
+    ) -> Self {
         Self {
             subject,
             warning: true,
@@ -66,7 +72,11 @@ impl Notice {
         }
     }
 
-    pub fn normal(subject: Subject, reason: &'static str, message: impl Into<String>) -> Self {
+    pub fn normal(
+        subject: InvolvedObject,
+        reason: &'static str,
+        message: impl Into<String>,
+    ) -> Self {
         Self {
             warning: false,
             ..Self::warning(subject, reason, message)
@@ -86,7 +96,7 @@ impl Notice {
     }
 
     pub fn to_event(&self, component: &str, now: Timestamp) -> Event {
-        let Subject {
+        let InvolvedObject {
             api_version,
             kind,
             namespace,

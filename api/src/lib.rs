@@ -2,6 +2,7 @@
 
 pub mod cards;
 pub mod cluster;
+mod compat;
 pub mod config;
 pub mod device;
 pub mod event;

@@ -9,14 +9,14 @@ use k8s_openapi::{
 
 use crate::{
     cluster::Cluster,
-    device::{Kind, Offer},
+    device::{Kind, PublishedDevice},
     names,
     text::stable_hash,
     units::{Bytes, Capacity},
 };
 
 /// The slices for `offers`, at generation 1. A node with no offer has none.
-pub fn slices(node: &str, offers: &[Offer], cluster: Cluster) -> Vec<ResourceSlice> {
+pub fn slices(node: &str, offers: &[PublishedDevice], cluster: Cluster) -> Vec<ResourceSlice> {
     let (listed, withdrawn): (Vec<_>, Vec<_>) = offers
         .iter()
         .partition(|offer| offer.fault.is_none() || cluster.device_taints);
@@ -27,7 +27,7 @@ pub fn slices(node: &str, offers: &[Offer], cluster: Cluster) -> Vec<ResourceSli
         .map(|offer| offer.capacity.memory)
         .max()
         .unwrap_or_default();
-    let placeholders = (0..cluster.placeholders(listed.len())).map(|n| Offer {
+    let placeholders = (0..cluster.placeholders(listed.len())).map(|n| PublishedDevice {
         name: format!("placeholder-{n}"),
         kind: Kind::Placeholder,
         capacity: Capacity {
@@ -35,7 +35,7 @@ pub fn slices(node: &str, offers: &[Offer], cluster: Cluster) -> Vec<ResourceSli
             sm_percent: 100,
             shares: 1,
         },
-        ..Offer::default()
+        ..PublishedDevice::default()
     });
     let devices: Vec<Device> = placeholders
         .chain(listed.into_iter().cloned())
@@ -45,7 +45,7 @@ pub fn slices(node: &str, offers: &[Offer], cluster: Cluster) -> Vec<ResourceSli
     if chunks.is_empty() && !withdrawn.is_empty() {
         chunks.push(&[]);
     }
-    let describe = |offer: &&Offer| {
+    let describe = |offer: &&PublishedDevice| {
         format!(
             "{}={}",
             offer.name,
@@ -91,11 +91,11 @@ pub fn probe(node: &str) -> Option<ResourceSlice> {
         sm_percent: 100,
         shares: 1,
     };
-    let offer = Offer {
+    let offer = PublishedDevice {
         name: "probe".into(),
         capacity,
         fault: Some("probe".into()),
-        ..Offer::default()
+        ..PublishedDevice::default()
     };
     let mut slice = slices(node, &[offer], Cluster::CURRENT).pop()?;
     slice.metadata = ObjectMeta {
@@ -197,7 +197,7 @@ mod tests {
         ..Cluster::CURRENT
     };
 
-    fn t4s(count: u32) -> Vec<Offer> {
+    fn t4s(count: u32) -> Vec<PublishedDevice> {
         (0..count)
             .map(|index| cards::find("t4").unwrap().offer("n", index))
             .collect()
@@ -263,7 +263,7 @@ mod tests {
 
     #[test]
     fn a_faulty_gpu_is_tainted_or_else_withdrawn() {
-        let offers = [Offer {
+        let offers = [PublishedDevice {
             fault: Some("xid-79".into()),
             ..t4s(1).remove(0)
         }];

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{device::Offer, units::Bytes};
+use crate::{device::PublishedDevice, units::Bytes};
 
 pub const DRIVER_PORT: u16 = 9420;
 pub const STATUS_PATH: &str = "/v1/status";
@@ -29,7 +29,7 @@ pub struct Problem {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct DeviceStatus {
-    pub offer: Offer,
+    pub offer: PublishedDevice,
     pub sharing_reason: String,
     pub used: Usage,
     pub claims: Vec<ClaimUsage>,

@@ -4,7 +4,7 @@ use std::{fmt::Display, path::PathBuf, str::FromStr};
 
 use anyhow::{Result, anyhow, ensure};
 use serde::{Deserialize, Deserializer, de::Error};
-use tranche_api::{device::Offer, text, units::Bytes};
+use tranche_api::{device::PublishedDevice, text, units::Bytes};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
@@ -176,7 +176,7 @@ impl Config {
         Ok(config)
     }
 
-    pub fn rule_for(&self, node: &str, gpu: &Offer) -> Rule {
+    pub fn rule_for(&self, node: &str, gpu: &PublishedDevice) -> Rule {
         let names = [gpu.index.to_string(), gpu.uuid.clone(), gpu.name.clone()];
         let matching = self.gpus.iter().filter(|rule| {
             rule.node.as_ref().is_none_or(|name| name == node)
@@ -254,9 +254,9 @@ mod tests {
                     exclude: true}]";
         let rule = Config::parse(text.as_bytes()).unwrap().rule_for(
             "a",
-            &Offer {
+            &PublishedDevice {
                 index: 1,
-                ..Offer::default()
+                ..PublishedDevice::default()
             },
         );
         assert_eq!(

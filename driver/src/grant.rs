@@ -3,7 +3,7 @@
 use k8s_openapi::api::resource::v1::{DeviceRequestAllocationResult, ResourceClaim};
 use tranche_api::{
     config::{self, ClaimSharing, ClaimShim, ConfigError, Mode},
-    device::{Kind, Offer, Sharing},
+    device::{Kind, PublishedDevice, Sharing},
     names::{self, CAPACITY_GATE, DRIVER, EXCLUSIVE_CLASS, SHARED_CLASS},
     quantity::Quantity,
     units::{Bytes, Capacity},
@@ -83,7 +83,7 @@ pub fn entry<'a>(
     uid: &ClaimUid,
     claim: &ResourceClaim,
     node: &str,
-    offer: impl Fn(&str) -> Option<&'a Offer>,
+    offer: impl Fn(&str) -> Option<&'a PublishedDevice>,
     now: i64,
 ) -> Result<Entry, Refusal> {
     let devices = claim
@@ -139,7 +139,7 @@ pub fn entry<'a>(
 
 fn terms(
     result: &DeviceRequestAllocationResult,
-    offer: &Offer,
+    offer: &PublishedDevice,
     mode: Mode,
 ) -> Result<(Access, Capacity), Refusal> {
     let device = || result.device.clone();
@@ -209,7 +209,7 @@ mod tests {
     use super::*;
 
     fn grants(mut result: Value, exclusive: bool) -> Result<Vec<Grant>, Refusal> {
-        let offer = Offer {
+        let offer = PublishedDevice {
             name: "gpu-1".into(),
             ..cards::find("t4").unwrap().offer("n", 0)
         };

@@ -14,7 +14,7 @@ use kube::{
     runtime::{WatchStreamExt, watcher},
 };
 use tranche_api::{
-    event::{Notice, Subject},
+    event::{EventSpec, InvolvedObject},
     names::NVIDIA_GPU,
     status::Problem,
     text::stable_hash,
@@ -125,13 +125,13 @@ impl Driver {
                 ));
             }
             let on_node = |problem: &Problem| {
-                Notice::warning(
-                    Subject::node(&self.node),
+                EventSpec::warning(
+                    InvolvedObject::node(&self.node),
                     "GpuProblem",
                     format!("{}: {}", problem.reason, problem.message),
                 )
             };
-            let mut notices: HashSet<Notice> = problems.iter().map(on_node).collect();
+            let mut notices: HashSet<EventSpec> = problems.iter().map(on_node).collect();
             for (running, incident) in daemons
                 .iter()
                 .filter_map(|running| Some((running, running.incident.as_ref()?)))
@@ -146,7 +146,7 @@ impl Driver {
                     .filter(|entry| incident.claims.contains(&entry.uid))
                     .flat_map(|entry| pods.users_of(entry));
                 notices.extend(
-                    users.map(|pod| Notice::warning(pod.subject(), "MpsRestarted", &message)),
+                    users.map(|pod| EventSpec::warning(pod.subject(), "MpsRestarted", &message)),
                 );
             }
             notices

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use tranche_api::{
     cards,
-    device::{Kind, MPS_HEADROOM, Offer, Sharing, VOLTA, Version, default_shares, device_name},
+    device::{
+        Kind, MPS_HEADROOM, PublishedDevice, Sharing, VOLTA, Version, default_shares, device_name,
+    },
     status::Problem,
     units::{Bytes, Capacity, MIN_SHARE},
 };
@@ -57,7 +59,7 @@ pub struct Survey {
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Device {
-    pub offer: Offer,
+    pub offer: PublishedDevice,
     /// Its own device nodes, relative to `/dev`.
     pub nodes: Vec<String>,
     /// What CUDA reports as the total.
@@ -104,7 +106,7 @@ impl Inventory {
         self.devices.iter().find(|device| device.offer.name == name)
     }
 
-    pub fn offers(&self) -> Vec<Offer> {
+    pub fn offers(&self) -> Vec<PublishedDevice> {
         self.devices
             .iter()
             .map(|device| device.offer.clone())
@@ -163,7 +165,7 @@ pub fn decide(survey: &Survey, with: &Circumstances) -> Inventory {
 }
 
 fn devices(survey: &Survey, card: &Card, with: &Circumstances) -> Vec<Result<Device, String>> {
-    let offer = Offer {
+    let offer = PublishedDevice {
         name: device_name(Kind::Gpu, &card.uuid),
         uuid: card.uuid.clone(),
         index: card.index,
@@ -177,7 +179,7 @@ fn devices(survey: &Survey, card: &Card, with: &Circumstances) -> Vec<Result<Dev
         pcie_root: (with.pcie_root)(&card.bus_id).unwrap_or_default(),
         pci_bus_id: card.bus_id.clone(),
         simulated: with.root.simulated,
-        ..Offer::default()
+        ..PublishedDevice::default()
     };
     if with
         .config
@@ -207,7 +209,12 @@ fn devices(survey: &Survey, card: &Card, with: &Circumstances) -> Vec<Result<Dev
     }
 }
 
-fn whole(offer: Offer, card: &Card, minor: u32, with: &Circumstances) -> Result<Device, String> {
+fn whole(
+    offer: PublishedDevice,
+    card: &Card,
+    minor: u32,
+    with: &Circumstances,
+) -> Result<Device, String> {
     let rule = with.config.rule_for(with.node, &offer);
     let configured = rule.memory.map(|memory| {
         card.usable_memory
@@ -245,7 +252,7 @@ fn whole(offer: Offer, card: &Card, minor: u32, with: &Circumstances) -> Result<
         )),
         _ => None,
     };
-    let offer = Offer {
+    let offer = PublishedDevice {
         sharing,
         capacity: Capacity {
             memory,
@@ -293,7 +300,7 @@ fn sharing(choice: SharingChoice, card: &Card, with: &Circumstances) -> (Sharing
 }
 
 fn part(
-    parent: &Offer,
+    parent: &PublishedDevice,
     instance: &Instance,
     minor: u32,
     mig_minors: &str,
@@ -315,7 +322,7 @@ fn part(
             instance.compute_instance
         ))?,
     ];
-    let offer = Offer {
+    let offer = PublishedDevice {
         name: device_name(Kind::Mig, &instance.uuid),
         kind: Kind::Mig,
         uuid: instance.uuid.clone(),

@@ -264,7 +264,7 @@ impl health::dra_resource_health_server::DraResourceHealth for Service {
             (self.driver.clone(), changes),
             |(driver, mut changes)| async {
                 let _ = tokio::time::timeout(HEALTH_EVERY, changes.changed()).await;
-                let device = |offer: tranche_api::device::Offer| health::DeviceHealth {
+                let device = |offer: tranche_api::device::PublishedDevice| health::DeviceHealth {
                     device: Some(health::DeviceIdentifier {
                         pool_name: driver.node.clone(),
                         device_name: offer.name,

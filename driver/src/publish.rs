@@ -13,7 +13,7 @@ use kube::{
 };
 use tranche_api::{
     cluster::{Cluster, parse_minor},
-    device::Offer,
+    device::PublishedDevice,
     names::DRIVER,
     slices::{self, Change},
 };
@@ -45,7 +45,7 @@ pub async fn probe(client: &Client, node: &str) -> Result<Cluster> {
 pub async fn sync(
     client: &Client,
     node: &str,
-    offers: &[Offer],
+    offers: &[PublishedDevice],
     cluster: &mut Option<Cluster>,
 ) -> Result<()> {
     let api = Api::<ResourceSlice>::all(client.clone());

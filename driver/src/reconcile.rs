@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::{Api, api::ListParams};
 use tokio::time::timeout;
-use tranche_api::event::{Notice, Subject};
+use tranche_api::event::{EventSpec, InvolvedObject};
 
 use crate::{
     grant, hook,
@@ -178,7 +178,7 @@ impl Driver {
                 );
                 report::event(
                     &self.client,
-                    Notice::warning(Subject::node(&self.node), "LedgerRebuilt", message),
+                    EventSpec::warning(InvolvedObject::node(&self.node), "LedgerRebuilt", message),
                 );
             }
         }

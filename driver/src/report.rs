@@ -12,7 +12,7 @@ use kube::{
 use serde_json::{Value, json};
 use tranche_api::{
     config::API_VERSION,
-    event::Notice,
+    event::EventSpec,
     names::{DRIVER, NO_ROOM_REASON, READY_CONDITION},
 };
 
@@ -28,7 +28,7 @@ use crate::{
 const COMPONENT: &str = "tranche-driver";
 
 /// Logs it, and sends it in the background with a few retries.
-pub fn event(client: &Client, notice: Notice) {
+pub fn event(client: &Client, notice: EventSpec) {
     tracing::warn!(reason = notice.reason, "{}", notice.message);
     let api = Api::<Event>::namespaced(client.clone(), notice.namespace());
     tokio::spawn(async move {

@@ -70,7 +70,7 @@ impl Rehearsal {
         )?);
         let offers: Vec<_> = (0..)
             .zip(&self.spare)
-            .map(|(at, card)| tranche_api::device::Offer {
+            .map(|(at, card)| tranche_api::device::PublishedDevice {
                 name: format!("gpu-{at}"),
                 ..card.offer(&name, at)
             })

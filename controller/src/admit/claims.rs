@@ -5,7 +5,7 @@ use std::cell::Cell;
 use k8s_openapi::api::resource::v1 as api;
 use tranche_api::{
     config::{ClaimSharing, GpuConfig, Mode},
-    device::{Kind, Offer},
+    device::{Kind, PublishedDevice},
     names::{self, CAPACITIES, CAPACITY_GATE, DRIVER, EXCLUSIVE_CLASS, MIG_CLASS, SHARED_CLASS},
     quantity::Quantity,
     text::clip,
@@ -203,9 +203,9 @@ pub fn check_class(world: &World, class: &api::DeviceClass) -> Findings {
         .cloned();
     let made_up = || {
         Gpu::read(
-            &Offer {
+            &PublishedDevice {
                 kind: Kind::Placeholder,
-                ..Offer::default()
+                ..PublishedDevice::default()
             }
             .to_device(world.cluster),
         )

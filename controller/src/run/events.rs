@@ -13,7 +13,7 @@ use kube::{
     api::{Patch, PatchParams, PostParams},
 };
 use serde_json::json;
-use tranche_api::event::{Notice, Subject};
+use tranche_api::event::{EventSpec, InvolvedObject};
 
 use super::NAME;
 
@@ -26,19 +26,20 @@ const REFRESH: Duration = Duration::from_secs(50 * 60);
 const PER_PASS: usize = 200;
 
 #[derive(Default)]
-pub struct Outbox(HashMap<Subject, (Notice, Instant)>);
+pub struct Outbox(HashMap<InvolvedObject, (EventSpec, Instant)>);
 
 impl Outbox {
     /// Takes all that holds now, and returns what is to be sent, with whether its subject has heard
     /// from us before.
-    fn due(&mut self, notices: Vec<Notice>, now: Instant) -> Vec<(Notice, bool)> {
-        let subjects: HashSet<&Subject> = notices.iter().map(|notice| &notice.subject).collect();
+    fn due(&mut self, notices: Vec<EventSpec>, now: Instant) -> Vec<(EventSpec, bool)> {
+        let subjects: HashSet<&InvolvedObject> =
+            notices.iter().map(|notice| &notice.subject).collect();
         self.0.retain(|subject, _| subjects.contains(subject));
         let mut due = Vec::new();
         let mut seen = HashSet::new();
         for notice in notices.iter().filter(|notice| seen.insert(&notice.subject)) {
             let last = self.0.get(&notice.subject);
-            let pause = |last: &Notice| match last {
+            let pause = |last: &EventSpec| match last {
                 same if same == notice => REFRESH,
                 other if other.reason == notice.reason => SAME_REASON_PAUSE,
                 _ => Duration::ZERO,
@@ -55,7 +56,7 @@ impl Outbox {
         due
     }
 
-    pub async fn send(&mut self, client: &Client, notices: Vec<Notice>) {
+    pub async fn send(&mut self, client: &Client, notices: Vec<EventSpec>) {
         let sends = stream::iter(self.due(notices, Instant::now()))
             .map(|(notice, again)| async move { (send(client, &notice, again).await, notice) });
         for (sent, notice) in sends.buffer_unordered(8).collect::<Vec<_>>().await {
@@ -67,7 +68,7 @@ impl Outbox {
 }
 
 /// An Event that exists was sent by an earlier leader, unless things have changed and changed back.
-pub async fn send(client: &Client, notice: &Notice, again: bool) -> bool {
+pub async fn send(client: &Client, notice: &EventSpec, again: bool) -> bool {
     let (api, event) = (
         Api::<Event>::namespaced(client.clone(), notice.namespace()),
         notice.to_event(NAME, Timestamp::now()),
@@ -98,8 +99,8 @@ mod tests {
         let mut sent = |seconds, reason, message| {
             outbox
                 .due(
-                    vec![Notice::warning(
-                        Subject::pod("n", "p", "u"),
+                    vec![EventSpec::warning(
+                        InvolvedObject::pod("n", "p", "u"),
                         reason,
                         message,
                     )],

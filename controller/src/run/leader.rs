@@ -13,7 +13,7 @@ use kube::{
     api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
 };
 use serde_json::json;
-use tranche_api::event::{Notice, Subject};
+use tranche_api::event::{EventSpec, InvolvedObject};
 
 use super::{
     Controller,
@@ -165,7 +165,7 @@ impl Leader {
         }
     }
 
-    async fn repair(&mut self, controller: &Controller) -> Vec<Notice> {
+    async fn repair(&mut self, controller: &Controller) -> Vec<EventSpec> {
         let steps: Vec<_> = {
             let world = controller.world.read();
             let step = |(key, pod, waiting)| {
@@ -182,11 +182,11 @@ impl Leader {
         for (key, step, uid, version) in steps {
             let (pods, subject) = (
                 Api::<Pod>::namespaced(controller.client.clone(), key.namespace()),
-                Subject::pod(key.namespace(), key.name(), &uid),
+                InvolvedObject::pod(key.namespace(), key.name(), &uid),
             );
             match step {
                 Step::Tell(message) => {
-                    notices.push(Notice::warning(subject, "GpuOverbooked", message))
+                    notices.push(EventSpec::warning(subject, "GpuOverbooked", message))
                 }
                 Step::Evict(message) => {
                     // The version makes sure that the pod has not started since it was judged.
@@ -208,7 +208,7 @@ impl Leader {
                         controller.counters.repairs.inc();
                         events::send(
                             &controller.client,
-                            &Notice::warning(subject, "GpuOverbooked", message),
+                            &EventSpec::warning(subject, "GpuOverbooked", message),
                             false,
                         )
                         .await;
@@ -240,7 +240,7 @@ impl Leader {
 }
 
 /// The lock is taken for each pod, and equal pods are worked out once.
-fn explain_all(controller: &Controller) -> Vec<Notice> {
+fn explain_all(controller: &Controller) -> Vec<EventSpec> {
     let keys: Vec<Key> = controller.world.read().waiting.iter().cloned().collect();
     let (mut notices, mut unmet) = (Vec::new(), Unmet::default());
     let mut known: HashMap<u64, Option<Explanation>> = HashMap::new();
@@ -282,10 +282,10 @@ fn explain_all(controller: &Controller) -> Vec<Notice> {
             .filter(|(demand, _)| wants.open.len() == 1 || world.concerns_us(demand))
             .filter_map(|(_, claim)| claim.as_ref());
         let subjects = claims
-            .map(|(key, claim)| Subject::claim(key.namespace(), key.name(), &claim.uid))
+            .map(|(key, claim)| InvolvedObject::claim(key.namespace(), key.name(), &claim.uid))
             .chain([World::subject(&key, pod)]);
         notices.extend(subjects.map(|subject| {
-            Notice::warning(subject, explanation.reason.as_str(), &explanation.message)
+            EventSpec::warning(subject, explanation.reason.as_str(), &explanation.message)
         }));
     }
     *controller.unmet.lock() = unmet;

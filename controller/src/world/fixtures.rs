@@ -27,7 +27,7 @@ pub fn world(nodes: &[&str]) -> World {
         world.apply(&parse::<core::Node>(
             json!({"metadata": {"name": name}, "status": status}),
         ));
-        let offer = |(at, card): (u32, &cards::Card)| tranche_api::device::Offer {
+        let offer = |(at, card): (u32, &cards::Card)| tranche_api::device::PublishedDevice {
             name: format!("g{at}"),
             ..card.offer(&name, at)
         };

@@ -22,7 +22,7 @@ pub use device::*;
 pub use node::{Machine, Node};
 pub use objects::Tracked;
 pub use pod::*;
-use tranche_api::{cluster::Cluster, config::Mode, event::Subject, units::Bytes};
+use tranche_api::{cluster::Cluster, config::Mode, event::InvolvedObject, units::Bytes};
 
 use crate::eval::Selectors;
 
@@ -219,8 +219,8 @@ impl World {
         })
     }
 
-    pub fn subject(key: &Key, pod: &Pod) -> Subject {
-        Subject::pod(key.namespace(), key.name(), &pod.uid)
+    pub fn subject(key: &Key, pod: &Pod) -> InvolvedObject {
+        InvolvedObject::pod(key.namespace(), key.name(), &pod.uid)
     }
 
     fn change_node(&mut self, name: &str, change: impl FnOnce(&mut Node)) {

@@ -11,7 +11,7 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
-use tranche_api::{device::Offer, units::Bytes};
+use tranche_api::{device::PublishedDevice, units::Bytes};
 
 use super::{report::CannotRun, target::Target};
 use crate::{
@@ -32,7 +32,7 @@ pub struct Bench<'a> {
     pub host: &'a Host,
     pub root: &'a DriverRoot,
     pub nvml: &'a Library,
-    pub gpu: &'a Offer,
+    pub gpu: &'a PublishedDevice,
     pub dir: &'a Path,
 }
 

@@ -16,7 +16,7 @@ use jiff::{SignedDuration, Timestamp};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tokio::sync::watch;
 use tranche_api::{
-    event::{Notice, Subject},
+    event::{EventSpec, InvolvedObject},
     status::Usage,
     units::Bytes,
 };
@@ -227,7 +227,7 @@ impl Round<'_> {
             let message = format!("{facts}; {done}; ask for more memory, or use less");
             report::event(
                 &driver.client,
-                Notice::warning(subject, "GpuMemoryExceeded", message),
+                EventSpec::warning(subject, "GpuMemoryExceeded", message),
             );
         });
     }
@@ -259,8 +259,8 @@ impl Round<'_> {
             );
             report::event(
                 &self.driver.client,
-                Notice::warning(
-                    Subject::node(&self.driver.node),
+                EventSpec::warning(
+                    InvolvedObject::node(&self.driver.node),
                     "UnclaimedGpuProcess",
                     message,
                 ),

@@ -10,7 +10,7 @@ use kube::{
     runtime::{WatchStreamExt, watcher},
 };
 use parking_lot::RwLock;
-use tranche_api::event::Subject;
+use tranche_api::event::InvolvedObject;
 
 use crate::ledger::Entry;
 
@@ -27,8 +27,8 @@ pub struct Pod {
 }
 
 impl Pod {
-    pub fn subject(&self) -> Subject {
-        Subject::pod(&self.namespace, &self.name, &self.uid)
+    pub fn subject(&self) -> InvolvedObject {
+        InvolvedObject::pod(&self.namespace, &self.name, &self.uid)
     }
 
     fn from(pod: core::Pod) -> Option<Self> {

@@ -25,7 +25,7 @@ use tokio::sync::Semaphore;
 use tranche_api::{
     cards::Card,
     cluster::Cluster,
-    device::Offer,
+    device::PublishedDevice,
     names::{EXCLUSIVE_CLASS, SHARED_CLASS},
     slices::slices,
     units::Bytes,
@@ -42,7 +42,7 @@ pub struct Machine {
     pub name: String,
     pub milli_cpu: u64,
     pub memory: Bytes,
-    pub offers: Vec<Offer>,
+    pub offers: Vec<PublishedDevice>,
 }
 
 impl Machine {
@@ -153,7 +153,7 @@ impl Write {
 
 #[derive(Default)]
 struct Kubelets {
-    nodes: HashMap<String, (Vec<Offer>, Book)>,
+    nodes: HashMap<String, (Vec<PublishedDevice>, Book)>,
     claims: HashMap<Key, ResourceClaim>,
     /// Pods that are bound here and have not started.
     waiting: BTreeMap<Key, world::Pod>,

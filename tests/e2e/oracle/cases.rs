@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use tranche_api::{
     cards,
-    device::{Kind, Offer},
+    device::{Kind, PublishedDevice},
     slices::slices,
 };
 
@@ -36,14 +36,14 @@ pub fn classes() -> [Value; 4] {
     })
 }
 
-fn offers(node: &str, models: &[&str]) -> Vec<Offer> {
+fn offers(node: &str, models: &[&str]) -> Vec<PublishedDevice> {
     (0..)
         .zip(models)
         .map(|(index, model)| cards::find(model).unwrap().offer(node, index))
         .collect()
 }
 
-fn case(node: String, offers: &[Offer], claims: Vec<Value>) -> Case {
+fn case(node: String, offers: &[PublishedDevice], claims: Vec<Value>) -> Case {
     Case {
         slices: slices(&node, offers, VERSION)
             .iter()

@@ -22,7 +22,7 @@ use std::{
 use anyhow::Result;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tranche_api::{device::Offer, units::Bytes};
+use tranche_api::{device::PublishedDevice, units::Bytes};
 pub use tranche_shim::format::Limit;
 use tranche_shim::format::{CONTAINER_DIR, SHARES_DIR};
 
@@ -72,7 +72,7 @@ enum Trial {
 /// One CDI device of a claim that is a share.
 pub(crate) struct Share<'a> {
     pub part: &'a Part,
-    pub gpu: &'a Offer,
+    pub gpu: &'a PublishedDevice,
     pub supply: &'a Supply,
 }
 

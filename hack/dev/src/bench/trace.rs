@@ -5,7 +5,7 @@ use std::{collections::HashMap, fs, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use tranche_api::{cards, device::Offer, names::GPU_MILLI, units::Bytes};
+use tranche_api::{cards, device::PublishedDevice, names::GPU_MILLI, units::Bytes};
 use tranche_tests::manifest;
 
 use crate::hollow::{self, Machine};
@@ -64,7 +64,7 @@ pub fn machines(dir: &Path) -> Result<Vec<Machine>> {
     let card = cards::find("t4")?;
     read(&dir.join("openb_node_list_gpu_node.csv"), |row| {
         let offer = |index| {
-            let mut offer = Offer {
+            let mut offer = PublishedDevice {
                 product_name: row.text("model"),
                 ..card.offer(&row.text("sn"), index)
             };
