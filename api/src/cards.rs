@@ -1,4 +1,5 @@
-//! Real cards' figures, for the simulator and for planning with nodes that do not exist yet.
+//! Lists the memory, SMs and compute capability of real GPU models. The simulator builds its GPUs
+//! from these figures, and plans use them for nodes that do not exist yet.
 
 use crate::{
     device::{
@@ -8,107 +9,157 @@ use crate::{
     units::{Bytes, Capacity},
 };
 
+/// One model of GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Card {
+    /// The short name that users write, such as `t4`.
     pub model: &'static str,
     pub product_name: &'static str,
     pub brand: &'static str,
     pub total: Bytes,
-    /// Varies by a few hundred MiB with the driver version. Where no figure is known, it is an
-    /// estimate.
+    /// The memory that NVIDIA's driver keeps for itself. It varies by a few hundred MiB with the
+    /// driver's version, and is an estimate where no figure is known.
     pub reserved: Bytes,
     pub sm_count: u32,
     pub compute_capability: Version,
 }
 
-const fn card(
-    names: [&'static str; 3],
-    total: u64,
-    reserved: u64,
-    sm_count: u32,
-    cc: (u32, u32),
-) -> Card {
-    let [model, product_name, brand] = names;
-    let (total, reserved) = (Bytes::mib(total), Bytes::mib(reserved));
-    Card {
-        model,
-        product_name,
-        brand,
-        total,
-        reserved,
-        sm_count,
-        compute_capability: Version(cc.0, cc.1, 0),
-    }
-}
-
 pub const CARDS: [Card; 13] = [
-    card(["m4000", "Quadro M4000", "Quadro"], 8192, 72, 13, (5, 2)),
-    card(["t4", "Tesla T4", "Nvidia"], 15360, 448, 40, (7, 5)),
-    card(
-        ["v100", "Tesla V100-SXM2-16GB", "Tesla"],
-        16384,
-        230,
-        80,
-        (7, 0),
-    ),
-    card(["a10g", "NVIDIA A10G", "Nvidia"], 23028, 512, 80, (8, 6)),
-    card(["l4", "NVIDIA L4", "Nvidia"], 23034, 510, 58, (8, 9)),
-    card(["l40s", "NVIDIA L40S", "Nvidia"], 46068, 609, 142, (8, 9)),
-    card(
-        ["a6000", "NVIDIA RTX A6000", "NvidiaRTX"],
-        49140,
-        570,
-        84,
-        (8, 6),
-    ),
-    card(
-        ["rtx4090", "NVIDIA GeForce RTX 4090", "GeForce"],
-        24564,
-        350,
-        128,
-        (8, 9),
-    ),
-    card(
-        ["a100", "NVIDIA A100-SXM4-40GB", "Nvidia"],
-        40960,
-        518,
-        108,
-        (8, 0),
-    ),
-    card(
-        ["h100", "NVIDIA H100 80GB HBM3", "Nvidia"],
-        81559,
-        480,
-        132,
-        (9, 0),
-    ),
-    card(["h200", "NVIDIA H200", "Nvidia"], 143_771, 616, 132, (9, 0)),
-    card(
-        ["b200", "NVIDIA B200", "Nvidia"],
-        183_359,
-        728,
-        148,
-        (10, 0),
-    ),
-    card(
-        ["gb10", "NVIDIA GB10", "NvidiaRTX"],
-        124_518,
-        0,
-        48,
-        (12, 1),
-    ),
+    Card {
+        model: "m4000",
+        product_name: "Quadro M4000",
+        brand: "Quadro",
+        total: Bytes::mib(8192),
+        reserved: Bytes::mib(72),
+        sm_count: 13,
+        compute_capability: Version(5, 2, 0),
+    },
+    Card {
+        model: "t4",
+        product_name: "Tesla T4",
+        brand: "Nvidia",
+        total: Bytes::mib(15360),
+        reserved: Bytes::mib(448),
+        sm_count: 40,
+        compute_capability: Version(7, 5, 0),
+    },
+    Card {
+        model: "v100",
+        product_name: "Tesla V100-SXM2-16GB",
+        brand: "Tesla",
+        total: Bytes::mib(16384),
+        reserved: Bytes::mib(230),
+        sm_count: 80,
+        compute_capability: Version(7, 0, 0),
+    },
+    Card {
+        model: "a10g",
+        product_name: "NVIDIA A10G",
+        brand: "Nvidia",
+        total: Bytes::mib(23028),
+        reserved: Bytes::mib(512),
+        sm_count: 80,
+        compute_capability: Version(8, 6, 0),
+    },
+    Card {
+        model: "l4",
+        product_name: "NVIDIA L4",
+        brand: "Nvidia",
+        total: Bytes::mib(23034),
+        reserved: Bytes::mib(510),
+        sm_count: 58,
+        compute_capability: Version(8, 9, 0),
+    },
+    Card {
+        model: "l40s",
+        product_name: "NVIDIA L40S",
+        brand: "Nvidia",
+        total: Bytes::mib(46068),
+        reserved: Bytes::mib(609),
+        sm_count: 142,
+        compute_capability: Version(8, 9, 0),
+    },
+    Card {
+        model: "a6000",
+        product_name: "NVIDIA RTX A6000",
+        brand: "NvidiaRTX",
+        total: Bytes::mib(49140),
+        reserved: Bytes::mib(570),
+        sm_count: 84,
+        compute_capability: Version(8, 6, 0),
+    },
+    Card {
+        model: "rtx4090",
+        product_name: "NVIDIA GeForce RTX 4090",
+        brand: "GeForce",
+        total: Bytes::mib(24564),
+        reserved: Bytes::mib(350),
+        sm_count: 128,
+        compute_capability: Version(8, 9, 0),
+    },
+    Card {
+        model: "a100",
+        product_name: "NVIDIA A100-SXM4-40GB",
+        brand: "Nvidia",
+        total: Bytes::mib(40960),
+        reserved: Bytes::mib(518),
+        sm_count: 108,
+        compute_capability: Version(8, 0, 0),
+    },
+    Card {
+        model: "h100",
+        product_name: "NVIDIA H100 80GB HBM3",
+        brand: "Nvidia",
+        total: Bytes::mib(81559),
+        reserved: Bytes::mib(480),
+        sm_count: 132,
+        compute_capability: Version(9, 0, 0),
+    },
+    Card {
+        model: "h200",
+        product_name: "NVIDIA H200",
+        brand: "Nvidia",
+        total: Bytes::mib(143_771),
+        reserved: Bytes::mib(616),
+        sm_count: 132,
+        compute_capability: Version(9, 0, 0),
+    },
+    Card {
+        model: "b200",
+        product_name: "NVIDIA B200",
+        brand: "Nvidia",
+        total: Bytes::mib(183_359),
+        reserved: Bytes::mib(728),
+        sm_count: 148,
+        compute_capability: Version(10, 0, 0),
+    },
+    Card {
+        model: "gb10",
+        product_name: "NVIDIA GB10",
+        brand: "NvidiaRTX",
+        total: Bytes::mib(124_518),
+        reserved: Bytes::mib(0),
+        sm_count: 48,
+        compute_capability: Version(12, 1, 0),
+    },
 ];
 
+/// The version of NVIDIA's driver that a simulated node has by default.
 pub const DEFAULT_DRIVER: &str = "580.65.06";
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ModelError {
-    #[error("unknown GPU model {0:?}; the models are {models}", models = CARDS.map(|card| card.model).join(", "))]
+    #[error("unknown GPU model {0:?}; the models are {models}", models = model_names())]
     Unknown(String),
     #[error("{0:?} needs a count from 1 to 32, as in t4:8")]
     Count(String),
 }
 
+fn model_names() -> String {
+    CARDS.map(|card| card.model).join(", ")
+}
+
+/// Finds a model by its short name, in any case.
 pub fn find(model: &str) -> Result<Card, ModelError> {
     let known = CARDS
         .iter()
@@ -123,20 +174,16 @@ pub fn parse_list(list: &str) -> Result<Vec<Card>, ModelError> {
     let mut cards = Vec::new();
     for item in list.split(',') {
         let (model, count) = item.split_once(':').unwrap_or((item, "1"));
-        let count = count
-            .trim()
-            .parse()
-            .ok()
-            .filter(|count| (1..=32).contains(count));
-        cards.extend(std::iter::repeat_n(
-            find(model)?,
-            count.ok_or_else(|| ModelError::Count(item.into()))?,
-        ));
+        let card = find(model)?;
+        let Ok(count @ 1..=32) = count.trim().parse::<usize>() else {
+            return Err(ModelError::Count(item.into()));
+        };
+        cards.extend(std::iter::repeat_n(card, count));
     }
     Ok(cards)
 }
 
-/// A UUID without its `GPU-` or `MIG-` that is the same for the same `seed`.
+/// Makes a UUID, without the prefix `GPU-` or `MIG-`. The same `seed` always gives the same one.
 pub fn made_up_uuid(seed: &str) -> String {
     let hex = format!(
         "{:016x}{:016x}",
@@ -153,8 +200,9 @@ pub fn made_up_uuid(seed: &str) -> String {
     .join("-")
 }
 
+/// NVIDIA's name for the architecture, or an empty string for an unknown one.
 pub fn architecture(compute_capability: Version) -> &'static str {
-    match (compute_capability.0, compute_capability.1) {
+    match (compute_capability.major(), compute_capability.minor()) {
         (3, _) => "Kepler",
         (5, _) => "Maxwell",
         (6, _) => "Pascal",
@@ -168,9 +216,9 @@ pub fn architecture(compute_capability: Version) -> &'static str {
     }
 }
 
-/// NVML reports a whole GPU's cores but not its SMs.
+/// NVML reports a whole GPU's CUDA cores but not its SMs, so the SMs are worked out with this.
 pub fn cores_per_sm(compute_capability: Version) -> u32 {
-    match (compute_capability.0, compute_capability.1) {
+    match (compute_capability.major(), compute_capability.minor()) {
         (3, _) => 192,
         (6 | 8, 0) | (7, _) => 64,
         _ => 128,
@@ -178,14 +226,13 @@ pub fn cores_per_sm(compute_capability: Version) -> u32 {
 }
 
 impl Card {
-    /// What a node with default settings would offer for this card.
+    /// The device that a node with default settings would publish for this card.
     pub fn offer(&self, node: &str, index: u32) -> PublishedDevice {
-        let uuid = format!(
-            "GPU-{}",
-            made_up_uuid(&format!("{node}/{index}/{}", self.product_name))
-        );
-        let mps = self.compute_capability >= VOLTA;
-        let memory = self.total - self.reserved - if mps { MPS_HEADROOM } else { Bytes(0) };
+        let seed = format!("{node}/{index}/{}", self.product_name);
+        let uuid = format!("GPU-{}", made_up_uuid(&seed));
+        let uses_mps = self.compute_capability >= VOLTA;
+        let headroom = if uses_mps { MPS_HEADROOM } else { Bytes(0) };
+        let memory = self.total - self.reserved - headroom;
         PublishedDevice {
             name: device_name(Kind::Gpu, &uuid),
             uuid,
@@ -197,7 +244,7 @@ impl Card {
             driver_version: Version::lenient(DEFAULT_DRIVER),
             cuda_driver_version: Version(13, 0, 0),
             sm_count: self.sm_count,
-            sharing: if mps {
+            sharing: if uses_mps {
                 Sharing::Mps
             } else {
                 Sharing::Timeslice
@@ -219,20 +266,11 @@ mod tests {
 
     #[test]
     fn lists_expand_and_mistakes_are_named() {
-        assert_eq!(
-            parse_list("T4:2, h100")
-                .unwrap()
-                .iter()
-                .map(|card| card.model)
-                .collect::<Vec<_>>(),
-            ["t4", "t4", "h100"]
-        );
+        let cards = parse_list("T4:2, h100").unwrap();
+        let models: Vec<&str> = cards.iter().map(|card| card.model).collect();
+        assert_eq!(models, ["t4", "t4", "h100"]);
         assert_eq!(parse_list("t4:0"), Err(ModelError::Count("t4:0".into())));
-        assert!(
-            parse_list("k80")
-                .unwrap_err()
-                .to_string()
-                .contains("m4000, t4")
-        );
+        let error = parse_list("k80").unwrap_err();
+        assert!(error.to_string().contains("m4000, t4"));
     }
 }

@@ -1,4 +1,5 @@
-//! The names that three types had in the first release. Their own modules export them again.
+//! Keeps the names that three types had in the first release, so that older programs still compile.
+//! The modules `device` and `event` export them.
 
 pub type Offer = crate::device::PublishedDevice;
 pub type Notice = crate::event::EventSpec;

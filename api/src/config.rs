@@ -1,4 +1,5 @@
-//! `GpuConfig`, the opaque parameters of a class or a claim.
+//! Reads `GpuConfig`, the opaque parameters that a DeviceClass or a ResourceClaim passes to the
+//! driver, and works out which settings apply to a request.
 
 use k8s_openapi::api::resource::v1::DeviceAllocationConfiguration;
 use serde::{Deserialize, Serialize};
@@ -8,6 +9,7 @@ use crate::names::DRIVER;
 pub const API_VERSION: &str = "tranche.dev/v1alpha1";
 pub const KIND: &str = "GpuConfig";
 
+/// Whether a request gets a share of a device or the whole device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
@@ -16,6 +18,7 @@ pub enum Mode {
     Exclusive,
 }
 
+/// The priority of a share's work under MPS.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Priority {
@@ -24,14 +27,14 @@ pub enum Priority {
     Low,
 }
 
-/// How a share takes its turn on the GPU.
+/// Whether a share uses MPS.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ClaimSharing {
-    /// As the GPU's `sharing` attribute says.
+    /// The share does what the GPU's `sharing` attribute says.
     #[default]
     Auto,
-    /// Without MPS, even on a GPU whose other tenants use it.
+    /// The share runs without MPS, even on a GPU whose other tenants use it.
     Timeslice,
 }
 
@@ -39,7 +42,7 @@ pub enum ClaimSharing {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase", try_from = "serde_json::Value")]
 pub enum ClaimShim {
-    /// If the node uses it.
+    /// They get it if the node uses it.
     #[default]
     Auto,
     Off,
@@ -90,7 +93,7 @@ impl GpuConfig {
     }
 }
 
-/// What holds for one request of an allocated claim.
+/// The settings that apply to one request of an allocated claim.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Settings {
     pub mode: Mode,
@@ -99,25 +102,21 @@ pub struct Settings {
     pub shim: ClaimShim,
 }
 
-/// Later entries win, and the API lists a claim's after its classes'. `mode` is the administrator's
-/// alone.
+/// Merges the entries that apply to `request`. Later entries win, and the API lists a claim's
+/// entries after those of its classes. Only a class can set `mode`, because that is the
+/// administrator's choice.
 pub fn settings(
     entries: &[DeviceAllocationConfiguration],
     request: &str,
 ) -> Result<Settings, ConfigError> {
-    let parent = request.split('/').next().unwrap_or(request);
     let mut settings = Settings::default();
     for entry in entries {
-        let names = entry.requests.as_deref().unwrap_or_default();
-        let applies =
-            names.is_empty() || names.iter().any(|name| name == request || name == parent);
-        let Some(opaque) = entry
-            .opaque
-            .as_ref()
-            .filter(|opaque| applies && opaque.driver == DRIVER)
-        else {
+        let Some(opaque) = &entry.opaque else {
             continue;
         };
+        if opaque.driver != DRIVER || !applies_to(entry, request) {
+            continue;
+        }
         let config = GpuConfig::parse(&opaque.parameters.0)?;
         if entry.source == "FromClass" {
             settings.mode = config.mode.unwrap_or(settings.mode);
@@ -127,6 +126,14 @@ pub fn settings(
         settings.shim = config.shim.unwrap_or(settings.shim);
     }
     Ok(settings)
+}
+
+/// An entry that names no request applies to all. One that names `a` also applies to the subrequest
+/// `a/big`.
+fn applies_to(entry: &DeviceAllocationConfiguration, request: &str) -> bool {
+    let parent = request.split('/').next().unwrap_or(request);
+    let names = entry.requests.as_deref().unwrap_or_default();
+    names.is_empty() || names.iter().any(|name| name == request || name == parent)
 }
 
 #[cfg(test)]
@@ -161,12 +168,8 @@ mod tests {
             })
         );
         assert_eq!(settings(&entries, "b"), Ok(Settings::default()));
-        assert_eq!(
-            settings(&[entry("FromClass", &["a"], "mode", "exclusive")], "a")
-                .unwrap()
-                .mode,
-            Mode::Exclusive
-        );
+        let from_class = [entry("FromClass", &["a"], "mode", "exclusive")];
+        assert_eq!(settings(&from_class, "a").unwrap().mode, Mode::Exclusive);
     }
 
     #[test]
@@ -175,16 +178,10 @@ mod tests {
             GpuConfig::parse(&json!({"apiVersion": API_VERSION, "kind": KIND, "shim": value}))
                 .map(|config| config.shim)
         };
-        assert_eq!(
-            [shim(json!("off")), shim(json!(false))],
-            [Ok(Some(ClaimShim::Off)), Ok(Some(ClaimShim::Off))]
-        );
-        assert!(
-            shim(json!("never"))
-                .unwrap_err()
-                .to_string()
-                .contains("auto or off")
-        );
+        assert_eq!(shim(json!("off")), Ok(Some(ClaimShim::Off)));
+        assert_eq!(shim(json!(false)), Ok(Some(ClaimShim::Off)));
+        let error = shim(json!("never")).unwrap_err();
+        assert!(error.to_string().contains("auto or off"));
     }
 
     #[test]

@@ -1,4 +1,5 @@
-//! A device that a node offers, and its form in a ResourceSlice.
+//! Describes a device that a node publishes, and turns it into the attributes, capacities and
+//! taints of a ResourceSlice.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -20,15 +21,18 @@ use crate::{
     units::{Bytes, Capacity, MIN_SHARE},
 };
 
-/// Set aside on an MPS GPU for the server's own context, which takes 25 to 60 MiB.
+/// The memory that is set aside on a GPU with MPS for the server's own context, which takes 25 to
+/// 60 MiB.
 pub const MPS_HEADROOM: Bytes = Bytes::mib(64);
 
+/// The value of a device's `type` attribute.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     #[default]
     Gpu,
     Mig,
+    /// An entry with no GPU behind it. See [`Cluster::placeholders`] for why a slice has them.
     Placeholder,
 }
 
@@ -42,6 +46,7 @@ impl Kind {
     }
 }
 
+/// How a device's tenants share it. This is its `sharing` attribute.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Sharing {
@@ -61,6 +66,7 @@ impl Sharing {
     }
 }
 
+/// A major, a minor and a patch number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Version(pub u32, pub u32, pub u32);
 
@@ -77,33 +83,33 @@ impl Version {
     /// zero.
     pub fn lenient(text: &str) -> Self {
         let mut parts = text.trim().split('.').map(|part| part.parse().unwrap_or(0));
-        let mut next = || parts.next().unwrap_or(0);
-        Self(next(), next(), next())
+        let major = parts.next().unwrap_or(0);
+        let minor = parts.next().unwrap_or(0);
+        let patch = parts.next().unwrap_or(0);
+        Self(major, minor, patch)
     }
 }
 
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}.{}", self.0, self.1, self.2)
+        let Self(major, minor, patch) = self;
+        write!(f, "{major}.{minor}.{patch}")
     }
 }
 
 /// The compute capability from which MPS limits work.
 pub const VOLTA: Version = Version(7, 0, 0);
 
-/// The most clients that an MPS server takes.
+/// By default a GPU has as many shares as an MPS server takes clients.
 pub fn default_shares(compute_capability: Version) -> u64 {
     if compute_capability >= VOLTA { 48 } else { 16 }
 }
 
-/// From the UUID, because an index shifts when a GPU drops out.
+/// A device's name in its slice. It comes from the UUID, because an index shifts when a GPU drops
+/// out.
 pub fn device_name(kind: Kind, uuid: &str) -> String {
-    let digits: String = uuid
-        .split_once('-')
-        .map_or(uuid, |(_, rest)| rest)
-        .chars()
-        .take(8)
-        .collect();
+    let without_prefix = uuid.split_once('-').map_or(uuid, |(_, rest)| rest);
+    let digits: String = without_prefix.chars().take(8).collect();
     if digits.len() == 8 && digits.chars().all(|c| c.is_ascii_hexdigit()) {
         format!("{}-{}", kind.as_str(), digits.to_ascii_lowercase())
     } else {
@@ -111,7 +117,10 @@ pub fn device_name(kind: Kind, uuid: &str) -> String {
     }
 }
 
-/// Whatever NVML cannot tell has its neutral value: a missing attribute would abort scheduling.
+/// A GPU, a MIG instance or a placeholder, as its node publishes it.
+///
+/// A field that NVML cannot report is empty or zero. It is still published, because a selector that
+/// reads a missing attribute aborts scheduling.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct PublishedDevice {
@@ -140,24 +149,27 @@ pub struct PublishedDevice {
 impl PublishedDevice {
     pub fn to_device(&self, cluster: Cluster) -> Device {
         let shared = self.kind == Kind::Gpu && cluster.consumable_capacity;
-        let taint = |value: &String| DeviceTaint {
-            key: names::UNHEALTHY_TAINT.into(),
-            value: Some(value.clone()),
-            effect: "NoSchedule".into(),
-            time_added: None,
-        };
         Device {
             name: self.name.clone(),
             allow_multiple_allocations: shared.then_some(true),
             attributes: Some(self.attributes()),
             capacity: Some(self.capacities(shared)),
-            taints: self
-                .fault
-                .as_ref()
-                .filter(|_| cluster.device_taints)
-                .map(|fault| vec![taint(fault)]),
+            taints: self.taints(cluster),
             ..Device::default()
         }
+    }
+
+    fn taints(&self, cluster: Cluster) -> Option<Vec<DeviceTaint>> {
+        if !cluster.device_taints {
+            return None;
+        }
+        let fault = self.fault.clone()?;
+        Some(vec![DeviceTaint {
+            key: names::UNHEALTHY_TAINT.into(),
+            value: Some(fault),
+            effect: "NoSchedule".into(),
+            time_added: None,
+        }])
     }
 
     fn attributes(&self) -> BTreeMap<String, DeviceAttribute> {
@@ -171,6 +183,10 @@ impl PublishedDevice {
         };
         let version = |value: Version| DeviceAttribute {
             version: Some(value.to_string()),
+            ..Default::default()
+        };
+        let boolean = |value: bool| DeviceAttribute {
+            bool: Some(value),
             ..Default::default()
         };
         let attributes = [
@@ -187,13 +203,7 @@ impl PublishedDevice {
             ("sharing", text(self.sharing.as_str())),
             ("parentUUID", text(&self.parent_uuid)),
             ("profile", text(&self.profile)),
-            (
-                "simulated",
-                DeviceAttribute {
-                    bool: Some(self.simulated),
-                    ..Default::default()
-                },
-            ),
+            ("simulated", boolean(self.simulated)),
             ("resource.kubernetes.io/pcieRoot", text(&self.pcie_root)),
             ("resource.kubernetes.io/pciBusID", text(&self.pci_bus_id)),
         ];
@@ -203,36 +213,62 @@ impl PublishedDevice {
             .collect()
     }
 
-    /// No range has a step: rounding `8Ei` up to one overflows in the scheduler and turns off the
-    /// GPU's accounting.
+    /// Only a device that can be shared says how much of each capacity a request may ask for.
     fn capacities(&self, shared: bool) -> BTreeMap<String, DeviceCapacity> {
-        let capacity = |value: String, min: &str, default: &str, max: &str| DeviceCapacity {
+        let capacity = |value: String, range: RequestRange| DeviceCapacity {
             value: Quantity(value),
-            request_policy: shared.then(|| CapacityRequestPolicy {
-                default: Some(Quantity(default.into())),
-                valid_range: Some(CapacityRequestPolicyRange {
-                    min: Quantity(min.into()),
-                    max: Some(Quantity(max.into())),
-                    step: None,
-                }),
-                valid_values: None,
-            }),
+            request_policy: shared.then(|| range.to_policy()),
         };
-        let memory = self.capacity.memory.to_quantity();
+        let whole_gpu = self.capacity.memory.to_quantity();
+        let memory_range = RequestRange {
+            min: &MIN_SHARE.to_quantity(),
+            default: &whole_gpu,
+            max: &whole_gpu,
+        };
+        let memory = capacity(whole_gpu.clone(), memory_range);
+        let sm_percent = capacity(self.capacity.sm_percent.to_string(), SM_PERCENT_RANGE);
+        let shares = capacity(self.capacity.shares.to_string(), SHARES_RANGE);
         BTreeMap::from([
-            (
-                names::MEMORY.into(),
-                capacity(memory.clone(), &MIN_SHARE.to_quantity(), &memory, &memory),
-            ),
-            (
-                names::SM_PERCENT.into(),
-                capacity(self.capacity.sm_percent.to_string(), "0", "0", "100"),
-            ),
-            (
-                names::SHARES.into(),
-                capacity(self.capacity.shares.to_string(), "1", "1", "1"),
-            ),
+            (names::MEMORY.into(), memory),
+            (names::SM_PERCENT.into(), sm_percent),
+            (names::SHARES.into(), shares),
         ])
+    }
+}
+
+/// How much of a capacity a request may ask for, and what it gets if it does not ask.
+struct RequestRange<'a> {
+    min: &'a str,
+    default: &'a str,
+    max: &'a str,
+}
+
+const SM_PERCENT_RANGE: RequestRange = RequestRange {
+    min: "0",
+    default: "0",
+    max: "100",
+};
+
+/// Every request takes exactly one of the GPU's shares.
+const SHARES_RANGE: RequestRange = RequestRange {
+    min: "1",
+    default: "1",
+    max: "1",
+};
+
+impl RequestRange<'_> {
+    fn to_policy(&self) -> CapacityRequestPolicy {
+        CapacityRequestPolicy {
+            default: Some(Quantity(self.default.into())),
+            valid_range: Some(CapacityRequestPolicyRange {
+                min: Quantity(self.min.into()),
+                max: Some(Quantity(self.max.into())),
+                // Rounding `8Ei` up to a step overflows in the scheduler, which then stops
+                // counting what the GPU has given out.
+                step: None,
+            }),
+            valid_values: None,
+        }
     }
 }
 
@@ -249,9 +285,9 @@ mod tests {
 
     #[test]
     fn driver_versions_become_semver() {
-        assert_eq!(
-            ["580.65.06", "535.54", "?"].map(|v| Version::lenient(v).to_string()),
-            ["580.65.6", "535.54.0", "0.0.0"]
-        );
+        let semver = |text| Version::lenient(text).to_string();
+        assert_eq!(semver("580.65.06"), "580.65.6");
+        assert_eq!(semver("535.54"), "535.54.0");
+        assert_eq!(semver("?"), "0.0.0");
     }
 }

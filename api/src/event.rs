@@ -1,5 +1,5 @@
-//! Events whose name follows from their content, so that a restart or a second replica cannot send
-//! one twice.
+//! Builds Kubernetes Events. An Event's name follows from its content, so neither a restart nor a
+//! second replica can send the same one twice.
 
 use k8s_openapi::{
     api::core::v1::{Event, EventSource, ObjectReference},
@@ -48,8 +48,20 @@ impl InvolvedObject {
             ..Self::pod("", name, name)
         }
     }
+
+    fn to_reference(&self) -> ObjectReference {
+        ObjectReference {
+            api_version: Some(self.api_version.into()),
+            kind: Some(self.kind.into()),
+            namespace: self.namespace.clone(),
+            name: Some(self.name.clone()),
+            uid: Some(self.uid.clone()),
+            ..ObjectReference::default()
+        }
+    }
 }
 
+/// What an Event says, apart from its source and its time.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct EventSpec {
     pub subject: InvolvedObject,
@@ -83,40 +95,26 @@ impl EventSpec {
         }
     }
 
+    /// An Event about a node goes to the namespace `default`.
     pub fn namespace(&self) -> &str {
         self.subject.namespace.as_deref().unwrap_or("default")
     }
 
     pub fn name(&self) -> String {
-        let hash = stable_hash(&format!(
-            "{}\n{}\n{}",
-            self.subject.uid, self.reason, self.message
-        ));
+        let content = format!("{}\n{}\n{}", self.subject.uid, self.reason, self.message);
+        let hash = stable_hash(&content);
         format!("tranche.{hash:016x}")
     }
 
     pub fn to_event(&self, component: &str, now: Timestamp) -> Event {
-        let InvolvedObject {
-            api_version,
-            kind,
-            namespace,
-            name,
-            uid,
-        } = self.subject.clone();
+        let event_type = if self.warning { "Warning" } else { "Normal" };
         Event {
             metadata: ObjectMeta {
                 name: Some(self.name()),
                 ..ObjectMeta::default()
             },
-            involved_object: ObjectReference {
-                api_version: Some(api_version.into()),
-                kind: Some(kind.into()),
-                namespace,
-                name: Some(name),
-                uid: Some(uid),
-                ..ObjectReference::default()
-            },
-            type_: Some(if self.warning { "Warning" } else { "Normal" }.into()),
+            involved_object: self.subject.to_reference(),
+            type_: Some(event_type.into()),
             reason: Some(self.reason.into()),
             message: Some(clip(&self.message, 1024)),
             source: Some(EventSource {

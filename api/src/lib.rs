@@ -1,4 +1,5 @@
-//! What the driver, the controller and the plugin agree on: names, units, the device model. No I/O.
+//! The names, units and device model that the driver, the controller and the kubectl plugin share.
+//! Nothing in this crate does I/O.
 
 pub mod cards;
 pub mod cluster;

@@ -1,36 +1,44 @@
-//! Names that users write in manifests. They never change.
+//! The names of Tranche's driver, classes, capacities, resources and labels. Users write them in
+//! manifests, so they never change.
 
 pub const DRIVER: &str = "gpu.tranche.dev";
 
+// The DeviceClasses.
 pub const SHARED_CLASS: &str = "shared.gpu.tranche.dev";
 pub const EXCLUSIVE_CLASS: &str = "exclusive.gpu.tranche.dev";
 pub const MIG_CLASS: &str = "mig.gpu.tranche.dev";
 
+// A device's capacities.
 pub const MEMORY: &str = "memory";
 pub const SM_PERCENT: &str = "smPercent";
 pub const SHARES: &str = "shares";
 pub const CAPACITIES: [&str; 3] = [MEMORY, SM_PERCENT, SHARES];
 
+// The resources that a container can name in `resources.limits`.
 pub const GPU_MEMORY: &str = "tranche.dev/gpu-memory";
 pub const GPU_SM_PERCENT: &str = "tranche.dev/sm-percent";
 pub const GPU_MILLI: &str = "tranche.dev/gpu-milli";
-/// Both the device plugin's resource and the taint that managed clusters put on GPU nodes.
+/// This is both the device plugin's resource and the taint that managed clusters put on GPU nodes.
 pub const NVIDIA_GPU: &str = "nvidia.com/gpu";
+/// The key of a ResourceQuota that sets a namespace's budget.
 pub const BUDGET: &str = "requests.tranche.dev/gpu-memory";
 
 pub const UNHEALTHY_TAINT: &str = "gpu.tranche.dev/unhealthy";
-/// On a slice: the GPUs left out of it for their health, where the cluster has no device taints.
+/// Where the cluster has no device taints, an unhealthy GPU is left out of its slice and listed in
+/// this annotation.
 pub const WITHDRAWN_ANNOTATION: &str = "tranche.dev/withdrawn";
 pub const COMPONENT_LABEL: &str = "app.kubernetes.io/component";
 pub const MANAGED_BY_LABEL: &str = "app.kubernetes.io/managed-by";
 
-/// The condition in a claim's device status, and its reason when the node refused a surplus share.
+/// The condition in a claim's device status.
 pub const READY_CONDITION: &str = "Ready";
+/// That condition's reason when the node has refused a share that does not fit on its GPU.
 pub const NO_ROOM_REASON: &str = "NoRoom";
 
+/// The feature gate that lets several claims share one device.
 pub const CAPACITY_GATE: &str = "DRAConsumableCapacity";
 
-/// `memory` for both `memory` and `gpu.tranche.dev/memory`.
+/// Removes the driver's prefix, so that `gpu.tranche.dev/memory` and `memory` both give `memory`.
 pub fn bare(name: &str) -> &str {
     name.strip_prefix(DRIVER)
         .and_then(|rest| rest.strip_prefix('/'))

@@ -1,60 +1,70 @@
-//! Kubernetes quantities, exact to the nano-unit.
+//! Parses Kubernetes quantities, such as `3Gi` and `500m`, and calculates with them.
 //!
-//! The published quantity crates go through decimals of 96 bits and fail or round on values that
-//! the API server accepts. The evaluator has to agree with the scheduler on all of them.
+//! The published quantity crates go through decimals of 96 bits, so they fail or round on values
+//! that the API server accepts. Our allocator has to agree with the scheduler on all of those.
 
 use std::str::FromStr;
 
 const NANO: i128 = 1_000_000_000;
+/// Digits after this many decimal places are ignored.
+const MAX_FRACTION_DIGITS: usize = 18;
 
-/// Saturates far beyond any capacity instead of overflowing.
+/// A number of billionths. It saturates far beyond any capacity instead of overflowing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Quantity(i128);
+pub struct Quantity {
+    nanos: i128,
+}
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0:?} is not a quantity such as 512Mi or 3Gi")]
 pub struct NotAQuantity(String);
 
 impl Quantity {
-    pub const ZERO: Self = Self(0);
+    pub const ZERO: Self = Self::from_nanos(0);
 
-    pub const fn whole(value: i64) -> Self {
-        Self(value as i128 * NANO)
+    const fn from_nanos(nanos: i128) -> Self {
+        Self { nanos }
     }
 
-    /// Rounded up, and held to the range of `u64`.
+    pub const fn whole(value: i64) -> Self {
+        Self::from_nanos(value as i128 * NANO)
+    }
+
+    /// Rounds up, and clamps to the range of `u64`.
     pub fn ceil(self) -> u64 {
-        u64::try_from(self.0.max(0).saturating_add(NANO - 1) / NANO).unwrap_or(u64::MAX)
+        let whole = self.nanos.max(0).saturating_add(NANO - 1) / NANO;
+        u64::try_from(whole).unwrap_or(u64::MAX)
     }
 
     pub fn as_integer(self) -> Option<i64> {
-        (self.0 % NANO == 0)
-            .then(|| i64::try_from(self.0 / NANO).ok())
-            .flatten()
+        if self.nanos % NANO != 0 {
+            return None;
+        }
+        i64::try_from(self.nanos / NANO).ok()
     }
 
-    /// Thousandths, rounded towards zero.
+    /// The number of thousandths, rounded towards zero.
     pub fn milli(self) -> i64 {
-        (self.0 / 1_000_000).clamp(i64::MIN.into(), i64::MAX.into()) as i64
+        (self.nanos / 1_000_000).clamp(i64::MIN.into(), i64::MAX.into()) as i64
     }
 
     pub fn as_f64(self) -> f64 {
-        self.0 as f64 / NANO as f64
+        self.nanos as f64 / NANO as f64
     }
 
     pub fn plus(self, other: Self) -> Self {
-        Self(self.0.saturating_add(other.0))
+        Self::from_nanos(self.nanos.saturating_add(other.nanos))
     }
 
     pub fn minus(self, other: Self) -> Self {
-        Self(self.0.saturating_sub(other.0))
+        Self::from_nanos(self.nanos.saturating_sub(other.nanos))
     }
 
     /// The least `from + n * step` that is not below `self`.
     pub fn round_up(self, from: Self, step: Self) -> Self {
-        match self.minus(from).0.checked_rem_euclid(step.0) {
+        match self.minus(from).nanos.checked_rem_euclid(step.nanos) {
             None | Some(0) => self,
-            Some(over) => self.plus(Self(step.0 - over)),
+            Some(remainder) => self.plus(Self::from_nanos(step.nanos - remainder)),
         }
     }
 }
@@ -67,55 +77,87 @@ impl FromStr for Quantity {
     }
 }
 
+/// What a suffix multiplies its number by.
+#[derive(Clone, Copy)]
+enum Scale {
+    PowerOfTwo(u32),
+    PowerOfTen(i32),
+}
+
+fn parse_suffix(suffix: &str) -> Option<Scale> {
+    Some(match suffix {
+        "Ki" => Scale::PowerOfTwo(10),
+        "Mi" => Scale::PowerOfTwo(20),
+        "Gi" => Scale::PowerOfTwo(30),
+        "Ti" => Scale::PowerOfTwo(40),
+        "Pi" => Scale::PowerOfTwo(50),
+        "Ei" => Scale::PowerOfTwo(60),
+        "n" => Scale::PowerOfTen(-9),
+        "u" => Scale::PowerOfTen(-6),
+        "m" => Scale::PowerOfTen(-3),
+        "" => Scale::PowerOfTen(0),
+        "k" => Scale::PowerOfTen(3),
+        "M" => Scale::PowerOfTen(6),
+        "G" => Scale::PowerOfTen(9),
+        "T" => Scale::PowerOfTen(12),
+        "P" => Scale::PowerOfTen(15),
+        "E" => Scale::PowerOfTen(18),
+        _ => {
+            let exponent = suffix.strip_prefix(['e', 'E'])?;
+            Scale::PowerOfTen(exponent.parse().ok()?)
+        }
+    })
+}
+
 fn parse(text: &str) -> Option<Quantity> {
     let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
-    let (number, suffix) = unsigned.split_at(
-        unsigned
-            .find(|c: char| !c.is_ascii_digit() && c != '.')
-            .unwrap_or(unsigned.len()),
-    );
+    let suffix = unsigned.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
+    let number = unsigned.strip_suffix(suffix)?;
     let (integer, fraction) = number.split_once('.').unwrap_or((number, ""));
     if (integer.is_empty() && fraction.is_empty()) || fraction.contains('.') {
         return None;
     }
-    let position = |suffixes: &[&str]| {
-        suffixes
-            .iter()
-            .position(|known| *known == suffix)
-            .map(|at| at as i32)
+    let fraction = &fraction[..fraction.len().min(MAX_FRACTION_DIGITS)];
+    let mantissa = parse_digits(integer.bytes().chain(fraction.bytes()));
+    // The mantissa times ten to this power is the number in billionths.
+    let exponent = 9 - fraction.len() as i64;
+    let nanos = match parse_suffix(suffix)? {
+        Scale::PowerOfTen(power) => times_power_of_ten(mantissa, exponent + i64::from(power)),
+        Scale::PowerOfTwo(power) => {
+            let nanos = times_power_of_ten(mantissa.saturating_mul(1 << power), exponent);
+            // Kubernetes caps binary forms, so that 8Ei is the largest int64.
+            nanos.min(Quantity::whole(i64::MAX).nanos)
+        }
     };
-    let (twos, tens) = if let Some(at) = position(&["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]) {
-        (10 * (at + 1), 0)
-    } else if let Some(at) = position(&["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]) {
-        (0, 3 * at - 9)
-    } else {
-        (0, suffix.strip_prefix(['e', 'E'])?.parse::<i32>().ok()?)
-    };
-    let fraction = &fraction[..fraction.len().min(18)];
-    let digits = integer.bytes().chain(fraction.bytes());
-    let mantissa = digits.fold(0_i128, |sum, digit| {
-        sum.saturating_mul(10).saturating_add((digit - b'0').into())
-    });
-    let scaled = mantissa.saturating_mul(1 << twos);
-    let exponent = i64::from(tens) + 9 - fraction.len() as i64;
-    let power = 10_i128.saturating_pow(exponent.unsigned_abs().min(40) as u32);
-    let mut nanos = if exponent >= 0 {
-        scaled.saturating_mul(power)
-    } else {
-        scaled / power + i128::from(scaled % power != 0)
-    };
-    if twos > 0 {
-        // Kubernetes caps binary forms, so that 8Ei is the largest int64.
-        nanos = nanos.min(Quantity::whole(i64::MAX).0);
+    let signed = if text.starts_with('-') { -nanos } else { nanos };
+    Some(Quantity::from_nanos(signed))
+}
+
+fn parse_digits(digits: impl Iterator<Item = u8>) -> i128 {
+    let mut value: i128 = 0;
+    for digit in digits {
+        value = value
+            .saturating_mul(10)
+            .saturating_add((digit - b'0').into());
     }
-    Some(Quantity(if text.starts_with('-') { -nanos } else { nanos }))
+    value
+}
+
+/// Rounds up, as Kubernetes does with a quantity that is too precise.
+fn times_power_of_ten(value: i128, exponent: i64) -> i128 {
+    let power = 10_i128.saturating_pow(exponent.unsigned_abs().min(40) as u32);
+    if exponent >= 0 {
+        value.saturating_mul(power)
+    } else {
+        value / power + i128::from(value % power != 0)
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn q(text: &str) -> Quantity {
+    fn quantity(text: &str) -> Quantity {
         text.parse().unwrap()
     }
 
@@ -129,13 +171,13 @@ mod tests {
             ("+2.", 2),
             ("-1M", -1_000_000),
         ] {
-            assert_eq!(q(text), Quantity::whole(value), "{text}");
+            assert_eq!(quantity(text), Quantity::whole(value), "{text}");
         }
-        assert_eq!(q(".5"), q("500m"));
-        assert_eq!(q("8Ei"), Quantity::whole(i64::MAX));
-        assert_eq!(q("1e-30"), q("1n"));
-        assert_eq!(q("1e999999").ceil(), u64::MAX);
-        assert_eq!(q("2100m").ceil(), 3);
+        assert_eq!(quantity(".5"), quantity("500m"));
+        assert_eq!(quantity("8Ei"), Quantity::whole(i64::MAX));
+        assert_eq!(quantity("1e-30"), quantity("1n"));
+        assert_eq!(quantity("1e999999").ceil(), u64::MAX);
+        assert_eq!(quantity("2100m").ceil(), 3);
     }
 
     #[test]
@@ -147,8 +189,17 @@ mod tests {
 
     #[test]
     fn steps_count_from_the_minimum() {
-        assert_eq!(q("11").round_up(q("3"), q("5")), q("13"));
-        assert_eq!(q("13").round_up(q("3"), q("5")), q("13"));
-        assert_eq!(q("13").round_up(q("3"), q("0")), q("13"));
+        assert_eq!(
+            quantity("11").round_up(quantity("3"), quantity("5")),
+            quantity("13")
+        );
+        assert_eq!(
+            quantity("13").round_up(quantity("3"), quantity("5")),
+            quantity("13")
+        );
+        assert_eq!(
+            quantity("13").round_up(quantity("3"), quantity("0")),
+            quantity("13")
+        );
     }
 }

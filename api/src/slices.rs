@@ -1,10 +1,11 @@
-//! The ResourceSlices of one node, and the writes that bring the published ones in line.
+//! Builds the ResourceSlices of one node from its devices, and plans the writes that make the
+//! published slices match them.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::{
-    api::resource::v1::{Device, ResourcePool, ResourceSlice, ResourceSliceSpec},
-    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+    api::resource::v1::{Device, DeviceCapacity, ResourcePool, ResourceSlice, ResourceSliceSpec},
+    apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::ObjectMeta},
 };
 
 use crate::{
@@ -15,49 +16,69 @@ use crate::{
     units::{Bytes, Capacity},
 };
 
-/// The slices for `offers`, at generation 1. A node with no offer has none.
-pub fn slices(node: &str, offers: &[PublishedDevice], cluster: Cluster) -> Vec<ResourceSlice> {
-    let (listed, withdrawn): (Vec<_>, Vec<_>) = offers
+/// The slices that publish `devices`, at generation 1. A node with no device has no slice.
+///
+/// Where the cluster has no device taints, an unhealthy device is withdrawn: it is left out, and
+/// named in an annotation of the first slice.
+pub fn slices(node: &str, devices: &[PublishedDevice], cluster: Cluster) -> Vec<ResourceSlice> {
+    let (listed, withdrawn): (Vec<_>, Vec<_>) = devices
         .iter()
-        .partition(|offer| offer.fault.is_none() || cluster.device_taints);
-    // Placeholders cannot be shared, so one that a careless class selects books nothing that other
-    // requests are checked against.
-    let memory = listed
+        .partition(|device| device.fault.is_none() || cluster.device_taints);
+    let entries: Vec<Device> = placeholders(&listed, cluster)
         .iter()
-        .map(|offer| offer.capacity.memory)
-        .max()
-        .unwrap_or_default();
-    let placeholders = (0..cluster.placeholders(listed.len())).map(|n| PublishedDevice {
-        name: format!("placeholder-{n}"),
+        .chain(listed.iter().copied())
+        .map(|device| device.to_device(cluster))
+        .collect();
+    let mut chunks: Vec<&[Device]> = entries.chunks(cluster.devices_per_slice()).collect();
+    if chunks.is_empty() && !withdrawn.is_empty() {
+        // An empty slice carries the annotation.
+        chunks.push(&[]);
+    }
+    let mut slices = Vec::new();
+    for (index, chunk) in chunks.iter().enumerate() {
+        slices.push(build_slice(node, index, chunks.len(), chunk));
+    }
+    if let Some(first) = slices.first_mut() {
+        first.metadata.annotations = withdrawn_annotation(&withdrawn);
+    }
+    slices
+}
+
+/// Placeholders cannot be shared. So if a careless class selects one, its claim consumes no
+/// capacity that other requests are checked against.
+fn placeholders(listed: &[&PublishedDevice], cluster: Cluster) -> Vec<PublishedDevice> {
+    let largest_memory = listed.iter().map(|device| device.capacity.memory).max();
+    let placeholder = |index| PublishedDevice {
+        name: format!("placeholder-{index}"),
         kind: Kind::Placeholder,
         capacity: Capacity {
-            memory,
+            memory: largest_memory.unwrap_or_default(),
             sm_percent: 100,
             shares: 1,
         },
         ..PublishedDevice::default()
-    });
-    let devices: Vec<Device> = placeholders
-        .chain(listed.into_iter().cloned())
-        .map(|offer| offer.to_device(cluster))
-        .collect();
-    let mut chunks: Vec<&[Device]> = devices.chunks(cluster.devices_per_slice()).collect();
-    if chunks.is_empty() && !withdrawn.is_empty() {
-        chunks.push(&[]);
-    }
-    let describe = |offer: &&PublishedDevice| {
-        format!(
-            "{}={}",
-            offer.name,
-            offer.fault.as_deref().unwrap_or_default()
-        )
     };
-    let withdrawn = withdrawn.iter().map(describe).collect::<Vec<_>>().join(",");
-    let slice = |(n, devices): (usize, &&[Device])| ResourceSlice {
+    let count = cluster.placeholders(listed.len());
+    (0..count).map(placeholder).collect()
+}
+
+fn withdrawn_annotation(withdrawn: &[&PublishedDevice]) -> Option<BTreeMap<String, String>> {
+    if withdrawn.is_empty() {
+        return None;
+    }
+    let mut entries = Vec::new();
+    for device in withdrawn {
+        let fault = device.fault.as_deref().unwrap_or_default();
+        entries.push(format!("{}={fault}", device.name));
+    }
+    let key = names::WITHDRAWN_ANNOTATION.to_owned();
+    Some(BTreeMap::from([(key, entries.join(","))]))
+}
+
+fn build_slice(node: &str, index: usize, slice_count: usize, devices: &[Device]) -> ResourceSlice {
+    ResourceSlice {
         metadata: ObjectMeta {
-            name: Some(slice_name(node, n)),
-            annotations: (n == 0 && !withdrawn.is_empty())
-                .then(|| BTreeMap::from([(names::WITHDRAWN_ANNOTATION.into(), withdrawn.clone())])),
+            name: Some(slice_name(node, index)),
             ..ObjectMeta::default()
         },
         spec: ResourceSliceSpec {
@@ -66,21 +87,20 @@ pub fn slices(node: &str, offers: &[PublishedDevice], cluster: Cluster) -> Vec<R
             pool: ResourcePool {
                 name: node.into(),
                 generation: 1,
-                resource_slice_count: chunks.len() as i64,
+                resource_slice_count: slice_count as i64,
             },
             devices: (!devices.is_empty()).then(|| devices.to_vec()),
             ..ResourceSliceSpec::default()
         },
-    };
-    chunks.iter().enumerate().map(slice).collect()
+    }
 }
 
-/// Fixed, so that two drivers that overlap in an upgrade cannot publish a device twice.
-fn slice_name(node: &str, n: usize) -> String {
+/// The name is fixed, so that two drivers that overlap in an upgrade cannot publish a device twice.
+fn slice_name(node: &str, index: usize) -> String {
     if node.len() <= 200 {
-        format!("{node}-{}-{n}", names::DRIVER)
+        format!("{node}-{}-{index}", names::DRIVER)
     } else {
-        format!("{:016x}-{}-{n}", stable_hash(node), names::DRIVER)
+        format!("{:016x}-{}-{index}", stable_hash(node), names::DRIVER)
     }
 }
 
@@ -91,13 +111,13 @@ pub fn probe(node: &str) -> Option<ResourceSlice> {
         sm_percent: 100,
         shares: 1,
     };
-    let offer = PublishedDevice {
+    let device = PublishedDevice {
         name: "probe".into(),
         capacity,
         fault: Some("probe".into()),
         ..PublishedDevice::default()
     };
-    let mut slice = slices(node, &[offer], Cluster::CURRENT).pop()?;
+    let mut slice = slices(node, &[device], Cluster::CURRENT).pop()?;
     slice.metadata = ObjectMeta {
         generate_name: Some("tranche-probe-".into()),
         ..ObjectMeta::default()
@@ -105,6 +125,7 @@ pub fn probe(node: &str) -> Option<ResourceSlice> {
     Some(slice)
 }
 
+/// One write to the API server.
 #[derive(Debug, PartialEq)]
 pub enum Change {
     Create(ResourceSlice),
@@ -112,79 +133,92 @@ pub enum Change {
     Delete(String),
 }
 
+/// The writes that turn `published` into `wanted`. If anything differs, every slice is written
+/// with the next generation, because the scheduler uses only a pool's newest generation.
 pub fn plan(published: &[ResourceSlice], wanted: Vec<ResourceSlice>) -> Vec<Change> {
-    let twin = |slice: &ResourceSlice| {
-        published
-            .iter()
-            .find(|old| old.metadata.name == slice.metadata.name)
+    let generations = published.iter().map(|slice| slice.spec.pool.generation);
+    let generation = generations.max().unwrap_or(0);
+    let is_published = |slice: &ResourceSlice| match with_same_name(published, slice) {
+        Some(old) => old.spec.pool.generation == generation && has_same_content(old, slice),
+        None => false,
     };
-    let generation = published
-        .iter()
-        .map(|slice| slice.spec.pool.generation)
-        .max()
-        .unwrap_or(0);
-    let current = |slice| {
-        twin(slice).is_some_and(|old| old.spec.pool.generation == generation && same(old, slice))
-    };
-    if published.len() == wanted.len() && wanted.iter().all(current) {
+    if published.len() == wanted.len() && wanted.iter().all(is_published) {
         return Vec::new();
     }
-    let obsolete = published.iter().filter(|old| {
-        wanted
-            .iter()
-            .all(|new| new.metadata.name != old.metadata.name)
-    });
-    let mut changes: Vec<_> = obsolete
-        .filter_map(|old| old.metadata.name.clone())
-        .map(Change::Delete)
-        .collect();
+    let mut changes = Vec::new();
+    for old in published {
+        if with_same_name(&wanted, old).is_none()
+            && let Some(name) = &old.metadata.name
+        {
+            changes.push(Change::Delete(name.clone()));
+        }
+    }
     for mut slice in wanted {
+        let old = with_same_name(published, &slice);
         slice.spec.pool.generation = generation.saturating_add(1);
-        slice.metadata.resource_version =
-            twin(&slice).and_then(|old| old.metadata.resource_version.clone());
-        changes.push(if twin(&slice).is_some() {
-            Change::Replace(slice)
-        } else {
-            Change::Create(slice)
+        slice.metadata.resource_version = old.and_then(|old| old.metadata.resource_version.clone());
+        changes.push(match old {
+            Some(_) => Change::Replace(slice),
+            None => Change::Create(slice),
         });
     }
     changes
 }
 
-/// Equal but for what the server fills in or respells.
-fn same(published: &ResourceSlice, wanted: &ResourceSlice) -> bool {
-    let essence = |slice: &ResourceSlice| {
-        let mut spec = slice.spec.clone();
-        spec.pool.generation = 0;
-        for device in spec.devices.iter_mut().flatten() {
-            device
-                .taints
-                .iter_mut()
-                .flatten()
-                .for_each(|taint| taint.time_added = None);
-            for capacity in device.capacity.iter_mut().flat_map(BTreeMap::values_mut) {
-                let policy = capacity.request_policy.iter_mut().flat_map(|policy| {
-                    let range = policy
-                        .valid_range
-                        .iter_mut()
-                        .flat_map(|range| range.max.iter_mut());
-                    policy.default.iter_mut().chain(range)
-                });
-                for quantity in policy.chain([&mut capacity.value]) {
-                    quantity.0 = quantity
-                        .0
-                        .parse()
-                        .map_or_else(|_| quantity.0.clone(), Bytes::to_quantity);
-                }
-            }
+fn with_same_name<'a>(
+    slices: &'a [ResourceSlice],
+    other: &ResourceSlice,
+) -> Option<&'a ResourceSlice> {
+    slices
+        .iter()
+        .find(|slice| slice.metadata.name == other.metadata.name)
+}
+
+fn has_same_content(published: &ResourceSlice, wanted: &ResourceSlice) -> bool {
+    normalized_spec(published) == normalized_spec(wanted)
+        && withdrawn_devices(published) == withdrawn_devices(wanted)
+}
+
+fn withdrawn_devices(slice: &ResourceSlice) -> Option<&String> {
+    let annotations = slice.metadata.annotations.as_ref()?;
+    annotations.get(names::WITHDRAWN_ANNOTATION)
+}
+
+/// The spec without its generation, and without the changes that the API server makes: it adds a
+/// time to each taint, and writes quantities in its own notation.
+fn normalized_spec(slice: &ResourceSlice) -> ResourceSliceSpec {
+    let mut spec = slice.spec.clone();
+    spec.pool.generation = 0;
+    for device in spec.devices.iter_mut().flatten() {
+        for taint in device.taints.iter_mut().flatten() {
+            taint.time_added = None;
         }
-        let annotations = slice.metadata.annotations.as_ref();
-        (
-            spec,
-            annotations.and_then(|all| all.get(names::WITHDRAWN_ANNOTATION).cloned()),
-        )
+        for (_, capacity) in device.capacity.iter_mut().flatten() {
+            normalize_capacity(capacity);
+        }
+    }
+    spec
+}
+
+fn normalize_capacity(capacity: &mut DeviceCapacity) {
+    normalize_quantity(&mut capacity.value);
+    let Some(policy) = &mut capacity.request_policy else {
+        return;
     };
-    essence(published) == essence(wanted)
+    if let Some(default) = &mut policy.default {
+        normalize_quantity(default);
+    }
+    if let Some(range) = &mut policy.valid_range
+        && let Some(max) = &mut range.max
+    {
+        normalize_quantity(max);
+    }
+}
+
+fn normalize_quantity(Quantity(text): &mut Quantity) {
+    if let Ok(amount) = text.parse::<Bytes>() {
+        *text = amount.to_quantity();
+    }
 }
 
 #[cfg(test)]
@@ -192,7 +226,7 @@ mod tests {
     use super::*;
     use crate::cards;
 
-    const OLD: Cluster = Cluster {
+    const V1_34: Cluster = Cluster {
         minor: 34,
         ..Cluster::CURRENT
     };
@@ -209,90 +243,64 @@ mod tests {
 
     #[test]
     fn on_134_placeholders_come_first_with_the_same_attributes() {
-        let slices = slices("n", &t4s(1), OLD);
+        let slices = slices("n", &t4s(1), V1_34);
         let [first, .., last] = devices(&slices[0]) else {
             panic!()
         };
-        assert_eq!(
-            (devices(&slices[0]).len(), first.name.as_str()),
-            (9, "placeholder-0")
-        );
-        assert!(
-            first
-                .attributes
-                .as_ref()
-                .unwrap()
-                .keys()
-                .eq(last.attributes.as_ref().unwrap().keys())
-        );
+        assert_eq!(devices(&slices[0]).len(), 9);
+        assert_eq!(first.name, "placeholder-0");
+        let placeholder_attributes = first.attributes.as_ref().unwrap();
+        let gpu_attributes = last.attributes.as_ref().unwrap();
+        assert!(placeholder_attributes.keys().eq(gpu_attributes.keys()));
     }
 
     #[test]
     fn later_versions_split_large_nodes_and_have_no_placeholder() {
         let slices = slices("n", &t4s(70), Cluster::CURRENT);
-        assert_eq!(
-            slices
-                .iter()
-                .map(|slice| devices(slice).len())
-                .collect::<Vec<_>>(),
-            [64, 6]
-        );
+        let sizes: Vec<usize> = slices.iter().map(|slice| devices(slice).len()).collect();
+        assert_eq!(sizes, [64, 6]);
         assert_eq!(slices[1].spec.pool.resource_slice_count, 2);
     }
 
     #[test]
     fn without_the_gate_nothing_is_sent_that_the_api_would_strip() {
-        let slices = slices(
-            "n",
-            &t4s(1),
-            Cluster {
-                consumable_capacity: false,
-                ..OLD
-            },
-        );
+        let without_gate = Cluster {
+            consumable_capacity: false,
+            ..V1_34
+        };
+        let slices = slices("n", &t4s(1), without_gate);
         let [gpu] = devices(&slices[0]) else { panic!() };
         assert_eq!(gpu.allow_multiple_allocations, None);
-        assert!(
-            gpu.capacity
-                .as_ref()
-                .unwrap()
-                .values()
-                .all(|capacity| capacity.request_policy.is_none())
-        );
+        for capacity in gpu.capacity.as_ref().unwrap().values() {
+            assert_eq!(capacity.request_policy, None);
+        }
     }
 
     #[test]
     fn a_faulty_gpu_is_tainted_or_else_withdrawn() {
-        let offers = [PublishedDevice {
+        let faulty = [PublishedDevice {
             fault: Some("xid-79".into()),
             ..t4s(1).remove(0)
         }];
-        assert!(
-            devices(&slices("n", &offers, Cluster::CURRENT)[0])[0]
-                .taints
-                .is_some()
-        );
-        let slice = slices(
-            "n",
-            &offers,
-            Cluster {
-                device_taints: false,
-                ..OLD
-            },
-        )
-        .remove(0);
+        let slice = slices("n", &faulty, Cluster::CURRENT).remove(0);
+        assert!(devices(&slice)[0].taints.is_some());
+
+        let without_taints = Cluster {
+            device_taints: false,
+            ..V1_34
+        };
+        let slice = slices("n", &faulty, without_taints).remove(0);
         assert_eq!(devices(&slice), []);
-        assert!(
-            slice.metadata.annotations.unwrap()[names::WITHDRAWN_ANNOTATION].ends_with("=xid-79")
-        );
+        let annotations = slice.metadata.annotations.unwrap();
+        assert!(annotations[names::WITHDRAWN_ANNOTATION].ends_with("=xid-79"));
     }
 
     #[test]
-    fn a_settled_node_writes_nothing_and_a_change_raises_the_generation() {
-        let mut published = slices("n", &t4s(2), OLD);
+    fn an_unchanged_node_writes_nothing_and_a_change_raises_the_generation() {
+        let mut published = slices("n", &t4s(2), V1_34);
         published[0].spec.pool.generation = 7;
-        assert_eq!(plan(&published, slices("n", &t4s(2), OLD)), []);
-        let changes = plan(&published, slices("n", &t4s(3), OLD));
+        assert_eq!(plan(&published, slices("n", &t4s(2), V1_34)), []);
+        let changes = plan(&published, slices("n", &t4s(3), V1_34));
         assert!(
             matches!(&changes[..], [Change::Replace(slice)] if slice.spec.pool.generation == 8)
         );

@@ -1,4 +1,4 @@
-//! What a node's driver reports at `/v1/status`.
+//! The JSON that a node's driver serves at `/v1/status`, and that the kubectl plugin reads.
 
 use serde::{Deserialize, Serialize};
 
@@ -22,7 +22,7 @@ pub struct NodeStatus {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Problem {
     pub reason: String,
-    /// What is wrong, and the way out.
+    /// What is wrong, and how to fix it.
     pub message: String,
 }
 
@@ -30,11 +30,13 @@ pub struct Problem {
 #[serde(rename_all = "camelCase", default)]
 pub struct DeviceStatus {
     pub offer: PublishedDevice,
+    /// Why the device's `sharing` attribute has its value.
     pub sharing_reason: String,
     pub used: Usage,
     pub claims: Vec<ClaimUsage>,
 }
 
+/// What is in use now. A figure that NVML cannot report is `None`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Usage {
@@ -42,7 +44,8 @@ pub struct Usage {
     pub sm_percent: Option<u32>,
 }
 
-/// Only the UID: whoever may read the claim can tell whose it is.
+/// What one claim uses. The claim is named only by its UID, so that only those who may read it can
+/// tell whose it is.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct ClaimUsage {

@@ -1,4 +1,5 @@
-//! Amounts of a GPU.
+//! The types for amounts of a GPU: [`Bytes`] of memory, and a [`Capacity`] of memory, SMs and
+//! shares.
 
 use std::{fmt, iter::Sum, ops, str::FromStr};
 
@@ -10,12 +11,13 @@ use crate::quantity::{NotAQuantity, Quantity};
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
+/// An amount of GPU memory. Sums and differences saturate, because both sides can come from users.
 #[serde(transparent)]
 pub struct Bytes(pub u64);
 
 const MIB: u64 = 1 << 20;
 
-/// The least memory that a share books.
+/// The least memory that a share can have.
 pub const MIN_SHARE: Bytes = Bytes::mib(128);
 /// What a CUDA context can take of a share before the program allocates anything.
 pub const CONTEXT_ALLOWANCE: Bytes = Bytes::mib(512);
@@ -37,7 +39,7 @@ impl Bytes {
         self.0.div_ceil(MIB)
     }
 
-    /// The exact amount, as the API reads it.
+    /// The exact amount as a Kubernetes quantity.
     pub fn to_quantity(self) -> String {
         match self.0 {
             0 => "0".into(),
@@ -48,15 +50,16 @@ impl Bytes {
     }
 }
 
-/// Short, and never more than the amount: what is shown as free can be asked for.
+/// The short form rounds down, so that a user can always ask for an amount that is shown as free.
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mib = self.floor_mib();
-        f.pad(&match mib {
+        let text = match mib {
             0 => self.0.to_string(),
             1024.. if mib.is_multiple_of(256) => format!("{}Gi", mib as f64 / 1024.0),
             _ => format!("{mib}Mi"),
-        })
+        };
+        f.pad(&text)
     }
 }
 
@@ -165,15 +168,11 @@ mod tests {
 
     #[test]
     fn amounts_read_as_people_write_them() {
-        let shown = [
-            Bytes::gib(6),
-            Bytes::mib(2560),
-            Bytes::mib(2100),
-            Bytes::mib(512),
-            Bytes(2100),
-        ]
-        .map(|b| b.to_string());
-        assert_eq!(shown, ["6Gi", "2.5Gi", "2100Mi", "512Mi", "2100"]);
+        assert_eq!(Bytes::gib(6).to_string(), "6Gi");
+        assert_eq!(Bytes::mib(2560).to_string(), "2.5Gi");
+        assert_eq!(Bytes::mib(2100).to_string(), "2100Mi");
+        assert_eq!(Bytes::mib(512).to_string(), "512Mi");
+        assert_eq!(Bytes(2100).to_string(), "2100");
     }
 
     #[test]
