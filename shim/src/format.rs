@@ -1,5 +1,5 @@
-//! The files through which the driver and the shim talk. Each share has two: its limit, which
-//! containers can only read, and its usage, which all its processes map and write.
+//! Defines the two files that Tranche's driver and the shim use for each share. Containers can only
+//! read the limit file. All the share's processes map the usage file and write to it.
 //!
 //! A container keeps the shim that it started with while the driver is upgraded. So the limit file
 //! may only gain lines, and a slot may only gain fields in its unused space.

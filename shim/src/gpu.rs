@@ -1,5 +1,6 @@
-//! What a container has of each GPU, and the check that holds it to that. Mostly that is one share.
-//! Several shares of one GPU add up, and a process fills them in order.
+//! Adds up a container's shares of each GPU, and checks every allocation against their limit.
+//!
+//! A container usually has one share of a GPU. If it has several, a process fills them in order.
 
 use alloc::{format, vec::Vec};
 
@@ -11,9 +12,9 @@ use crate::{
 
 /// NVIDIA's driver hands out memory in pages of this size.
 pub const PAGE: u64 = 2 * MIB;
-/// How often a process tries again after another one has asked for the same room at the same
+/// How often a process tries again after another one has asked for the same memory at the same
 /// moment.
-const MOST_ATTEMPTS: usize = 100;
+const MAX_ATTEMPTS: usize = 100;
 
 /// A GPU's UUID as a number.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,8 +47,8 @@ pub struct Gpu {
 
 /// The GPUs of which this process has a share. This calls the loader.
 ///
-/// A container has its shares in a fixed place. The driver's trial has no container, and puts them
-/// beside the library.
+/// A container has its shares in a fixed place. When the driver tests the shim there is no
+/// container, and the shares are beside the library.
 pub fn load() -> Vec<Gpu> {
     let list = |parent: &str| {
         let dir = format!("{parent}/{SHARES_DIR}");
@@ -112,18 +113,19 @@ impl Gpu {
         self.context_count > 0
     }
 
-    /// Only a refusal pays for the system calls that tell which processes have ended.
+    /// Whether `bytes` more would fit. The system calls that tell which processes have ended are
+    /// made only if the quick sum says no.
     pub fn has_room_for(&self, bytes: u64) -> bool {
-        let Some(most) = self.limit().checked_sub(bytes) else {
+        let Some(max_used) = self.limit().checked_sub(bytes) else {
             return false;
         };
-        self.sum(Share::used_at_most) <= most || self.used() <= most
+        self.sum(Share::used_at_most) <= max_used || self.used() <= max_used
     }
 
-    /// Charges it if it fits.
+    /// Adds the charge if it fits, and returns whether it did.
     ///
     /// No lock is shared between processes. Each adds its charge and then checks the sum, so of two
-    /// that race for the same room, at least one sees the other and takes its charge back.
+    /// that race for the same memory, at least one sees the other and takes its charge back.
     pub fn try_charge(&mut self, charge: Charge) -> bool {
         let bytes = match charge {
             Charge::Bytes(0) => return true,
@@ -136,7 +138,7 @@ impl Gpu {
             }
             Charge::Context => self.context_bytes(),
         };
-        for _ in 0..MOST_ATTEMPTS {
+        for _ in 0..MAX_ATTEMPTS {
             if !self.has_room_for(bytes) {
                 return false;
             }

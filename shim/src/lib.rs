@@ -1,6 +1,6 @@
 //! The shim: two libraries that a container loads as `libcuda.so.1` and `libnvidia-ml.so.1`, in
 //! front of NVIDIA's. They report the share as the card's memory, and refuse an allocation that
-//! would pass it.
+//! would exceed it.
 //!
 //! Each library defines only the functions that it changes, and names NVIDIA's file as a
 //! dependency. The loader finds every other function there, so a kernel launch never passes through

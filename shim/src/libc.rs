@@ -1,4 +1,4 @@
-//! The few C library calls that the shim makes, behind safe functions. All of them exist in glibc
+//! Wraps the few C library calls that the shim makes in safe functions. All of them exist in glibc
 //! 2.17, and the constants are the same on x86-64 and Arm.
 
 use alloc::{ffi::CString, string::String, vec::Vec};
@@ -125,7 +125,7 @@ impl File {
         self.lock_call(F_OFD_SETLK, byte).is_some()
     }
 
-    /// True too where that cannot be told.
+    /// Also returns true if the kernel does not answer.
     pub fn is_locked(&self, byte: i64) -> bool {
         self.lock_call(F_OFD_GETLK, byte)
             .is_none_or(|lock| lock.kind != F_UNLCK)

@@ -1,5 +1,5 @@
-//! A mutex between the threads of one process. Processes share no lock that one of them could leave
-//! held.
+//! A mutex for the threads of one process, since the shim is built without `std`. No mutex is
+//! shared between processes, because a process could die while it holds one.
 
 use core::{
     cell::UnsafeCell,

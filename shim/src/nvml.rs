@@ -1,8 +1,8 @@
-//! The exports of `libnvidia-ml.so.1`, through which `nvidia-smi` and monitoring libraries see the
-//! share.
+//! The functions that the shim exports as `libnvidia-ml.so.1`. They make `nvidia-smi` and
+//! monitoring libraries see the share as the card's memory.
 //!
-//! As on a whole card, NVML's total is a little more than CUDA's. It is the share itself, and the
-//! room for a context shows as reserved until a process uses it.
+//! As on a whole card, NVML's total is a little more than CUDA's. It is the whole share, and the
+//! memory for a context shows as reserved until a process uses it.
 
 use alloc::vec::Vec;
 use core::ffi::CStr;
@@ -50,18 +50,20 @@ real_functions! {
 
 wrappers! {
     |real|
-    fn nvmlDeviceGetMemoryInfo(device: Device, memory: Pointer<MemoryV1>) => memory_v1(device, memory, real());
-    fn nvmlDeviceGetMemoryInfo_v2(device: Device, memory: Pointer<MemoryV2>) => memory_v2(device, memory, real());
+    fn nvmlDeviceGetMemoryInfo(device: Device, memory: Pointer<MemoryV1>)
+        => memory_v1(device, memory, real());
+    fn nvmlDeviceGetMemoryInfo_v2(device: Device, memory: Pointer<MemoryV2>)
+        => memory_v2(device, memory, real());
 }
 
-struct Figures {
+struct ShareMemory {
     total: u64,
     free: u64,
     used: u64,
 }
 
 /// `None` for a GPU of which the container has no share.
-fn figures(device: Device, free_on_card: u64) -> Option<Figures> {
+fn share_memory(device: Device, free_on_card: u64) -> Option<ShareMemory> {
     let mut buffer = [0; UUID_BUFFER_SIZE];
     if nvmlDeviceGetUUID(device, &mut buffer, UUID_BUFFER_SIZE as u32) != SUCCESS {
         return None;
@@ -72,7 +74,7 @@ fn figures(device: Device, free_on_card: u64) -> Option<Figures> {
         let gpus = gpus.get_or_insert_with(|| loaded.unwrap_or_default());
         let gpu = gpus.iter().find(|gpu| gpu.uuid == uuid)?;
         let used = gpu.used().min(gpu.limit());
-        Some(Figures {
+        Some(ShareMemory {
             total: gpu.limit(),
             free: gpu.free(used).min(free_on_card),
             used,
@@ -82,8 +84,8 @@ fn figures(device: Device, free_on_card: u64) -> Option<Figures> {
 
 fn memory_v1(device: Device, memory: Pointer<MemoryV1>, status: Status) -> Status {
     if status == SUCCESS {
-        memory.update(|card| match figures(device, card.free) {
-            Some(Figures { total, free, .. }) => MemoryV1 {
+        memory.update(|card| match share_memory(device, card.free) {
+            Some(ShareMemory { total, free, .. }) => MemoryV1 {
                 total,
                 free,
                 used: total - free,
@@ -96,8 +98,8 @@ fn memory_v1(device: Device, memory: Pointer<MemoryV1>, status: Status) -> Statu
 
 fn memory_v2(device: Device, memory: Pointer<MemoryV2>, status: Status) -> Status {
     if status == SUCCESS {
-        memory.update(|card| match figures(device, card.free) {
-            Some(Figures { total, free, used }) => MemoryV2 {
+        memory.update(|card| match share_memory(device, card.free) {
+            Some(ShareMemory { total, free, used }) => MemoryV2 {
                 total,
                 free,
                 used,

@@ -1,4 +1,4 @@
-//! What `std` would otherwise provide: a heap, and an end for a panic.
+//! Provides what a library without `std` still needs: a heap, and a panic handler that aborts.
 
 use core::{
     alloc::{GlobalAlloc, Layout},

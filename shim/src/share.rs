@@ -1,5 +1,5 @@
-//! One share as one process sees it: the limit, what all its processes use, and this process's own
-//! slot.
+//! Reads a share's limit, adds up what all its processes use, and records this process's own use in
+//! a slot of the usage file.
 //!
 //! A process writes only its own slot, and the share's use is the sum of the slots. A slot counts
 //! while its process holds a file lock on it. The kernel drops that lock however the process ends,
@@ -88,14 +88,14 @@ impl Share {
             .map_or(0, |own| charge(own.slot))
     }
 
-    /// Needs no system call, and may still include processes that have ended.
+    /// The share's use, without any system call. It may still include processes that have ended.
     pub fn used_at_most(&self) -> u64 {
         self.slots()
             .map(charge)
             .fold(self.private_charge(), u64::saturating_add)
     }
 
-    /// Leaves out the processes that have ended, and empties their slots.
+    /// The share's exact use. It leaves out the processes that have ended, and empties their slots.
     pub fn used(&self) -> u64 {
         let Some(file) = File::open_to_write(&self.usage_path) else {
             return self.used_at_most();

@@ -1,4 +1,5 @@
-//! How the shim calls NVIDIA's functions, and defines its own under their names.
+//! Calls the functions of NVIDIA's libraries, and defines the shim's own functions under the same
+//! names.
 
 use core::{
     ffi::CStr,
@@ -45,7 +46,7 @@ impl RealFunction {
     }
 }
 
-/// A pointer argument of the program's. It is null, or valid for the length of the call.
+/// A pointer that the program has passed. It is null, or valid for the length of the call.
 #[repr(transparent)]
 pub struct Pointer<T>(*mut T);
 
@@ -72,13 +73,16 @@ impl<T: Copy> Pointer<T> {
     }
 }
 
-/// Calls a [`RealFunction`]. The module that uses it names the status `MISSING_FUNCTION`.
+/// Calls a [`RealFunction`]. The calling module defines `MISSING_FUNCTION`, the status to return if
+/// the function does not exist.
 macro_rules! call {
     ($function:expr, $($argument:ident: $kind:ty),*) => {
         match $function.address() {
             Some(address) => {
                 // SAFETY: the signature is the one that NVIDIA's header gives this name.
-                let function = unsafe { core::mem::transmute::<usize, extern "C" fn($($kind),*) -> Status>(address) };
+                let function = unsafe {
+                    core::mem::transmute::<usize, extern "C" fn($($kind),*) -> Status>(address)
+                };
                 function($($argument),*)
             }
             None => MISSING_FUNCTION,
@@ -86,8 +90,8 @@ macro_rules! call {
     };
 }
 
-/// Declares functions of NVIDIA's that the shim calls for its own needs. The module names the
-/// `LIBRARY`.
+/// Declares functions of NVIDIA's that the shim calls for its own needs. The calling module defines
+/// `LIBRARY`, the library that has them.
 macro_rules! real_functions {
     ($(fn $name:ident($($argument:ident: $kind:ty),*);)*) => {$(
         #[allow(non_snake_case)]
@@ -106,8 +110,10 @@ macro_rules! wrappers {
         $(
             #[allow(non_snake_case)]
             mod $name {
-                pub static REAL: $crate::wrap::RealFunction =
-                    $crate::wrap::RealFunction::new(super::LIBRARY, concat!(stringify!($name), "\0"));
+                pub static REAL: $crate::wrap::RealFunction = $crate::wrap::RealFunction::new(
+                    super::LIBRARY,
+                    concat!(stringify!($name), "\0"),
+                );
             }
 
             #[allow(non_snake_case)]

@@ -1,5 +1,5 @@
-//! The types and constants of `cuda.h` that the shim reads, and the questions that it asks NVIDIA's
-//! library.
+//! Declares the types and constants of `cuda.h` that the shim reads, and the queries that it makes
+//! to NVIDIA's library.
 
 use core::ffi::CStr;
 
@@ -23,7 +23,7 @@ const POOL_RESERVED_MEM_CURRENT: u32 = 5;
 const GRAPH_RESERVED_MEM_CURRENT: u32 = 2;
 pub const NODE_TYPE_MEM_ALLOC: u32 = 10;
 
-/// An ordinal.
+/// A device's ordinal.
 pub type Device = i32;
 pub type Address = u64;
 /// A context, a pool, an array or another object of NVIDIA's.
@@ -51,7 +51,8 @@ impl Location {
         }
     }
 
-    /// The device that a pool here is charged to. Managed memory counts wherever it lies.
+    /// The device that a pool at this location is charged to. A pool of managed memory is charged
+    /// even if it is on the host.
     pub fn device_of_pool(self, allocation_type: u32) -> Option<Device> {
         self.device()
             .or_else(|| current_device().filter(|_| allocation_type == ALLOCATION_MANAGED))
@@ -85,7 +86,8 @@ pub struct AllocationNode {
     pub size: u64,
 }
 
-/// The start of `CUgraphNodeParams`. What follows its kind is an allocation only for that kind.
+/// The start of `CUgraphNodeParams`. `allocation` is valid only if `kind` is
+/// [`NODE_TYPE_MEM_ALLOC`].
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct NodeParameters {
@@ -140,47 +142,47 @@ real_functions! {
 }
 
 /// The value that a call writes, if it succeeds.
-fn ask<T: Default>(call: impl FnOnce(&mut T) -> Status) -> Option<T> {
+fn query<T: Default>(call: impl FnOnce(&mut T) -> Status) -> Option<T> {
     let mut value = T::default();
     (call(&mut value) == SUCCESS).then_some(value)
 }
 
 pub fn device_uuid(device: Device) -> Option<[u8; 16]> {
-    ask(|uuid| cuDeviceGetUuid(uuid, device))
+    query(|uuid| cuDeviceGetUuid(uuid, device))
 }
 
 pub fn current_context() -> Option<Handle> {
-    ask(cuCtxGetCurrent)
+    query(cuCtxGetCurrent)
 }
 
 pub fn current_device() -> Option<Device> {
-    ask(cuCtxGetDevice)
+    query(cuCtxGetDevice)
 }
 
 pub fn primary_context_has_ended(device: Device) -> bool {
-    ask(|active| cuDevicePrimaryCtxGetState(device, &mut 0, active)) == Some(0)
+    query(|active| cuDevicePrimaryCtxGetState(device, &mut 0, active)) == Some(0)
 }
 
 pub fn current_pool(device: Device) -> Option<Handle> {
-    ask(|pool| cuDeviceGetMemPool(pool, device))
+    query(|pool| cuDeviceGetMemPool(pool, device))
 }
 
 /// The device whose default pool this is.
 pub fn device_of_default_pool(pool: Handle) -> Option<Device> {
-    (0..ask(cuDeviceGetCount)?)
-        .find(|device| ask(|default| cuDeviceGetDefaultMemPool(default, *device)) == Some(pool))
+    (0..query(cuDeviceGetCount)?)
+        .find(|device| query(|default| cuDeviceGetDefaultMemPool(default, *device)) == Some(pool))
 }
 
 pub fn reserved_by_pool(pool: Handle) -> Option<u64> {
-    ask(|bytes| cuMemPoolGetAttribute(pool, POOL_RESERVED_MEM_CURRENT, bytes))
+    query(|bytes| cuMemPoolGetAttribute(pool, POOL_RESERVED_MEM_CURRENT, bytes))
 }
 
 pub fn reserved_by_graphs(device: Device) -> Option<u64> {
-    ask(|bytes| cuDeviceGetGraphMemAttribute(device, GRAPH_RESERVED_MEM_CURRENT, bytes))
+    query(|bytes| cuDeviceGetGraphMemAttribute(device, GRAPH_RESERVED_MEM_CURRENT, bytes))
 }
 
-/// While the program captures a graph, CUDA forbids some calls and spoils the capture if they are
-/// made. This lifts that rule for the shim's own calls.
+/// While the program captures a graph, CUDA forbids some calls and invalidates the capture if they
+/// are made. This lifts that rule for the shim's own calls.
 pub fn without_disturbing_capture<T>(work: impl FnOnce() -> T) -> T {
     let mut mode = CAPTURE_MODE_RELAXED;
     let exchanged = cuThreadExchangeStreamCaptureMode(&mut mode) == SUCCESS;
@@ -199,12 +201,12 @@ impl Stream {
 
     /// Whether its work goes into a graph and is not run.
     pub fn is_capturing(self) -> bool {
-        ask(|status| cuStreamIsCapturing(self, status))
+        query(|status| cuStreamIsCapturing(self, status))
             .is_some_and(|status| status != CAPTURE_STATUS_NONE)
     }
 
     pub fn device(self) -> Option<Device> {
-        let context = ask(|context| cuStreamGetCtx(self, context));
+        let context = query(|context| cuStreamGetCtx(self, context));
         match context {
             Some(other)
                 if context != current_context() && cuCtxPushCurrent_v2(other) == SUCCESS =>

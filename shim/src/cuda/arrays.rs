@@ -1,5 +1,5 @@
-//! Counts CUDA arrays. Their padding is hidden, so they are charged for their elements, and the
-//! driver's measurement of the process adds the rest.
+//! Counts CUDA arrays against the share. CUDA does not report an array's padding, so only its
+//! elements are charged. The padding is counted when Tranche's driver next measures the process.
 
 use super::{
     api::{Array2d, Array3d, Handle},
@@ -13,14 +13,14 @@ const CUBEMAP: u32 = 0x04;
 const SPARSE: u32 = 0x40;
 const DEFERRED_MAPPING: u32 = 0x80;
 
-/// By `CUarray_format`. A format that is not listed counts as the smallest, so that it is never
-/// refused wrongly.
+/// `format` is a `CUarray_format`. One that is not listed counts as the smallest, so that an array
+/// is never refused wrongly.
 fn bits_per_element(format: u32, channels: u32) -> u64 {
     let channels = u64::from(channels);
     match format {
         // Integers and normalised integers of 8 bits.
         0x01 | 0x08 | 0xc0..=0xc2 | 0xc6..=0xc8 => 8 * channels,
-        // The same of 16 bits, and halves.
+        // Integers, normalised integers and floats of 16 bits.
         0x02 | 0x09 | 0x10 | 0xc3..=0xc5 | 0xc9..=0xcb => 16 * channels,
         // Integers of 32 bits, and floats.
         0x03 | 0x0a | 0x20 => 32 * channels,
@@ -133,46 +133,26 @@ mod tests {
         };
         assert_eq!(size(floats, 1), 64 * 8);
         assert_eq!(size(floats, 3), (64 + 8 + 1) * 8);
-        assert_eq!(
-            size(
-                Array3d {
-                    flags: LAYERED,
-                    ..floats
-                },
-                2
-            ),
-            (64 + 16) * 8
-        );
-        assert_eq!(
-            size(
-                Array3d {
-                    height: 0,
-                    depth: 0,
-                    ..floats
-                },
-                1
-            ),
-            4 * 8
-        );
-        assert_eq!(
-            size(
-                Array3d {
-                    flags: SPARSE,
-                    ..floats
-                },
-                1
-            ),
-            0
-        );
-        assert_eq!(
-            size(
-                Array3d {
-                    width: u64::MAX,
-                    ..floats
-                },
-                u32::MAX
-            ),
-            u64::MAX / 8
-        );
+        let layered = Array3d {
+            flags: LAYERED,
+            ..floats
+        };
+        assert_eq!(size(layered, 2), (64 + 16) * 8);
+        let one_row = Array3d {
+            height: 0,
+            depth: 0,
+            ..floats
+        };
+        assert_eq!(size(one_row, 1), 4 * 8);
+        let sparse = Array3d {
+            flags: SPARSE,
+            ..floats
+        };
+        assert_eq!(size(sparse, 1), 0);
+        let too_large = Array3d {
+            width: u64::MAX,
+            ..floats
+        };
+        assert_eq!(size(too_large, u32::MAX), u64::MAX / 8);
     }
 }

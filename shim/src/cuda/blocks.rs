@@ -131,7 +131,7 @@ pub fn allocate_async(
         size,
         owner: Owner::Pool(pool),
     };
-    // The first attempt trims the pools when it is undone, which may make the room.
+    // Undoing the first attempt trims the pools, which may free enough memory for a second.
     for _ in 0..2 {
         if !charge_pool(pool, gpu, size) {
             break;

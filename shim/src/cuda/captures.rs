@@ -1,4 +1,5 @@
-//! Knows whether the program is capturing a graph. Synchronising a context would spoil the capture.
+//! Tracks whether the program is capturing a CUDA graph. The shim must not synchronise a context
+//! during a capture, because that would invalidate the capture.
 
 use core::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
@@ -23,7 +24,7 @@ pub fn begin(real: impl FnOnce() -> Status) -> Status {
     status
 }
 
-/// A capture can end with an error, so the stream is asked and not the status.
+/// A capture can end even though the call fails, so this checks the stream and not the status.
 pub fn end(stream: Stream, real: impl FnOnce() -> Status) -> Status {
     let was_capturing = stream.is_capturing();
     let status = real();
@@ -33,7 +34,7 @@ pub fn end(stream: Stream, real: impl FnOnce() -> Status) -> Status {
     status
 }
 
-/// Waits for the current context's work, unless that would spoil a capture.
+/// Waits for the current context's work, unless that would invalidate a capture.
 pub fn synchronise_if_none_is_open() {
     SYNCHRONISING_THREADS.fetch_add(1, SeqCst);
     if OPEN_CAPTURES.load(SeqCst) == 0 {

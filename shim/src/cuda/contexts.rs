@@ -1,5 +1,5 @@
-//! Counts contexts. Each takes memory of its own, and its end frees its blocks with no call to free
-//! them.
+//! Counts CUDA contexts against the share. A context takes memory of its own. When it ends, CUDA
+//! frees its blocks without any call that the shim could see.
 
 use alloc::vec::Vec;
 
@@ -136,8 +136,8 @@ pub fn reset_primary(device: Device, status: Status) -> Status {
     };
     PROCESS.with(|process| {
         end_contexts(process, |context| context.is_primary && context.gpu == gpu);
-        // A green context has a handle of its own and ends with the primary one. So the test is
-        // which contexts remain.
+        // A green context has a handle of its own but ends with the primary one. So a block has
+        // ended if its context is not among those that remain.
         let remaining: Vec<Handle> = process
             .held
             .contexts

@@ -46,10 +46,10 @@ pub fn add_allocation(device: Option<Device>, size: u64, real: impl FnOnce() -> 
     if fits { real() } else { OUT_OF_MEMORY }
 }
 
-/// Uploads a graph, and gives its memory back if that passes the limit.
+/// Uploads a graph, and gives its memory back if that exceeds the limit.
 fn upload_within_limit(stream: Stream, upload: impl Fn() -> Status) -> Status {
     let before = SizeBefore::of_all();
-    // The first attempt trims the pools when it is undone, which may make the room.
+    // Undoing the first attempt trims the pools, which may free enough memory for a second.
     for _ in 0..2 {
         let status = upload();
         if status != SUCCESS || !before.iter().any(|pool| pool.has_grown_past_limit()) {

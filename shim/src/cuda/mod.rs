@@ -1,8 +1,8 @@
-//! The exports of `libcuda.so.1`: every function that the shim changes, each handed to the module
-//! for its kind.
+//! The functions that the shim exports as `libcuda.so.1`. Each one passes its call to the module
+//! that counts that kind of memory. In the list, `real` calls NVIDIA's function of the same name.
 //!
-//! A name without `_v2` is the old form, whose sizes have 32 bits. A name with `_ptsz` takes the
-//! null stream to mean the calling thread's own.
+//! A name without `_v2` is the old form, whose sizes have 32 bits. In a function whose name ends in
+//! `_ptsz`, the null stream means the calling thread's own stream.
 
 mod api;
 mod arrays;
@@ -27,14 +27,19 @@ type Opaque = usize;
 wrappers! {
     |real|
     fn cuGetProcAddress(name: Opaque, function: Pointer<usize>, version: i32, flags: u64)
-        => substitute(function, real());
-    fn cuGetProcAddress_v2(name: Opaque, function: Pointer<usize>, version: i32, flags: u64, found: Opaque)
-        => substitute(function, real());
+        => replace_with_wrapper(function, real());
+    fn cuGetProcAddress_v2(
+        name: Opaque, function: Pointer<usize>, version: i32, flags: u64, found: Opaque
+    ) => replace_with_wrapper(function, real());
 
-    fn cuMemGetInfo(free: Pointer<u32>, total: Pointer<u32>) => totals::free_and_total(free, total, real());
-    fn cuMemGetInfo_v2(free: Pointer<u64>, total: Pointer<u64>) => totals::free_and_total(free, total, real());
-    fn cuDeviceTotalMem(total: Pointer<u32>, device: Device) => totals::total(total, device, real());
-    fn cuDeviceTotalMem_v2(total: Pointer<u64>, device: Device) => totals::total(total, device, real());
+    fn cuMemGetInfo(free: Pointer<u32>, total: Pointer<u32>)
+        => totals::free_and_total(free, total, real());
+    fn cuMemGetInfo_v2(free: Pointer<u64>, total: Pointer<u64>)
+        => totals::free_and_total(free, total, real());
+    fn cuDeviceTotalMem(total: Pointer<u32>, device: Device)
+        => totals::total(total, device, real());
+    fn cuDeviceTotalMem_v2(total: Pointer<u64>, device: Device)
+        => totals::total(total, device, real());
 
     fn cuDevicePrimaryCtxRetain(context: Pointer<Handle>, device: Device)
         => contexts::retain_primary(context, device, real);
@@ -42,10 +47,13 @@ wrappers! {
     fn cuDevicePrimaryCtxRelease_v2(device: Device) => contexts::release_primary(device, real());
     fn cuDevicePrimaryCtxReset(device: Device) => contexts::reset_primary(device, real());
     fn cuDevicePrimaryCtxReset_v2(device: Device) => contexts::reset_primary(device, real());
-    fn cuCtxCreate(context: Pointer<Handle>, flags: u32, device: Device) => contexts::create(context, device, real);
-    fn cuCtxCreate_v2(context: Pointer<Handle>, flags: u32, device: Device) => contexts::create(context, device, real);
-    fn cuCtxCreate_v3(context: Pointer<Handle>, affinities: Opaque, count: i32, flags: u32, device: Device)
+    fn cuCtxCreate(context: Pointer<Handle>, flags: u32, device: Device)
         => contexts::create(context, device, real);
+    fn cuCtxCreate_v2(context: Pointer<Handle>, flags: u32, device: Device)
+        => contexts::create(context, device, real);
+    fn cuCtxCreate_v3(
+        context: Pointer<Handle>, affinities: Opaque, count: i32, flags: u32, device: Device
+    ) => contexts::create(context, device, real);
     fn cuCtxCreate_v4(context: Pointer<Handle>, parameters: Opaque, flags: u32, device: Device)
         => contexts::create(context, device, real);
     fn cuCtxDestroy(context: Handle) => contexts::destroy(context, real());
@@ -53,16 +61,20 @@ wrappers! {
 
     fn cuMemAlloc(address: Pointer<u32>, size: u32) => blocks::allocate(address, size.into(), real);
     fn cuMemAlloc_v2(address: Pointer<u64>, size: u64) => blocks::allocate(address, size, real);
-    fn cuMemAllocManaged(address: Pointer<u64>, size: u64, flags: u32) => blocks::allocate(address, size, real);
-    fn cuMemAllocPitch(address: Pointer<u32>, pitch: Pointer<u32>, width: u32, height: u32, element: u32)
-        => blocks::allocate_pitched(address, pitch, width, height, real);
-    fn cuMemAllocPitch_v2(address: Pointer<u64>, pitch: Pointer<u64>, width: u64, height: u64, element: u32)
-        => blocks::allocate_pitched(address, pitch, width, height, real);
+    fn cuMemAllocManaged(address: Pointer<u64>, size: u64, flags: u32)
+        => blocks::allocate(address, size, real);
+    fn cuMemAllocPitch(
+        address: Pointer<u32>, pitch: Pointer<u32>, width: u32, height: u32, element: u32
+    ) => blocks::allocate_pitched(address, pitch, width, height, real);
+    fn cuMemAllocPitch_v2(
+        address: Pointer<u64>, pitch: Pointer<u64>, width: u64, height: u64, element: u32
+    ) => blocks::allocate_pitched(address, pitch, width, height, real);
     fn cuMemFree(address: u32) => blocks::free(address.into(), real);
     fn cuMemFree_v2(address: Address) => blocks::free(address, real);
 
-    fn cuMemCreate(handle: Pointer<Handle>, size: u64, properties: Pointer<AllocationProperties>, flags: u64)
-        => virtual_memory::create(handle, size, properties, real);
+    fn cuMemCreate(
+        handle: Pointer<Handle>, size: u64, properties: Pointer<AllocationProperties>, flags: u64
+    ) => virtual_memory::create(handle, size, properties, real);
     fn cuMemRetainAllocationHandle(handle: Pointer<Handle>, address: Address)
         => virtual_memory::retain(handle, address, real());
     fn cuMemRelease(handle: Handle) => virtual_memory::release(handle, real);
@@ -83,9 +95,9 @@ wrappers! {
     fn cuMemPoolCreate(pool: Pointer<Handle>, properties: Pointer<PoolProperties>)
         => pools::create(pool, properties, real());
     fn cuMemGetDefaultMemPool(pool: Pointer<Handle>, location: Pointer<Location>, kind: u32)
-        => pools::found(pool, location.get(), kind, real());
+        => pools::track_returned(pool, location.get(), kind, real());
     fn cuMemGetMemPool(pool: Pointer<Handle>, location: Pointer<Location>, kind: u32)
-        => pools::found(pool, location.get(), kind, real());
+        => pools::track_returned(pool, location.get(), kind, real());
     fn cuMemPoolDestroy(pool: Handle) => pools::destroy(pool, real);
     fn cuMemPoolTrimTo(pool: Handle, keep: u64) => pools::recount_after(real());
     // A pool gives memory back when the program synchronises.
@@ -95,9 +107,12 @@ wrappers! {
     fn cuStreamSynchronize(stream: Stream) => pools::recount_after(real());
     fn cuStreamSynchronize_ptsz(stream: Stream) => pools::recount_after(real());
 
-    fn cuArrayCreate(array: Pointer<Handle>, shape: Pointer<Array2d<u32>>) => arrays::create_2d(array, shape, real);
-    fn cuArrayCreate_v2(array: Pointer<Handle>, shape: Pointer<Array2d<u64>>) => arrays::create_2d(array, shape, real);
-    fn cuArray3DCreate(array: Pointer<Handle>, shape: Pointer<Array3d<u32>>) => arrays::create(array, shape, 1, real);
+    fn cuArrayCreate(array: Pointer<Handle>, shape: Pointer<Array2d<u32>>)
+        => arrays::create_2d(array, shape, real);
+    fn cuArrayCreate_v2(array: Pointer<Handle>, shape: Pointer<Array2d<u64>>)
+        => arrays::create_2d(array, shape, real);
+    fn cuArray3DCreate(array: Pointer<Handle>, shape: Pointer<Array3d<u32>>)
+        => arrays::create(array, shape, 1, real);
     fn cuArray3DCreate_v2(array: Pointer<Handle>, shape: Pointer<Array3d<u64>>)
         => arrays::create(array, shape, 1, real);
     fn cuMipmappedArrayCreate(array: Pointer<Handle>, shape: Pointer<Array3d<u64>>, levels: u32)
@@ -109,35 +124,51 @@ wrappers! {
     fn cuStreamBeginCapture_ptsz(stream: Stream) => captures::begin(real);
     fn cuStreamBeginCapture_v2(stream: Stream, mode: u32) => captures::begin(real);
     fn cuStreamBeginCapture_v2_ptsz(stream: Stream, mode: u32) => captures::begin(real);
-    fn cuStreamBeginCaptureToGraph(stream: Stream, graph: Handle, after: Opaque, edges: Opaque, count: u64, mode: u32)
-        => captures::begin(real);
+    fn cuStreamBeginCaptureToGraph(
+        stream: Stream, graph: Handle, after: Opaque, edges: Opaque, count: u64, mode: u32
+    ) => captures::begin(real);
     fn cuStreamBeginCaptureToGraph_ptsz(
         stream: Stream, graph: Handle, after: Opaque, edges: Opaque, count: u64, mode: u32
     ) => captures::begin(real);
     fn cuStreamEndCapture(stream: Stream, graph: Opaque) => captures::end(stream, real);
-    fn cuStreamEndCapture_ptsz(stream: Stream, graph: Opaque) => captures::end(stream.per_thread(), real);
+    fn cuStreamEndCapture_ptsz(stream: Stream, graph: Opaque)
+        => captures::end(stream.per_thread(), real);
 
-    fn cuGraphAddMemAllocNode(node: Opaque, graph: Handle, after: Opaque, count: u64, what: Pointer<AllocationNode>)
-        => graphs::add_allocation_node(what.get(), real);
-    fn cuGraphAddNode(node: Opaque, graph: Handle, after: Opaque, count: u64, what: Pointer<NodeParameters>)
-        => graphs::add_node(what, real);
+    fn cuGraphAddMemAllocNode(
+        node: Opaque, graph: Handle, after: Opaque, count: u64, parameters: Pointer<AllocationNode>
+    ) => graphs::add_allocation_node(parameters.get(), real);
+    fn cuGraphAddNode(
+        node: Opaque, graph: Handle, after: Opaque, count: u64, parameters: Pointer<NodeParameters>
+    ) => graphs::add_node(parameters, real);
     fn cuGraphAddNode_v2(
-        node: Opaque, graph: Handle, after: Opaque, edges: Opaque, count: u64, what: Pointer<NodeParameters>
-    ) => graphs::add_node(what, real);
+        node: Opaque,
+        graph: Handle,
+        after: Opaque,
+        edges: Opaque,
+        count: u64,
+        parameters: Pointer<NodeParameters>
+    ) => graphs::add_node(parameters, real);
     fn cuGraphAddNode_v3(
-        node: Opaque, graph: Handle, after: Opaque, edges: Opaque, count: u64, what: Pointer<NodeParameters>
-    ) => graphs::add_node(what, real);
+        node: Opaque,
+        graph: Handle,
+        after: Opaque,
+        edges: Opaque,
+        count: u64,
+        parameters: Pointer<NodeParameters>
+    ) => graphs::add_node(parameters, real);
     fn cuGraphUpload(graph: Handle, stream: Stream) => graphs::upload(stream, real);
-    fn cuGraphUpload_ptsz(graph: Handle, stream: Stream) => graphs::upload(stream.per_thread(), real);
+    fn cuGraphUpload_ptsz(graph: Handle, stream: Stream)
+        => graphs::upload(stream.per_thread(), real);
     fn cuGraphLaunch(graph: Handle, stream: Stream) => graphs::launch(graph, stream, real);
-    fn cuGraphLaunch_ptsz(graph: Handle, stream: Stream) => graphs::launch(graph, stream.per_thread(), real);
+    fn cuGraphLaunch_ptsz(graph: Handle, stream: Stream)
+        => graphs::launch(graph, stream.per_thread(), real);
     fn cuDeviceGraphMemTrim(device: Device) => pools::recount_after(real());
 }
 
 /// The CUDA runtime gets its functions from `cuGetProcAddress`, which returns the addresses of
 /// NVIDIA's own exports. Comparing addresses needs no table of which name means which function in
 /// which version of CUDA.
-fn substitute(function: Pointer<usize>, status: Status) -> Status {
+fn replace_with_wrapper(function: Pointer<usize>, status: Status) -> Status {
     if status == SUCCESS {
         function.update(|real| wrapper_of(real).unwrap_or(real));
     }

@@ -45,7 +45,7 @@ pub fn create(
     status: Status,
 ) -> Status {
     match properties.get() {
-        Some(properties) => found(
+        Some(properties) => track_returned(
             pool,
             Some(properties.location),
             properties.allocation_type,
@@ -55,8 +55,8 @@ pub fn create(
     }
 }
 
-/// For a call that has given the program a pool.
-pub fn found(
+/// Starts to count a pool that a call has returned to the program.
+pub fn track_returned(
     pool: Pointer<Handle>,
     location: Option<Location>,
     allocation_type: u32,
@@ -93,7 +93,7 @@ fn while_alive<T>(id: PoolId, call: impl FnOnce() -> T) -> Option<T> {
 
 pub fn destroy(handle: Handle, real: impl FnOnce() -> Status) -> Status {
     let id = PoolId::Pool(handle);
-    // Taken out first, so that no other thread asks about a pool that has gone.
+    // The record is removed first, so that no other thread asks about a pool that has gone.
     let Some(pool) = PROCESS.with(|process| process.held.pools.remove(&id)) else {
         return real();
     };
@@ -111,7 +111,7 @@ pub fn destroy(handle: Handle, real: impl FnOnce() -> Status) -> Status {
             .blocks
             .values_mut()
             .filter(|block| block.owner == Owner::Pool(handle));
-        blocks.for_each(|block| block.owner = Owner::Nobody);
+        blocks.for_each(|block| block.owner = Owner::DestroyedPool);
         process
             .gpu(pool.gpu)
             .refund(Charge::Bytes(pool.charged.saturating_sub(pool.in_use)));
@@ -119,7 +119,7 @@ pub fn destroy(handle: Handle, real: impl FnOnce() -> Status) -> Status {
     status
 }
 
-/// Sets a pool's charge to what it has reserved, even if that passes the limit.
+/// Sets a pool's charge to what it has reserved, even if that exceeds the limit.
 fn recount(id: PoolId) {
     let reserved = while_alive(id, || match id {
         PoolId::Pool(pool) => api::reserved_by_pool(pool),
@@ -187,7 +187,7 @@ pub fn recount_all() {
     all().into_iter().for_each(recount);
 }
 
-/// For a call after which pools may be smaller.
+/// Recounts the pools after a call that may have shrunk them, and passes on its status.
 pub fn recount_after(status: Status) -> Status {
     recount_all();
     status

@@ -1,4 +1,5 @@
-//! The record of what this process holds on its GPUs, so that each free can be refunded.
+//! Records what this process holds on its GPUs, so that the shim knows how much to take off the
+//! share's use when something is freed.
 
 use alloc::{collections::BTreeMap, vec::Vec};
 use core::sync::atomic::{
@@ -63,7 +64,7 @@ pub enum Owner {
     /// The pool is charged, and not the block.
     Pool(Handle),
     /// Its pool was destroyed while it was in use.
-    Nobody,
+    DestroyedPool,
 }
 
 /// Memory that NVIDIA's library keeps after it is freed, to hand it out again.
@@ -140,7 +141,7 @@ impl Process {
                     pool.in_use = pool.in_use.saturating_sub(block.size);
                 }
             }
-            Owner::Context(_) | Owner::Nobody => {
+            Owner::Context(_) | Owner::DestroyedPool => {
                 self.gpu(block.gpu).refund(Charge::Bytes(block.size))
             }
         }
@@ -155,7 +156,7 @@ impl Process {
 
 const UNKNOWN: usize = usize::MAX;
 const NO_SHARE: usize = usize::MAX - 1;
-/// By ordinal: the GPU's position, so that an allocation need not ask for the UUID.
+/// The GPU's position for each device ordinal, so that an allocation need not ask for the UUID.
 static POSITIONS: [AtomicUsize; 64] = [const { AtomicUsize::new(UNKNOWN) }; 64];
 
 /// `None` for a device that the container has whole, and for one that does not exist.

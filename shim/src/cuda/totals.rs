@@ -8,9 +8,9 @@ use super::{
 };
 use crate::wrap::{Pointer, SUCCESS, Status};
 
-fn lower<Size: Copy + Ord + TryFrom<u64>>(figure: Pointer<Size>, most: u64) {
-    if let Ok(most) = Size::try_from(most) {
-        figure.update(|real| real.min(most));
+fn lower<Size: Copy + Ord + TryFrom<u64>>(figure: Pointer<Size>, ceiling: u64) {
+    if let Ok(ceiling) = Size::try_from(ceiling) {
+        figure.update(|real| real.min(ceiling));
     }
 }
 
