@@ -1,4 +1,5 @@
-//! The node's daemon: installs the root, serves the machine, and removes both when told to stop.
+//! The simulator's daemon on a node. It installs the driver root, answers the requests of the
+//! libraries and tools in it, and removes the root when it is told to stop.
 
 use std::{
     fs::{self, File},
@@ -18,18 +19,22 @@ use nix::sys::{
     socket::{getsockopt, sockopt::PeerCredentials},
 };
 use parking_lot::{Condvar, Mutex};
+use serde_json::Value;
 use tranche_api::cards::DEFAULT_DRIVER;
 
 use crate::{
     hardware,
     layout::{Installation, Layout},
     machine::{Caller, Machine},
-    visible::pid_namespace,
-    wire::{Connection, Fault, Request, SOCKET, nvml_error},
+    process,
+    wire::{Code, Connection, Fault, Request, SOCKET, nvml_error},
 };
 
 /// Marks a directory as the simulator's own, which it may empty.
-const OWNED: &str = ".tranche-sim";
+const OWNERSHIP_MARKER: &str = ".tranche-sim";
+
+const NVIDIA_PCI_VENDOR: &str = "0x10de";
+const DISPLAY_CONTROLLER_PCI_CLASS: &str = "0x03";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -50,12 +55,15 @@ pub struct Options {
     pci: PathBuf,
 }
 
-struct Shared {
+/// What the threads of all connections share.
+struct Daemon {
     machine: Mutex<Machine>,
-    changed: Condvar,
+    /// Wakes the NVML requests that [`Fault::Hang`] has blocked.
+    fault_injected: Condvar,
     installation: Mutex<Installation>,
 }
 
+/// Installs a driver root in `dir`, and serves it until SIGTERM or SIGINT.
 pub fn serve(dir: &Path, options: Options) -> Result<()> {
     ensure!(
         options.beside_real_gpus || !has_real_gpu(&options.pci),
@@ -70,156 +78,163 @@ pub fn serve(dir: &Path, options: Options) -> Result<()> {
     );
     let gpus = hardware::parse(&options.node, &options.gpus)?;
     fs::create_dir_all(dir)?;
-    // After a relabel, the former pool's daemon may still be cleaning up.
+    // If the node has just changed pools, the old pool's daemon may still be cleaning up.
     let lock = File::open(dir)?;
     lock.lock()?;
-    let stop = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
-    stop.thread_block()?;
-    empty(dir)?;
-    fs::write(dir.join(OWNED), "")?;
+    let stop_signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
+    stop_signals.thread_block()?;
+    empty_dir(dir)?;
+    fs::write(dir.join(OWNERSHIP_MARKER), "")?;
 
     let mut installation = Installation::new(dir, options.layout)?;
-    let socket = installation.system.join(SOCKET);
-    socket.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let listener = UnixListener::bind(&socket)
-        .with_context(|| format!("listening on {}", socket.display()))?;
-    fs::set_permissions(&socket, fs::Permissions::from_mode(0o666))?;
+    let listener = listen(&installation.system.join(SOCKET))?;
     installation.install(&options.driver_version, &gpus)?;
     println!("simulating {} GPUs in {}", gpus.len(), dir.display());
 
     let machine = Mutex::new(Machine::new(
         options.driver_version,
         gpus,
-        pid_namespace("self"),
+        process::pid_namespace("self"),
     ));
-    let shared = Arc::new(Shared {
+    let daemon = Arc::new(Daemon {
         machine,
-        changed: Condvar::new(),
+        fault_injected: Condvar::new(),
         installation: Mutex::new(installation),
     });
-    let serving = shared.clone();
-    thread::spawn(move || {
-        for (number, stream) in (0..).zip(listener.incoming().flatten()) {
-            let shared = serving.clone();
-            thread::spawn(move || converse(&shared, number, stream));
-        }
-    });
-    stop.wait()?;
-    shared.installation.lock().uninstall();
-    empty(dir)
+    accept_in_background(daemon.clone(), listener);
+    stop_signals.wait()?;
+    daemon.installation.lock().uninstall();
+    empty_dir(dir)
 }
 
+fn listen(socket: &Path) -> Result<UnixListener> {
+    if let Some(parent) = socket.parent() {
+        fs::create_dir_all(parent)?;
+    }
+    let listener =
+        UnixListener::bind(socket).with_context(|| format!("listening on {}", socket.display()))?;
+    fs::set_permissions(socket, fs::Permissions::from_mode(0o666))?;
+    Ok(listener)
+}
+
+fn accept_in_background(daemon: Arc<Daemon>, listener: UnixListener) {
+    thread::spawn(move || {
+        for (connection_id, stream) in (0..).zip(listener.incoming().flatten()) {
+            let daemon = daemon.clone();
+            thread::spawn(move || daemon.serve_connection(connection_id, stream));
+        }
+    });
+}
+
+/// Whether `text` has the form of a driver version, such as `580.65.06`.
 pub fn is_version(text: &str) -> bool {
     text.contains('.') && text.split('.').all(|part| part.parse::<u32>().is_ok())
 }
 
-fn has_real_gpu(pci: &Path) -> bool {
-    let starts =
-        |path: PathBuf, prefix| fs::read_to_string(path).is_ok_and(|text| text.starts_with(prefix));
-    let mut devices = fs::read_dir(pci)
-        .into_iter()
+fn has_real_gpu(pci_devices: &Path) -> bool {
+    let Ok(devices) = fs::read_dir(pci_devices) else {
+        return false;
+    };
+    devices
         .flatten()
-        .flatten()
-        .map(|entry| entry.path());
-    devices.any(|device| {
-        starts(device.join("vendor"), "0x10de") && starts(device.join("class"), "0x03")
-    })
+        .any(|device| is_nvidia_gpu(&device.path()))
 }
 
-fn empty(dir: &Path) -> Result<()> {
+fn is_nvidia_gpu(pci_device: &Path) -> bool {
+    let read = |file| fs::read_to_string(pci_device.join(file)).unwrap_or_default();
+    read("vendor").starts_with(NVIDIA_PCI_VENDOR)
+        && read("class").starts_with(DISPLAY_CONTROLLER_PCI_CLASS)
+}
+
+/// Removes everything in `dir`, but only if the simulator has marked it as its own.
+fn empty_dir(dir: &Path) -> Result<()> {
     let mut entries: Vec<_> = fs::read_dir(dir)?.collect::<Result<_, _>>()?;
     ensure!(
-        entries.is_empty() || dir.join(OWNED).exists(),
+        entries.is_empty() || dir.join(OWNERSHIP_MARKER).exists(),
         "{} holds other files; use an empty directory",
         dir.display()
     );
-    entries.sort_by_key(|entry| entry.file_name() == OWNED);
+    // The marker goes last, so that the next daemon can finish an interrupted cleanup.
+    entries.sort_by_key(|entry| entry.file_name() == OWNERSHIP_MARKER);
     for entry in entries {
         if entry.file_type()?.is_dir() {
-            fs::remove_dir_all(entry.path())
+            fs::remove_dir_all(entry.path())?;
         } else {
-            fs::remove_file(entry.path())
-        }?;
+            fs::remove_file(entry.path())?;
+        }
     }
     Ok(())
 }
 
-fn converse(shared: &Shared, number: u64, stream: UnixStream) {
-    let Ok(peer) = getsockopt(&stream, PeerCredentials) else {
-        return;
-    };
-    let mut caller = Caller {
-        connection: number,
-        pid: peer.pid() as u32,
-        uid: peer.uid(),
-        ..Caller::default()
-    };
-    let mut connection = Connection::from(stream);
-    while let Ok(request) = connection.receive::<Request>() {
-        if matches!(request, Request::Open { .. } | Request::TotalMemory { .. }) {
-            // The kernel can cut a process's name in the middle of a character.
-            let read = |file| {
-                String::from_utf8_lossy(
-                    &fs::read(format!("/proc/{}/{file}", caller.pid)).unwrap_or_default(),
-                )
-                .into_owned()
-            };
-            let cgroups = read("cgroup");
-            let line = cgroups
-                .lines()
-                .find(|line| line.contains(":memory:"))
-                .or(cgroups.lines().last());
-            caller.cgroup = line
-                .and_then(|line| line.rsplit('/').next())
-                .unwrap_or_default()
-                .into();
-            caller.name = read("comm").trim().into();
-            let status = read("status");
-            let pids = status
-                .lines()
-                .find(|line| line.starts_with("NSpid:"))
-                .unwrap_or_default();
-            let inner = pids
-                .split_whitespace()
-                .last()
-                .and_then(|pid| pid.parse().ok());
-            caller.inner = inner.map(|pid| (pid_namespace(&caller.pid.to_string()), pid));
-        }
-        if matches!(request, Request::Gpu(_)) {
-            let query_time = shared.machine.lock().query_time;
-            thread::sleep(query_time);
-        }
-        let mut machine = shared.machine.lock();
-        if matches!(
-            request,
-            Request::Gpu(_)
-                | Request::Event(_)
-                | Request::SetComputeMode { .. }
-                | Request::CgroupLimit { .. }
-        ) {
-            shared
-                .changed
-                .wait_while(&mut machine, |machine| machine.hanging);
-        }
-        let mut reply = machine.handle(&caller, request.clone(), Instant::now());
-        if let (Request::Inject(fault), Ok(_)) = (request, &reply) {
-            shared.changed.notify_all();
-            let mut installation = shared.installation.lock();
-            match fault {
-                Fault::Uninstall => installation.uninstall(),
-                Fault::Driver { .. } | Fault::Reboot => {
-                    if let Err(error) = installation.install(&machine.driver, &machine.gpus) {
-                        eprintln!("{error:#}");
-                        reply = Err(nvml_error::DRIVER_NOT_LOADED);
-                    }
-                }
-                _ => {}
+impl Daemon {
+    /// Answers one process's requests until it hangs up, and then frees what it held.
+    fn serve_connection(&self, connection_id: u64, stream: UnixStream) {
+        let Ok(peer) = getsockopt(&stream, PeerCredentials) else {
+            return;
+        };
+        let mut caller = Caller {
+            connection: connection_id,
+            pid: peer.pid() as u32,
+            uid: peer.uid(),
+            ..Caller::default()
+        };
+        let mut connection = Connection::from(stream);
+        while let Ok(request) = connection.receive::<Request>() {
+            // Only these two requests need to know more of the caller than its credentials.
+            if matches!(request, Request::Open { .. } | Request::TotalMemory { .. }) {
+                caller.cgroup = process::cgroup_name(caller.pid);
+                caller.name = process::name(caller.pid);
+                caller.pid_in_own_namespace = process::pid_in_own_namespace(caller.pid);
+            }
+            let reply = self.answer(&caller, request);
+            if connection.send(&reply).is_err() {
+                break;
             }
         }
-        drop(machine);
-        if connection.send(&reply).is_err() {
-            break;
-        }
+        self.machine.lock().close(connection_id);
     }
-    shared.machine.lock().close(number);
+
+    fn answer(&self, caller: &Caller, request: Request) -> Result<Value, Code> {
+        if matches!(request, Request::Gpu(_)) {
+            let query_time = self.machine.lock().query_time;
+            thread::sleep(query_time);
+        }
+        let mut machine = self.machine.lock();
+        if blocks_while_nvml_hangs(&request) {
+            self.fault_injected
+                .wait_while(&mut machine, |machine| machine.hanging);
+        }
+        let reply = machine.handle(caller, request.clone(), Instant::now())?;
+        if let Request::Inject(fault) = request {
+            self.fault_injected.notify_all();
+            if let Err(error) = self.update_files(&fault, &machine) {
+                eprintln!("{error:#}");
+                return Err(nvml_error::DRIVER_NOT_LOADED);
+            }
+        }
+        Ok(reply)
+    }
+
+    /// Makes the changes to the driver root that go with a fault.
+    fn update_files(&self, fault: &Fault, machine: &Machine) -> Result<()> {
+        let mut installation = self.installation.lock();
+        match fault {
+            Fault::Uninstall => installation.uninstall(),
+            Fault::Driver { .. } | Fault::Reboot => {
+                installation.install(&machine.driver, &machine.gpus)?
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+fn blocks_while_nvml_hangs(request: &Request) -> bool {
+    matches!(
+        request,
+        Request::Gpu(_)
+            | Request::Event(_)
+            | Request::SetComputeMode { .. }
+            | Request::CgroupLimit { .. }
+    )
 }

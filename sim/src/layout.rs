@@ -1,4 +1,5 @@
-//! Lays out the simulated driver's files as a platform would.
+//! Creates and removes the files of a simulated driver root: the libraries, tools and device nodes,
+//! each where the chosen platform has it.
 
 use std::{
     fmt::Write,
@@ -24,14 +25,20 @@ pub enum Layout {
     Bottlerocket,
 }
 
-/// Tells the driver to mark this root's devices as simulated.
-const MARKER: &str = ".simulated";
+/// This file tells Tranche's driver to mark the root's devices as simulated.
+const SIMULATED_MARKER: &str = ".simulated";
 const TOOLS: [&str; 3] = [
     "nvidia-smi",
     "nvidia-cuda-mps-control",
     "nvidia-cuda-mps-server",
 ];
 
+const GPU_MAJOR: u64 = 195;
+const CAPABILITY_MAJOR: u64 = 508;
+const UVM_MAJOR: u64 = 509;
+const CONTROL_MINOR: u32 = 255;
+
+/// The files of one driver root. It remembers what it has created, so that it can remove it again.
 pub struct Installation {
     /// The root that holds `dev` and `run`.
     pub system: PathBuf,
@@ -46,21 +53,29 @@ impl Installation {
         let arch = std::env::consts::ARCH;
         let multiarch = format!("usr/lib/{arch}-linux-gnu");
         let sysroot = format!("{arch}-bottlerocket-linux-gnu/sys-root");
-        let (root, libraries, programs) = match layout {
-            Layout::Ubuntu => ("", multiarch, "usr/bin"),
-            Layout::Debian => ("", format!("{multiarch}/nvidia/current"), "usr/bin"),
-            Layout::Al2023 => ("", "usr/lib64".into(), "usr/bin"),
-            Layout::GpuOperator => ("run/nvidia/driver", multiarch, "usr/bin"),
-            Layout::GkeCos => ("home/kubernetes/bin/nvidia", "lib64".into(), "bin"),
-            Layout::GkeUbuntu => ("opt/nvidia", "lib64".into(), "bin"),
-            Layout::Talos => ("", "usr/local/glibc/usr/lib".into(), "usr/local/bin"),
-            Layout::Bottlerocket => ("", "usr/lib/nvidia/tesla".into(), "usr/bin"),
+        let root = host.join(match layout {
+            Layout::GpuOperator => "run/nvidia/driver",
+            Layout::GkeCos => "home/kubernetes/bin/nvidia",
+            Layout::GkeUbuntu => "opt/nvidia",
+            _ => "",
+        });
+        let libraries = match layout {
+            Layout::Ubuntu | Layout::GpuOperator => multiarch,
+            Layout::Debian => format!("{multiarch}/nvidia/current"),
+            Layout::Al2023 => "usr/lib64".into(),
+            Layout::GkeCos | Layout::GkeUbuntu => "lib64".into(),
+            Layout::Talos => "usr/local/glibc/usr/lib".into(),
+            Layout::Bottlerocket => "usr/lib/nvidia/tesla".into(),
         };
-        let root = host.join(root);
+        let programs = match layout {
+            Layout::GkeCos | Layout::GkeUbuntu => "bin",
+            Layout::Talos => "usr/local/bin",
+            _ => "usr/bin",
+        };
         fs::create_dir_all(&root).with_context(|| format!("creating {}", root.display()))?;
         let mut base = root.clone();
         if matches!(layout, Layout::Bottlerocket) {
-            // An absolute link, which only makes sense inside the root.
+            // Bottlerocket's `usr` is an absolute link, which resolves only inside the root.
             symlink(format!("/{sysroot}/usr"), root.join("usr"))?;
             base = root.join(sysroot);
         }
@@ -78,20 +93,21 @@ impl Installation {
         })
     }
 
-    /// NVML comes last, so that a driver that finds it finds the rest.
+    /// Replaces whatever was installed. NVML comes last, so that Tranche's driver finds all the
+    /// other files once it has found NVML.
     pub fn install(&mut self, version: &str, gpus: &[Gpu]) -> Result<()> {
         self.uninstall();
-        self.create(self.root.join(MARKER), |path| fs::write(path, ""))?;
-        self.device_nodes(gpus)?;
+        self.create(self.root.join(SIMULATED_MARKER), |path| fs::write(path, ""))?;
+        self.create_device_nodes(gpus)?;
         let program = std::env::current_exe()?;
         for tool in TOOLS {
-            self.create(self.programs.join(tool), |path| place(&program, path))?;
+            self.create(self.programs.join(tool), |path| copy_file(&program, path))?;
         }
         let library = program.with_file_name("libtranche_sim.so");
         for name in ["libcuda", "libnvidia-ml"] {
             let versioned = format!("{name}.so.{version}");
             self.create(self.libraries.join(&versioned), |path| {
-                place(&library, path)
+                copy_file(&library, path)
             })?;
             self.create(self.libraries.join(format!("{name}.so.1")), |path| {
                 symlink(&versioned, path)
@@ -106,54 +122,50 @@ impl Installation {
         }
     }
 
-    fn device_nodes(&mut self, gpus: &[Gpu]) -> Result<()> {
-        let mut nodes = vec![
-            ("nvidiactl".to_owned(), 195, 255),
-            ("nvidia-uvm".into(), 509, 0),
-        ];
-        let mut minors = String::new();
+    fn create_device_nodes(&mut self, gpus: &[Gpu]) -> Result<()> {
+        self.create_device_node("nvidiactl", GPU_MAJOR, CONTROL_MINOR)?;
+        self.create_device_node("nvidia-uvm", UVM_MAJOR, 0)?;
+        let mut mig_minors = String::new();
         for gpu in gpus {
-            nodes.push((format!("nvidia{}", gpu.minor), 195, gpu.minor));
+            self.create_device_node(&format!("nvidia{}", gpu.minor), GPU_MAJOR, gpu.minor)?;
             for instance in &gpu.instances {
-                let [gi, ci] = instance.capabilities(gpu.minor);
-                writeln!(
-                    minors,
-                    "gpu{0}/gi{1}/access {gi}\ngpu{0}/gi{1}/ci0/access {ci}",
-                    gpu.minor, instance.id
-                )?;
-                nodes.extend(
-                    [gi, ci].map(|minor| (format!("nvidia-caps/nvidia-cap{minor}"), 508, minor)),
-                );
+                let [gi_minor, ci_minor] = instance.capabilities(gpu.minor);
+                let instance_path = format!("gpu{}/gi{}", gpu.minor, instance.id);
+                writeln!(mig_minors, "{instance_path}/access {gi_minor}")?;
+                writeln!(mig_minors, "{instance_path}/ci0/access {ci_minor}")?;
+                for minor in [gi_minor, ci_minor] {
+                    let name = format!("nvidia-caps/nvidia-cap{minor}");
+                    self.create_device_node(&name, CAPABILITY_MAJOR, minor)?;
+                }
             }
         }
-        for (name, major, minor) in nodes {
-            self.create(self.system.join("dev").join(name), |path| {
-                mknod(
-                    path,
-                    SFlag::S_IFCHR,
-                    Mode::empty(),
-                    makedev(major, minor.into()),
-                )?;
-                fs::set_permissions(path, fs::Permissions::from_mode(0o666))
-            })?;
-        }
-        self.create(
-            self.system.join("proc/driver/nvidia-caps/mig-minors"),
-            |path| fs::write(path, &minors),
-        )
+        let path = self.system.join("proc/driver/nvidia-caps/mig-minors");
+        self.create(path, |path| fs::write(path, &mig_minors))
     }
 
+    fn create_device_node(&mut self, name: &str, major: u64, minor: u32) -> Result<()> {
+        let device = makedev(major, minor.into());
+        self.create(self.system.join("dev").join(name), |path| {
+            mknod(path, SFlag::S_IFCHR, Mode::empty(), device)?;
+            fs::set_permissions(path, fs::Permissions::from_mode(0o666))
+        })
+    }
+
+    /// Creates one file with `make`, and remembers it for [`Self::uninstall`].
     fn create(&mut self, path: PathBuf, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
-        path.parent()
-            .map_or(Ok(()), fs::create_dir_all)
-            .and_then(|()| make(&path))
-            .with_context(|| format!("creating {}", path.display()))?;
+        let context = || format!("creating {}", path.display());
+        if let Some(parent) = path.parent() {
+            fs::create_dir_all(parent).with_context(context)?;
+        }
+        make(&path).with_context(context)?;
         self.created.push(path);
         Ok(())
     }
 }
 
-/// A copy, not a link: the loader would take two links to one file for one library.
-fn place(from: &Path, to: &Path) -> io::Result<()> {
-    fs::copy(from, to).map(drop)
+/// Files are copied and not linked, because the loader would take two links to one file for one
+/// library.
+fn copy_file(from: &Path, to: &Path) -> io::Result<()> {
+    fs::copy(from, to)?;
+    Ok(())
 }

@@ -1,4 +1,5 @@
-//! The state of one node's GPUs, and the rules that the real driver applies to it. No I/O.
+//! Holds the state of one node's GPUs, and applies the rules of NVIDIA's driver to each request. It
+//! does no I/O.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -20,9 +21,14 @@ use crate::{
     },
 };
 
+/// `NVML_COMPUTEMODE_EXCLUSIVE_PROCESS`.
 const EXCLUSIVE_PROCESS: u32 = 3;
+/// The GPU memory that an MPS server takes for itself.
 const SERVER_CONTEXT: Bytes = Bytes::mib(28);
+/// Utilization is the part of this period in which a process kept the GPU busy.
 const LOAD_WINDOW: Duration = Duration::from_secs(2);
+const XID_FALLEN_OFF_THE_BUS: u64 = 79;
+const FIRST_BRANCH_WITH_CGROUP_LIMITS: u32 = 615;
 
 /// The process at the other end of a connection.
 #[derive(Clone, Debug, Default)]
@@ -33,28 +39,100 @@ pub struct Caller {
     pub name: String,
     /// The last component of its cgroup, which is the same in every hierarchy.
     pub cgroup: String,
-    pub inner: Option<(String, u32)>,
+    pub pid_in_own_namespace: Option<(String, u32)>,
 }
 
+/// One process's use of one device. It lasts as long as its connection.
 struct Context {
     owner: Caller,
     gpu: usize,
+    /// The UUID of the GPU or the MIG instance.
     device: String,
     role: Role,
     used: Bytes,
     /// The part of the device's SMs that it may use.
-    reach: f64,
-    work: VecDeque<(Instant, u64)>,
-    /// A sticky error. For a server, it means FAULT.
+    sm_fraction: f64,
+    work: VecDeque<Work>,
+    /// Every later call fails with this error. An MPS server that has one is in the FAULT state.
     error: Option<Code>,
 }
 
+struct Work {
+    ended: Instant,
+    millis: u64,
+}
+
 impl Context {
+    fn is_server(&self, pid: u32) -> bool {
+        self.role == Role::Server && self.owner.pid == pid
+    }
+
+    fn is_client(&self) -> bool {
+        matches!(self.role, Role::Client { .. })
+    }
+
     fn is_client_of(&self, pid: u32) -> bool {
         matches!(self.role, Role::Client { server, .. } if server == pid)
     }
+
+    fn record_work(&mut self, millis: u64, now: Instant) {
+        self.work.retain(|work| now - work.ended < LOAD_WINDOW);
+        let millis = millis.min(LOAD_WINDOW.as_millis() as u64);
+        self.work.push_back(Work { ended: now, millis });
+    }
+
+    fn sm_percent(&self, now: Instant) -> u32 {
+        let recent = self
+            .work
+            .iter()
+            .filter(|work| now - work.ended < LOAD_WINDOW);
+        let busy_millis: u64 = recent.map(|work| work.millis).sum();
+        let busy_fraction = (busy_millis as f64 / LOAD_WINDOW.as_millis() as f64).min(1.0);
+        (busy_fraction * self.sm_fraction * 100.0) as u32
+    }
+
+    fn to_process(&self, now: Instant) -> Process {
+        Process {
+            pid: self.owner.pid,
+            name: self.owner.name.clone(),
+            device: self.device.clone(),
+            role: self.role,
+            used: self.used,
+            sm_percent: self.sm_percent(now),
+            inner: self.owner.pid_in_own_namespace.clone(),
+        }
+    }
 }
 
+/// A whole GPU or a MIG instance.
+struct Device {
+    /// The position in the node of the GPU that it is on.
+    gpu: usize,
+    usable_memory: Bytes,
+    sm_count: u32,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct CgroupOnGpu {
+    gpu: usize,
+    cgroup: String,
+}
+
+impl CgroupOnGpu {
+    fn new(gpu: usize, cgroup: &str) -> Self {
+        Self {
+            gpu,
+            cgroup: cgroup.to_owned(),
+        }
+    }
+}
+
+struct XidEvent {
+    gpu: usize,
+    xid: u64,
+}
+
+/// A node's GPUs, the processes that use them, and the faults that have been injected.
 #[derive(Default)]
 pub struct Machine {
     pub driver: String,
@@ -66,11 +144,13 @@ pub struct Machine {
     ignore_limits: bool,
     bypasses_shim: bool,
     unsupported: Vec<String>,
+    /// The GPUs that have fallen off the bus.
     lost: BTreeSet<usize>,
     compute_modes: BTreeMap<usize, u32>,
-    cgroup_limits: BTreeMap<(usize, String), Bytes>,
+    cgroup_limits: BTreeMap<CgroupOnGpu, Bytes>,
+    /// The key is the ID of the connection.
     contexts: BTreeMap<u64, Context>,
-    events: Vec<(usize, u64)>,
+    events: Vec<XidEvent>,
 }
 
 fn reply(value: impl Serialize) -> Result<Value, Code> {
@@ -102,7 +182,10 @@ impl Machine {
                 bypasses_shim: self.bypasses_shim,
             }),
             Request::Gpu(gpu) => reply(self.view(gpu, now)?),
-            Request::Event(number) => reply(self.events.get(number)),
+            Request::Event(number) => {
+                let event = self.events.get(number);
+                reply(event.map(|event| (event.gpu, event.xid)))
+            }
             Request::Open { device, role } => reply(self.open(caller, device, role)?),
             Request::Allocate(size) => reply(self.allocate(caller.connection, size)?),
             Request::Free(size) => {
@@ -112,38 +195,24 @@ impl Machine {
             }
             Request::MemoryInfo => reply(self.memory_info(caller.connection)?),
             Request::TotalMemory { device } => reply(self.total_memory(&device, &caller.cgroup)?),
-            Request::Synchronize => reply(self.context(caller.connection).map(drop)?),
+            Request::Synchronize => {
+                self.context(caller.connection)?;
+                reply(())
+            }
             Request::Work { millis } => {
-                let work = &mut self.context(caller.connection)?.work;
-                work.retain(|(at, _)| now - *at < LOAD_WINDOW);
-                work.push_back((now, millis.min(2000)));
+                self.context(caller.connection)?.record_work(millis, now);
                 reply(())
             }
-            Request::Server(pid) => {
-                let faulted = self
-                    .server(pid)
-                    .ok_or(nvml_error::NOT_FOUND)?
-                    .error
-                    .is_some();
-                reply(ServerView {
-                    faulted,
-                    clients: self.clients(pid).map(|client| client.owner.pid).collect(),
-                })
-            }
+            Request::Server(pid) => reply(self.server_view(pid)?),
             Request::TerminateClient { server, client } => {
-                let found = self
-                    .contexts
-                    .values_mut()
-                    .find(|c| c.is_client_of(server) && c.owner.pid == client);
-                let context = found.ok_or(cuda_error::INVALID_VALUE)?;
-                context.error = Some(cuda_error::MPS_CLIENT_TERMINATED);
-                context.work.clear();
-                reply(())
+                reply(self.terminate_client(server, client)?)
             }
+            // Only root may make the remaining requests.
             _ if caller.uid != 0 => Err(nvml_error::NO_PERMISSION),
             Request::SetComputeMode { gpu, mode } => {
-                self.present(gpu)?;
-                reply(self.compute_modes.insert(gpu, mode).map(drop))
+                self.gpu_on_bus(gpu)?;
+                self.compute_modes.insert(gpu, mode);
+                reply(())
             }
             Request::CgroupLimit { gpu, cgroup, hard } => {
                 reply(self.cgroup_limit(gpu, &cgroup, hard)?)
@@ -152,44 +221,44 @@ impl Machine {
         }
     }
 
-    /// The process behind `connection` has gone.
+    /// Ends the context of a process whose connection has closed.
     pub fn close(&mut self, connection: u64) {
         let Some(closed) = self.contexts.remove(&connection) else {
             return;
         };
         match closed.role {
             Role::Server => {
-                let clients = self
-                    .contexts
-                    .values_mut()
-                    .filter(|context| context.is_client_of(closed.owner.pid));
-                clients.for_each(|client| client.error = Some(cuda_error::MPS_RPC_FAILURE));
+                let is_its_client = |context: &Context| context.is_client_of(closed.owner.pid);
+                self.set_error(is_its_client, Some(cuda_error::MPS_RPC_FAILURE));
             }
             // A server leaves FAULT only when its last client has gone.
             Role::Client { server, .. } if self.clients(server).next().is_none() => {
-                let servers = self
-                    .contexts
-                    .values_mut()
-                    .filter(|c| c.role == Role::Server && c.owner.pid == server);
-                servers.for_each(|server| server.error = None);
+                self.set_error(|context| context.is_server(server), None);
             }
             _ => {}
         }
     }
 
-    fn present(&self, gpu: usize) -> Result<&Gpu, Code> {
+    fn set_error(&mut self, is_affected: impl Fn(&Context) -> bool, error: Option<Code>) {
+        for context in self.contexts.values_mut() {
+            if is_affected(context) {
+                context.error = error;
+            }
+        }
+    }
+
+    fn gpu_on_bus(&self, gpu: usize) -> Result<&Gpu, Code> {
         let found = self.gpus.get(gpu).ok_or(nvml_error::INVALID_ARGUMENT)?;
         if self.lost.contains(&gpu) {
-            Err(nvml_error::GPU_IS_LOST)
-        } else {
-            Ok(found)
+            return Err(nvml_error::GPU_IS_LOST);
         }
+        Ok(found)
     }
 
     fn server(&self, pid: u32) -> Option<&Context> {
         self.contexts
             .values()
-            .find(|context| context.role == Role::Server && context.owner.pid == pid)
+            .find(|context| context.is_server(pid))
     }
 
     fn clients(&self, server: u32) -> impl Iterator<Item = &Context> {
@@ -198,113 +267,100 @@ impl Machine {
             .filter(move |context| context.is_client_of(server))
     }
 
-    fn used(&self, by: impl Fn(&Context) -> bool) -> Bytes {
-        self.contexts
-            .values()
-            .filter(|context| by(context))
-            .map(|context| context.used)
-            .sum()
+    fn server_view(&self, pid: u32) -> Result<ServerView, Code> {
+        let server = self.server(pid).ok_or(nvml_error::NOT_FOUND)?;
+        Ok(ServerView {
+            faulted: server.error.is_some(),
+            clients: self.clients(pid).map(|client| client.owner.pid).collect(),
+        })
     }
 
+    fn terminate_client(&mut self, server: u32, client: u32) -> Result<(), Code> {
+        let context = self
+            .contexts
+            .values_mut()
+            .find(|context| context.is_client_of(server) && context.owner.pid == client)
+            .ok_or(cuda_error::INVALID_VALUE)?;
+        context.error = Some(cuda_error::MPS_CLIENT_TERMINATED);
+        context.work.clear();
+        Ok(())
+    }
+
+    fn memory_used(&self, is_counted: impl Fn(&Context) -> bool) -> Bytes {
+        let counted = self.contexts.values().filter(|context| is_counted(context));
+        counted.map(|context| context.used).sum()
+    }
+
+    fn memory_used_in_cgroup(&self, gpu: usize, cgroup: &str) -> Bytes {
+        self.memory_used(|context| context.gpu == gpu && context.owner.cgroup == cgroup)
+    }
+
+    /// The context of a connection, or the error that the context has.
     fn context(&mut self, connection: u64) -> Result<&mut Context, Code> {
         let context = self
             .contexts
             .get_mut(&connection)
             .ok_or(cuda_error::INVALID_CONTEXT)?;
-        context.error.map_or(Ok(context), Err)
+        match context.error {
+            Some(error) => Err(error),
+            None => Ok(context),
+        }
     }
 
     fn view(&self, gpu: usize, now: Instant) -> Result<GpuView, Code> {
-        let process = |context: &Context| {
-            let busy: u64 = context
-                .work
-                .iter()
-                .filter(|(at, _)| now - *at < LOAD_WINDOW)
-                .map(|(_, ms)| ms)
-                .sum();
-            Process {
-                pid: context.owner.pid,
-                name: context.owner.name.clone(),
-                device: context.device.clone(),
-                role: context.role,
-                used: context.used,
-                sm_percent: ((busy as f64 / LOAD_WINDOW.as_millis() as f64).min(1.0)
-                    * context.reach
-                    * 100.0) as u32,
-                inner: context.owner.inner.clone(),
-            }
-        };
+        let contexts = self.contexts.values().filter(|context| context.gpu == gpu);
         Ok(GpuView {
-            gpu: self.present(gpu)?.clone(),
+            gpu: self.gpu_on_bus(gpu)?.clone(),
             compute_mode: self.compute_modes.get(&gpu).copied().unwrap_or(0),
             unsupported: self.unsupported.clone(),
-            processes: self
-                .contexts
-                .values()
-                .filter(|context| context.gpu == gpu)
-                .map(process)
-                .collect(),
+            processes: contexts.map(|context| context.to_process(now)).collect(),
         })
     }
 
-    /// The GPU, usable memory and SM count behind a GPU's or an instance's UUID.
-    fn locate(&self, device: &str) -> Result<(usize, Bytes, u32), Code> {
-        let found = self.gpus.iter().enumerate().find_map(|(at, gpu)| {
-            let instance = gpu
-                .instances
-                .iter()
-                .find(|instance| instance.uuid == device);
-            let whole =
-                (gpu.uuid == device).then_some((at, gpu.total - gpu.reserved, gpu.sm_count));
-            instance
-                .map(|instance| (at, instance.memory, instance.sm_count))
-                .or(whole)
-        });
-        found
-            .filter(|(gpu, ..)| !self.lost.contains(gpu))
-            .ok_or(cuda_error::NO_DEVICE)
+    fn find_device(&self, uuid: &str) -> Result<Device, Code> {
+        for (position, gpu) in self.gpus.iter().enumerate() {
+            if self.lost.contains(&position) {
+                continue;
+            }
+            if let Some(instance) = gpu.instances.iter().find(|instance| instance.uuid == uuid) {
+                return Ok(Device {
+                    gpu: position,
+                    usable_memory: instance.memory,
+                    sm_count: instance.sm_count,
+                });
+            }
+            if gpu.uuid == uuid {
+                return Ok(Device {
+                    gpu: position,
+                    usable_memory: gpu.total - gpu.reserved,
+                    sm_count: gpu.sm_count,
+                });
+            }
+        }
+        Err(cuda_error::NO_DEVICE)
     }
 
-    fn open(&mut self, caller: &Caller, device: String, role: Role) -> Result<u32, Code> {
-        let (gpu, _, all) = self.locate(&device)?;
-        let compute_capability = self.gpus[gpu].compute_capability;
-        let mut sms = all;
-        if let Role::Client {
-            server,
-            thread_percent,
-            ..
-        } = role
-        {
-            if self
-                .server(server)
-                .ok_or(cuda_error::MPS_CONNECTION_FAILED)?
-                .error
-                .is_some()
-            {
-                return Err(cuda_error::MPS_SERVER_NOT_READY);
+    /// Gives the caller a context on a device, and returns the number of SMs that it may use.
+    fn open(&mut self, caller: &Caller, uuid: String, role: Role) -> Result<u32, Code> {
+        let device = self.find_device(&uuid)?;
+        let sm_count = match role {
+            Role::Client {
+                server,
+                thread_percent,
+                ..
+            } => self.admit_client(&device, server, thread_percent)?,
+            _ if self.is_held_exclusively(device.gpu) => {
+                return Err(cuda_error::DEVICE_UNAVAILABLE);
             }
-            if self.clients(server).count() as u64 >= default_shares(compute_capability) {
-                return Err(cuda_error::MPS_MAX_CLIENTS_REACHED);
-            }
-            if compute_capability >= VOLTA && !self.ignore_limits && thread_percent < 100.0 {
-                sms = (2 * (f64::from(all) * thread_percent / 200.0) as u32).max(2);
-            }
-        } else if self.compute_modes.get(&gpu) == Some(&EXCLUSIVE_PROCESS)
-            && self
-                .contexts
-                .values()
-                .any(|other| other.gpu == gpu && !matches!(other.role, Role::Client { .. }))
-        {
-            return Err(cuda_error::DEVICE_UNAVAILABLE);
-        }
-        let (owner, reach) = (caller.clone(), f64::from(sms) / f64::from(all));
+            _ => device.sm_count,
+        };
         let context = Context {
-            owner,
-            gpu,
-            device,
+            owner: caller.clone(),
+            gpu: device.gpu,
+            device: uuid,
             role,
             used: Bytes(0),
-            reach,
+            sm_fraction: f64::from(sm_count) / f64::from(device.sm_count),
             work: VecDeque::new(),
             error: None,
         };
@@ -314,48 +370,93 @@ impl Machine {
         } else {
             Bytes(0)
         };
-        self.allocate(caller.connection, overhead)
-            .map(|()| sms)
-            .inspect_err(|_| {
-                self.contexts.remove(&caller.connection);
-            })
+        if let Err(error) = self.allocate(caller.connection, overhead) {
+            self.contexts.remove(&caller.connection);
+            return Err(error);
+        }
+        Ok(sm_count)
     }
 
-    /// The total is the card's, except under a cgroup limit.
-    fn total_memory(&self, device: &str, cgroup: &str) -> Result<Bytes, Code> {
-        let (gpu, usable, _) = self.locate(device)?;
-        let limit = self
+    /// Checks that an MPS server can take another client, and returns the client's number of SMs.
+    fn admit_client(
+        &self,
+        device: &Device,
+        server_pid: u32,
+        thread_percent: f64,
+    ) -> Result<u32, Code> {
+        let compute_capability = self.gpus[device.gpu].compute_capability;
+        let server = self
+            .server(server_pid)
+            .ok_or(cuda_error::MPS_CONNECTION_FAILED)?;
+        if server.error.is_some() {
+            return Err(cuda_error::MPS_SERVER_NOT_READY);
+        }
+        if self.clients(server_pid).count() as u64 >= default_shares(compute_capability) {
+            return Err(cuda_error::MPS_MAX_CLIENTS_REACHED);
+        }
+        let is_limited =
+            compute_capability >= VOLTA && !self.ignore_limits && thread_percent < 100.0;
+        if !is_limited {
+            return Ok(device.sm_count);
+        }
+        // MPS gives out SMs in pairs, and at least one pair.
+        let pairs = (f64::from(device.sm_count) * thread_percent / 200.0) as u32;
+        Ok(2 * pairs.max(1))
+    }
+
+    /// Whether the GPU's compute mode allows only one process, and it has one.
+    fn is_held_exclusively(&self, gpu: usize) -> bool {
+        let is_exclusive = self.compute_modes.get(&gpu) == Some(&EXCLUSIVE_PROCESS);
+        let mut contexts = self.contexts.values();
+        is_exclusive && contexts.any(|context| context.gpu == gpu && !context.is_client())
+    }
+
+    /// CUDA reports the device's memory as the total, unless a cgroup limit is lower.
+    fn total_memory(&self, uuid: &str, cgroup: &str) -> Result<Bytes, Code> {
+        let device = self.find_device(uuid)?;
+        match self
             .cgroup_limits
-            .get(&(gpu, cgroup.to_owned()))
-            .filter(|_| !self.ignore_limits);
-        Ok(limit.map_or(usable, |limit| usable.min(*limit)))
+            .get(&CgroupOnGpu::new(device.gpu, cgroup))
+        {
+            Some(&limit) if !self.ignore_limits => Ok(device.usable_memory.min(limit)),
+            _ => Ok(device.usable_memory),
+        }
     }
 
-    /// Free is the least that the card, an MPS limit and a cgroup limit leave.
+    /// The free memory is the least of what the device, an MPS limit and a cgroup limit leave.
     fn memory_info(&mut self, connection: u64) -> Result<MemoryInfo, Code> {
         self.context(connection)?;
         let context = &self.contexts[&connection];
-        let cgroup = &context.owner.cgroup;
-        let (gpu, usable, _) = self.locate(&context.device)?;
-        let on_card = usable - self.used(|other| other.device == context.device);
-        let under_mps = match context.role {
-            Role::Client {
-                memory: Some(limit),
-                ..
-            } if self.gpus[gpu].compute_capability >= VOLTA => Some(limit - context.used),
-            _ => None,
+        let device = self.find_device(&context.device)?;
+        let used_on_device = self.memory_used(|other| other.device == context.device);
+        let mut free = device.usable_memory - used_on_device;
+        if !self.ignore_limits {
+            let limits = [
+                self.free_under_mps_limit(context),
+                self.free_under_cgroup_limit(context),
+            ];
+            free = limits.into_iter().flatten().fold(free, Bytes::min);
+        }
+        let total = self.total_memory(&context.device, &context.owner.cgroup)?;
+        Ok(MemoryInfo { free, total })
+    }
+
+    fn free_under_mps_limit(&self, context: &Context) -> Option<Bytes> {
+        let Role::Client { memory: limit, .. } = context.role else {
+            return None;
         };
-        let in_cgroup = self.cgroup_limits.get(&(gpu, cgroup.clone())).map(|limit| {
-            *limit - self.used(|other| other.gpu == gpu && other.owner.cgroup == *cgroup)
-        });
-        let limits = [under_mps, in_cgroup]
-            .into_iter()
-            .flatten()
-            .filter(|_| !self.ignore_limits);
-        Ok(MemoryInfo {
-            free: limits.fold(on_card, Bytes::min),
-            total: self.total_memory(&context.device, cgroup)?,
-        })
+        if self.gpus[context.gpu].compute_capability < VOLTA {
+            return None;
+        }
+        Some(limit? - context.used)
+    }
+
+    fn free_under_cgroup_limit(&self, context: &Context) -> Option<Bytes> {
+        let cgroup = &context.owner.cgroup;
+        let limit = self
+            .cgroup_limits
+            .get(&CgroupOnGpu::new(context.gpu, cgroup))?;
+        Some(*limit - self.memory_used_in_cgroup(context.gpu, cgroup))
     }
 
     fn allocate(&mut self, connection: u64, size: Bytes) -> Result<(), Code> {
@@ -367,57 +468,45 @@ impl Machine {
         Ok(())
     }
 
+    /// Sets a cgroup's limit if `hard` is given. Returns its limit and the memory that it uses.
     fn cgroup_limit(
         &mut self,
         gpu: usize,
         path: &str,
         hard: Option<Bytes>,
     ) -> Result<(Bytes, Bytes), Code> {
-        if Version::lenient(&self.driver).0 < 615 {
+        if Version::lenient(&self.driver).major() < FIRST_BRANCH_WITH_CGROUP_LIMITS {
             return Err(nvml_error::FUNCTION_NOT_FOUND);
         }
-        if !self.present(gpu)?.instances.is_empty()
-            || self.unsupported.iter().any(|field| field == "cgroup")
-        {
+        let has_mig = !self.gpu_on_bus(gpu)?.instances.is_empty();
+        if has_mig || self.unsupported.iter().any(|field| field == "cgroup") {
             return Err(nvml_error::NOT_SUPPORTED);
         }
-        let key = (gpu, path.rsplit('/').next().unwrap_or_default().to_owned());
-        self.cgroup_limits
-            .extend(hard.map(|hard| (key.clone(), hard)));
-        let used = self.used(|context| context.gpu == gpu && context.owner.cgroup == key.1);
-        Ok((
+        let cgroup = path.rsplit('/').next().unwrap_or_default();
+        if let Some(hard) = hard {
             self.cgroup_limits
-                .get(&key)
-                .copied()
-                .unwrap_or(Bytes(u64::MAX)),
-            used,
-        ))
+                .insert(CgroupOnGpu::new(gpu, cgroup), hard);
+        }
+        let limit = self.cgroup_limits.get(&CgroupOnGpu::new(gpu, cgroup));
+        let limit = limit.copied().unwrap_or(Bytes(u64::MAX));
+        Ok((limit, self.memory_used_in_cgroup(gpu, cgroup)))
     }
 
     fn inject(&mut self, fault: Fault) -> Result<(), Code> {
-        if matches!(fault, Fault::Xid { gpu, .. } | Fault::Recover { gpu } | Fault::MpsFault { gpu } if gpu >= self.gpus.len())
-        {
-            return Err(nvml_error::INVALID_ARGUMENT);
-        }
         match fault {
-            Fault::Xid { gpu, xid } => {
-                self.events.push((gpu, xid));
-                if xid == 79 {
-                    self.lost.insert(gpu);
-                    let contexts = self
-                        .contexts
-                        .values_mut()
-                        .filter(|c| c.gpu == gpu && c.role != Role::Server);
-                    contexts.for_each(|context| context.error = Some(cuda_error::UNKNOWN));
-                }
+            Fault::Xid { gpu, .. } | Fault::Recover { gpu } | Fault::MpsFault { gpu }
+                if gpu >= self.gpus.len() =>
+            {
+                return Err(nvml_error::INVALID_ARGUMENT);
             }
-            Fault::Recover { gpu } => drop(self.lost.remove(&gpu)),
+            Fault::Xid { gpu, xid } => self.report_xid(gpu, xid),
+            Fault::Recover { gpu } => {
+                self.lost.remove(&gpu);
+            }
             Fault::MpsFault { gpu } => {
-                let servers = self
-                    .contexts
-                    .values_mut()
-                    .filter(|c| c.gpu == gpu && c.role == Role::Server);
-                servers.for_each(|server| server.error = Some(cuda_error::UNKNOWN));
+                let is_server =
+                    |context: &Context| context.gpu == gpu && context.role == Role::Server;
+                self.set_error(is_server, Some(cuda_error::UNKNOWN));
             }
             Fault::Hang => self.hanging = true,
             Fault::Slow { millis } => self.query_time = Duration::from_millis(millis),
@@ -425,27 +514,40 @@ impl Machine {
             Fault::BypassShim => self.bypasses_shim = true,
             Fault::Unsupported { field } => self.unsupported.push(field),
             Fault::Clear => {
+                self.hanging = false;
                 self.query_time = Duration::ZERO;
-                (
-                    self.hanging,
-                    self.ignore_limits,
-                    self.bypasses_shim,
-                    self.unsupported,
-                ) = Default::default()
+                self.ignore_limits = false;
+                self.bypasses_shim = false;
+                self.unsupported.clear();
             }
             Fault::Driver { version } => self.driver = version,
+            // Only the files change, and the daemon removes those.
             Fault::Uninstall => {}
-            Fault::Reboot => {
-                let mut gpus = std::mem::take(&mut self.gpus);
-                gpus.iter_mut()
-                    .for_each(|gpu| gpu.minor = (gpu.minor + 1) % 64);
-                *self = Self {
-                    events: std::mem::take(&mut self.events),
-                    ..Self::new(self.driver.clone(), gpus, self.pid_namespace.clone())
-                };
-            }
+            Fault::Reboot => self.reboot(),
         }
         Ok(())
+    }
+
+    fn report_xid(&mut self, gpu: usize, xid: u64) {
+        self.events.push(XidEvent { gpu, xid });
+        if xid == XID_FALLEN_OFF_THE_BUS {
+            self.lost.insert(gpu);
+            let is_affected =
+                |context: &Context| context.gpu == gpu && context.role != Role::Server;
+            self.set_error(is_affected, Some(cuda_error::UNKNOWN));
+        }
+    }
+
+    /// Forgets all state, and gives each GPU another minor number, as a real reboot can.
+    fn reboot(&mut self) {
+        let mut gpus = std::mem::take(&mut self.gpus);
+        for gpu in &mut gpus {
+            gpu.minor = (gpu.minor + 1) % 64;
+        }
+        // The events stay, because NVML's event sets find the next one by its number.
+        let events = std::mem::take(&mut self.events);
+        *self = Self::new(self.driver.clone(), gpus, self.pid_namespace.clone());
+        self.events = events;
     }
 }
 
@@ -480,27 +582,20 @@ mod tests {
     fn limits_are_per_process() {
         let mut a100 = machine("a100");
         open(&mut a100, 1, Role::Server).unwrap();
-        assert_eq!(
-            [open(&mut a100, 2, QUARTER), open(&mut a100, 3, QUARTER)],
-            [Ok(26), Ok(26)]
-        );
+        assert_eq!(open(&mut a100, 2, QUARTER), Ok(26));
+        assert_eq!(open(&mut a100, 3, QUARTER), Ok(26));
         assert_eq!(
             a100.allocate(2, Bytes::mib(3073)),
             Err(cuda_error::OUT_OF_MEMORY)
         );
-        assert_eq!(
-            [
-                a100.allocate(2, Bytes::gib(2)),
-                a100.allocate(3, Bytes::gib(2))
-            ],
-            [Ok(()), Ok(())]
-        );
+        assert_eq!(a100.allocate(2, Bytes::gib(2)), Ok(()));
+        assert_eq!(a100.allocate(3, Bytes::gib(2)), Ok(()));
     }
 
     #[test]
     fn free_follows_an_mps_limit_and_the_total_follows_only_a_cgroup_limit() {
         let mut t4 = machine("t4");
-        let seen = |t4: &mut Machine, pid| {
+        let free_and_total = |t4: &mut Machine, pid| {
             let MemoryInfo { free, total } = t4.memory_info(pid).unwrap();
             [free, total].map(Bytes::floor_mib)
         };
@@ -508,10 +603,11 @@ mod tests {
         open(&mut t4, 2, QUARTER).unwrap();
         open(&mut t4, 3, Role::Plain).unwrap();
         t4.allocate(2, Bytes::gib(1)).unwrap();
-        assert_eq!(seen(&mut t4, 2), [2048, 14912]);
-        assert_eq!(seen(&mut t4, 3), [14912 - 28 - 1024, 14912]);
-        t4.cgroup_limits.insert((0, String::new()), Bytes::gib(4));
-        assert_eq!(seen(&mut t4, 3), [4096 - 28 - 1024, 4096]);
+        assert_eq!(free_and_total(&mut t4, 2), [2048, 14912]);
+        assert_eq!(free_and_total(&mut t4, 3), [14912 - 28 - 1024, 14912]);
+        t4.cgroup_limits
+            .insert(CgroupOnGpu::new(0, ""), Bytes::gib(4));
+        assert_eq!(free_and_total(&mut t4, 3), [4096 - 28 - 1024, 4096]);
     }
 
     #[test]

@@ -1,4 +1,5 @@
-//! `nvidia-smi`: the table, `-L`, and CSV queries.
+//! The simulated `nvidia-smi`. It prints the usual table, the list of `-L`, and the CSV of
+//! `--query-gpu` and `--query-compute-apps`.
 
 use std::fmt::Write;
 
@@ -7,16 +8,21 @@ use nvml_wrapper::Nvml;
 use tranche_api::{text::clip, units::Bytes};
 
 use crate::{
-    hardware::cuda_version,
-    visible::pid_namespace,
+    hardware::{cuda_version, pci_bus_id},
+    process::pid_namespace,
     wire::{GpuView, Node, Process, Request, Role, Root},
 };
 
+const NO_DRIVER: &str =
+    "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.";
+
+/// All that is shown of one GPU.
 struct Row {
+    /// Its position among the GPUs that the caller can see.
     index: usize,
-    bus: usize,
+    bus_id: String,
     view: GpuView,
-    seen: Vec<Process>,
+    visible_processes: Vec<Process>,
     memory: Memory,
 }
 
@@ -40,9 +46,10 @@ impl Memory {
         })
     }
 
-    /// For a root that is not on the loader's path.
+    /// Used when NVML cannot be loaded, because the driver root is not on the loader's path.
     fn from_daemon(view: &GpuView) -> Self {
-        let (total, reserved) = (view.gpu.total, view.gpu.reserved);
+        let total = view.gpu.total;
+        let reserved = view.gpu.reserved;
         let used = view.processes.iter().map(|process| process.used).sum();
         Self {
             total,
@@ -54,70 +61,41 @@ impl Memory {
 }
 
 impl Row {
-    fn utilization(&self) -> u32 {
-        self.view
-            .processes
-            .iter()
-            .map(|process| process.sm_percent)
-            .sum::<u32>()
-            .min(100)
-    }
-
     fn compute_mode(&self) -> &'static str {
-        [
-            "Default",
-            "Exclusive_Thread",
-            "Prohibited",
-            "Exclusive_Process",
-        ][self.view.compute_mode as usize % 4]
+        match self.view.compute_mode % 4 {
+            0 => "Default",
+            1 => "Exclusive_Thread",
+            2 => "Prohibited",
+            _ => "Exclusive_Process",
+        }
     }
 }
 
 /// As with the real tool, a container sees only its own processes, under its own PIDs.
-fn seen(processes: &[Process], host_namespace: &str) -> Vec<Process> {
-    let own = pid_namespace("self");
-    let renumber = |process: &Process| match &process.inner {
-        _ if own == host_namespace => Some(process.clone()),
-        Some((namespace, pid)) if *namespace == own => Some(Process {
-            pid: *pid,
-            ..process.clone()
-        }),
-        _ => None,
-    };
-    processes.iter().filter_map(renumber).collect()
+fn visible_processes(processes: &[Process], host_namespace: &str) -> Vec<Process> {
+    let own_namespace = pid_namespace("self");
+    if own_namespace == host_namespace {
+        return processes.to_vec();
+    }
+    let mut visible = Vec::new();
+    for process in processes {
+        if let Some((namespace, pid)) = &process.inner
+            && *namespace == own_namespace
+        {
+            visible.push(Process {
+                pid: *pid,
+                ..process.clone()
+            });
+        }
+    }
+    visible
 }
 
+/// Returns what `nvidia-smi` prints for these arguments.
 pub fn run(arguments: &[String]) -> Result<String> {
-    let silent = "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.";
-    let root = Root::own().context(silent)?;
-    let node: Node = root.call(&Request::Node).map_err(|_| anyhow!(silent))?;
-    let nvml = Nvml::builder()
-        .lib_path("libnvidia-ml.so.1".as_ref())
-        .init()
-        .ok();
-    let mut rows = Vec::new();
-    for (index, (at, _)) in node
-        .gpus
-        .iter()
-        .enumerate()
-        .filter(|(_, gpu)| root.sees(gpu))
-        .enumerate()
-    {
-        let lost =
-            |_| anyhow!("Unable to determine the device handle for GPU{index}: GPU is lost.");
-        let view: GpuView = root.call(&Request::Gpu(at)).map_err(lost)?;
-        let memory = nvml
-            .as_ref()
-            .and_then(|nvml| Memory::from_nvml(nvml, &view.gpu.uuid));
-        let memory = memory.unwrap_or_else(|| Memory::from_daemon(&view));
-        rows.push(Row {
-            index,
-            bus: 0x3b + at,
-            seen: seen(&view.processes, &node.pid_namespace),
-            view,
-            memory,
-        });
-    }
+    let root = Root::own().context(NO_DRIVER)?;
+    let node: Node = root.call(&Request::Node).map_err(|_| anyhow!(NO_DRIVER))?;
+    let rows = read_rows(&root, &node)?;
     if rows.is_empty() {
         bail!("No devices were found");
     }
@@ -128,123 +106,155 @@ pub fn run(arguments: &[String]) -> Result<String> {
     };
     let format = option("--format=").unwrap_or_default();
     if let Some(fields) = option("--query-gpu=") {
-        csv(
-            fields,
-            format,
-            rows.iter()
-                .map(|row| |field: &str| gpu_field(row, &node.driver, field)),
-        )
-    } else if let Some(fields) = option("--query-compute-apps=") {
-        csv(
-            fields,
-            format,
-            rows.iter()
-                .flat_map(|row| &row.seen)
-                .map(|process| |field: &str| process_field(process, field)),
-        )
-    } else {
-        match arguments {
-            [] => table(&node.driver, &rows),
-            [flag] if flag == "-L" || flag == "--list-gpus" => list(&root, &rows),
-            _ => bail!(
-                "The simulated nvidia-smi takes no option, -L, --query-gpu= or \
-                 --query-compute-apps=."
-            ),
-        }
+        return csv(fields, format, &rows, |row, field| {
+            gpu_cell(row, &node.driver, field)
+        });
+    }
+    if let Some(fields) = option("--query-compute-apps=") {
+        let processes = rows.iter().flat_map(|row| &row.visible_processes);
+        return csv(fields, format, processes, process_cell);
+    }
+    match arguments {
+        [] => Ok(table(&node.driver, &rows)),
+        [flag] if flag == "-L" || flag == "--list-gpus" => list(&root, &rows),
+        _ => bail!(
+            "The simulated nvidia-smi takes no option, -L, --query-gpu= or \
+             --query-compute-apps=."
+        ),
     }
 }
 
-type Field = Option<(String, &'static str)>;
+fn read_rows(root: &Root, node: &Node) -> Result<Vec<Row>> {
+    let nvml = Nvml::builder()
+        .lib_path("libnvidia-ml.so.1".as_ref())
+        .init()
+        .ok();
+    let mut rows = Vec::new();
+    for (position, gpu) in node.gpus.iter().enumerate() {
+        if !root.sees(gpu) {
+            continue;
+        }
+        let index = rows.len();
+        let Ok(view) = root.call::<GpuView>(&Request::Gpu(position)) else {
+            bail!("Unable to determine the device handle for GPU{index}: GPU is lost.");
+        };
+        let memory = nvml
+            .as_ref()
+            .and_then(|nvml| Memory::from_nvml(nvml, &view.gpu.uuid))
+            .unwrap_or_else(|| Memory::from_daemon(&view));
+        rows.push(Row {
+            index,
+            bus_id: pci_bus_id(position),
+            visible_processes: visible_processes(&view.processes, &node.pid_namespace),
+            view,
+            memory,
+        });
+    }
+    Ok(rows)
+}
 
-fn gpu_field(row: &Row, driver: &str, field: &str) -> Field {
+/// One value in CSV output. The format `nounits` leaves out its unit.
+struct Cell {
+    value: String,
+    unit: &'static str,
+}
+
+impl Cell {
+    fn with_unit(value: impl ToString, unit: &'static str) -> Self {
+        Self {
+            value: value.to_string(),
+            unit,
+        }
+    }
+
+    fn plain(value: impl ToString) -> Self {
+        Self::with_unit(value, "")
+    }
+
+    fn mib(bytes: Bytes) -> Self {
+        Self::with_unit(bytes.floor_mib(), " MiB")
+    }
+}
+
+fn gpu_cell(row: &Row, driver: &str, field: &str) -> Option<Cell> {
     let gpu = &row.view.gpu;
     let memory = |bytes: Bytes| {
         if gpu.unified {
-            ("[N/A]".into(), "")
+            Cell::plain("[N/A]")
         } else {
-            (bytes.floor_mib().to_string(), " MiB")
+            Cell::mib(bytes)
         }
     };
     Some(match field {
-        "index" => (row.index.to_string(), ""),
-        "name" | "gpu_name" => (gpu.name.clone(), ""),
-        "uuid" | "gpu_uuid" => (gpu.uuid.clone(), ""),
-        "driver_version" => (driver.into(), ""),
-        "compute_cap" => (
-            format!("{}.{}", gpu.compute_capability.0, gpu.compute_capability.1),
-            "",
-        ),
-        "compute_mode" => (row.compute_mode().into(), ""),
+        "index" => Cell::plain(row.index),
+        "name" | "gpu_name" => Cell::plain(&gpu.name),
+        "uuid" | "gpu_uuid" => Cell::plain(&gpu.uuid),
+        "driver_version" => Cell::plain(driver),
+        "compute_cap" => {
+            let version = gpu.compute_capability;
+            Cell::plain(format!("{}.{}", version.major(), version.minor()))
+        }
+        "compute_mode" => Cell::plain(row.compute_mode()),
         "memory.total" => memory(row.memory.total),
         "memory.reserved" => memory(row.memory.reserved),
         "memory.used" => memory(row.memory.used),
         "memory.free" => memory(row.memory.free),
-        "utilization.gpu" => (row.utilization().to_string(), " %"),
+        "utilization.gpu" => Cell::with_unit(row.view.utilization(), " %"),
         _ => return None,
     })
 }
 
-fn process_field(process: &Process, field: &str) -> Field {
+fn process_cell(process: &Process, field: &str) -> Option<Cell> {
     Some(match field {
-        "pid" => (process.pid.to_string(), ""),
-        "name" | "process_name" => (process.name.clone(), ""),
-        "gpu_uuid" => (process.device.clone(), ""),
-        "used_memory" | "used_gpu_memory" => (process.used.floor_mib().to_string(), " MiB"),
+        "pid" => Cell::plain(process.pid),
+        "name" | "process_name" => Cell::plain(&process.name),
+        "gpu_uuid" => Cell::plain(&process.device),
+        "used_memory" | "used_gpu_memory" => Cell::mib(process.used),
         _ => return None,
     })
 }
 
-fn csv(
+/// Prints a line for each item. `cell_of` returns `None` for a field that it does not know.
+fn csv<'a, Item: 'a>(
     fields: &str,
     format: &str,
-    rows: impl Iterator<Item = impl Fn(&str) -> Field>,
+    items: impl IntoIterator<Item = &'a Item>,
+    cell_of: impl Fn(&Item, &str) -> Option<Cell>,
 ) -> Result<String> {
-    let mut out = if format.contains("noheader") {
-        String::new()
-    } else {
-        fields.replace(',', ", ") + "\n"
-    };
-    for row in rows {
-        let cell = |field| {
-            let (value, unit) = row(field)
+    let mut out = String::new();
+    if !format.contains("noheader") {
+        writeln!(out, "{}", fields.replace(',', ", "))?;
+    }
+    for item in items {
+        let mut cells = Vec::new();
+        for field in fields.split(',') {
+            let cell = cell_of(item, field)
                 .with_context(|| format!("Field \"{field}\" is not a valid field to query."))?;
-            Ok(if format.contains("nounits") {
-                value
+            let unit = if format.contains("nounits") {
+                ""
             } else {
-                value + unit
-            })
-        };
-        writeln!(
-            out,
-            "{}",
-            fields
-                .split(',')
-                .map(cell)
-                .collect::<Result<Vec<_>>>()?
-                .join(", ")
-        )?;
+                cell.unit
+            };
+            cells.push(cell.value + unit);
+        }
+        writeln!(out, "{}", cells.join(", "))?;
     }
     Ok(out)
 }
 
 fn list(root: &Root, rows: &[Row]) -> Result<String> {
     let mut out = String::new();
-    for Row {
-        index,
-        view: GpuView { gpu, .. },
-        ..
-    } in rows
-    {
-        writeln!(out, "GPU {index}: {} (UUID: {})", gpu.name, gpu.uuid)?;
-        for (n, instance) in gpu
+    for row in rows {
+        let gpu = &row.view.gpu;
+        writeln!(out, "GPU {}: {} (UUID: {})", row.index, gpu.name, gpu.uuid)?;
+        let visible_instances = gpu
             .instances
             .iter()
-            .filter(|instance| root.sees_instance(gpu, instance))
-            .enumerate()
-        {
+            .filter(|instance| root.sees_instance(gpu, instance));
+        for (index, instance) in visible_instances.enumerate() {
             writeln!(
                 out,
-                "  MIG {:<11} Device {n:>2}: (UUID: {})",
+                "  MIG {:<11} Device {index:>2}: (UUID: {})",
                 instance.profile, instance.uuid
             )?;
         }
@@ -252,78 +262,79 @@ fn list(root: &Root, rows: &[Row]) -> Result<String> {
     Ok(out)
 }
 
-fn table(driver: &str, rows: &[Row]) -> Result<String> {
-    let rule = format!("+{}+\n", "-".repeat(101));
-    let line = |text: String| format!("| {text:<99} |\n");
+fn table(driver: &str, rows: &[Row]) -> String {
+    let mut out = String::new();
+    let border = format!("+{}+\n", "-".repeat(101));
+    for section in [version_lines(driver), gpu_lines(rows), process_lines(rows)] {
+        out += &border;
+        for line in section {
+            out += &format!("| {line:<99} |\n");
+        }
+    }
+    out + &border
+}
+
+fn version_lines(driver: &str) -> Vec<String> {
     let cuda = cuda_version(driver);
-    let version = format!("CUDA Version: {}.{}", cuda / 1000, cuda % 1000 / 10);
-    let mut out = rule.clone()
-        + &line(format!(
-            "NVIDIA-SMI {driver} (simulated)    Driver Version: {driver}    {version}"
-        ))
-        + &rule;
+    let cuda = format!("CUDA Version: {}.{}", cuda / 1000, cuda % 1000 / 10);
+    vec![format!(
+        "NVIDIA-SMI {driver} (simulated)    Driver Version: {driver}    {cuda}"
+    )]
+}
+
+fn gpu_lines(rows: &[Row]) -> Vec<String> {
     let columns = |[gpu, name, bus, memory, load, mode]: [&str; 6]| {
-        line(format!(
-            "{gpu:>3}  {name:<25} {bus:<16} {memory:>23} {load:>8}  {mode}"
-        ))
+        format!("{gpu:>3}  {name:<25} {bus:<16} {memory:>23} {load:>8}  {mode}")
     };
-    out += &columns([
+    let headings = [
         "GPU",
         "Name",
         "Bus-Id",
         "Memory-Usage",
         "GPU-Util",
         "Compute M.",
-    ]);
+    ];
+    let mut lines = vec![columns(headings)];
     for row in rows {
-        let gpu = &row.view.gpu;
-        let memory = format!(
-            "{}MiB / {}MiB",
-            row.memory.used.floor_mib(),
-            row.memory.total.floor_mib()
-        );
-        let memory = if gpu.unified {
-            "Not Supported"
+        let memory = if row.view.gpu.unified {
+            "Not Supported".to_owned()
         } else {
-            &memory
+            let used = row.memory.used.floor_mib();
+            let total = row.memory.total.floor_mib();
+            format!("{used}MiB / {total}MiB")
         };
-        let (bus, load) = (
-            format!("00000000:{:02X}:00.0", row.bus),
-            format!("{}%", row.utilization()),
-        );
-        out += &columns([
+        lines.push(columns([
             &row.index.to_string(),
-            &clip(&gpu.name, 25),
-            &bus,
-            memory,
-            &load,
+            &clip(&row.view.gpu.name, 25),
+            &row.bus_id,
+            &memory,
+            &format!("{}%", row.view.utilization()),
             row.compute_mode(),
-        ]);
+        ]));
     }
-    out += &(rule.clone() + &line("Processes:".into()));
+    lines
+}
+
+fn process_lines(rows: &[Row]) -> Vec<String> {
     let columns = |[gpu, pid, kind, name, memory]: [&str; 5]| {
-        line(format!(
-            "{gpu:>3} {pid:>9} {kind:>6}   {name:<60} {memory:>15}"
-        ))
+        format!("{gpu:>3} {pid:>9} {kind:>6}   {name:<60} {memory:>15}")
     };
-    out += &columns(["GPU", "PID", "Type", "Process name", "GPU Memory"]);
-    for (row, process) in rows
-        .iter()
-        .flat_map(|row| row.seen.iter().map(move |process| (row, process)))
-    {
-        let kind = if matches!(process.role, Role::Client { .. }) {
-            "M+C"
-        } else {
-            "C"
-        };
-        let (pid, used) = (process.pid, format!("{}MiB", process.used.floor_mib()));
-        out += &columns([
-            &row.index.to_string(),
-            &pid.to_string(),
-            kind,
-            &process.name,
-            &used,
-        ]);
+    let headings = ["GPU", "PID", "Type", "Process name", "GPU Memory"];
+    let mut lines = vec!["Processes:".to_owned(), columns(headings)];
+    for row in rows {
+        for process in &row.visible_processes {
+            let kind = match process.role {
+                Role::Client { .. } => "M+C",
+                Role::Plain | Role::Server => "C",
+            };
+            lines.push(columns([
+                &row.index.to_string(),
+                &process.pid.to_string(),
+                kind,
+                &process.name,
+                &format!("{}MiB", process.used.floor_mib()),
+            ]));
+        }
     }
-    Ok(out + &rule)
+    lines
 }

@@ -1,4 +1,5 @@
-//! Allocates GPU memory through whatever `libcuda.so.1` the container was given, and holds it.
+//! `gpu-load` is the workload of the examples and tests. It allocates GPU memory through whichever
+//! `libcuda.so.1` its container was given, and holds it.
 
 use std::{
     process::{self, ExitCode},
@@ -9,7 +10,7 @@ use std::{
 use clap::Parser;
 use nix::sys::signal::{SigSet, Signal};
 use tranche_api::units::Bytes;
-use tranche_cuda::{Context, Error, Lookup};
+use tranche_cuda::{Block, Context, Error, Lookup};
 
 /// Allocate GPU memory and hold it
 #[derive(Parser)]
@@ -35,6 +36,7 @@ struct Cli {
     busy: u32,
 }
 
+/// In each period the GPU works for the percentage that `--busy` gives, and then rests.
 const PERIOD: Duration = Duration::from_millis(500);
 
 fn run(cli: &Cli) -> Result<(), Error> {
@@ -59,32 +61,49 @@ fn run(cli: &Cli) -> Result<(), Error> {
         context.load_module(&size.0.to_string())?;
     }
     println!("allocated {size}");
+    hold(cli, &context, block)
+}
+
+/// Keeps the memory, and the GPU as busy as was asked, until the time is up.
+fn hold(cli: &Cli, context: &Context, block: Block) -> Result<(), Error> {
     let started = Instant::now();
     while cli
         .seconds
         .is_none_or(|seconds| started.elapsed().as_secs() < seconds)
     {
-        let period = Instant::now();
-        while period.elapsed() < PERIOD * cli.busy / 100 {
+        let period_start = Instant::now();
+        while period_start.elapsed() < PERIOD * cli.busy / 100 {
             context.fill(block)?;
         }
-        thread::sleep(PERIOD.saturating_sub(period.elapsed()));
+        thread::sleep(PERIOD.saturating_sub(period_start.elapsed()));
         context.synchronize()?;
     }
     Ok(())
 }
 
+/// A container's first process ignores SIGTERM unless it handles the signal itself.
+fn exit_on_stop_signal() {
+    let stop_signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
+    if stop_signals.thread_block().is_err() {
+        return;
+    }
+    thread::spawn(move || {
+        if stop_signals.wait().is_ok() {
+            process::exit(0);
+        }
+    });
+}
+
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    // As a container's first process, it would otherwise ignore SIGTERM.
-    let stop = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
-    if stop.thread_block().is_ok() {
-        thread::spawn(move || stop.wait().map(|_| process::exit(0)));
-    }
-    match run(&cli) {
-        Ok(()) => return ExitCode::SUCCESS,
-        Err(error) if error.is_out_of_memory() => println!("out of memory"),
-        Err(error) => eprintln!("{error}"),
+    exit_on_stop_signal();
+    let Err(error) = run(&cli) else {
+        return ExitCode::SUCCESS;
+    };
+    if error.is_out_of_memory() {
+        println!("out of memory");
+    } else {
+        eprintln!("{error}");
     }
     ExitCode::FAILURE
 }

@@ -1,4 +1,6 @@
-//! The simulator's daemon and fault injector. Under NVIDIA's names, it is NVIDIA's tools.
+//! The simulator's program. As `tranche-sim` it runs the daemon or injects a fault. The daemon
+//! copies it into the driver root under the names of NVIDIA's tools, and under those names it acts
+//! as those tools.
 
 use std::{
     env,
@@ -48,6 +50,19 @@ fn inject(root: PathBuf, fault: Fault) -> Result<()> {
         })
 }
 
+fn run_cli() -> Result<()> {
+    let cli = Cli::parse();
+    match cli.command {
+        Command::Serve(options) => daemon::serve(&cli.root, options),
+        Command::Inject(fault) => inject(cli.root, fault),
+    }
+}
+
+fn run_smi(arguments: &[String]) -> Result<()> {
+    print!("{}", smi::run(arguments)?);
+    Ok(())
+}
+
 fn main() -> ExitCode {
     let arguments: Vec<String> = env::args_os()
         .map(|argument| argument.to_string_lossy().into_owned())
@@ -58,19 +73,12 @@ fn main() -> ExitCode {
     let result = match name {
         Some("nvidia-cuda-mps-control") => return mps::run_control(&arguments[1..]),
         Some("nvidia-cuda-mps-server") => mps::run_server(),
-        Some("nvidia-smi") => smi::run(&arguments[1..]).map(|output| print!("{output}")),
-        _ => match Cli::parse() {
-            Cli {
-                root,
-                command: Command::Serve(options),
-            } => daemon::serve(&root, options),
-            Cli {
-                root,
-                command: Command::Inject(fault),
-            } => inject(root, fault),
-        },
+        Some("nvidia-smi") => run_smi(&arguments[1..]),
+        _ => run_cli(),
     };
-    result
-        .inspect_err(|error| eprintln!("{error:#}"))
-        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    if let Err(error) = result {
+        eprintln!("{error:#}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
 }

@@ -1,22 +1,24 @@
-//! What `libcuda.so.1` knows of its process: the devices, the contexts on them, and the streams.
+//! The state of the simulated `libcuda.so.1` in one process: its devices, contexts and streams, and
+//! its connections to the daemon.
 
-use std::{cell::RefCell, collections::BTreeMap, env, path::Path};
+use std::{cell::RefCell, collections::BTreeMap};
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tranche_api::units::Bytes;
 
-use super::memory::Memory;
+use super::{
+    mps_client::choose_role,
+    records::{Block, Handle, Memory, Ordinal},
+};
 use crate::{
     hardware::context_size,
-    mps::{self, Admission, Message},
-    visible::{CudaDevice, cuda_devices, position},
-    wire::{Code, Connection, Node, Request, Role, Root, cuda_error::*},
+    visible::{CudaDevice, cuda_devices},
+    wire::{
+        Code, Connection, Node, Request, Role, Root,
+        cuda_error::{INVALID_CONTEXT, INVALID_DEVICE, NO_DEVICE, NOT_INITIALIZED, UNKNOWN},
+    },
 };
-
-pub type Ordinal = i32;
-/// A context, a stream, a pool or another object.
-pub type Handle = u64;
 
 pub struct Driver {
     root: Root,
@@ -24,7 +26,7 @@ pub struct Driver {
     pub devices: Vec<CudaDevice>,
     /// The daemon charges memory to a connection, so the process has one for each device that it
     /// uses.
-    attached: BTreeMap<Ordinal, Attachment>,
+    open_devices: BTreeMap<Ordinal, OpenDevice>,
     contexts: BTreeMap<Handle, Context>,
     /// The context of each stream.
     pub streams: BTreeMap<Handle, Handle>,
@@ -32,23 +34,24 @@ pub struct Driver {
     last_handle: Handle,
 }
 
-struct Attachment {
+struct OpenDevice {
     connection: Connection,
     sm_count: u32,
+    /// The memory that the daemon has granted on this connection.
     held: Bytes,
 }
 
 struct Context {
     device: Ordinal,
     size: Bytes,
-    /// How often a primary context has been retained. 0 for another one.
+    /// How often a primary context has been retained. It is 0 for any other context.
     retains: u32,
 }
 
 static DRIVER: Mutex<Option<Driver>> = Mutex::new(None);
 
 thread_local! {
-    /// The last one is the thread's current context.
+    /// The last entry is the thread's current context.
     pub static CONTEXT_STACK: RefCell<Vec<Handle>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -60,77 +63,34 @@ pub fn initialise() -> Result<(), Code> {
     Ok(())
 }
 
-pub fn with<T>(action: impl FnOnce(&mut Driver) -> Result<T, Code>) -> Result<T, Code> {
+/// Runs `action` on the state of the process. This fails until `cuInit` has been called.
+pub fn with_driver<T>(action: impl FnOnce(&mut Driver) -> Result<T, Code>) -> Result<T, Code> {
     action(DRIVER.lock().as_mut().ok_or(NOT_INITIALIZED)?)
 }
 
+/// Returns 0 if the thread has no current context.
 pub fn current_context() -> Handle {
     CONTEXT_STACK.with_borrow(|stack| stack.last().copied().unwrap_or(0))
-}
-
-/// Joins the MPS server if there is one, and keeps only its device.
-fn choose_role(devices: &mut Vec<CudaDevice>) -> Result<Role, Code> {
-    // Without a daemon the process silently runs without MPS, and so without limits.
-    let Ok(mut control) = Connection::to(&mps::pipe_directory().join("control")) else {
-        return Ok(Role::Plain);
-    };
-    let admission: Admission = control.call(&Message::Client, MPS_CONNECTION_FAILED)?;
-    if admission
-        .shared_file
-        .is_some_and(|name| !Path::new("/dev/shm").join(name).exists())
-    {
-        return Err(MPS_CONNECTION_FAILED);
-    }
-    devices.retain(|device| device.uuid == admission.device);
-    if devices.is_empty() {
-        return Err(NO_DEVICE);
-    }
-    let own_percent = env::var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
-        .ok()
-        .and_then(|text| mps::parse_percent(&text));
-    let thread_percent = own_percent
-        .unwrap_or(100.0)
-        .min(admission.limits.thread_percent);
-    let variable = env::var("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT").unwrap_or_default();
-    let memory = memory_limit(&variable, devices, admission.limits.memory);
-    Ok(Role::Client {
-        server: admission.server,
-        memory,
-        thread_percent,
-    })
-}
-
-/// The lower of the server's limit and the variable's. An entry for an unseen device removes both.
-fn memory_limit(variable: &str, devices: &[CudaDevice], server: Option<Bytes>) -> Option<Bytes> {
-    let mut limit = server;
-    for (device, size) in variable
-        .split(',')
-        .filter_map(|entry| entry.split_once('='))
-    {
-        position(devices, device)?;
-        limit = limit.into_iter().chain(mps::parse_memory(size)).min();
-    }
-    limit
 }
 
 impl Driver {
     fn new() -> Result<Self, Code> {
         let root = Root::own()
-            .filter(|root| root.has_node("nvidiactl"))
+            .filter(|root| root.has_device_node("nvidiactl"))
             .ok_or(NO_DEVICE)?;
         let node: Node = root.call(&Request::Node).map_err(|_| NO_DEVICE)?;
         let mut devices = cuda_devices(&root, &node.gpus);
         if devices.is_empty() {
             return Err(NO_DEVICE);
         }
-        if !root.has_node("nvidia-uvm") {
+        if !root.has_device_node("nvidia-uvm") {
             return Err(UNKNOWN);
         }
         Ok(Self {
             root,
             role: choose_role(&mut devices)?,
             devices,
-            attached: BTreeMap::new(),
+            open_devices: BTreeMap::new(),
             contexts: BTreeMap::new(),
             streams: BTreeMap::new(),
             memory: Memory::default(),
@@ -145,76 +105,74 @@ impl Driver {
     }
 
     pub fn device(&self, ordinal: Ordinal) -> Result<&CudaDevice, Code> {
-        usize::try_from(ordinal)
-            .ok()
-            .and_then(|at| self.devices.get(at))
-            .ok_or(INVALID_DEVICE)
+        let index = usize::try_from(ordinal).map_err(|_| INVALID_DEVICE)?;
+        self.devices.get(index).ok_or(INVALID_DEVICE)
     }
 
     pub fn total_memory(&self, ordinal: Ordinal) -> Result<Bytes, Code> {
-        self.root
-            .call(&Request::TotalMemory {
-                device: self.device(ordinal)?.uuid.clone(),
-            })
-            .map_err(|_| UNKNOWN)
+        let device = self.device(ordinal)?.uuid.clone();
+        let request = Request::TotalMemory { device };
+        self.root.call(&request).map_err(|_| UNKNOWN)
     }
 
     /// Under MPS, a process that has a context sees only the SMs that it may use.
     pub fn sm_count(&self, ordinal: Ordinal) -> Result<u32, Code> {
-        let all = self.device(ordinal)?.sm_count;
-        Ok(self
-            .attached
-            .get(&ordinal)
-            .map_or(all, |attachment| attachment.sm_count))
+        match self.open_devices.get(&ordinal) {
+            Some(open_device) => Ok(open_device.sm_count),
+            None => Ok(self.device(ordinal)?.sm_count),
+        }
     }
 
-    fn attach(&mut self, ordinal: Ordinal) -> Result<&mut Attachment, Code> {
-        if !self.attached.contains_key(&ordinal) {
-            let open = Request::Open {
+    /// Connects to the daemon for this device, unless the process has done so already.
+    fn open(&mut self, ordinal: Ordinal) -> Result<&mut OpenDevice, Code> {
+        if !self.open_devices.contains_key(&ordinal) {
+            let request = Request::Open {
                 device: self.device(ordinal)?.uuid.clone(),
                 role: self.role,
             };
             let mut connection = self.root.connect().map_err(|_| UNKNOWN)?;
-            let sm_count = connection.call(&open, UNKNOWN)?;
-            self.attached.insert(
+            let sm_count = connection.call(&request, UNKNOWN)?;
+            self.open_devices.insert(
                 ordinal,
-                Attachment {
+                OpenDevice {
                     connection,
                     sm_count,
                     held: Bytes(0),
                 },
             );
         }
-        self.attached.get_mut(&ordinal).ok_or(UNKNOWN)
+        self.open_devices.get_mut(&ordinal).ok_or(UNKNOWN)
     }
 
-    /// Takes memory of the device.
-    pub fn take(&mut self, ordinal: Ordinal, size: Bytes) -> Result<(), Code> {
-        let attachment = self.attach(ordinal)?;
-        let result = attachment
+    /// Asks the daemon for memory on a device.
+    pub fn acquire_memory(&mut self, ordinal: Ordinal, size: Bytes) -> Result<(), Code> {
+        let open_device = self.open(ordinal)?;
+        let result = open_device
             .connection
             .call(&Request::Allocate(size), UNKNOWN);
         if result.is_ok() {
-            attachment.held = attachment.held + size;
+            open_device.held = open_device.held + size;
         }
-        self.detach_if_unused(ordinal);
+        self.close_if_unused(ordinal);
         result
     }
 
-    pub fn give_back(&mut self, ordinal: Ordinal, size: Bytes) {
-        if let Some(attachment) = self.attached.get_mut(&ordinal) {
-            attachment.held = attachment.held - size;
-            // A context that has failed loses its memory when the process ends.
-            let _ = attachment
+    pub fn release_memory(&mut self, ordinal: Ordinal, size: Bytes) {
+        if let Some(open_device) = self.open_devices.get_mut(&ordinal) {
+            open_device.held = open_device.held - size;
+            // This fails if the context has an error. Its memory is then freed with the process.
+            let _ = open_device
                 .connection
                 .call::<()>(&Request::Free(size), UNKNOWN);
         }
-        self.detach_if_unused(ordinal);
+        self.close_if_unused(ordinal);
     }
 
-    fn detach_if_unused(&mut self, ordinal: Ordinal) {
-        self.attached
-            .retain(|device, attachment| *device != ordinal || attachment.held > Bytes(0));
+    fn close_if_unused(&mut self, ordinal: Ordinal) {
+        let open_device = self.open_devices.get(&ordinal);
+        if open_device.is_some_and(|device| device.held == Bytes(0)) {
+            self.open_devices.remove(&ordinal);
+        }
     }
 
     pub fn device_of(&self, context: Handle) -> Result<Ordinal, Code> {
@@ -228,6 +186,7 @@ impl Driver {
         self.device_of(current_context())
     }
 
+    /// A default stream belongs to the thread's current context.
     pub fn context_of(&self, stream: Handle) -> Handle {
         self.streams
             .get(&stream)
@@ -235,18 +194,17 @@ impl Driver {
             .unwrap_or_else(current_context)
     }
 
+    /// Sends a request on the connection of the current context's device.
     pub fn call_in_context<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T, Code> {
-        self.attach(self.current_device()?)?
-            .connection
-            .call(request, UNKNOWN)
+        let ordinal = self.current_device()?;
+        self.open(ordinal)?.connection.call(request, UNKNOWN)
     }
 
     pub fn create_context(&mut self, device: Ordinal) -> Result<Handle, Code> {
-        let size = context_size(
-            self.device(device)?.compute_capability,
-            self.attach(device)?.sm_count,
-        );
-        self.take(device, size)?;
+        let compute_capability = self.device(device)?.compute_capability;
+        let sm_count = self.open(device)?.sm_count;
+        let size = context_size(compute_capability, sm_count);
+        self.acquire_memory(device, size)?;
         let handle = self.new_handle();
         self.contexts.insert(
             handle,
@@ -262,8 +220,24 @@ impl Driver {
     pub fn destroy_context(&mut self, handle: Handle) -> Result<(), Code> {
         let context = self.contexts.remove(&handle).ok_or(INVALID_CONTEXT)?;
         self.free_blocks_of(handle);
-        self.give_back(context.device, context.size);
+        self.release_memory(context.device, context.size);
         Ok(())
+    }
+
+    fn free_blocks_of(&mut self, ended: Handle) {
+        let is_own =
+            |block: &Block| matches!(block, Block::OfContext { context, .. } if *context == ended);
+        let blocks = &mut self.memory.blocks;
+        let freed: Vec<_> = blocks.extract_if(.., |_, block| is_own(block)).collect();
+        for (_, block) in freed {
+            if let Block::OfContext { device, size, .. } = block {
+                self.release_memory(device, size);
+            }
+        }
+    }
+
+    fn context(&mut self, handle: Handle) -> Result<&mut Context, Code> {
+        self.contexts.get_mut(&handle).ok_or(INVALID_CONTEXT)
     }
 
     pub fn primary_context(&self, device: Ordinal) -> Option<Handle> {
@@ -274,48 +248,28 @@ impl Driver {
     }
 
     pub fn retain_primary(&mut self, device: Ordinal) -> Result<Handle, Code> {
-        let handle = self
-            .primary_context(device)
-            .map_or_else(|| self.create_context(device), Ok)?;
-        self.contexts
-            .entry(handle)
-            .and_modify(|context| context.retains += 1);
+        let handle = match self.primary_context(device) {
+            Some(handle) => handle,
+            None => self.create_context(device)?,
+        };
+        self.context(handle)?.retains += 1;
         Ok(handle)
     }
 
     pub fn release_primary(&mut self, device: Ordinal) -> Result<(), Code> {
         let handle = self.primary_context(device).ok_or(INVALID_CONTEXT)?;
-        self.contexts
-            .entry(handle)
-            .and_modify(|context| context.retains -= 1);
-        if self.primary_context(device).is_none() {
-            self.destroy_context(handle)
-        } else {
-            Ok(())
+        let context = self.context(handle)?;
+        context.retains -= 1;
+        if context.retains == 0 {
+            self.destroy_context(handle)?;
         }
+        Ok(())
     }
 
     pub fn reset_primary(&mut self, device: Ordinal) -> Result<(), Code> {
-        self.primary_context(device)
-            .map_or(Ok(()), |handle| self.destroy_context(handle))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_variable_lowers_the_limit_and_a_bad_entry_removes_it() {
-        let devices = [CudaDevice {
-            uuid: "GPU-a".into(),
-            ..CudaDevice::default()
-        }];
-        let limit = |variable| memory_limit(variable, &devices, Some(Bytes::gib(2)));
-        assert_eq!(
-            [limit(""), limit("0=1G"), limit("GPU-a=8G")],
-            [2, 1, 2].map(|gib| Some(Bytes::gib(gib)))
-        );
-        assert_eq!(limit("0=1G,1=1G"), None);
+        match self.primary_context(device) {
+            Some(handle) => self.destroy_context(handle),
+            None => Ok(()),
+        }
     }
 }

@@ -1,102 +1,43 @@
-//! The ways in which a process holds a device's memory: blocks, virtual memory, pools and graphs.
+//! Simulates how CUDA takes and frees a device's memory for blocks, virtual memory, memory pools
+//! and graphs.
 
 use std::collections::BTreeMap;
 
 use tranche_api::units::Bytes;
 
-use super::driver::{Driver, Handle, Ordinal, current_context};
-use crate::wire::{Code, Request, cuda_error::*};
-
-pub type Address = u64;
+use super::{
+    driver::{Driver, current_context},
+    records::{Address, Block, GraphNode, Handle, Mapping, Ordinal, Physical, Pool},
+};
+use crate::wire::{Code, Request, cuda_error::INVALID_VALUE};
 
 /// A pool grows and shrinks by multiples of this.
 const POOL_STEP: u64 = 32 << 20;
+const FIRST_ADDRESS: Address = 1 << 40;
+/// No allocation takes more of the address space than this, so that addresses do not overflow.
+const MAX_ADDRESS_RANGE: u64 = 1 << 40;
 
-#[derive(Default)]
-pub struct Memory {
-    /// By address, or for an array by handle.
-    blocks: BTreeMap<Address, Block>,
-    address_space_used: u64,
-    physical: BTreeMap<Handle, Physical>,
-    mappings: BTreeMap<Address, Mapping>,
-    pub pools: BTreeMap<Handle, Pool>,
-    /// By device: its default pool, and the one that graphs draw from.
-    default_pools: BTreeMap<Ordinal, Handle>,
-    graph_pools: BTreeMap<Ordinal, Handle>,
-    pub graphs: BTreeMap<Handle, Vec<GraphNode>>,
-    /// By stream: the graph that it is captured into.
-    pub captures: BTreeMap<Handle, Handle>,
-}
-
-#[derive(Clone, Copy)]
-enum Block {
-    OfContext {
-        context: Handle,
-        device: Ordinal,
-        size: Bytes,
-    },
-    OfPool {
-        pool: Handle,
-        size: Bytes,
-    },
-}
-
-/// From `cuMemCreate`.
-struct Physical {
-    /// `None` for the host's memory.
-    device: Option<Ordinal>,
-    size: Bytes,
-    /// Its handles and its mappings.
-    references: u32,
-}
-
-struct Mapping {
-    handle: Handle,
-    size: u64,
-}
-
-#[derive(Clone, Copy, Default)]
-pub struct Pool {
-    /// `None` for the host's memory.
-    pub device: Option<Ordinal>,
-    pub reserved: Bytes,
-    pub used: Bytes,
-    /// Freed on a stream that the program has not waited for. It can be used again, but not given
-    /// back.
-    pub freed_on_stream: Bytes,
-    /// What it keeps when the program synchronises.
-    pub release_threshold: Bytes,
-    pub destroyed: bool,
-}
-
-#[derive(Clone, Copy)]
-pub enum GraphNode {
-    Allocate {
-        device: Ordinal,
-        address: Address,
-        size: Bytes,
-    },
-    Free(Address),
-}
-
-fn whole_steps(size: Bytes) -> Bytes {
+fn round_up_to_step(size: Bytes) -> Bytes {
     Bytes(size.0.div_ceil(POOL_STEP).saturating_mul(POOL_STEP))
 }
 
 impl Driver {
     pub fn new_address(&mut self, size: Bytes) -> Address {
-        let address = (1 << 40) + self.memory.address_space_used;
-        self.memory.address_space_used += whole_steps(size).0.clamp(POOL_STEP, 1 << 40);
+        let address = FIRST_ADDRESS + self.memory.address_space_used;
+        self.memory.address_space_used +=
+            round_up_to_step(size).0.clamp(POOL_STEP, MAX_ADDRESS_RANGE);
         address
     }
 
-    /// A block that ends with the current context. `key` is its address, or an array's handle.
+    /// Allocates a block that ends with the current context. `key` is its address, or the handle of
+    /// an array or a module.
     pub fn allocate(&mut self, key: Address, size: Bytes) -> Result<Address, Code> {
         let device = self.current_device()?;
         if size == Bytes(0) {
+            // There is nothing to ask for, but the call still fails if the context has an error.
             self.call_in_context::<()>(&Request::Synchronize)?;
         } else {
-            self.take(device, size)?;
+            self.acquire_memory(device, size)?;
         }
         self.memory.blocks.insert(
             key,
@@ -111,7 +52,7 @@ impl Driver {
 
     pub fn free(&mut self, key: Address) -> Result<(), Code> {
         match self.memory.blocks.remove(&key).ok_or(INVALID_VALUE)? {
-            Block::OfContext { device, size, .. } => self.give_back(device, size),
+            Block::OfContext { device, size, .. } => self.release_memory(device, size),
             Block::OfPool { pool: handle, size } => {
                 let pool = self.pool(handle)?;
                 pool.used = pool.used - size;
@@ -123,27 +64,14 @@ impl Driver {
         Ok(())
     }
 
-    pub fn free_blocks_of(&mut self, ended: Handle) {
-        let is_own =
-            |block: &Block| matches!(block, Block::OfContext { context, .. } if *context == ended);
-        for (_, block) in self
-            .memory
-            .blocks
-            .extract_if(.., |_, block| is_own(block))
-            .collect::<Vec<_>>()
-        {
-            if let Block::OfContext { device, size, .. } = block {
-                self.give_back(device, size);
-            }
-        }
-    }
-
     pub fn create_physical(
         &mut self,
         device: Option<Ordinal>,
         size: Bytes,
     ) -> Result<Handle, Code> {
-        device.map_or(Ok(()), |device| self.take(device, size))?;
+        if let Some(device) = device {
+            self.acquire_memory(device, size)?;
+        }
         let handle = self.new_handle();
         self.memory.physical.insert(
             handle,
@@ -156,12 +84,9 @@ impl Driver {
         Ok(handle)
     }
 
-    fn refer_to(&mut self, handle: Handle) -> Result<(), Code> {
-        self.memory
-            .physical
-            .get_mut(&handle)
-            .ok_or(INVALID_VALUE)?
-            .references += 1;
+    fn add_reference(&mut self, handle: Handle) -> Result<(), Code> {
+        let physical = self.memory.physical.get_mut(&handle).ok_or(INVALID_VALUE)?;
+        physical.references += 1;
         Ok(())
     }
 
@@ -169,19 +94,16 @@ impl Driver {
         let physical = self.memory.physical.get_mut(&handle).ok_or(INVALID_VALUE)?;
         physical.references -= 1;
         if physical.references == 0
-            && let Some(Physical {
-                device: Some(device),
-                size,
-                ..
-            }) = self.memory.physical.remove(&handle)
+            && let Some(freed) = self.memory.physical.remove(&handle)
+            && let Some(device) = freed.device
         {
-            self.give_back(device, size);
+            self.release_memory(device, freed.size);
         }
         Ok(())
     }
 
     pub fn map(&mut self, address: Address, size: u64, handle: Handle) -> Result<(), Code> {
-        self.refer_to(handle)?;
+        self.add_reference(handle)?;
         self.memory
             .mappings
             .insert(address, Mapping { handle, size });
@@ -190,24 +112,24 @@ impl Driver {
 
     pub fn unmap(&mut self, address: Address, size: u64) -> Result<(), Code> {
         let range = address..address.saturating_add(size);
-        let mappings: Vec<_> = self
-            .memory
-            .mappings
-            .extract_if(range, |_, _| true)
-            .collect();
-        mappings
-            .into_iter()
-            .try_for_each(|(_, mapping)| self.release_physical(mapping.handle))
+        let mappings = &mut self.memory.mappings;
+        let removed: Vec<_> = mappings.extract_if(range, |_, _| true).collect();
+        for (_, mapping) in removed {
+            self.release_physical(mapping.handle)?;
+        }
+        Ok(())
     }
 
+    /// Returns another handle to the memory that is mapped at `address`.
     pub fn retain_mapped(&mut self, address: Address) -> Result<Handle, Code> {
-        let before = self.memory.mappings.range(..=address).next_back();
-        let handle = before
-            .filter(|(start, mapping)| address - **start < mapping.size)
-            .ok_or(INVALID_VALUE)?
-            .1
-            .handle;
-        self.refer_to(handle).map(|()| handle)
+        let nearest = self.memory.mappings.range(..=address).next_back();
+        let (start, mapping) = nearest.ok_or(INVALID_VALUE)?;
+        if address - start >= mapping.size {
+            return Err(INVALID_VALUE);
+        }
+        let handle = mapping.handle;
+        self.add_reference(handle)?;
+        Ok(handle)
     }
 
     pub fn create_pool(&mut self, device: Option<Ordinal>) -> Handle {
@@ -228,25 +150,22 @@ impl Driver {
 
     pub fn default_pool(&mut self, device: Ordinal) -> Result<Handle, Code> {
         self.device(device)?;
-        let handle = self
-            .memory
-            .default_pools
-            .get(&device)
-            .copied()
-            .unwrap_or_else(|| self.create_pool(Some(device)));
+        let handle = match self.memory.default_pools.get(&device) {
+            Some(&handle) => handle,
+            None => self.create_pool(Some(device)),
+        };
         self.memory.default_pools.insert(device, handle);
         Ok(handle)
     }
 
     pub fn graph_pool(&mut self, device: Ordinal) -> Result<Handle, Code> {
         self.device(device)?;
-        let handle = self
-            .memory
-            .graph_pools
-            .get(&device)
-            .copied()
-            .unwrap_or_else(|| self.create_pool(Some(device)));
+        let handle = match self.memory.graph_pools.get(&device) {
+            Some(&handle) => handle,
+            None => self.create_pool(Some(device)),
+        };
         self.memory.graph_pools.insert(device, handle);
+        // Graphs keep their memory until the program trims it.
         self.pool(handle)?.release_threshold = Bytes(u64::MAX);
         Ok(handle)
     }
@@ -254,20 +173,26 @@ impl Driver {
     /// Makes room in a pool for `size` more.
     fn grow(&mut self, handle: Handle, size: Bytes) -> Result<(), Code> {
         let pool = *self.pool(handle)?;
-        let growth = whole_steps(pool.used + size) - pool.reserved;
-        if let Some(device) = pool.device.filter(|_| growth > Bytes(0)) {
-            self.take(device, growth)?;
+        let growth = round_up_to_step(pool.used + size) - pool.reserved;
+        if let Some(device) = pool.device
+            && growth > Bytes(0)
+        {
+            self.acquire_memory(device, growth)?;
         }
         self.pool(handle)?.reserved = pool.reserved + growth;
         Ok(())
     }
 
+    /// Makes a pool give back what it does not need, down to `keep`.
     pub fn trim(&mut self, handle: Handle, keep: Bytes) -> Result<(), Code> {
         let pool = self.pool(handle)?;
-        let spare = pool.reserved - whole_steps((pool.used + pool.freed_on_stream).max(keep));
+        let needed = (pool.used + pool.freed_on_stream).max(keep);
+        let spare = pool.reserved - round_up_to_step(needed);
         pool.reserved = pool.reserved - spare;
-        if let Some(device) = pool.device.filter(|_| spare > Bytes(0)) {
-            self.give_back(device, spare);
+        if let Some(device) = pool.device
+            && spare > Bytes(0)
+        {
+            self.release_memory(device, spare);
         }
         Ok(())
     }
@@ -283,6 +208,7 @@ impl Driver {
         Ok(())
     }
 
+    /// If the stream is being captured, this only adds a node to its graph.
     pub fn allocate_async(
         &mut self,
         size: Bytes,
@@ -301,7 +227,10 @@ impl Driver {
                 },
             )?;
         } else {
-            let pool = pool.map_or_else(|| self.default_pool(device), Ok)?;
+            let pool = match pool {
+                Some(pool) => pool,
+                None => self.default_pool(device)?,
+            };
             self.allocate_from(pool, address, size)?;
         }
         Ok(address)
@@ -320,15 +249,14 @@ impl Driver {
 
     pub fn synchronize(&mut self) -> Result<(), Code> {
         self.call_in_context::<()>(&Request::Synchronize)?;
-        self.memory
-            .pools
-            .values_mut()
-            .for_each(|pool| pool.freed_on_stream = Bytes(0));
-        self.memory
-            .pools
-            .clone()
-            .into_iter()
-            .try_for_each(|(handle, pool)| self.trim(handle, pool.release_threshold))
+        let handles: Vec<Handle> = self.memory.pools.keys().copied().collect();
+        for handle in handles {
+            let pool = self.pool(handle)?;
+            pool.freed_on_stream = Bytes(0);
+            let keep = pool.release_threshold;
+            self.trim(handle, keep)?;
+        }
+        Ok(())
     }
 
     pub fn create_graph(&mut self, nodes: Vec<GraphNode>) -> Handle {
@@ -342,26 +270,28 @@ impl Driver {
     }
 
     pub fn add_node(&mut self, graph: Handle, node: GraphNode) -> Result<(), Code> {
-        self.graph(graph).map(|nodes| nodes.push(node))
+        self.graph(graph)?.push(node);
+        Ok(())
     }
 
     /// Reserves the most that the graph holds at one time.
     pub fn upload(&mut self, graph: Handle) -> Result<(), Code> {
-        let mut live = BTreeMap::new();
+        let mut live_sizes: BTreeMap<Ordinal, BTreeMap<Address, Bytes>> = BTreeMap::new();
         for node in self.graph(graph)?.clone() {
             match node {
-                GraphNode::Free(address) => drop(live.remove(&address)),
+                GraphNode::Free(address) => {
+                    for on_device in live_sizes.values_mut() {
+                        on_device.remove(&address);
+                    }
+                }
                 GraphNode::Allocate {
                     device,
                     address,
                     size,
                 } => {
-                    live.insert(address, (device, size));
-                    let held = live
-                        .values()
-                        .filter(|(other, _)| *other == device)
-                        .map(|(_, size)| *size)
-                        .sum();
+                    let on_device = live_sizes.entry(device).or_default();
+                    on_device.insert(address, size);
+                    let held = on_device.values().copied().sum();
                     let pool = self.graph_pool(device)?;
                     self.grow(pool, held)?;
                 }
@@ -372,24 +302,23 @@ impl Driver {
 
     pub fn launch(&mut self, graph: Handle) -> Result<(), Code> {
         self.upload(graph)?;
-        self.graph(graph)?
-            .clone()
-            .into_iter()
-            .try_for_each(|node| match node {
-                GraphNode::Free(address) => self.free(address),
-                GraphNode::Allocate { address, .. }
-                    if self.memory.blocks.contains_key(&address) =>
-                {
-                    Err(INVALID_VALUE)
-                }
+        for node in self.graph(graph)?.clone() {
+            match node {
+                GraphNode::Free(address) => self.free(address)?,
                 GraphNode::Allocate {
                     device,
                     address,
                     size,
                 } => {
+                    // The program has to free this block before it launches the graph again.
+                    if self.memory.blocks.contains_key(&address) {
+                        return Err(INVALID_VALUE);
+                    }
                     let pool = self.graph_pool(device)?;
-                    self.allocate_from(pool, address, size)
+                    self.allocate_from(pool, address, size)?;
                 }
-            })
+            }
+        }
+        Ok(())
     }
 }

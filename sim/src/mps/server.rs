@@ -1,54 +1,56 @@
-//! The MPS server: holds a context on its GPU and a file in `/dev/shm`.
+//! The simulated MPS server, which holds a context on its GPU and a file in `/dev/shm`, and the
+//! handle through which the control daemon starts and stops it.
 
 use std::{
     fs,
-    io::{self, Read},
+    io::{self, Read, Write},
     path::Path,
     process::{Child, Command, Stdio},
 };
 
 use anyhow::{Context, Result, anyhow};
 
-use super::Limits;
+use super::limits::Limits;
 use crate::{
+    ffi::to_status,
     visible::cuda_devices,
-    wire::{Node, Request, Role, Root, ServerView},
+    wire::{Code, Node, Request, Role, Root, ServerView},
 };
 
+/// The name of a server's file in `/dev/shm`.
 pub fn shared_file(pid: u32) -> String {
     format!("cuda.shm.0.{pid:x}.1")
 }
 
-/// Runs until it is killed. Like the real one, it outlives its control daemon.
+/// Runs the server until it is killed. Like the real one, it outlives its control daemon.
 pub fn run() -> Result<()> {
     let root = Root::own().context("no driver")?;
     let node: Node = root
         .call(&Request::Node)
         .map_err(|code| anyhow!("driver error {code}"))?;
-    let device = cuda_devices(&root, &node.gpus)
-        .into_iter()
-        .next()
-        .context("no CUDA-capable device is detected")?
-        .uuid;
-    fs::write(
-        Path::new("/dev/shm").join(shared_file(std::process::id())),
-        [0; 4096],
-    )?;
+    let devices = cuda_devices(&root, &node.gpus);
+    let device = devices
+        .first()
+        .context("no CUDA-capable device is detected")?;
+    let file = Path::new("/dev/shm").join(shared_file(std::process::id()));
+    fs::write(file, [0; 4096])?;
     let mut connection = root.connect()?;
     let open = Request::Open {
-        device: device.clone(),
+        device: device.uuid.clone(),
         role: Role::Server,
     };
     connection
         .call::<u32>(&open, 0)
         .map_err(|code| anyhow!("CUDA error {code}"))?;
-    print!("{device}");
-    io::Write::flush(&mut io::stdout())?;
+    // The control daemon reads standard output to its end, to learn that the server is ready.
+    print!("{}", device.uuid);
+    io::stdout().flush()?;
     nix::unistd::close(1)?;
+    // The simulator's daemon sends nothing more, so this blocks until that daemon ends.
     Ok(connection.receive()?)
 }
 
-/// The control daemon's handle on a server.
+/// The control daemon's handle on a server. Dropping it kills the server.
 pub struct Server {
     child: Child,
     pub uid: u32,
@@ -57,7 +59,8 @@ pub struct Server {
 }
 
 impl Server {
-    /// `None` if it exits at once, of which the real daemon says nothing either.
+    /// Returns `None` if the server exits at once. The real daemon reports no error for that
+    /// either.
     pub fn start(uid: u32, limits: Limits, devices: Option<&str>) -> Option<Self> {
         let mut command = Command::new("nvidia-cuda-mps-server");
         command.envs(devices.map(|devices| ("CUDA_VISIBLE_DEVICES", devices)));
@@ -72,12 +75,8 @@ impl Server {
             device: String::new(),
             limits,
         };
-        server
-            .child
-            .stdout
-            .take()?
-            .read_to_string(&mut server.device)
-            .ok()?;
+        let mut stdout = server.child.stdout.take()?;
+        stdout.read_to_string(&mut server.device).ok()?;
         println!("Starting new server {} for user {uid}", server.pid());
         (!server.device.is_empty()).then_some(server)
     }
@@ -98,13 +97,17 @@ impl Server {
             })
     }
 
-    pub fn terminate(&self, root: &Root, client: u32) -> u32 {
-        root.call::<()>(&Request::TerminateClient {
+    pub fn has_clients(&self, root: &Root) -> bool {
+        !self.view(root).clients.is_empty()
+    }
+
+    /// Ends a client's context, and returns CUDA's status, which is 0 on success.
+    pub fn terminate(&self, root: &Root, client: u32) -> Code {
+        let request = Request::TerminateClient {
             server: self.pid(),
             client,
-        })
-        .err()
-        .unwrap_or(0)
+        };
+        to_status(root.call(&request))
     }
 }
 

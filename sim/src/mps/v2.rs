@@ -1,12 +1,13 @@
-//! The commands of protocol 2. Refusals go to standard output, and the exit status is always 0.
+//! Runs the commands of MPS protocol 2. As in the real tool, a refusal goes to standard output and
+//! the exit status is always 0.
 
 use std::time::Duration;
 
 use tranche_api::units::Bytes;
 
 use super::{
-    control::{self, Daemon, Shared},
-    parse_memory, parse_percent,
+    daemon::{self, Daemon, SharedDaemon},
+    limits::{Limits, parse_memory, parse_percent},
     server::Server,
 };
 
@@ -21,7 +22,7 @@ fn refusal(uid: u32, text: &str) -> String {
     format!("Insufficient privileges for UID {uid}. {text}\n")
 }
 
-/// The reply drops the remainder from 1 GiB on.
+/// From 1 GiB on, the real tool rounds a limit down to whole GiB.
 fn show_memory(limit: Bytes) -> String {
     match limit.floor_mib() {
         mib @ ..1024 => format!("{mib}M"),
@@ -29,90 +30,133 @@ fn show_memory(limit: Bytes) -> String {
     }
 }
 
-pub fn execute(shared: &Shared, line: &str, uid: u32, privileged: bool) -> String {
-    let words: Vec<&str> = line.split_whitespace().collect();
-    let word = |at: usize| words.get(at).copied().unwrap_or_default();
-    let pid: u32 = word(1).parse().unwrap_or(0);
-    let not_found = format!("Server {pid} not found\n");
-    let mut guard = shared.lock();
-    let Daemon {
-        root,
-        options,
-        defaults,
-        server: slot,
-        ..
-    } = &mut *guard;
-    let server = slot.as_ref().filter(|server| server.pid() == pid);
-    let foreign = server.is_some_and(|server| uid != 0 && uid != server.uid);
-    match word(0) {
-        command if command.starts_with("set_default_") && !privileged => refusal(
+/// Runs one command for the user `uid`, and returns its output.
+pub fn execute(shared: &SharedDaemon, line: &str, uid: u32, privileged: bool) -> String {
+    let mut words = line.split_whitespace();
+    let command = words.next().unwrap_or_default();
+    let first = words.next().unwrap_or_default();
+    let second = words.next().unwrap_or_default();
+    match command {
+        "quit" if !privileged => "Not enough privilege to execute quit command\n".into(),
+        "quit" => daemon::quit(shared, second.parse().ok().map(Duration::from_secs)),
+        "shutdown_server" => shut_down_server(shared, parse_pid(first), second == "-f", uid),
+        "start_server" => start_server(&mut shared.lock(), first, second, uid),
+        "terminate_client" => {
+            terminate_client(&shared.lock(), parse_pid(first), parse_pid(second), uid)
+        }
+        "get_server_list" => lines(shared.lock().server.iter().map(Server::pid)),
+        "get_server_status" => server_status(&shared.lock(), parse_pid(first)),
+        "get_client_list" => client_list(&shared.lock(), parse_pid(first)),
+        _ if command.starts_with("set_default_") && !privileged => refusal(
             uid,
             "Control deamon settings can only be modified by the user started it or by the root \
              user.",
         ),
+        _ => get_or_set_default(&mut shared.lock().defaults, command, first, second),
+    }
+}
+
+fn get_or_set_default(defaults: &mut Limits, command: &str, first: &str, second: &str) -> String {
+    // The memory commands take a device first, and a simulated server has only device 0.
+    let is_own_device = first == "0";
+    match command {
         "set_default_active_thread_percentage" => {
-            defaults.thread_percent = parse_percent(word(1)).unwrap_or(defaults.thread_percent);
+            defaults.thread_percent = parse_percent(first).unwrap_or(defaults.thread_percent);
             format!("{:.1}\n", defaults.thread_percent)
         }
         "get_default_active_thread_percentage" => format!("{:.1}\n", defaults.thread_percent),
         "set_default_device_pinned_mem_limit" => {
-            defaults.memory = parse_memory(word(2)).filter(|_| word(1) == "0");
+            defaults.memory = parse_memory(second).filter(|_| is_own_device);
             String::new()
         }
         "get_default_device_pinned_mem_limit" => {
-            lines(defaults.memory.filter(|_| word(1) == "0").map(show_memory))
+            lines(defaults.memory.filter(|_| is_own_device).map(show_memory))
         }
-        "set_default_client_priority" if matches!(word(1), "0" | "1") => {
-            defaults.priority = u8::from(word(1) == "1");
+        "set_default_client_priority" if matches!(first, "0" | "1") => {
+            defaults.priority = u8::from(first == "1");
             String::new()
         }
         "set_default_client_priority" => "Invalid priority value - must be 0 or 1!\n".into(),
         "get_default_client_priority" => lines([defaults.priority]),
-        "get_server_list" => lines(slot.iter().map(Server::pid)),
-        "get_server_status" => server.map_or(not_found, |s| {
-            lines([if s.view(root).faulted {
-                "FAULT"
-            } else {
-                "ACTIVE"
-            }])
-        }),
-        "get_client_list" => server.map_or(not_found, |server| lines(server.view(root).clients)),
-        "start_server" => match (word(1), word(2).parse::<u32>()) {
-            ("-uid", Ok(owner)) if uid != 0 && owner != uid => {
-                refusal(uid, "Only the root user may start server for another user.")
-            }
-            ("-uid", Ok(owner)) => {
-                if slot.is_none() {
-                    *slot =
-                        Server::start(if options.multi_user { 0 } else { owner }, *defaults, None);
-                }
-                String::new()
-            }
-            _ => "A user id (UID) is required to start a new server\n".into(),
-        },
-        "terminate_client" if foreign => refusal(
-            uid,
-            "Only the root user may terminate clients on another user's server.",
-        ),
-        "terminate_client" => match server {
-            Some(server) => lines([server.terminate(root, word(2).parse().unwrap_or(0))]),
-            None => format!("{not_found}Server {pid} not found!\n1\n"),
-        },
-        "shutdown_server" if foreign => refusal(
-            uid,
-            "Only the root user may shutdown another user's server.",
-        ),
-        "shutdown_server" if server.is_none() => not_found,
-        "shutdown_server" => {
-            drop(guard);
-            control::stop_server(shared, (word(2) == "-f").then_some(Duration::ZERO));
-            String::new()
-        }
-        "quit" if !privileged => "Not enough privilege to execute quit command\n".into(),
-        "quit" => {
-            drop(guard);
-            control::quit(shared, word(2).parse().ok().map(Duration::from_secs))
-        }
         unknown => format!("Unknown command \"{unknown}\"\n"),
     }
+}
+
+fn parse_pid(text: &str) -> u32 {
+    text.parse().unwrap_or(0)
+}
+
+fn find_server(daemon: &Daemon, pid: u32) -> Option<&Server> {
+    daemon.server.as_ref().filter(|server| server.pid() == pid)
+}
+
+fn not_found(pid: u32) -> String {
+    format!("Server {pid} not found\n")
+}
+
+/// Root may act for every user, and any other user only for itself.
+fn may_act_for(uid: u32, owner: u32) -> bool {
+    uid == 0 || uid == owner
+}
+
+fn server_status(daemon: &Daemon, pid: u32) -> String {
+    match find_server(daemon, pid) {
+        Some(server) if server.view(&daemon.root).faulted => "FAULT\n".into(),
+        Some(_) => "ACTIVE\n".into(),
+        None => not_found(pid),
+    }
+}
+
+fn client_list(daemon: &Daemon, pid: u32) -> String {
+    match find_server(daemon, pid) {
+        Some(server) => lines(server.view(&daemon.root).clients),
+        None => not_found(pid),
+    }
+}
+
+fn start_server(daemon: &mut Daemon, flag: &str, owner: &str, uid: u32) -> String {
+    let owner = match owner.parse() {
+        Ok(owner) if flag == "-uid" => owner,
+        _ => return "A user id (UID) is required to start a new server\n".into(),
+    };
+    if !may_act_for(uid, owner) {
+        return refusal(uid, "Only the root user may start server for another user.");
+    }
+    if daemon.server.is_none() {
+        let owner = if daemon.options.multi_user { 0 } else { owner };
+        daemon.server = Server::start(owner, daemon.defaults, None);
+    }
+    String::new()
+}
+
+fn terminate_client(daemon: &Daemon, server_pid: u32, client_pid: u32, uid: u32) -> String {
+    let Some(server) = find_server(daemon, server_pid) else {
+        // The real tool says this twice.
+        return format!(
+            "{}Server {server_pid} not found!\n1\n",
+            not_found(server_pid)
+        );
+    };
+    if !may_act_for(uid, server.uid) {
+        return refusal(
+            uid,
+            "Only the root user may terminate clients on another user's server.",
+        );
+    }
+    lines([server.terminate(&daemon.root, client_pid)])
+}
+
+fn shut_down_server(shared: &SharedDaemon, pid: u32, force: bool, uid: u32) -> String {
+    let owner = find_server(&shared.lock(), pid).map(|server| server.uid);
+    let Some(owner) = owner else {
+        return not_found(pid);
+    };
+    if !may_act_for(uid, owner) {
+        return refusal(
+            uid,
+            "Only the root user may shutdown another user's server.",
+        );
+    }
+    daemon::stop_server(shared, force.then_some(Duration::ZERO));
+    String::new()
 }

@@ -1,0 +1,157 @@
+//! The requests that the node's daemon takes, and the replies that it gives.
+
+use serde::{Deserialize, Serialize};
+use tranche_api::units::Bytes;
+
+use crate::hardware::Gpu;
+
+/// A request to the daemon.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Answered with [`Node`].
+    Node,
+    /// Answered with [`GpuView`]. This request and the next three come from NVML, so they block
+    /// during [`Fault::Hang`].
+    Gpu(usize),
+    SetComputeMode {
+        gpu: usize,
+        mode: u32,
+    },
+    /// Sets the hard limit of a cgroup if one is given, and answers with the limit and the use.
+    CgroupLimit {
+        gpu: usize,
+        cgroup: String,
+        hard: Option<Bytes>,
+    },
+    /// Answered with the GPU and the XID of the event with this number, if it has happened.
+    Event(usize),
+    /// Starts to use a device, for as long as the connection lasts. Answered with the SMs that it
+    /// may use.
+    Open {
+        device: String,
+        role: Role,
+    },
+    Allocate(Bytes),
+    Free(Bytes),
+    /// Answered with [`MemoryInfo`].
+    MemoryInfo,
+    /// Answered with the total that CUDA reports to the caller, which need not have a context.
+    TotalMemory {
+        device: String,
+    },
+    /// Reports that the caller has kept the GPU busy for this long.
+    Work {
+        millis: u64,
+    },
+    /// Fails if the caller's context has an error.
+    Synchronize,
+    /// Answered with the [`ServerView`] of the MPS server that has this PID.
+    Server(u32),
+    TerminateClient {
+        server: u32,
+        client: u32,
+    },
+    Inject(Fault),
+}
+
+/// Whether a process uses a GPU directly, as an MPS server, or as a client of one.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Role {
+    Plain,
+    Server,
+    Client {
+        server: u32,
+        memory: Option<Bytes>,
+        thread_percent: f64,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, clap::Subcommand)]
+pub enum Fault {
+    /// Report an XID. 79 also takes the GPU off the bus
+    Xid { gpu: usize, xid: u64 },
+    /// Bring back a GPU that fell off the bus
+    Recover { gpu: usize },
+    /// Put a GPU's MPS server in FAULT
+    MpsFault { gpu: usize },
+    /// Make every NVML call block
+    Hang,
+    /// Make every NVML query of a GPU take this long
+    Slow { millis: u64 },
+    /// Let allocations and SM use exceed every limit of NVIDIA's driver
+    IgnoreLimits,
+    /// Make cuGetProcAddress hand out a way to allocate that the shim does not know
+    BypassShim,
+    /// Make NVML answer "not supported" for a field, such as name, minor, pci or cores
+    Unsupported { field: String },
+    /// End hang, slow, ignore-limits, bypass-shim and unsupported
+    Clear,
+    /// Replace the driver with another version
+    Driver { version: String },
+    /// Remove the driver's files until the next driver fault
+    Uninstall,
+    /// Lose all state, and change the device minors
+    Reboot,
+}
+
+/// The node's driver version and GPUs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Node {
+    pub driver: String,
+    pub gpus: Vec<Gpu>,
+    /// How many XID events have happened so far.
+    pub events: usize,
+    /// The PID namespace in which the daemon numbers processes.
+    pub pid_namespace: String,
+    /// Whether [`Fault::BypassShim`] is in effect.
+    pub bypasses_shim: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MemoryInfo {
+    pub free: Bytes,
+    pub total: Bytes,
+}
+
+/// One GPU as NVML sees it now.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GpuView {
+    pub gpu: Gpu,
+    pub compute_mode: u32,
+    /// The fields that [`Fault::Unsupported`] has turned off.
+    pub unsupported: Vec<String>,
+    pub processes: Vec<Process>,
+}
+
+impl GpuView {
+    /// The percentage of the SMs that all processes keep busy together.
+    pub(crate) fn utilization(&self) -> u32 {
+        let sum: u32 = self
+            .processes
+            .iter()
+            .map(|process| process.sm_percent)
+            .sum();
+        sum.min(100)
+    }
+}
+
+/// A process that uses a GPU.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub name: String,
+    /// The UUID of the GPU or the MIG instance.
+    pub device: String,
+    pub role: Role,
+    pub used: Bytes,
+    pub sm_percent: u32,
+    /// Its own PID namespace, and its PID there.
+    pub inner: Option<(String, u32)>,
+}
+
+/// The state of an MPS server, and the PIDs of its clients.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ServerView {
+    pub faulted: bool,
+    pub clients: Vec<u32>,
+}
