@@ -1,3 +1,5 @@
+# These are the chart's settings and their defaults. values.schema.json checks them.
+
 image:
   # Where you pushed the image that hack/package built.
   repository: localhost/tranche
@@ -13,16 +15,18 @@ cdiDir: /var/run/cdi
 # Which node a GPU pod is advised to take: pack, spread, or off to leave it to the scheduler.
 placement: pack
 
-# A claim for more devices than a node has can stall all scheduling for 10 s.
+# The most devices that one claim may ask for. A claim for more devices than a node has can stall
+# all scheduling for 10 s.
 maxDevicesPerClaim: 8
 
 translate:
-  # Turn GPU lines in resources.limits into claims.
+  # Whether to turn the GPU resources in a container's resources.limits into claims.
   enabled: true
-  # What nvidia.com/gpu: 1 means. 0 leaves it to the device plugin, 1 is a whole GPU, N is 1/N of one.
+  # What nvidia.com/gpu: 1 means. With 0 it is left to the device plugin, with 1 it is a whole GPU,
+  # and with N it is 1/N of a GPU.
   replicas: 0
 
-# These three apply to the driver and the MPS keeper.
+# These four apply to the driver and the MPS keeper.
 nodeSelector: {}
 affinity: {}
 tolerations:
@@ -35,27 +39,30 @@ driver:
   config:
     # Where NVIDIA's driver is on the host. Empty searches the usual places.
     driverRoots: []
-    # For unusual layouts: libraryDir and binaryDir inside the root, and deviceRoot, which holds dev/.
+    # For an unusual layout, set libraryDir and binaryDir, which are inside the driver root, and
+    # deviceRoot, which holds dev/.
     # libraryDir: usr/lib/nvidia
-    # auto, mps or timeslice.
+    # How tenants share a GPU: auto, mps or timeslice.
     sharing: auto
     # Whether a claim may do without MPS on a GPU that has it, with sharing: timeslice.
     allowTimesliceClaims: true
-    # The library that shows a share as the card and holds it to its size: on, off, or auto for after a trial.
+    # The shim is a library that shows a share as the whole card and holds it to its size. It can be
+    # on, off or auto. With auto, the driver tests it on the node before it uses it.
     shim: auto
-    # 3 gives each share an MPS namespace, from NVIDIA driver 615. It has not been tried on hardware.
+    # Protocol 3 gives each share an MPS namespace. It needs NVIDIA driver 615, and has not been
+    # tried on hardware.
     mpsProtocol: 2
     # From NVIDIA driver 615, set a hard memory limit on each container's cgroup.
     cgroupLimits: true
     watchdog:
-      # enforce, warn or off.
+      # What to do about a tenant that uses more memory than its share: enforce, warn or off.
       mode: enforce
       graceSeconds: 2
     health:
-      # XIDs to add to those that leave a GPU in service, and to those that do not.
+      # More XIDs that leave a GPU in service, and more that take it out of service.
       applicationXids: []
       faultXids: []
-      # How long a faulty GPU has to look well before it is offered again.
+      # How long a faulty GPU has to look healthy before it is offered again.
       recoverSeconds: 60
     # Rules match on node, gpu (index, UUID or device name) and productName. Later rules win.
     # - {node: desk, gpu: 0, reservedMemory: 2Gi, sharing: timeslice}

@@ -1,3 +1,4 @@
+# These are the Prometheus alert rules that the chart installs with monitoring.alerts.
 groups:
 - name: tranche
   rules:

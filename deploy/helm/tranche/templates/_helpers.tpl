@@ -1,26 +1,38 @@
-{{/* Names are fixed: a cluster has one driver called gpu.tranche.dev, and so one release. */}}
+{{- /*
+This file holds the fragments that several templates share.
 
+The objects have fixed names, without the release's name. A cluster has only one driver called
+gpu.tranche.dev, so it can have only one release.
+*/ -}}
+
+{{- /* The labels that select the pods of a component. The argument is its name. */}}
 {{- define "tranche.selector" -}}
 app.kubernetes.io/name: tranche
 app.kubernetes.io/component: {{ . }}
 {{- end }}
 
+{{- /* The image of the driver, the keeper and the controller. */}}
 {{- define "tranche.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion | toString -}}
+image: {{ printf "%s:%s" .Values.image.repository $tag | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
-{{/* A flag that may have been written in quotes. */}}
+{{- /* Renders "true" if the argument is true, with or without quotes, and otherwise nothing. */}}
 {{- define "tranche.on" -}}
 {{ if eq (toString .) "true" }}true{{ end }}
 {{- end }}
 
-{{/* A bare `on` or `off` reaches a template as true or false. */}}
+{{- /* YAML reads a bare on or off as true or false. This turns it back into the word. */}}
 {{- define "tranche.word" -}}
 {{ if kindIs "bool" . }}{{ ternary "on" "off" . }}{{ else }}{{ . }}{{ end }}
 {{- end }}
 
-{{/* The same text for a number or a flag with and without quotes. */}}
+{{- /*
+The driver's configuration file. The last line takes the quotes off numbers and flags, so that a
+value gives the same text with and without them. The text is hashed, and any change to it restarts
+the drivers.
+*/}}
 {{- define "tranche.driverConfig" -}}
 {{- $config := deepCopy .Values.driver.config }}
 {{- $_ := set $config.watchdog "mode" (include "tranche.word" $config.watchdog.mode) }}
@@ -30,18 +42,32 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- if .Values.simulator.pools }}
 {{- $_ := set $config "fallbackRoot" "/var/lib/tranche-sim" }}
 {{- end }}
-{{- regexReplaceAll "(?m)^( *(?:- )?(?:(?:allowTimesliceClaims|mpsProtocol|cgroupLimits|graceSeconds|recoverSeconds|exclude|shares|gpu): |- ))\"([0-9]+|true|false)\"$" (toYaml $config) "${1}${2}" }}
+{{- $flags := "allowTimesliceClaims|cgroupLimits|exclude" }}
+{{- $numbers := "mpsProtocol|graceSeconds|recoverSeconds|shares|gpu" }}
+{{- $keyOrListItem := printf "(?:- )?(?:(?:%s|%s): |- )" $flags $numbers }}
+{{- $quotedValue := printf `(?m)^( *%s)"([0-9]+|true|false)"$` $keyOrListItem }}
+{{- regexReplaceAll $quotedValue (toYaml $config) "${1}${2}" }}
 {{- end }}
 
+{{- /* The given node selector, limited to Linux nodes unless it names an operating system. */}}
+{{- define "tranche.onLinux" -}}
+{{ toJson (merge (dict) . (dict "kubernetes.io/os" "linux")) }}
+{{- end }}
+
+{{- /*
+The pod settings that the driver and the keeper share. They need hostPID because NVML and MPS name
+processes by their PIDs on the host.
+*/}}
 {{- define "tranche.onGpuNodes" -}}
 hostPID: true
 priorityClassName: {{ .Values.priorityClassName | quote }}
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-nodeSelector: {{ toJson (merge (dict) .Values.nodeSelector (dict "kubernetes.io/os" "linux")) }}
+nodeSelector: {{ include "tranche.onLinux" .Values.nodeSelector }}
 affinity: {{ toJson .Values.affinity }}
 tolerations: {{ toJson .Values.tolerations }}
 {{- end }}
 
+{{- /* The security context of a container that only talks to the API server. */}}
 {{- define "tranche.unprivileged" -}}
 runAsNonRoot: true
 runAsUser: 65532

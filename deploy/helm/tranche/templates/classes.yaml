@@ -1,3 +1,8 @@
+{{- /*
+This file defines the three DeviceClasses: shared gives a share of a GPU, exclusive gives a whole
+GPU, and mig gives a MIG instance.
+*/ -}}
+
 {{- include "tranche.checks" . }}
 {{- range $class, $type := dict "shared" "gpu" "exclusive" "gpu" "mig" "mig" }}
 ---
@@ -9,7 +14,9 @@ metadata:
 spec:
   selectors:
   - cel:
-      expression: device.driver == "gpu.tranche.dev" && device.attributes["gpu.tranche.dev"].type == {{ quote $type }}
+      expression: >-
+        device.driver == "gpu.tranche.dev" &&
+        device.attributes["gpu.tranche.dev"].type == {{ quote $type }}
   config:
   - opaque:
       driver: gpu.tranche.dev

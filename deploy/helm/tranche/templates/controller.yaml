@@ -1,3 +1,9 @@
+{{- /*
+This file defines the controller, which serves the webhooks, advises on placement and explains why a
+pod waits. It also defines the controller's Service, its disruption budget and the two objects that
+hold its state.
+*/ -}}
+
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -15,7 +21,7 @@ spec:
       serviceAccountName: tranche-controller
       priorityClassName: {{ .Values.controller.priorityClassName | quote }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      nodeSelector: {{ toJson (merge (dict) .Values.controller.nodeSelector (dict "kubernetes.io/os" "linux")) }}
+      nodeSelector: {{ include "tranche.onLinux" .Values.controller.nodeSelector }}
       tolerations: {{ toJson .Values.controller.tolerations }}
       topologySpreadConstraints:
       - topologyKey: kubernetes.io/hostname
@@ -37,7 +43,9 @@ spec:
         {{- end }}
         - --certificate-seconds={{ int .Values.controller.certificateSeconds }}
         env:
-        - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+        - name: POD_NAME
+          valueFrom: {fieldRef: {fieldPath: metadata.name}}
+        # glibc otherwise keeps a heap for each thread, which wastes memory.
         - {name: MALLOC_ARENA_MAX, value: "2"}
         ports:
         - {name: http, containerPort: 9420}
@@ -77,7 +85,10 @@ spec:
   maxUnavailable: 1
   selector:
     matchLabels: {{- include "tranche.selector" "controller" | nindent 6 }}
-{{- /* The controller fills these. Made here, they go with the release, and it needs no right to create any. */}}
+{{- /*
+The controller fills in this Secret and this ConfigMap. The chart creates them, so that they are
+removed with the release and the controller needs no right to create any.
+*/}}
 ---
 apiVersion: v1
 kind: Secret

@@ -1,3 +1,10 @@
+{{- /*
+This file defines the driver and its configuration. The driver is the kubelet plugin that runs on
+every GPU node, publishes its GPUs and prepares claims.
+*/ -}}
+
+{{- $pluginDir := printf "%s/plugins/gpu.tranche.dev" .Values.kubeletDir | clean }}
+{{- $registryDir := printf "%s/plugins_registry" .Values.kubeletDir | clean }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -23,6 +30,7 @@ spec:
     metadata:
       labels: {{- include "tranche.selector" "driver" | nindent 8 }}
       annotations:
+        # A new configuration changes this hash, and so restarts the drivers.
         tranche.dev/config: {{ include "tranche.driverConfig" . | sha256sum }}
     spec:
       serviceAccountName: tranche-driver
@@ -38,8 +46,11 @@ spec:
         - {{ printf "--kubelet-dir=%s" (clean .Values.kubeletDir) | quote }}
         - --cdi-dir=/cdi
         env:
-        - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-        - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
+        - name: NODE_NAME
+          valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+        - name: POD_UID
+          valueFrom: {fieldRef: {fieldPath: metadata.uid}}
+        # glibc otherwise keeps a heap for each thread, which wastes memory.
         - {name: MALLOC_ARENA_MAX, value: "2"}
         ports:
         - {name: http, containerPort: 9420}
@@ -56,18 +67,44 @@ spec:
         resources: {{ toJson .Values.driver.resources }}
         securityContext: {privileged: true, readOnlyRootFilesystem: true}
         volumeMounts:
-        - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
-        - {name: plugin, mountPath: {{ printf "%s/plugins/gpu.tranche.dev" .Values.kubeletDir | clean | quote }}, mountPropagation: HostToContainer}
-        - {name: registry, mountPath: {{ printf "%s/plugins_registry" .Values.kubeletDir | clean | quote }}}
-        - {name: run, mountPath: /run/tranche, mountPropagation: HostToContainer}
+        - name: host
+          mountPath: /host
+          readOnly: true
+          mountPropagation: HostToContainer
+        # The kubelet is told the socket's path, so it has to be the same here as on the host.
+        - name: plugin
+          mountPath: {{ quote $pluginDir }}
+          mountPropagation: HostToContainer
+        - name: registry
+          mountPath: {{ quote $registryDir }}
+        - name: run
+          mountPath: /run/tranche
+          mountPropagation: HostToContainer
         - {name: cdi, mountPath: /cdi}
         - {name: config, mountPath: /etc/tranche}
         - {name: tmp, mountPath: /tmp}
       volumes:
-      - {name: host, hostPath: {path: /}}
-      - {name: plugin, hostPath: {type: DirectoryOrCreate, path: {{ printf "%s/plugins/gpu.tranche.dev" .Values.kubeletDir | clean | quote }}}}
-      - {name: registry, hostPath: {type: Directory, path: {{ printf "%s/plugins_registry" .Values.kubeletDir | clean | quote }}}}
-      - {name: run, hostPath: {type: DirectoryOrCreate, path: /run/tranche}}
-      - {name: cdi, hostPath: {type: DirectoryOrCreate, path: {{ quote .Values.cdiDir }}}}
-      - {name: config, configMap: {name: tranche-driver}}
-      - {name: tmp, emptyDir: {medium: Memory, sizeLimit: 8Mi}}
+      # The driver finds NVIDIA's libraries and tools in the host's file system.
+      - name: host
+        hostPath: {path: /}
+      - name: plugin
+        hostPath:
+          type: DirectoryOrCreate
+          path: {{ quote $pluginDir }}
+      - name: registry
+        hostPath:
+          type: Directory
+          path: {{ quote $registryDir }}
+      # The driver shares this directory with the keeper.
+      - name: run
+        hostPath:
+          type: DirectoryOrCreate
+          path: /run/tranche
+      - name: cdi
+        hostPath:
+          type: DirectoryOrCreate
+          path: {{ quote .Values.cdiDir }}
+      - name: config
+        configMap: {name: tranche-driver}
+      - name: tmp
+        emptyDir: {medium: Memory, sizeLimit: 8Mi}

@@ -1,3 +1,8 @@
+{{- /*
+This file defines the optional objects for monitoring: a ServiceMonitor with a Service for the
+drivers, the alert rules, and the Grafana dashboard.
+*/ -}}
+
 {{- $labels := merge (dict "app.kubernetes.io/name" "tranche") .Values.monitoring.labels }}
 {{- if include "tranche.on" .Values.monitoring.serviceMonitor }}
 apiVersion: v1
@@ -8,7 +13,7 @@ metadata:
   labels: {{- include "tranche.selector" "driver" | nindent 4 }}
 spec:
   clusterIP: None
-  # A driver that is not ready has most to tell.
+  # The metrics of a driver that is not ready say what is wrong, so it is scraped too.
   publishNotReadyAddresses: true
   selector: {{- include "tranche.selector" "driver" | nindent 4 }}
   ports:
@@ -24,7 +29,7 @@ spec:
   selector:
     matchLabels: {app.kubernetes.io/name: tranche}
   endpoints:
-  # The labels namespace and pod name the tenant, not the driver.
+  # The labels namespace and pod name the tenant, so Prometheus must not overwrite them.
   - {port: http, honorLabels: true}
 {{- end }}
 {{- if include "tranche.on" .Values.monitoring.alerts }}

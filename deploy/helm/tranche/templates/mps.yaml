@@ -1,3 +1,12 @@
+{{- /*
+This file defines the keeper, which runs the MPS daemons on every GPU node. It has a pod of its own
+so that the driver can restart without ending any tenant's CUDA context.
+*/ -}}
+
+{{- /*
+The spec of the keeper's pod. Its rendered text, comments included, is hashed into the annotation
+tranche.dev/revision, so any change to it makes the controller replace the keepers.
+*/}}
 {{- define "tranche.keeper" -}}
 automountServiceAccountToken: false
 {{ include "tranche.onGpuNodes" . }}

@@ -1,4 +1,11 @@
-{{- /* These hold with no controller: each guards the scheduler itself. */}}
+{{- /*
+This file defines two admission policies. The API server enforces them itself, so they hold even
+while the controller is down.
+
+tranche-claims refuses claims that would stall or crash the scheduler. tranche-own-node lets each
+driver write only what belongs to its own node.
+*/ -}}
+
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata: {name: tranche-claims}
@@ -6,28 +13,44 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-    - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE], resources: [resourceclaims, resourceclaimtemplates]}
+    - apiGroups: [resource.k8s.io]
+      apiVersions: [v1]
+      operations: [CREATE]
+      resources: [resourceclaims, resourceclaimtemplates]
   variables:
+  # A ResourceClaimTemplate has the claim's spec one level further down.
   - name: devices
-    expression: "(request.resource.resource == 'resourceclaims' ? object.spec : object.spec.spec).?devices.orValue({})"
+    expression: >-
+      (request.resource.resource == 'resourceclaims' ?
+      object.spec : object.spec.spec).?devices.orValue({})
   # For each request, the list of its alternatives.
   - name: requests
-    expression: "variables.devices.?requests.orValue([]).map(r, has(r.exactly) ? [r.exactly] : r.?firstAvailable.orValue([]))"
+    expression: >-
+      variables.devices.?requests.orValue([]).map(r,
+      has(r.exactly) ? [r.exactly] : r.?firstAvailable.orValue([]))
+  # The most Tranche devices that the claim can get. A count is capped at 1000, so that the sum
+  # cannot overflow.
   - name: ours
     expression: >-
       variables.requests.map(r, (r.filter(a, a.deviceClassName.endsWith('.gpu.tranche.dev'))
       .map(a, int(a.?count.orValue(1) > 1000 ? 1000 : a.?count.orValue(1))) + [0]).max()).sum()
   validations:
-  - expression: "variables.requests.all(r, r.all(a, a.deviceClassName != 'shared.gpu.tranche.dev' || a.?count.orValue(1) <= 1))"
+  - expression: >-
+      variables.requests.all(r, r.all(a,
+      a.deviceClassName != 'shared.gpu.tranche.dev' || a.?count.orValue(1) <= 1))
     message: >-
-      count above 1 on shared.gpu.tranche.dev means different things in different Kubernetes versions;
-      write one request for each share, or use exclusive.gpu.tranche.dev for whole GPUs
+      count above 1 on shared.gpu.tranche.dev means different things in different Kubernetes
+      versions; write one request for each share,
+      or use exclusive.gpu.tranche.dev for whole GPUs
   - expression: "variables.ours <= {{ int .Values.maxDevicesPerClaim }}"
     messageExpression: >-
-      'the claim asks for ' + string(variables.ours) + ' Tranche devices, and the most is {{ int .Values.maxDevicesPerClaim }};
+      'the claim asks for ' + string(variables.ours) + ' Tranche devices,
+      and the most is {{ int .Values.maxDevicesPerClaim }};
       ask for fewer, or raise the chart value maxDevicesPerClaim'
   {{- if semverCompare "<1.35.0-0" .Capabilities.KubeVersion.Version }}
-  - expression: "variables.requests.all(r, r.all(a, a.?count.orValue(1) <= 8 || !a.?capacity.?requests.?memory.hasValue()))"
+  - expression: >-
+      variables.requests.all(r, r.all(a,
+      a.?count.orValue(1) <= 8 || !a.?capacity.?requests.?memory.hasValue()))
     message: >-
       count above 8 on a request that names memory can crash the Kubernetes 1.34 scheduler;
       write several requests with a count of 8 or less
@@ -46,8 +69,11 @@ spec:
       resources: [resourceslices, resourceclaims/status]
   matchConditions:
   - name: driver
-    expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:tranche-driver'
+    expression: >-
+      request.userInfo.username ==
+      'system:serviceaccount:{{ .Release.Namespace }}:tranche-driver'
   variables:
+  # The API server takes the node's name from the service account token of the driver's pod.
   - name: node
     expression: "request.userInfo.extra[?'authentication.kubernetes.io/node-name'][0].orValue('')"
   validations:
@@ -56,9 +82,11 @@ spec:
       (s.spec.driver == 'gpu.tranche.dev' && s.spec.?nodeName.orValue('-') == variables.node))
     message: the driver may write only its own node's slices
   - expression: >-
-      request.resource.resource == 'resourceslices' || (object.status.?allocation == oldObject.status.?allocation &&
+      request.resource.resource == 'resourceslices' ||
+      (object.status.?allocation == oldObject.status.?allocation &&
       object.status.?reservedFor == oldObject.status.?reservedFor &&
-      object.status.?allocation.?devices.?results.orValue([]).exists(r, r.driver == 'gpu.tranche.dev' && r.pool == variables.node))
+      object.status.?allocation.?devices.?results.orValue([]).exists(r,
+      r.driver == 'gpu.tranche.dev' && r.pool == variables.node))
     message: the driver may write only the device status of claims on its own node
 {{- range list "claims" "own-node" }}
 ---

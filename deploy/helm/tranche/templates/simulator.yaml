@@ -1,8 +1,17 @@
-{{- /* One DaemonSet for each pool, so that Kubernetes itself follows relabelled nodes and edited pools. */}}
+{{- /*
+This file defines the simulator, which gives simulated GPUs to each node that has the label
+tranche.dev/simulated-pool. Each pool has its own DaemonSet, so Kubernetes itself follows relabelled
+nodes and edited pools.
+*/ -}}
+
+{{- $image := .Values.simulator.image }}
+{{- $tag := $image.tag | default .Chart.AppVersion | toString }}
 {{- range $name, $pool := .Values.simulator.pools }}
+{{- /* Every entry gets a count, as a number, even if it was left out or written in quotes. */}}
 {{- $gpus := list }}
 {{- range $pool.gpus }}
-{{- $gpus = append $gpus (set (deepCopy .) "count" (int (ternary .count 1 (hasKey . "count")))) }}
+{{- $count := ternary .count 1 (hasKey . "count") | int }}
+{{- $gpus = append $gpus (set (deepCopy .) "count" $count) }}
 {{- end }}
 ---
 apiVersion: apps/v1
@@ -27,15 +36,17 @@ spec:
       hostPID: true
       automountServiceAccountToken: false
       imagePullSecrets: {{ toJson $.Values.imagePullSecrets }}
-      nodeSelector: {tranche.dev/simulated-pool: {{ quote $name }}}
+      nodeSelector:
+        tranche.dev/simulated-pool: {{ quote $name }}
       tolerations: {{ toJson $.Values.tolerations }}
       containers:
       - name: sim
-        image: {{ printf "%s:%s" $.Values.simulator.image.repository ($.Values.simulator.image.tag | default $.Chart.AppVersion | toString) | quote }}
+        image: {{ printf "%s:%s" $image.repository $tag | quote }}
         imagePullPolicy: {{ $.Values.image.pullPolicy }}
         command:
         - tranche-sim
         - serve
+        # Kubernetes expands $(NAME) in a command, and reads $$ as a plain $.
         - {{ printf "--gpus=%s" (toJson $gpus) | replace "$" "$$" | quote }}
         {{- with $pool.driverVersion }}
         - --driver-version={{ . }}
@@ -44,7 +55,8 @@ spec:
         - --beside-real-gpus
         {{- end }}
         env:
-        - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+        - name: NODE_NAME
+          valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
         terminationMessagePolicy: FallbackToLogsOnError
         resources:
           requests: {cpu: 5m, memory: 16Mi}
@@ -52,5 +64,8 @@ spec:
         volumeMounts:
         - {name: root, mountPath: /var/lib/tranche-sim}
       volumes:
-      - {name: root, hostPath: {type: DirectoryOrCreate, path: /var/lib/tranche-sim}}
+      - name: root
+        hostPath:
+          type: DirectoryOrCreate
+          path: /var/lib/tranche-sim
 {{- end }}

@@ -1,8 +1,12 @@
 {{- /*
-Before: refuses while claims hold GPUs, since their pods could never end without the driver.
-After: removes what Helm does not own.
-*/}}
-{{- define "tranche.hook" -}}
+This file defines the two jobs that run around helm uninstall.
+
+check-unused runs first. It stops the uninstall while claims hold GPUs, because their pods could
+never end without the driver. clean-up runs last, and removes the objects that Helm does not own.
+*/ -}}
+
+{{- /* The metadata of the objects that give both jobs their rights. */}}
+{{- define "tranche.uninstallMetadata" -}}
 name: tranche-uninstall
 annotations:
   helm.sh/hook: pre-delete,post-delete
@@ -12,22 +16,34 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   namespace: {{ .Release.Namespace }}
-  {{- include "tranche.hook" . | nindent 2 }}
+  {{- include "tranche.uninstallMetadata" . | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-metadata: {{- include "tranche.hook" . | nindent 2 }}
+metadata: {{- include "tranche.uninstallMetadata" . | nindent 2 }}
 rules:
-- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list]}
-- {apiGroups: [resource.k8s.io], resources: [resourceslices, resourceclaimtemplates], verbs: [list, delete]}
-- {apiGroups: [""], resources: [pods], verbs: [list, patch]}
-- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [tranche-controller], verbs: [delete]}
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaims]
+  verbs: [list]
+- apiGroups: [resource.k8s.io]
+  resources: [resourceslices, resourceclaimtemplates]
+  verbs: [list, delete]
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list, patch]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [tranche-controller]
+  verbs: [delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
-metadata: {{- include "tranche.hook" . | nindent 2 }}
+metadata: {{- include "tranche.uninstallMetadata" . | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tranche-uninstall}
-subjects: [{kind: ServiceAccount, name: tranche-uninstall, namespace: {{ .Release.Namespace }}}]
+subjects:
+- kind: ServiceAccount
+  name: tranche-uninstall
+  namespace: {{ .Release.Namespace }}
 {{- range $hook, $command := dict "pre-delete" "check-unused" "post-delete" "clean-up" }}
 ---
 apiVersion: batch/v1
@@ -37,6 +53,7 @@ metadata:
   namespace: {{ $.Release.Namespace }}
   annotations:
     helm.sh/hook: {{ $hook }}
+    # The job starts after its service account and its rights have been created.
     helm.sh/hook-weight: "1"
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
     helm.sh/hook-output-log-policy: hook-failed
@@ -48,7 +65,7 @@ spec:
       restartPolicy: Never
       serviceAccountName: tranche-uninstall
       imagePullSecrets: {{ toJson $.Values.imagePullSecrets }}
-      nodeSelector: {{ toJson (merge (dict) $.Values.controller.nodeSelector (dict "kubernetes.io/os" "linux")) }}
+      nodeSelector: {{ include "tranche.onLinux" $.Values.controller.nodeSelector }}
       tolerations: {{ toJson $.Values.controller.tolerations }}
       containers:
       - name: {{ $command }}
