@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by every script in hack/.
+# This file holds the paths and functions that the scripts in hack/ share. Each of them sources it.
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
@@ -17,15 +17,17 @@ die() {
   exit 1
 }
 
-# Fails at once, before anything is fetched or built.
+# Stops the script if this machine cannot run the local cluster. Call it before any fetch or build.
 require_cluster_host() {
   [[ $(uname -s) == Linux ]] || die "the local cluster needs Linux; use a virtual machine"
-  ((EUID == 0)) || die "the local cluster needs root, for namespaces and cgroups; run: sudo -E env \"PATH=\$PATH\" $0"
+  ((EUID == 0)) ||
+    die "the local cluster needs root, for namespaces and cgroups; run: sudo -E env \"PATH=\$PATH\" $0"
   unshare --mount --net --pid --fork true 2>/dev/null ||
     die "cannot create namespaces here; in a container, run it with --privileged"
 }
 
-# The whole workspace each time, so that features resolve the same way and nothing is built twice.
+# Builds the whole workspace, so that features always resolve the same way and nothing is built
+# twice.
 build() {
   command -v cargo >/dev/null || die "cargo is missing; install Rust 1.95 or later with rustup"
   command -v cc >/dev/null || die "a C compiler is missing; install gcc"

@@ -1,4 +1,4 @@
-# The webhook refuses this, so a dry run shows that it is answering.
+# The webhook refuses this claim, so a dry run of it shows whether the webhook is answering.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaim
 metadata: {name: probe, namespace: default}
