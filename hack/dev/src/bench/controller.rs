@@ -132,6 +132,29 @@ fn decisions(report: &mut Report, nodes: usize) -> Result<()> {
     Ok(())
 }
 
+/// What the API server sends to a webhook when a user creates `object`.
+fn admission_review(object: &Value) -> Value {
+    let api_version = text(&object["apiVersion"]);
+    let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+    let kind = text(&object["kind"]);
+    let resource = format!("{}s", kind.to_lowercase());
+    json!({
+        "apiVersion": "admission.k8s.io/v1",
+        "kind": "AdmissionReview",
+        "request": {
+            "uid": "u",
+            "kind": {"group": group, "version": version, "kind": kind},
+            "resource": {"group": group, "version": version, "resource": resource},
+            "name": object["metadata"]["name"],
+            "namespace": "default",
+            "operation": "CREATE",
+            "userInfo": {"username": "bench"},
+            "dryRun": false,
+            "object": object,
+        },
+    })
+}
+
 fn webhook(report: &mut Report) -> Result<()> {
     let c = Cluster::up(&[]);
     c.wait_settled();
@@ -163,10 +186,7 @@ fn webhook(report: &mut Report) -> Result<()> {
     );
     let client = c.inside(async { kube::Client::try_from(config) })?;
     let times = |path: &'static str, object: Value| {
-        let (client, body) = (
-            client.clone(),
-            json!({"request": {"uid": "u", "namespace": "default", "object": object}}).to_string(),
-        );
+        let (client, body) = (client.clone(), admission_review(&object).to_string());
         c.inside(async move {
             let mut times = Vec::new();
             for _ in 0..2000 {
@@ -186,7 +206,9 @@ fn webhook(report: &mut Report) -> Result<()> {
             Ok(times)
         })
     };
-    let floor = percentile(&times("/validate", json!({}))?, 99);
+    // A pod without a spec gives the webhook nothing to check.
+    let empty = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "empty"}});
+    let floor = percentile(&times("/validate", empty)?, 99);
     for (path, object) in [
         (
             "/translate",
