@@ -239,3 +239,17 @@ mod controller_world {
         fingerprint, in_namespace, quantity, sub_requests,
     };
 }
+
+mod tests_library {
+    use tranche_tests::{
+        Cluster, LEDGER, Lease, Pod, Ran, SIM_ROOT, SimRoot, assert_has, built, checkout, items,
+        text, tool, wait_eq, wait_for, wait_text,
+    };
+}
+
+mod tests_manifest {
+    use tranche_tests::manifest::{
+        IDLE, IMAGE, allocation, claim, class, container, one, pod, pod_from, pod_using, selecting,
+        selectors, share, template, whole, with, workload,
+    };
+}

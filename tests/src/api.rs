@@ -1,11 +1,15 @@
-//! The API server, as JSON.
+//! These methods read and write Kubernetes objects as JSON, with an administrator's rights.
+//!
+//! A `kind` is written as in a manifest. An empty `namespace` means all namespaces, or none for a
+//! kind that has no namespace.
 
 use serde_json::{Value, json};
 
-use crate::{Cluster, items, text};
+use crate::{Cluster, items, text, wait_for};
 
-/// `kind` is as in a manifest. An empty namespace means all, or none.
-fn path(kind: &str, namespace: &str) -> String {
+const CLUSTER_SCOPED: [&str; 4] = ["Node", "Namespace", "ResourceSlice", "DeviceClass"];
+
+fn collection_path(kind: &str, namespace: &str) -> String {
     let group = match kind {
         "ResourceClaim" | "ResourceClaimTemplate" | "ResourceSlice" | "DeviceClass" => {
             "apis/resource.k8s.io/v1"
@@ -16,79 +20,73 @@ fn path(kind: &str, namespace: &str) -> String {
         "ClusterRole" => "apis/rbac.authorization.k8s.io/v1",
         _ => "api/v1",
     };
-    let global = namespace.is_empty()
-        || ["Node", "Namespace", "ResourceSlice", "DeviceClass"].contains(&kind);
-    let scope = if global {
-        String::new()
+    let ending = if kind.ends_with('s') { "es" } else { "s" };
+    let plural = kind.to_lowercase() + ending;
+    if namespace.is_empty() || CLUSTER_SCOPED.contains(&kind) {
+        format!("/{group}/{plural}")
     } else {
-        format!("/namespaces/{namespace}")
-    };
-    format!(
-        "/{group}{scope}/{}{}",
-        kind.to_lowercase(),
-        if kind.ends_with('s') { "es" } else { "s" }
-    )
+        format!("/{group}/namespaces/{namespace}/{plural}")
+    }
+}
+
+pub(crate) fn object_path(kind: &str, namespace: &str, name: &str) -> String {
+    format!("{}/{name}", collection_path(kind, namespace))
 }
 
 impl Cluster {
+    /// Sends one request, with no body if `body` is null. An error is the API server's message.
     pub fn request(&self, method: &str, path: &str, body: &Value) -> Result<String, String> {
-        let kind = if method == "PATCH" {
-            "application/merge-patch+json"
-        } else {
-            "application/json"
+        let content_type = match method {
+            "PATCH" => "application/merge-patch+json",
+            _ => "application/json",
         };
-        let body = if body.is_null() {
-            Vec::new()
-        } else {
-            body.to_string().into_bytes()
+        let body = match body {
+            Value::Null => Vec::new(),
+            _ => body.to_string().into_bytes(),
         };
-        let (client, request) = (
-            self.client.clone(),
-            http::Request::builder()
-                .method(method)
-                .uri(path)
-                .header("content-type", kind)
-                .body(body)
-                .unwrap(),
-        );
-        self.inside(async move { client.request_text(request).await })
-            .map_err(|error| match error {
-                kube::Error::Api(status) => status.message,
-                other => other.to_string(),
-            })
+        let request = http::Request::builder()
+            .method(method)
+            .uri(path)
+            .header("content-type", content_type)
+            .body(body)
+            .unwrap();
+        let client = self.client.clone();
+        let reply = self.inside(async move { client.request_text(request).await });
+        reply.map_err(|error| match error {
+            kube::Error::Api(status) => status.message,
+            other => other.to_string(),
+        })
     }
 
-    fn call(&self, method: &str, path: &str, body: &Value) -> Result<Value, String> {
-        self.request(method, path, body)
-            .map(|reply| serde_json::from_str(&reply).unwrap())
+    fn request_json(&self, method: &str, path: &str, body: &Value) -> Result<Value, String> {
+        let reply = self.request(method, path, body)?;
+        Ok(serde_json::from_str(&reply).unwrap())
     }
 
-    /// `Null` if it cannot be had.
+    /// Returns null if the object does not exist or the request fails.
     pub fn get(&self, kind: &str, namespace: &str, name: &str) -> Value {
-        self.call(
-            "GET",
-            &format!("{}/{name}", path(kind, namespace)),
-            &Value::Null,
-        )
-        .unwrap_or_default()
+        let path = object_path(kind, namespace, name);
+        self.request_json("GET", &path, &Value::Null)
+            .unwrap_or_default()
     }
 
+    /// Tries until the API server answers. `query` is such as `labelSelector=app=x`, or empty.
     #[track_caller]
     pub fn list(&self, kind: &str, namespace: &str, query: &str) -> Vec<Value> {
-        let path = format!("{}?{query}", path(kind, namespace));
-        items(&crate::wait_for(&path, || self.call("GET", &path, &Value::Null))["items"]).to_vec()
+        let path = format!("{}?{query}", collection_path(kind, namespace));
+        let list = wait_for(&path, || self.request_json("GET", &path, &Value::Null));
+        items(&list["items"]).to_vec()
     }
 
     pub fn try_create(&self, namespace: &str, object: &Value) -> Result<Value, String> {
-        self.call("POST", &path(text(&object["kind"]), namespace), object)
+        let path = collection_path(text(&object["kind"]), namespace);
+        self.request_json("POST", &path, object)
     }
 
+    /// Returns the object as admission leaves it, without storing it.
     pub fn dry_run(&self, namespace: &str, object: &Value) -> Result<Value, String> {
-        self.call(
-            "POST",
-            &format!("{}?dryRun=All", path(text(&object["kind"]), namespace)),
-            object,
-        )
+        let path = collection_path(text(&object["kind"]), namespace);
+        self.request_json("POST", &format!("{path}?dryRun=All"), object)
     }
 
     #[track_caller]
@@ -96,78 +94,40 @@ impl Cluster {
         self.try_create(namespace, object).unwrap()
     }
 
-    /// `name` may end in `/status`.
+    /// Applies a merge patch. `name` may end in a subresource, such as `/status`.
     #[track_caller]
     pub fn patch(&self, kind: &str, namespace: &str, name: &str, patch: Value) -> Value {
-        self.call(
-            "PATCH",
-            &format!("{}/{name}", path(kind, namespace)),
-            &patch,
-        )
-        .unwrap()
+        let path = object_path(kind, namespace, name);
+        self.request_json("PATCH", &path, &patch).unwrap()
     }
 
-    /// With an empty name, all of the kind. What is not there is no error.
+    /// Deletes one object, or all objects of the kind if `name` is empty. It is no error if there
+    /// is none.
     pub fn delete(&self, kind: &str, namespace: &str, name: &str, options: Value) {
-        let path = format!("{}/{name}", path(kind, namespace));
-        crate::wait_for(&path, || {
-            match self.request("DELETE", path.trim_end_matches('/'), &options) {
-                Err(error) if !error.contains("not found") => Err(error),
-                _ => Ok(()),
-            }
+        let path = object_path(kind, namespace, name);
+        let path = path.trim_end_matches('/');
+        wait_for(path, || match self.request("DELETE", path, &options) {
+            Err(error) if !error.contains("not found") => Err(error),
+            _ => Ok(()),
         });
     }
 
+    /// Creates a namespace in which pods can be created at once.
     pub fn namespace(&self, name: &str, labels: Value) {
-        self.create(
-            "",
-            &json!({"kind": "Namespace", "metadata": {"name": name, "labels": labels}}),
-        );
-        self.try_create(
-            name,
-            &json!({"kind": "ServiceAccount", "metadata": {"name": "default"}}),
-        )
-        .ok();
+        let namespace = json!({"kind": "Namespace", "metadata": {"name": name, "labels": labels}});
+        self.create("", &namespace);
+        // A pod needs this account. Kubernetes creates it too, and may be the first to do so.
+        let account = json!({"kind": "ServiceAccount", "metadata": {"name": "default"}});
+        let _ = self.try_create(name, &account);
     }
 
-    /// Runs `work` while a component of Tranche has no access to `resource`.
-    pub fn without_access<T>(
-        &self,
-        component: &str,
-        verb: &str,
-        resource: &str,
-        work: impl FnOnce() -> T,
-    ) -> T {
-        let role = format!("tranche-{component}");
-        let set_rules = |rules: &[Value], answer: &str| {
-            self.patch("ClusterRole", "", &role, json!({"rules": rules}));
-            let (kind, subresource) = resource.split_once('/').unwrap_or((resource, ""));
-            let question = format!(
-                "kubectl auth can-i {verb} {kind} --subresource={subresource} -A --as \
-                 system:serviceaccount:tranche-system:{role}"
-            );
-            crate::wait_text(answer, || self.sh(&question).out);
-        };
-        let all_rules = items(&self.get("ClusterRole", "", &role)["rules"]).to_vec();
-        let mut other_rules = all_rules.clone();
-        other_rules.retain(|rule| rule["resources"] != json!([resource]));
-        set_rules(&other_rules, "no");
-        let result = work();
-        set_rules(&all_rules, "yes");
-        result
-    }
-
-    /// `reason: message` of each Event about an object, oldest first.
+    /// Returns a line `reason: message` for each Event about the named object, oldest first.
     pub fn events(&self, namespace: &str, name: &str) -> String {
-        let mut events = self.list(
-            "Event",
-            namespace,
-            &format!("fieldSelector=involvedObject.name={name}"),
-        );
+        let query = format!("fieldSelector=involvedObject.name={name}");
+        let mut events = self.list("Event", namespace, &query);
         events.sort_by_key(|event| {
-            text(&event["metadata"]["resourceVersion"])
-                .parse::<u64>()
-                .ok()
+            let version = text(&event["metadata"]["resourceVersion"]);
+            version.parse::<u64>().ok()
         });
         events
             .iter()
@@ -175,18 +135,27 @@ impl Cluster {
             .collect()
     }
 
-    /// The published devices of a node, without placeholders.
+    /// Returns the Events about the real node, as [`Self::events`] does.
+    pub fn node_events(&self) -> String {
+        self.events("default", "node-a")
+    }
+
+    /// Returns the devices in a node's ResourceSlices, without the placeholders.
     pub fn devices(&self, node: &str) -> Vec<Value> {
-        let slices = self.list(
-            "ResourceSlice",
-            "",
-            &format!("fieldSelector=spec.nodeName={node}"),
-        );
+        let query = format!("fieldSelector=spec.nodeName={node}");
+        let slices = self.list("ResourceSlice", "", &query);
         slices
             .iter()
             .flat_map(|slice| items(&slice["spec"]["devices"]))
             .filter(|device| !text(&device["name"]).starts_with("placeholder"))
             .cloned()
             .collect()
+    }
+
+    /// Returns one field of each device of the real node, or null where a device lacks it.
+    /// `pointer` is a JSON pointer, such as `/capacity/memory/value`.
+    pub fn device_fields(&self, pointer: &str) -> Vec<Value> {
+        let field = |device: &Value| device.pointer(pointer).cloned().unwrap_or_default();
+        self.devices("node-a").iter().map(field).collect()
     }
 }

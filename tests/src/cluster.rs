@@ -1,9 +1,9 @@
-//! Starts and stops a cluster, and runs commands in it.
+//! This module starts and stops a cluster with `hack/cluster`, and runs commands on its node.
 
 use std::{
     fs::{self, File},
     path::{Path, PathBuf},
-    process::{Child, Command, Stdio},
+    process::{self, Child, Command, Stdio},
     sync::atomic::{AtomicU32, Ordering},
 };
 
@@ -14,165 +14,176 @@ use kube::{
 use nix::sched::{CloneFlags, setns};
 use tokio::runtime::Runtime;
 
-use crate::{Ran, built, checkout, tool};
+use crate::{CommandOutput, built, checkout, tool};
 
+/// The namespace that the chart is installed in.
+pub const SYSTEM_NAMESPACE: &str = "tranche-system";
+
+/// A Kubernetes cluster with one real node, `node-a`, that runs in Linux namespaces of its own.
+/// Dropping it stops the cluster.
 pub struct Cluster {
+    /// The directory with the cluster's kubeconfig, logs and other state.
     pub dir: PathBuf,
-    /// The host PID of its first process.
-    pub(crate) init: u32,
-    /// Its threads are in the cluster's network namespace.
+    /// The PID that the cluster's first process has on the host.
+    pub(crate) init_pid: u32,
+    /// The runtime's threads are in the cluster's network namespace.
     runtime: Runtime,
     pub client: Client,
-    guard: Child,
-}
-
-fn script(dir: &Path, program: &str) -> Command {
-    let mut command = Command::new(checkout().join("hack").join(program));
-    let profile = built().file_name().unwrap().to_owned();
-    command
-        .current_dir(checkout())
-        .env("TRANCHE_CLUSTER_DIR", dir)
-        .env("TRANCHE_PREBUILT", "1")
-        .env("TRANCHE_PROFILE", profile);
-    command
+    cleanup: Child,
 }
 
 impl Cluster {
-    /// Takes the options of `hack/cluster up`.
+    /// Starts a cluster with the given options of `hack/cluster up`.
     pub fn up(options: &[&str]) -> Self {
         Self::up_with(options, &[])
     }
 
+    /// Starts a cluster, and passes more environment variables to `hack/cluster up`.
     pub fn up_with(options: &[&str], environment: &[(&str, &Path)]) -> Self {
-        static STARTED: AtomicU32 = AtomicU32::new(0);
         assert!(tool("kubelet").exists());
-        let dir = built().with_file_name("test-clusters").join(format!(
-            "{}-{}",
-            std::process::id(),
-            STARTED.fetch_add(1, Ordering::Relaxed)
-        ));
-        // However this process ends, its end of the pipe closes, and the cluster goes.
-        let mut guard = Command::new("setsid");
-        guard
-            .args(["sh", "-c", "cat; exec \"$0\" down"])
-            .arg(checkout().join("hack/cluster"))
-            .env("TRANCHE_CLUSTER_DIR", &dir);
-        let guard = guard
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .spawn()
-            .unwrap();
-        Ran::of(
-            script(&dir, "cluster")
-                .arg("up")
-                .args(options)
-                .envs(environment.iter().copied()),
-            "",
-        )
-        .ok();
+        let dir = new_state_dir();
+        let cleanup = spawn_cleanup(&dir);
+        let mut up = hack_cluster(&dir, "up");
+        up.args(options).envs(environment.iter().copied());
+        CommandOutput::of(&mut up, "").ok();
 
-        let parent = fs::read_to_string(dir.join("pid")).unwrap();
-        let init: u32 = fs::read_to_string(format!("/proc/{0}/task/{0}/children", parent.trim()))
-            .unwrap()
-            .trim()
-            .parse()
-            .unwrap();
-        let network = File::open(format!("/proc/{init}/ns/net")).unwrap();
-        let mut builder = tokio::runtime::Builder::new_multi_thread();
-        let runtime = builder
-            .worker_threads(1)
-            .enable_all()
-            .on_thread_start(move || setns(&network, CloneFlags::CLONE_NEWNET).unwrap())
-            .build()
-            .unwrap();
-        let client = runtime.block_on(async {
-            let config = Config::from_custom_kubeconfig(
-                Kubeconfig::read_from(dir.join("admin.conf")).unwrap(),
-                &KubeConfigOptions::default(),
-            )
-            .await;
-            let mut config = config.unwrap();
-            (config.proxy_url, config.default_retry) = (None, false);
-            Client::try_from(config).unwrap()
-        });
+        let init_pid = read_init_pid(&dir);
+        let runtime = runtime_in_network_of(init_pid);
+        let client = runtime.block_on(admin_client(&dir));
         Self {
             dir,
-            init,
+            init_pid,
             runtime,
             client,
-            guard,
+            cleanup,
         }
     }
 
-    /// Runs it where the cluster's addresses can be reached.
+    /// Runs a future to its end, on a thread that can reach the cluster's addresses.
     pub fn inside<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> T {
         self.runtime.block_on(self.runtime.spawn(work)).unwrap()
     }
 
+    /// Like [`Self::inside`], but leaves the future running in the background.
     pub fn spawn(&self, work: impl Future<Output: Send> + Send + 'static) {
         self.runtime.spawn(work);
     }
 
-    /// A command on the node, as with `hack/cluster run`.
+    /// Returns a command that runs on the node, as with `hack/cluster run`.
     pub fn command(&self, words: &[&str]) -> Command {
-        let mut command = script(&self.dir, "cluster");
-        command.arg("run").args(words);
+        let mut command = hack_cluster(&self.dir, "run");
+        command.args(words);
         command
     }
 
-    pub fn run(&self, words: &[&str]) -> Ran {
-        Ran::of(&mut self.command(words), "")
+    /// Runs a program on the node.
+    pub fn run(&self, words: &[&str]) -> CommandOutput {
+        CommandOutput::of(&mut self.command(words), "")
     }
 
-    pub fn sh(&self, line: &str) -> Ran {
+    /// Runs a line of Bash on the node.
+    pub fn sh(&self, line: &str) -> CommandOutput {
         self.run(&["bash", "-ec", line])
     }
 
-    /// As `hack/cluster fault`.
+    /// Injects a fault into the simulated GPUs. `hack/cluster fault help` lists the faults.
     pub fn inject(&self, fault: &str) {
-        Ran::of(
-            script(&self.dir, "cluster")
-                .arg("fault")
-                .args(fault.split(' ')),
-            "",
-        )
-        .ok();
+        let mut command = hack_cluster(&self.dir, "fault");
+        CommandOutput::of(command.args(fault.split(' ')), "").ok();
     }
 
-    /// Installs or upgrades the chart with the cluster's own values and these options.
-    pub fn helm(&self, options: &[&str]) -> Ran {
-        let values = self.dir.join("values.yaml");
-        let words = [
-            "helm",
-            "upgrade",
-            "--install",
-            "tranche",
-            "deploy/helm/tranche",
-            "-n",
-            "tranche-system",
-            "--create-namespace",
-            "--reset-values",
-            "--history-max=3",
-        ];
-        self.run(&[&words, &["--values", values.to_str().unwrap()][..], options].concat())
+    /// Installs or upgrades the chart, with the cluster's own values and these options of Helm.
+    pub fn helm(&self, options: &[&str]) -> CommandOutput {
+        self.helm_with_chart(Path::new("deploy/helm/tranche"), options)
+    }
+
+    /// Like [`Self::helm`], with the chart in another directory.
+    pub fn helm_with_chart(&self, chart: &Path, options: &[&str]) -> CommandOutput {
+        let mut helm = self.command(&["helm", "upgrade", "--install", "tranche"]);
+        helm.arg(chart)
+            .args(["-n", SYSTEM_NAMESPACE, "--create-namespace"])
+            .args(["--reset-values", "--history-max=3"])
+            .arg("--values")
+            .arg(self.dir.join("values.yaml"))
+            .args(options);
+        CommandOutput::of(&mut helm, "")
+    }
+
+    fn print_diagnostics(&self) {
+        let script = "kubectl get pods -A | head -40; \
+                      kubectl events -A --types Warning | tail -25; \
+                      kubectl -n tranche-system logs -l app.kubernetes.io/name=tranche --prefix \
+                      --tail 25 --max-log-requests 20";
+        let output = self.run(&["bash", "-c", script]);
+        eprintln!("{}{}", output.out, output.err);
     }
 }
 
 impl Drop for Cluster {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let ours = "kubectl -n tranche-system logs -l app.kubernetes.io/name=tranche --prefix \
-                        --tail 25 --max-log-requests 20";
-            let dump = self.run(&[
-                "bash",
-                "-c",
-                &format!(
-                    "kubectl get pods -A | head -40; kubectl events -A --types Warning | tail \
-                     -25; {ours}"
-                ),
-            ]);
-            eprintln!("{}{}", dump.out, dump.err);
+            self.print_diagnostics();
         }
-        let _ = self.guard.wait();
+        // Waiting closes the process's standard input, which makes it stop the cluster.
+        let _ = self.cleanup.wait();
     }
+}
+
+fn hack_cluster(dir: &Path, subcommand: &str) -> Command {
+    let mut command = Command::new(checkout().join("hack/cluster"));
+    command
+        .arg(subcommand)
+        .current_dir(checkout())
+        .env("TRANCHE_CLUSTER_DIR", dir)
+        .env("TRANCHE_PREBUILT", "1")
+        .env("TRANCHE_PROFILE", built().file_name().unwrap());
+    command
+}
+
+fn new_state_dir() -> PathBuf {
+    static STARTED: AtomicU32 = AtomicU32::new(0);
+    let number = STARTED.fetch_add(1, Ordering::Relaxed);
+    let name = format!("{}-{number}", process::id());
+    built().with_file_name("test-clusters").join(name)
+}
+
+/// Starts a process that stops the cluster once its standard input closes. The pipe closes however
+/// our own process ends, so even a test that is killed leaves no cluster behind.
+fn spawn_cleanup(dir: &Path) -> Child {
+    Command::new("setsid")
+        .args(["sh", "-c", "cat; exec \"$0\" down"])
+        .arg(checkout().join("hack/cluster"))
+        .env("TRANCHE_CLUSTER_DIR", dir)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap()
+}
+
+/// The file `pid` names `unshare`, whose only child is the cluster's first process.
+fn read_init_pid(dir: &Path) -> u32 {
+    let parent = fs::read_to_string(dir.join("pid")).unwrap();
+    let parent = parent.trim();
+    let children = fs::read_to_string(format!("/proc/{parent}/task/{parent}/children")).unwrap();
+    children.trim().parse().unwrap()
+}
+
+fn runtime_in_network_of(pid: u32) -> Runtime {
+    let network = File::open(format!("/proc/{pid}/ns/net")).unwrap();
+    tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(1)
+        .enable_all()
+        .on_thread_start(move || setns(&network, CloneFlags::CLONE_NEWNET).unwrap())
+        .build()
+        .unwrap()
+}
+
+async fn admin_client(dir: &Path) -> Client {
+    let kubeconfig = Kubeconfig::read_from(dir.join("admin.conf")).unwrap();
+    let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default())
+        .await
+        .unwrap();
+    config.proxy_url = None;
+    config.default_retry = false;
+    Client::try_from(config).unwrap()
 }

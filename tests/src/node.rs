@@ -1,25 +1,42 @@
-//! The node's files and processes, and Tranche's own pods.
+//! These methods look at the real node's files and processes, and stop and start its programs.
 
-use std::{fs, path::PathBuf};
+use std::{
+    env::consts::ARCH,
+    fs,
+    path::PathBuf,
+    process::{Child, Stdio},
+};
 
-use serde_json::{Value, json};
+use crate::{Cluster, wait_eq};
 
-use crate::{Cluster, items, text, wait_eq, wait_for};
-
+/// The directory of the driver's ledger on the node.
 pub const LEDGER: &str = "/var/lib/kubelet/plugins/gpu.tranche.dev/ledger";
+/// The simulator's driver root on the node.
 pub const SIM_ROOT: &str = "/var/lib/tranche-sim";
-const SYSTEM: &str = "tranche-system";
+
+/// The directories in which the driver and the keeper keep files for prepared claims.
+const CLAIM_DIRS: [&str; 7] = [
+    "/run/cdi",
+    LEDGER,
+    "/run/tranche/holders",
+    "/run/tranche/mps",
+    "/run/tranche/limits",
+    "/run/tranche/shim",
+    "/run/tranche/timesliced",
+];
 
 impl Cluster {
-    /// Where a path of the node is from here.
+    /// Returns the path by which the test can open a file of the node.
     pub fn file(&self, path: &str) -> PathBuf {
-        format!("/proc/{}/root{path}", self.init).into()
+        format!("/proc/{}/root{path}", self.init_pid).into()
     }
 
-    pub fn names(&self, dir: &str) -> Vec<String> {
-        let mut names: Vec<String> = fs::read_dir(self.file(dir))
-            .into_iter()
-            .flatten()
+    /// Returns the sorted names in a directory of the node. A missing directory counts as empty.
+    pub fn list_dir(&self, dir: &str) -> Vec<String> {
+        let Ok(entries) = fs::read_dir(self.file(dir)) else {
+            return Vec::new();
+        };
+        let mut names: Vec<String> = entries
             .flatten()
             .map(|entry| entry.file_name().to_string_lossy().into())
             .collect();
@@ -27,24 +44,31 @@ impl Cluster {
         names
     }
 
-    /// The node's PIDs of the processes whose command line, joined by spaces, passes.
+    /// Returns the node's PIDs of the processes whose command line is `wanted`.
     pub fn pids(&self, wanted: impl Fn(&str) -> bool) -> Vec<u32> {
-        let command = |pid: &u32| {
-            let words = fs::read(self.file(&format!("/proc/{pid}/cmdline"))).unwrap_or_default();
-            String::from_utf8_lossy(&words).replace('\0', " ")
-        };
-        self.names("/proc")
+        self.list_dir("/proc")
             .iter()
             .filter_map(|name| name.parse().ok())
-            .filter(|pid| wanted(&command(pid)))
+            .filter(|pid| wanted(&self.command_line(*pid)))
             .collect()
     }
 
-    pub fn driver_pids(&self) -> Vec<u32> {
-        self.pids(|command| command.starts_with("tranche-driver plugin"))
+    /// Each word is followed by a space. The line is empty if the process has ended.
+    fn command_line(&self, pid: u32) -> String {
+        let words = fs::read(self.file(&format!("/proc/{pid}/cmdline"))).unwrap_or_default();
+        String::from_utf8_lossy(&words).replace('\0', " ")
     }
 
-    /// The control daemons and the servers.
+    /// Returns the node's PIDs of the processes whose command line starts with `prefix`.
+    pub fn pids_of(&self, prefix: &str) -> Vec<u32> {
+        self.pids(|command| command.starts_with(prefix))
+    }
+
+    pub fn driver_pids(&self) -> Vec<u32> {
+        self.pids_of("tranche-driver plugin")
+    }
+
+    /// Returns the PIDs of the MPS control daemons and the MPS servers.
     pub fn mps_pids(&self) -> Vec<u32> {
         self.pids(|command| {
             command.contains("nvidia-cuda-mps-control -f")
@@ -52,215 +76,78 @@ impl Cluster {
         })
     }
 
-    /// The PIDs are the node's own, so nothing outside the cluster can be hit.
+    /// Sends a signal in the node's PID namespace, so no process outside the cluster can be hit.
     pub fn signal(&self, signal: &str, pids: &[u32]) {
-        self.sh(&format!(
-            "kill -{signal} {}",
-            pids.iter()
-                .map(u32::to_string)
-                .collect::<Vec<_>>()
-                .join(" ")
-        ));
+        let pids: Vec<String> = pids.iter().map(u32::to_string).collect();
+        self.sh(&format!("kill -{signal} {}", pids.join(" ")));
     }
 
     /// Kills `kubelet`, `containerd`, `apiserver` or `scheduler`, which stays down until
     /// [`Self::start`].
     pub fn stop(&self, component: &str) {
         fs::write(self.dir.join("stopped").join(component), "").unwrap();
-        let pid = fs::read_to_string(self.dir.join("pids").join(component))
-            .unwrap()
-            .trim()
-            .parse()
-            .unwrap();
+        let pid = fs::read_to_string(self.dir.join("pids").join(component)).unwrap();
+        let pid = pid.trim().parse().unwrap();
         self.signal("KILL", &[pid]);
-        wait_eq(component, false, || {
-            self.file(&format!("/proc/{pid}")).exists()
-        });
+        let process = self.file(&format!("/proc/{pid}"));
+        wait_eq(component, false, || process.exists());
     }
 
     pub fn start(&self, component: &str) {
         fs::remove_file(self.dir.join("stopped").join(component)).unwrap();
     }
 
-    /// Kills the driver, and waits until the next one has registered.
-    pub fn restart_driver(&self) {
-        let old = self.driver_pids();
-        self.signal("KILL", &old);
-        wait_eq("a new driver", true, || {
-            self.driver_pids() != old && self.driver_status()["registered"] == true
-        });
+    /// Starts a process on the node, outside any pod, that holds 1001Mi of the first GPU. No pod
+    /// uses that size, so it tells this process from all others.
+    pub fn spawn_host_gpu_process(&self) -> Child {
+        let libraries = format!("LD_LIBRARY_PATH={SIM_ROOT}/usr/lib/{ARCH}-linux-gnu");
+        let mut command = self.command(&["env", &libraries, "gpu-load", "--memory", "1001Mi"]);
+        command.stdout(Stdio::null()).spawn().unwrap()
     }
 
+    pub fn stop_host_gpu_process(&self, mut process: Child) {
+        self.signal("TERM", &self.pids_of("gpu-load --memory 1001Mi"));
+        process.wait().unwrap();
+    }
+
+    /// Returns each GPU's compute mode, as `nvidia-smi` names it.
     pub fn compute_modes(&self) -> Vec<String> {
-        let smi = self.run(&[
-            &format!("{SIM_ROOT}/usr/bin/nvidia-smi"),
-            "--query-gpu=compute_mode",
-            "--format=csv,noheader",
-        ]);
-        smi.out.lines().map(Into::into).collect()
+        let smi = format!("{SIM_ROOT}/usr/bin/nvidia-smi");
+        let output = self.run(&[&smi, "--query-gpu=compute_mode", "--format=csv,noheader"]);
+        output.out.lines().map(Into::into).collect()
     }
 
-    /// Whatever claims have left on the node.
-    pub fn traces(&self) -> Vec<String> {
-        let dirs = [
-            "/run/cdi",
-            LEDGER,
-            "/run/tranche/holders",
-            "/run/tranche/mps",
-            "/run/tranche/limits",
-            "/run/tranche/shim",
-            "/run/tranche/timesliced",
-        ];
-        let files = dirs.iter().flat_map(|dir| {
-            self.names(dir)
-                .into_iter()
-                .map(move |name| format!("{dir}/{name}"))
-        });
-        let mut traces: Vec<String> = files
-            .filter(|path| !path.contains(".damaged-"))
-            .chain(
-                self.mps_pids()
-                    .iter()
-                    .map(|pid| format!("MPS process {pid}")),
-            )
-            .collect();
-        let mounts = fs::read_to_string(format!("/proc/{}/mounts", self.init)).unwrap();
-        traces.extend(
-            mounts
-                .lines()
-                .filter(|line| line.starts_with("tranche-shm"))
-                .map(Into::into),
-        );
-        if traces.is_empty() {
-            traces.extend(
-                self.compute_modes()
-                    .into_iter()
-                    .filter(|mode| mode != "Default"),
-            );
+    /// Lists the files, MPS processes and mounts that are on the node because of claims. If there
+    /// are none, it lists the compute modes that have not been put back to the default.
+    pub fn claim_artifacts(&self) -> Vec<String> {
+        let mut artifacts = Vec::new();
+        for dir in CLAIM_DIRS {
+            let names = self.list_dir(dir).into_iter();
+            // The driver keeps damaged ledger files on purpose, for an administrator to look at.
+            let names = names.filter(|name| !name.contains(".damaged-"));
+            artifacts.extend(names.map(|name| format!("{dir}/{name}")));
         }
-        traces
+        for pid in self.mps_pids() {
+            artifacts.push(format!("MPS process {pid}"));
+        }
+        let mounts = fs::read_to_string(format!("/proc/{}/mounts", self.init_pid)).unwrap();
+        let ours = mounts
+            .lines()
+            .filter(|line| line.starts_with("tranche-shm"));
+        artifacts.extend(ours.map(String::from));
+
+        if artifacts.is_empty() {
+            artifacts = self.compute_modes();
+            artifacts.retain(|mode| mode != "Default");
+        }
+        artifacts
     }
 
+    /// Waits until nothing of any claim is left on the node.
     #[track_caller]
     pub fn wait_clean(&self) {
-        wait_eq("what is left on the node", [""; 0], || self.traces());
-    }
-
-    /// Tranche's pods of one component, without those that are ending.
-    pub fn own_pods(&self, component: &str) -> Vec<Value> {
-        let mut pods = self.list(
-            "Pod",
-            SYSTEM,
-            &format!("labelSelector=app.kubernetes.io/component={component}"),
-        );
-        pods.retain(|pod| pod["metadata"]["deletionTimestamp"].is_null());
-        pods
-    }
-
-    /// A page of each of a component's pods.
-    pub fn scrape(&self, component: &str, path: &str) -> String {
-        let page = |pod: &Value| {
-            self.request(
-                "GET",
-                &format!(
-                    "/api/v1/namespaces/{SYSTEM}/pods/{}:9420/proxy{path}",
-                    text(&pod["metadata"]["name"])
-                ),
-                &Value::Null,
-            )
-        };
-        self.own_pods(component)
-            .iter()
-            .filter_map(|pod| page(pod).ok())
-            .collect()
-    }
-
-    pub fn driver_status(&self) -> Value {
-        serde_json::from_str(&self.scrape("driver", "/v1/status")).unwrap_or_default()
-    }
-
-    /// The values of the series whose name and labels contain each of `parts`.
-    pub fn metric(&self, component: &str, parts: &[&str]) -> Vec<u64> {
-        let page = self.scrape(component, "/metrics");
-        let series = page
-            .lines()
-            .filter(|line| !line.starts_with('#') && parts.iter().all(|part| line.contains(part)));
-        series
-            .filter_map(|line| line.rsplit(' ').next()?.parse().ok())
-            .collect()
-    }
-
-    pub fn scale_controller(&self, replicas: usize) {
-        self.patch(
-            "Deployment",
-            SYSTEM,
-            "tranche-controller/scale",
-            json!({"spec": {"replicas": replicas}}),
-        );
-        wait_eq("controller pods", replicas, || {
-            self.list(
-                "Pod",
-                SYSTEM,
-                "labelSelector=app.kubernetes.io/component=controller",
-            )
-            .len()
-        });
-    }
-
-    /// Until every pod of the chart is current and ready, and a controller leads.
-    #[track_caller]
-    pub fn wait_settled(&self) {
-        wait_for("Tranche to settle", || {
-            for object in self
-                .list("DaemonSet", SYSTEM, "")
-                .into_iter()
-                .chain(self.list("Deployment", SYSTEM, ""))
-            {
-                let status = &object["status"];
-                let count = |fields: [&str; 2]| {
-                    fields
-                        .iter()
-                        .find_map(|field| status[field].as_u64())
-                        .unwrap_or(0)
-                };
-                let counts = [
-                    ["updatedNumberScheduled", "updatedReplicas"],
-                    ["numberReady", "readyReplicas"],
-                ]
-                .map(count);
-                let wanted = object["spec"]["replicas"]
-                    .as_u64()
-                    .or(status["desiredNumberScheduled"].as_u64())
-                    .unwrap_or(0);
-                if status["observedGeneration"] != object["metadata"]["generation"]
-                    || counts != [wanted; 2]
-                {
-                    return Err(format!("{}: {status}", object["metadata"]["name"]));
-                }
-            }
-            let pods = self.list(
-                "Pod",
-                SYSTEM,
-                "labelSelector=app.kubernetes.io/name=tranche",
-            );
-            let unsteady = |pod: &&Value| {
-                !pod["metadata"]["deletionTimestamp"].is_null()
-                    || items(&pod["status"]["containerStatuses"])
-                        .iter()
-                        .all(|c| c["ready"] != true)
-            };
-            pods.iter().find(unsteady).map_or(Ok(()), |pod| {
-                Err(format!("{} is starting or ending", pod["metadata"]["name"]))
-            })?;
-            if self.driver_pids().len() != 1 || self.driver_status()["registered"] != true {
-                return Err("no one registered driver".into());
-            }
-            let leaders = self.metric("controller", &["tranche_controller_leader"]);
-            if leaders.is_empty() || leaders.contains(&1) {
-                Ok(())
-            } else {
-                Err("no leader".into())
-            }
+        wait_eq("what is left on the node", [""; 0], || {
+            self.claim_artifacts()
         });
     }
 }

@@ -1,15 +1,26 @@
-//! A user's pods.
+//! This module watches and drives the pods that a test creates, as their user would.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use crate::{Cluster, Ran, items, text, wait_eq, wait_for, wait_text};
+use crate::{
+    Cluster, CommandOutput, api::object_path, items, json::is_terminating, text, wait_eq, wait_for,
+    wait_text,
+};
 
+/// The name of a pod in a cluster. Each method asks the API server anew.
 pub struct Pod<'a> {
     pub cluster: &'a Cluster,
     pub namespace: String,
     pub name: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct PodCounts {
+    pub running: usize,
+    /// The pods for which the scheduler has found no node.
+    pub unschedulable: usize,
 }
 
 impl Cluster {
@@ -28,41 +39,49 @@ impl Cluster {
             .collect()
     }
 
-    /// How many pods run, and how many the scheduler has turned down.
-    pub fn census(&self, namespace: &str) -> (usize, usize) {
-        let pods = self.list("Pod", namespace, "");
-        let staying = || {
-            pods.iter()
-                .filter(|pod| pod["metadata"]["deletionTimestamp"].is_null())
-        };
-        let refused = |pod: &&Value| {
+    /// Counts a namespace's pods, without those that are terminating.
+    pub fn count_pods(&self, namespace: &str) -> PodCounts {
+        let mut pods = self.list("Pod", namespace, "");
+        pods.retain(|pod| !is_terminating(pod));
+        let is_running = |pod: &&Value| pod["status"]["phase"] == "Running";
+        let is_unschedulable = |pod: &&Value| {
             items(&pod["status"]["conditions"])
                 .iter()
                 .any(|condition| condition["reason"] == "Unschedulable")
         };
-        (
-            staying()
-                .filter(|pod| pod["status"]["phase"] == "Running")
-                .count(),
-            staying().filter(refused).count(),
-        )
+        PodCounts {
+            running: pods.iter().filter(is_running).count(),
+            unschedulable: pods.iter().filter(is_unschedulable).count(),
+        }
     }
 
-    /// By `node/device`: how many allocations it has, in one namespace or in all.
-    pub fn tenancy(&self, namespace: &str) -> BTreeMap<String, usize> {
+    /// Waits until exactly this many of a namespace's pods are running and unschedulable.
+    #[track_caller]
+    pub fn wait_pods_in(&self, namespace: &str, running: usize, unschedulable: usize) {
+        let wanted = PodCounts {
+            running,
+            unschedulable,
+        };
+        wait_eq("the pods", wanted, || self.count_pods(namespace));
+    }
+
+    /// Counts how often each device is allocated to a namespace's claims. A key is `node/device`.
+    pub fn allocations_by_device(&self, namespace: &str) -> BTreeMap<String, usize> {
         let mut counts = BTreeMap::new();
         for claim in self.list("ResourceClaim", namespace, "") {
             for result in items(&claim["status"]["allocation"]["devices"]["results"]) {
-                *counts
-                    .entry(format!(
-                        "{}/{}",
-                        text(&result["pool"]),
-                        text(&result["device"])
-                    ))
-                    .or_default() += 1;
+                let device = format!("{}/{}", text(&result["pool"]), text(&result["device"]));
+                *counts.entry(device).or_default() += 1;
             }
         }
         counts
+    }
+
+    /// Returns the counts of [`Self::allocations_by_device`], without the devices' names.
+    pub fn allocation_counts(&self, namespace: &str) -> Vec<usize> {
+        self.allocations_by_device(namespace)
+            .into_values()
+            .collect()
     }
 }
 
@@ -71,6 +90,7 @@ impl Pod<'_> {
         self.cluster.get("Pod", &self.namespace, &self.name)
     }
 
+    /// Waits until the pod is in this phase.
     #[track_caller]
     pub fn phase(self, phase: &str) -> Self {
         wait_eq(&format!("pod {}", self.name), phase, || {
@@ -79,28 +99,26 @@ impl Pod<'_> {
         self
     }
 
+    /// Waits until the pod is running.
     #[track_caller]
     pub fn running(self) -> Self {
         self.phase("Running")
     }
 
-    /// Until its `gpu-load` holds its memory.
+    /// Waits until the pod's `gpu-load` has allocated its memory.
     #[track_caller]
     pub fn loaded(self) -> Self {
         self.wait_log("allocated");
         self
     }
 
+    /// Waits until the log of the container `main` contains `part`, and returns the log.
     #[track_caller]
     pub fn wait_log(&self, part: &str) -> String {
-        let path = format!(
-            "/api/v1/namespaces/{}/pods/{}/log?container=main",
-            self.namespace, self.name
-        );
+        let path = object_path("Pod", &self.namespace, &self.name) + "/log?container=main";
         wait_text(part, || {
-            self.cluster
-                .request("GET", &path, &Value::Null)
-                .unwrap_or_else(|error| error)
+            let log = self.cluster.request("GET", &path, &Value::Null);
+            log.unwrap_or_else(|error| error)
         })
     }
 
@@ -108,54 +126,62 @@ impl Pod<'_> {
         self.cluster.events(&self.namespace, &self.name)
     }
 
+    /// Waits until one of the pod's Events contains `part`, and returns all of them.
     #[track_caller]
     pub fn wait_event(&self, part: &str) -> String {
         wait_text(part, || self.events())
     }
 
-    pub fn exec_in(&self, container: &str, line: &str) -> Ran {
-        self.cluster.run(&[
-            "kubectl",
-            "exec",
-            "-n",
-            &self.namespace,
-            &self.name,
-            "-c",
-            container,
-            "--",
-            "sh",
-            "-c",
-            line,
-        ])
+    /// Runs a line of shell in a container.
+    pub fn exec_in(&self, container: &str, line: &str) -> CommandOutput {
+        let mut kubectl = self.cluster.command(&["kubectl", "exec"]);
+        kubectl
+            .args(["-n", &self.namespace, &self.name, "-c", container])
+            .args(["--", "sh", "-c", line]);
+        CommandOutput::of(&mut kubectl, "")
     }
 
-    pub fn exec(&self, line: &str) -> Ran {
+    /// Runs a line of shell in the container `main`.
+    pub fn exec(&self, line: &str) -> CommandOutput {
         self.exec_in("main", line)
     }
 
-    /// Its first claim.
+    /// Starts one more process in the pod, which tries to allocate `memory` and then exits.
+    pub fn try_allocate(&self, memory: &str) -> CommandOutput {
+        self.exec(&format!("gpu-load --memory {memory} --seconds 0"))
+    }
+
+    /// Waits until the pod's first claim exists, and returns it.
     #[track_caller]
     pub fn claim(&self) -> Value {
         wait_for("a claim", || {
             let pod = self.get();
-            let name = [
-                &pod["spec"]["resourceClaims"],
-                &pod["status"]["resourceClaimStatuses"],
-            ]
-            .into_iter()
-            .find_map(|list| list[0]["resourceClaimName"].as_str());
+            let named = &pod["spec"]["resourceClaims"][0]["resourceClaimName"];
+            let generated = &pod["status"]["resourceClaimStatuses"][0]["resourceClaimName"];
+            let name = named.as_str().or(generated.as_str());
             name.map(|name| self.cluster.get("ResourceClaim", &self.namespace, name))
                 .filter(Value::is_object)
                 .ok_or(pod["status"].to_string())
         })
     }
 
-    /// What the driver has written into its first claim's status about the first device.
+    /// Returns the limits of the pod's first device and what enforces them, as the driver has
+    /// written them into the claim's status.
     pub fn limits(&self) -> Value {
         self.claim()["status"]["devices"][0]["data"].clone()
     }
 
-    /// The results of its first claim, once that is allocated.
+    /// Waits for the status of the pod's first claim, and returns whether it names the shim.
+    #[track_caller]
+    pub fn has_shim(&self) -> bool {
+        let held_by = wait_for("the claim's status", || {
+            let held_by = self.limits()["memory"]["heldBy"].as_array().cloned();
+            held_by.ok_or_else(|| self.events())
+        });
+        held_by.contains(&json!("shim"))
+    }
+
+    /// Waits until the pod's first claim is allocated, and returns the allocation's results.
     #[track_caller]
     pub fn results(&self) -> Vec<Value> {
         wait_for("an allocation", || {
@@ -166,24 +192,27 @@ impl Pod<'_> {
         })
     }
 
+    /// Returns the name of the first device that is allocated to the pod.
     #[track_caller]
     pub fn device(&self) -> String {
         text(&self.results()[0]["device"]).into()
     }
 
-    /// Changes the pod, which makes the kubelet try again at once. Returns it.
+    /// Changes an annotation of the pod, and returns the pod. After a failed prepare, this makes
+    /// the kubelet try again at once.
     pub fn nudge(&self) -> Value {
         let patch = json!({"metadata": {"annotations": {"nudged": fastrand::u32(..).to_string()}}});
         self.cluster
             .patch("Pod", &self.namespace, &self.name, patch)
     }
 
+    /// Asserts that the pod is pending.
     #[track_caller]
     pub fn assert_waits(&self) {
         assert_eq!(self.get()["status"]["phase"], "Pending", "{}", self.name);
     }
 
-    /// Its first container has never stopped.
+    /// Asserts that the pod's first container is running and has never stopped.
     #[track_caller]
     pub fn assert_undisturbed(&self) {
         let pod = self.get();
@@ -191,12 +220,13 @@ impl Pod<'_> {
         assert!(
             container["restartCount"] == 0
                 && container["state"]["running"].is_object()
-                && pod["metadata"]["deletionTimestamp"].is_null(),
+                && !is_terminating(&pod),
             "{}: {container}",
             self.name
         );
     }
 
+    /// Deletes the pod, and waits until it has gone.
     #[track_caller]
     pub fn delete(&self) {
         self.cluster

@@ -1,0 +1,181 @@
+//! These methods watch and disturb Tranche's own pods. A `component` is the value of their label
+//! `app.kubernetes.io/component`: `driver`, `controller`, or `mps` for the keeper.
+
+use serde_json::{Value, json};
+
+use crate::{
+    Cluster, SYSTEM_NAMESPACE, items, json::is_terminating, manifest, text, wait_eq, wait_for,
+    wait_text,
+};
+
+impl Cluster {
+    /// Returns a component's pods, without those that are terminating.
+    pub fn component_pods(&self, component: &str) -> Vec<Value> {
+        let mut pods = self.all_component_pods(component);
+        pods.retain(|pod| !is_terminating(pod));
+        pods
+    }
+
+    /// Returns a component's pods, with those that are terminating.
+    pub fn all_component_pods(&self, component: &str) -> Vec<Value> {
+        let query = format!("labelSelector=app.kubernetes.io/component={component}");
+        self.list("Pod", SYSTEM_NAMESPACE, &query)
+    }
+
+    /// Gets an HTTP path from each of a component's pods, and joins the answers.
+    pub fn scrape(&self, component: &str, path: &str) -> String {
+        let page = |pod: &Value| {
+            let name = text(&pod["metadata"]["name"]);
+            let url = format!("/api/v1/namespaces/{SYSTEM_NAMESPACE}/pods/{name}:9420/proxy{path}");
+            self.request("GET", &url, &Value::Null).ok()
+        };
+        let pods = self.component_pods(component);
+        pods.iter().filter_map(page).collect()
+    }
+
+    /// Returns the driver's `/v1/status`, or null if it does not answer.
+    pub fn driver_status(&self) -> Value {
+        serde_json::from_str(&self.scrape("driver", "/v1/status")).unwrap_or_default()
+    }
+
+    /// Returns the values of the series whose name and labels contain each of `parts`.
+    pub fn metric(&self, component: &str, parts: &[&str]) -> Vec<u64> {
+        self.scrape(component, "/metrics")
+            .lines()
+            .filter(|line| !line.starts_with('#'))
+            .filter(|line| parts.iter().all(|part| line.contains(part)))
+            .filter_map(|line| line.rsplit(' ').next()?.parse().ok())
+            .collect()
+    }
+
+    /// Returns the certificates that the API server trusts for our webhooks, as PEM in Base64.
+    pub fn webhook_ca_bundle(&self) -> String {
+        let field = "-o=jsonpath={.webhooks[0].clientConfig.caBundle}";
+        let object = "mutatingwebhookconfiguration/tranche";
+        self.run(&["kubectl", "get", object, field]).ok()
+    }
+
+    /// Kills the driver, and waits until the next one has registered with the kubelet.
+    pub fn restart_driver(&self) {
+        let old = self.driver_pids();
+        self.signal("KILL", &old);
+        wait_eq("a new driver", true, || {
+            self.driver_pids() != old && self.driver_status()["registered"] == true
+        });
+    }
+
+    pub fn scale_controller(&self, replicas: usize) {
+        let scale = json!({"spec": {"replicas": replicas}});
+        self.patch(
+            "Deployment",
+            SYSTEM_NAMESPACE,
+            "tranche-controller/scale",
+            scale,
+        );
+        wait_eq("controller pods", replicas, || {
+            self.all_component_pods("controller").len()
+        });
+    }
+
+    /// Runs `work` while a component's role lacks its rule for `resource`. `verb` is one of that
+    /// rule's verbs, and is used to see when the API server has taken up the change.
+    pub fn without_access<T>(
+        &self,
+        component: &str,
+        verb: &str,
+        resource: &str,
+        work: impl FnOnce() -> T,
+    ) -> T {
+        let role = format!("tranche-{component}");
+        let (kind, subresource) = resource.split_once('/').unwrap_or((resource, ""));
+        let can_i = format!(
+            "kubectl auth can-i {verb} {kind} --subresource={subresource} -A --as \
+             system:serviceaccount:tranche-system:{role}"
+        );
+        let set_rules = |rules: &[Value], answer: &str| {
+            self.patch("ClusterRole", "", &role, json!({"rules": rules}));
+            wait_text(answer, || self.sh(&can_i).out);
+        };
+        let all_rules = items(&self.get("ClusterRole", "", &role)["rules"]).to_vec();
+        let mut other_rules = all_rules.clone();
+        other_rules.retain(|rule| rule["resources"] != json!([resource]));
+
+        set_rules(&other_rules, "no");
+        let result = work();
+        set_rules(&all_rules, "yes");
+        result
+    }
+
+    /// Waits until the controller's metrics show this many nodes with GPUs.
+    #[track_caller]
+    pub fn wait_gpu_nodes(&self, count: usize) {
+        wait_eq("nodes that the controller knows", count, || {
+            self.metric("controller", &["node_memory_free_bytes"]).len()
+        });
+    }
+
+    /// Waits until the API server calls our webhook, which shows in the refusal of a bad claim.
+    #[track_caller]
+    pub fn wait_webhook(&self) {
+        let invalid = manifest::claim("probe", manifest::one(manifest::share("0", 0)));
+        wait_eq("the webhook refusing", true, || {
+            self.dry_run("default", &invalid).is_err()
+        });
+    }
+
+    /// Waits until every pod of the chart is up to date and ready, the driver has registered, and a
+    /// controller leads.
+    #[track_caller]
+    pub fn wait_ready(&self) {
+        wait_for("Tranche to be ready", || {
+            for kind in ["DaemonSet", "Deployment"] {
+                let workloads = self.list(kind, SYSTEM_NAMESPACE, "");
+                workloads.iter().try_for_each(check_rolled_out)?;
+            }
+            let query = "labelSelector=app.kubernetes.io/name=tranche";
+            let pods = self.list("Pod", SYSTEM_NAMESPACE, query);
+            pods.iter().try_for_each(check_pod_ready)?;
+
+            if self.driver_pids().len() != 1 || self.driver_status()["registered"] != true {
+                return Err("there is not exactly one registered driver".into());
+            }
+            // There is no series if the controller has been scaled to zero.
+            let leaders = self.metric("controller", &["tranche_controller_leader"]);
+            if !leaders.is_empty() && !leaders.contains(&1) {
+                return Err("no controller leads".into());
+            }
+            Ok(())
+        });
+    }
+}
+
+/// Takes a DaemonSet or a Deployment, which have different names for the same counts.
+fn check_rolled_out(workload: &Value) -> Result<(), String> {
+    let status = &workload["status"];
+    let either = |first: &Value, second: &Value| first.as_u64().or(second.as_u64()).unwrap_or(0);
+    let wanted = either(
+        &workload["spec"]["replicas"],
+        &status["desiredNumberScheduled"],
+    );
+    let updated = either(
+        &status["updatedReplicas"],
+        &status["updatedNumberScheduled"],
+    );
+    let ready = either(&status["readyReplicas"], &status["numberReady"]);
+    let is_current = status["observedGeneration"] == workload["metadata"]["generation"];
+    if is_current && updated == wanted && ready == wanted {
+        Ok(())
+    } else {
+        Err(format!("{}: {status}", workload["metadata"]["name"]))
+    }
+}
+
+fn check_pod_ready(pod: &Value) -> Result<(), String> {
+    let containers = items(&pod["status"]["containerStatuses"]);
+    let is_ready = containers.iter().any(|status| status["ready"] == true);
+    if is_ready && !is_terminating(pod) {
+        Ok(())
+    } else {
+        Err(format!("{} is starting or ending", pod["metadata"]["name"]))
+    }
+}
