@@ -1,18 +1,21 @@
-//! What `hack/cluster` and `hack/bench` need beyond shell.
+//! This program does the parts of `hack/cluster` and `hack/bench` that are too much for a shell
+//! script: it runs hollow nodes and the benchmarks.
 
 mod bench;
 mod hollow;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Parser;
-use serde_json::json;
+use serde_json::{Value, json};
 use tranche_api::cards;
+
+use crate::hollow::HollowNode;
 
 #[derive(Parser)]
 enum Cli {
     /// Print a list such as t4:2,h100 as a simulated pool's gpus
     Pool { gpus: String },
-    /// Measure
+    /// Run a benchmark
     Bench(bench::Options),
     /// Play the kubelet and the driver for nodes that do not exist
     Hollow {
@@ -25,32 +28,30 @@ enum Cli {
 
 fn main() -> Result<()> {
     match Cli::parse() {
-        Cli::Pool { gpus } => {
-            let cards = cards::parse_list(&gpus)?;
-            anyhow::ensure!(cards.len() <= 32, "a simulated node has at most 32 GPUs");
-            println!(
-                "{}",
-                json!(
-                    cards
-                        .chunk_by(|a, b| a == b)
-                        .map(|same| json!({"model": same[0].model, "count": same.len()}))
-                        .collect::<Vec<_>>()
-                )
-            );
-        }
-        Cli::Bench(options) => bench::run(options)?,
-        Cli::Hollow { nodes, gpus } => {
-            let cards = cards::parse_list(&gpus)?;
-            let machines = (0..nodes)
-                .map(|n| hollow::Machine::roomy(format!("hollow-{n:04}"), &cards))
-                .collect();
-            tokio::runtime::Builder::new_current_thread()
-                .enable_all()
-                .build()?
-                .block_on(async {
-                    hollow::run(kube::Client::try_default().await?, machines).await
-                })?;
-        }
+        Cli::Pool { gpus } => print_pool(&gpus),
+        Cli::Bench(options) => bench::run(options),
+        Cli::Hollow { nodes, gpus } => run_hollow_nodes(nodes, &gpus),
     }
+}
+
+fn print_pool(gpus: &str) -> Result<()> {
+    let cards = cards::parse_list(gpus)?;
+    ensure!(cards.len() <= 32, "a simulated node has at most 32 GPUs");
+    let groups: Value = cards
+        .chunk_by(|a, b| a == b)
+        .map(|same| json!({"model": same[0].model, "count": same.len()}))
+        .collect();
+    println!("{groups}");
     Ok(())
+}
+
+fn run_hollow_nodes(count: usize, gpus: &str) -> Result<()> {
+    let cards = cards::parse_list(gpus)?;
+    let nodes = (0..count)
+        .map(|number| HollowNode::large(format!("hollow-{number:04}"), &cards))
+        .collect();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    runtime.block_on(async { hollow::run(kube::Client::try_default().await?, nodes).await })
 }

@@ -1,8 +1,15 @@
-//! The controller's decisions on a large cluster, in process, and its webhook in its pod.
+//! This benchmark times the controller. Its decisions about a large cluster are timed in this
+//! process, and its webhook is timed over TLS in its pod.
 
-use std::{path::Path, sync::Arc, time::Instant};
+use std::{
+    hint::black_box,
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
 use k8s_openapi::{
     ByteString,
     api::{core::v1::Pod, resource::v1::ResourceClaim},
@@ -17,122 +24,206 @@ use tranche_controller::{
 use tranche_tests::{Cluster, manifest::*, text};
 
 use super::report::{Report, percentile, resident_mib, timed};
-use crate::hollow::{self, Machine};
+use crate::hollow::{self, HollowNode};
 
 const CLAIMS_PER_NODE: usize = 20;
+const NODE_GPUS: [&str; 3] = ["t4:8", "l4:8", "a10g:8"];
 const SIZES: [&str; 8] = [
     "512Mi", "1Gi", "1500Mi", "2Gi", "2500Mi", "3Gi", "3500Mi", "4Gi",
 ];
+const PLACEMENTS: usize = 4000;
+const EXPLANATIONS: usize = 500;
+const WEBHOOK_CALLS: usize = 2000;
 
-/// Adds a pod and its claim, in one of 32 shapes. `place` is a node and a GPU.
-fn add(
-    world: &mut World,
-    rng: &mut fastrand::Rng,
-    memory: &str,
-    place: Option<(&str, &str)>,
-) -> Result<Key> {
-    let name = format!("a-workload-of-some-team-{:010x}", world.pods.len());
-    let metadata = json!({"metadata": {"namespace": "default", "uid": cards::made_up_uuid(&name)}});
-    let status = place.map_or(json!({}), |(node, gpu)| allocation(node, gpu, memory, 0));
-    world.apply(&from_value::<ResourceClaim>(with(
-        with(claim(&name, one(share(memory, 0))), status),
-        metadata.clone(),
-    ))?);
-    let state = json!({
-        "spec": {"nodeName": place.map(|(node, _)| node), "containers": {"0": {"resources": {"requests": {"cpu": rng.u8(1..5).to_string()}}}}},
-        "status": {"phase": if place.is_some() { "Running" } else { "Pending" }},
-    });
-    let pod: Pod = from_value(with(
-        with(pod_using(&name, "", "resourceClaimName", &name), state),
-        metadata,
-    ))?;
-    world.apply(&pod);
-    Ok(Key::of(&pod))
+pub fn run(report: &mut Report) -> Result<()> {
+    time_decisions(report, 500)?;
+    time_decisions(report, 5000)?;
+    time_webhook(report)
 }
 
-fn decisions(report: &mut Report, nodes: usize) -> Result<()> {
-    let (mut rng, mut world, mut planner) = (
-        fastrand::Rng::with_seed(1),
-        hollow::world(&[])?,
-        Planner::default(),
-    );
-    let demand = |world: &World, key: &Key| Arc::clone(&world.claims[key].demand);
-    for n in 0..nodes {
-        let machine = Machine::roomy(
-            format!("node-{n}"),
-            &cards::parse_list(["t4:8", "l4:8", "a10g:8"][n % 3])?,
-        );
-        machine.enter(&mut world)?;
-        for at in 0..CLAIMS_PER_NODE {
-            let size = SIZES[rng.usize(..SIZES.len())];
-            let key = add(
-                &mut world,
-                &mut rng,
-                size,
-                Some((&machine.name, &machine.offers[at % 8].name)),
-            )?;
-            planner.learn(&[&demand(&world, &key)], world.pods[&key].resources);
+#[derive(Clone, Copy)]
+struct Location<'a> {
+    node: &'a str,
+    gpu: &'a str,
+}
+
+/// A made-up cluster as the controller would see it.
+struct Model {
+    state: World,
+    planner: Planner,
+    rng: Rng,
+}
+
+impl Model {
+    /// Each node has eight GPUs, and pods already run on them.
+    fn with_nodes(count: usize) -> Result<Self> {
+        let mut model = Self {
+            state: hollow::cluster_state(&[])?,
+            planner: Planner::default(),
+            rng: Rng::with_seed(1),
+        };
+        for number in 0..count {
+            let cards = cards::parse_list(NODE_GPUS[number % NODE_GPUS.len()])?;
+            let node = HollowNode::large(format!("node-{number}"), &cards);
+            node.add_to(&mut model.state)?;
+            for gpu in node.devices.iter().cycle().take(CLAIMS_PER_NODE) {
+                let location = Location {
+                    node: &node.name,
+                    gpu: &gpu.name,
+                };
+                let size = model.random_size();
+                let key = model.add_pod(size, Some(location))?;
+                let demand = &model.state.claims[&key].demand;
+                model
+                    .planner
+                    .learn(&[demand], model.state.pods[&key].resources);
+            }
         }
+        Ok(model)
     }
-    let (mut placements, mut explanations, mut passes) = (Vec::new(), Vec::new(), Vec::new());
-    for _ in 0..4000 {
-        let size = SIZES[rng.usize(..SIZES.len())];
-        let key = add(&mut world, &mut rng, size, None)?;
-        let (demand, resources) = (demand(&world, &key), world.pods[&key].resources);
-        let (took, advice) = timed(|| {
-            planner.learn(&[&demand], resources);
-            planner.advise(
-                &world,
-                &Arrival {
-                    demands: vec![&demand],
-                    resources,
-                    reach: &Reach::default(),
-                    strategy: Strategy::Pack,
-                },
-            )
+
+    fn random_size(&mut self) -> &'static str {
+        SIZES[self.rng.usize(..SIZES.len())]
+    }
+
+    /// Adds a pod that asks for one to four CPUs, and a claim of the same name. The pod is running
+    /// if it has a location, and pending if not.
+    fn add_pod(&mut self, memory: &str, location: Option<Location>) -> Result<Key> {
+        let name = format!("a-workload-of-some-team-{:010x}", self.state.pods.len());
+        let uid = cards::made_up_uuid(&name);
+        let metadata = json!({"metadata": {"namespace": "default", "uid": uid}});
+
+        let mut claim = with(claim(&name, one(share(memory, 0))), metadata.clone());
+        if let Some(Location { node, gpu }) = location {
+            claim = with(claim, allocation(node, gpu, memory, 0));
+        }
+        self.state.apply(&from_value::<ResourceClaim>(claim)?);
+
+        let cpus = self.rng.u8(1..5).to_string();
+        let details = json!({
+            "spec": {
+                "nodeName": location.map(|location| location.node),
+                "containers": {"0": {"resources": {"requests": {"cpu": cpus}}}},
+            },
+            "status": {"phase": if location.is_some() { "Running" } else { "Pending" }},
         });
-        world.set_advice(&key, Some(advice.context("a pod got no advice")?));
-        placements.push(took);
+        let pod = pod_using(&name, "", "resourceClaimName", &name);
+        let pod: Pod = from_value(with(with(pod, details), metadata))?;
+        self.state.apply(&pod);
+        Ok(Key::of(&pod))
     }
-    for n in 0..500 {
-        let key = add(&mut world, &mut rng, &format!("{}Mi", 22_000 + n), None)?;
-        let (took, explanation) = timed(|| explain(&world, &key, &world.pods[&key]));
+
+    /// Times the choice of a node for one new pod.
+    fn time_placement(&mut self) -> Result<Duration> {
+        let size = self.random_size();
+        let key = self.add_pod(size, None)?;
+        let demand = Arc::clone(&self.state.claims[&key].demand);
+        let resources = self.state.pods[&key].resources;
+        let (took, nomination) = timed(|| {
+            self.planner.learn(&[&demand], resources);
+            let pod = Arrival {
+                demands: vec![&demand],
+                resources,
+                reach: &Reach::default(),
+                strategy: Strategy::Pack,
+            };
+            self.planner.advise(&self.state, &pod)
+        });
+        let nomination = nomination.context("a pod got no nomination")?;
+        self.state.set_advice(&key, Some(nomination));
+        Ok(took)
+    }
+
+    /// Times the explanation of why a new pod with this much memory has to wait.
+    fn time_explanation(&mut self, memory: &str) -> Result<Duration> {
+        let key = self.add_pod(memory, None)?;
+        let (took, explanation) = timed(|| explain(&self.state, &key, &self.state.pods[&key]));
         explanation.context("a pod got no explanation")?;
-        explanations.push(took);
-        passes.push(
-            timed(|| {
-                std::hint::black_box(
-                    world
-                        .nodes()
-                        .iter()
-                        .flat_map(|node| node.real_gpus())
-                        .map(|gpu| gpu.free(gpu.booked))
-                        .max_by_key(|free| free.0[0]),
-                )
-            })
-            .0,
-        );
+        Ok(took)
     }
-    for (name, times) in [("placement", placements), ("explanation", explanations)] {
+
+    /// Times the least that any decision has to do, which is to look at each GPU once.
+    fn time_pass_over_gpus(&self) -> Duration {
+        let (took, _) = timed(|| {
+            let gpus = self.state.nodes().iter().flat_map(|node| node.real_gpus());
+            let free = gpus.map(|gpu| gpu.free(gpu.booked));
+            black_box(free.max_by_key(|free| free.0[0]))
+        });
+        took
+    }
+}
+
+fn time_decisions(report: &mut Report, nodes: usize) -> Result<()> {
+    let mut model = Model::with_nodes(nodes)?;
+    let mut placements = Vec::new();
+    for _ in 0..PLACEMENTS {
+        placements.push(model.time_placement()?);
+    }
+    let mut explanations = Vec::new();
+    let mut passes = Vec::new();
+    for number in 0..EXPLANATIONS {
+        // No GPU has this much free, and no two of these pods ask for the same amount.
+        let memory = format!("{}Mi", 22_000 + number);
+        explanations.push(model.time_explanation(&memory)?);
+        passes.push(model.time_pass_over_gpus());
+    }
+
+    for (decision, times) in [("placement", placements), ("explanation", explanations)] {
         for percent in [50, 99, 100] {
+            let name = format!("{nodes} nodes: {decision}, p{percent}");
             report
-                .add(
-                    format!("{nodes} nodes: {name}, p{percent}"),
-                    percentile(&times, percent),
-                    "ms",
-                )
+                .add(name, percentile(&times, percent), "ms")
                 .floor(percentile(&passes, percent), "one pass over the GPUs");
         }
     }
-    report.add(
-        format!("{nodes} nodes: memory"),
-        resident_mib(Path::new("/proc/self"))?,
-        "MiB",
-    );
+    let memory = resident_mib(Path::new("/proc/self"))?;
+    report.add(format!("{nodes} nodes: memory"), memory, "MiB");
     Ok(())
 }
 
-/// What the API server sends to a webhook when a user creates `object`.
+fn time_webhook(report: &mut Report) -> Result<()> {
+    let cluster = Cluster::up(&[]);
+    cluster.wait_ready();
+    let client = webhook_client(&cluster)?;
+    let p99 = |path: &'static str, object: Value| -> Result<f64> {
+        let review = admission_review(&object).to_string();
+        let times = cluster.inside(time_calls(client.clone(), path, review))?;
+        Ok(percentile(&times, 99))
+    };
+
+    // A pod without a spec gives the webhook nothing to check.
+    let empty = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "empty"}});
+    let floor = p99("/validate", empty)?;
+    let half_gpu = pod("p", IDLE, json!({"limits": {NVIDIA_GPU: "500m"}}));
+    let quarter_gpu = claim("c", one(share("3Gi", 25)));
+    for (path, object) in [("/translate", half_gpu), ("/validate", quarter_gpu)] {
+        let name = format!("webhook {path} over TLS, p99");
+        report
+            .add(name, p99(path, object)?, "ms")
+            .floor(floor, "an empty review");
+    }
+    Ok(())
+}
+
+/// Connects straight to a controller's pod, so that the API server's time is left out.
+fn webhook_client(cluster: &Cluster) -> Result<kube::Client> {
+    let pem = String::from_utf8(decode_base64(cluster.webhook_ca_bundle())?)?;
+    let body = pem.lines().filter(|line| !line.starts_with('-')).collect();
+    let pods = cluster.component_pods("controller");
+    let url = format!("https://{}:9443", text(&pods[0]["status"]["podIP"]));
+
+    let mut config = kube::Config::new(url.parse()?);
+    config.root_cert = Some(vec![decode_base64(body)?]);
+    config.tls_server_name = Some("tranche-controller.tranche-system.svc".into());
+    Ok(cluster.inside(async { kube::Client::try_from(config) })?)
+}
+
+fn decode_base64(text: String) -> Result<Vec<u8>> {
+    let ByteString(bytes) = from_value(text.into())?;
+    Ok(bytes)
+}
+
+/// Returns what the API server sends to a webhook when a user creates `object`.
 fn admission_review(object: &Value) -> Value {
     let api_version = text(&object["apiVersion"]);
     let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
@@ -155,80 +246,19 @@ fn admission_review(object: &Value) -> Value {
     })
 }
 
-fn webhook(report: &mut Report) -> Result<()> {
-    let c = Cluster::up(&[]);
-    c.wait_settled();
-    let bundle = c
-        .run(&[
-            "kubectl",
-            "get",
-            "mutatingwebhookconfiguration/tranche",
-            "-o=jsonpath={.webhooks[0].clientConfig.caBundle}",
-        ])
-        .ok();
-    let mut config = kube::Config::new(
-        format!(
-            "https://{}:9443",
-            text(&c.own_pods("controller")[0]["status"]["podIP"])
-        )
-        .parse()?,
-    );
-    let pem = String::from_utf8(from_value::<ByteString>(bundle.into())?.0)?;
-    let der: ByteString = from_value(
-        pem.lines()
-            .filter(|line| !line.starts_with('-'))
-            .collect::<String>()
-            .into(),
-    )?;
-    (config.root_cert, config.tls_server_name) = (
-        Some(vec![der.0]),
-        Some("tranche-controller.tranche-system.svc".into()),
-    );
-    let client = c.inside(async { kube::Client::try_from(config) })?;
-    let times = |path: &'static str, object: Value| {
-        let (client, body) = (client.clone(), admission_review(&object).to_string());
-        c.inside(async move {
-            let mut times = Vec::new();
-            for _ in 0..2000 {
-                let request = http::Request::post(path)
-                    .header("content-type", "application/json")
-                    .body(body.clone().into_bytes())?;
-                let started = Instant::now();
-                ensure!(
-                    client
-                        .request_text(request)
-                        .await?
-                        .contains("\"allowed\":true"),
-                    "{path} refused"
-                );
-                times.push(started.elapsed());
-            }
-            Ok(times)
-        })
-    };
-    // A pod without a spec gives the webhook nothing to check.
-    let empty = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "empty"}});
-    let floor = percentile(&times("/validate", empty)?, 99);
-    for (path, object) in [
-        (
-            "/translate",
-            pod("p", IDLE, json!({"limits": {NVIDIA_GPU: "500m"}})),
-        ),
-        ("/validate", claim("c", one(share("3Gi", 25)))),
-    ] {
-        report
-            .add(
-                format!("webhook {path} over TLS, p99"),
-                percentile(&times(path, object)?, 99),
-                "ms",
-            )
-            .floor(floor, "an empty review");
+async fn time_calls(client: kube::Client, path: &str, review: String) -> Result<Vec<Duration>> {
+    let mut times = Vec::new();
+    for _ in 0..WEBHOOK_CALLS {
+        let request = http::Request::post(path)
+            .header("content-type", "application/json")
+            .body(review.clone().into_bytes())?;
+        let started = Instant::now();
+        let reply = client.request_text(request).await?;
+        ensure!(
+            reply.contains("\"allowed\":true"),
+            "{path} refused: {reply}"
+        );
+        times.push(started.elapsed());
     }
-    Ok(())
-}
-
-pub fn run(report: &mut Report) -> Result<()> {
-    decisions(report, 500)?;
-    decisions(report, 5000)?;
-    webhook(report)
+    Ok(times)
 }

@@ -1,4 +1,5 @@
-//! The benchmarks. Kubernetes is real in those that need it, and GPUs are always simulated.
+//! This module reads the command line of `hack/bench`, runs one benchmark and prints its report.
+//! Kubernetes is real in the benchmarks that need it, and the GPUs are always simulated.
 
 mod burst;
 mod controller;
@@ -19,6 +20,7 @@ use self::report::Report;
 
 #[derive(clap::Args)]
 pub struct Options {
+    /// Print the report as JSON
     #[arg(long, global = true)]
     json: bool,
     #[command(subcommand)]
@@ -33,7 +35,7 @@ enum Bench {
     Shim,
     /// Placement and explanation on a large cluster, and the webhook
     Controller,
-    /// 1,024 quarter-GPU pods on 32 hollow nodes, with advice and without
+    /// 1,024 quarter-GPU pods on 32 hollow nodes, with Tranche's placement and without
     Burst,
     /// Pods come and go under random faults
     Soak {
@@ -81,13 +83,10 @@ pub fn run(options: Options) -> Result<()> {
             scale,
         } => replay::run(&mut report, &trace_dir, &trace, scale.into()),
     }?;
-    println!(
-        "{}",
-        if options.json {
-            serde_json::to_string_pretty(&report)?
-        } else {
-            report.to_string()
-        }
-    );
+    if options.json {
+        println!("{}", serde_json::to_string_pretty(&report)?);
+    } else {
+        println!("{report}");
+    }
     Ok(())
 }

@@ -1,8 +1,11 @@
-//! The production policy on a trace. Pods arrive one at a time, and none leaves or is tried again.
+//! This benchmark runs the controller's placement code on a trace of a real cluster, and reports
+//! how much of the GPUs it gets allocated. Pods arrive one at a time. None of them leaves, and one
+//! that does not fit is not tried again.
 
 use std::{collections::HashMap, fs, path::Path, sync::Arc, thread};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
+use fastrand::Rng;
 use tranche_controller::{
     eval::{Against, Evaluator, Fit},
     place::{self, Arrival, Planner, Strategy},
@@ -11,173 +14,174 @@ use tranche_controller::{
 };
 
 use super::{
-    plot,
+    plot::{self, Dot, Group},
     report::Report,
     trace::{self, Task},
 };
-use crate::hollow::{self, Machine};
+use crate::hollow::{self, HollowNode};
 
-/// GPUs allocated at 130% load by Fragmentation Gradient Descent, from its authors' result files.
-const PUBLISHED: [(&str, f64); 4] = [
-    ("default", 95.39),
-    ("multigpu50", 97.18),
-    ("gpushare100", 86.90),
-    ("gpuspec33", 94.55),
-];
 pub const FIRST_SEED: u64 = 42;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Policy {
-    /// A model of kube-scheduler alone.
-    Stock,
-    /// As installed: pods without a GPU are left to the scheduler.
+    /// A model of kube-scheduler places every pod.
+    SchedulerOnly,
+    /// Tranche places the pods that ask for a GPU, as it does once installed.
     PackGpuPods,
-    /// The paper's method: the policy places every pod.
+    /// Tranche places every pod, as the policy does in the paper that the traces come from.
     PackAll,
 }
 
-fn wants(task: &Task, sizes: &Sizes) -> Result<(Option<Arc<Demand>>, Resources)> {
-    let mut pod = task.pod("p");
-    translate_pod(
-        &mut pod,
-        Settings {
-            replicas: 0,
-            max_devices: 8,
-        },
-    )
-    .map_err(|error| anyhow!(error))?;
-    let pod = world::Pod::read(&serde_json::from_value(pod)?).context("no pod")?;
-    Ok((
-        pod.waiting
-            .and_then(|waiting| waiting.asks.values().next()?.demand(sizes))
-            .map(Arc::new),
-        pod.resources,
-    ))
-}
-
-/// The node with most CPU and memory left, in whole percent, with ties at random.
-fn least_allocated(world: &World, arrival: &Arrival, rng: &mut fastrand::Rng) -> Option<Advice> {
-    let evaluator = Evaluator::new(
-        world,
-        arrival.demands.iter().map(|demand| &***demand).collect(),
-    )
-    .ok()?;
-    let mut best: Option<(_, _, Vec<_>)> = None;
-    for node in world
-        .nodes()
-        .iter()
-        .filter(|node| arrival.resources.fits_in(node.room()))
-    {
-        let (left, all) = (
-            node.room() - arrival.resources,
-            node.machine.as_ref()?.allocatable,
-        );
-        let score = (
-            (left.milli_cpu * 100 / all.milli_cpu + left.memory.0 * 100 / all.memory.0) / 2,
-            rng.u32(..),
-        );
-        if best.as_ref().is_none_or(|(other, ..)| score > *other)
-            && let Fit::Yes(picks) = evaluator.fit(node, Against::Expected)
-        {
-            best = Some((score, node, picks));
-        }
+/// Returns the percentage of the GPUs that Fragmentation Gradient Descent allocates at 130% load.
+/// The figures are from its authors' result files.
+fn published_percent(trace: &str) -> Option<f64> {
+    match trace {
+        "default" => Some(95.39),
+        "multigpu50" => Some(97.18),
+        "gpushare100" => Some(86.90),
+        "gpuspec33" => Some(94.55),
+        _ => None,
     }
-    best.map(|(_, node, picks)| place::advice(node, &picks, arrival.resources))
 }
 
-/// The percentage of the GPUs that is allocated in the end.
+pub fn run(report: &mut Report, dir: &Path, seeds: u64, picture: Option<&Path>) -> Result<()> {
+    let nodes = trace::nodes(dir)?;
+    let mut groups = Vec::new();
+    for trace in trace::names(dir)? {
+        let tasks = trace::tasks(dir, &trace)?;
+        let mean = |policy| mean_over_seeds(&nodes, &tasks, policy, seeds).map(Some);
+        let dot = |label, percent| Dot { label, percent };
+        let dots = [
+            dot("stock scheduler, modelled", mean(Policy::SchedulerOnly)?),
+            dot("FGD, published", published_percent(&trace)),
+            dot("pack, placing all pods", mean(Policy::PackAll)?),
+            dot("pack, placing GPU pods", mean(Policy::PackGpuPods)?),
+        ];
+        for Dot { label, percent } in dots {
+            if let Some(percent) = percent {
+                report.add(format!("{trace}: {label}"), percent, "%");
+            }
+        }
+        groups.push(Group { trace, dots });
+    }
+    if let Some(path) = picture {
+        fs::write(path, plot::svg(&groups)).with_context(|| path.display().to_string())?;
+    }
+    Ok(())
+}
+
+fn mean_over_seeds(
+    nodes: &[HollowNode],
+    tasks: &[Task],
+    policy: Policy,
+    seeds: u64,
+) -> Result<f64> {
+    let run_with = |seed| simulate(nodes, &trace::arrivals(tasks, nodes, seed), policy, seed);
+    thread::scope(|scope| {
+        let runs: Vec<_> = (FIRST_SEED..FIRST_SEED + seeds)
+            .map(|seed| scope.spawn(move || run_with(seed)))
+            .collect();
+        let mut mean = 0.0;
+        for run in runs {
+            let percent = run.join().ok().context("a run failed")??;
+            mean += percent / seeds as f64;
+        }
+        Ok(mean)
+    })
+}
+
+/// Places the pods in order, and returns the percentage of the GPUs that is allocated in the end.
 pub fn simulate(
-    machines: &[Machine],
+    nodes: &[HollowNode],
     arrivals: &[&Task],
     policy: Policy,
     seed: u64,
 ) -> Result<f64> {
-    let (mut world, mut planner, mut rng) = (
-        hollow::world(machines)?,
-        Planner::default(),
-        fastrand::Rng::with_seed(seed),
-    );
-    let (sizes, mut known, mut allocated) = (Sizes::of(&world), HashMap::new(), 0);
-    for (n, task) in arrivals.iter().enumerate() {
-        if !known.contains_key(task) {
-            known.insert(task, wants(task, &sizes)?);
+    let mut state = hollow::cluster_state(nodes)?;
+    let mut planner = Planner::default();
+    let mut rng = Rng::with_seed(seed);
+    let sizes = Sizes::of(&state);
+    let mut translated = HashMap::new();
+    let mut allocated_milli = 0;
+    for (number, task) in arrivals.iter().enumerate() {
+        if !translated.contains_key(task) {
+            translated.insert(task, translate(task, &sizes)?);
         }
-        let (demand, resources) = &known[task];
-        let arrival = Arrival {
-            demands: demand.iter().collect(),
+        let Requests { claim, resources } = &translated[task];
+        let pod = Arrival {
+            demands: claim.iter().collect(),
             resources: *resources,
             reach: &Reach::default(),
             strategy: Strategy::Pack,
         };
-        let advice =
-            if policy == Policy::Stock || (policy == Policy::PackGpuPods && demand.is_none()) {
-                least_allocated(&world, &arrival, &mut rng)
-            } else {
-                demand
-                    .iter()
-                    .for_each(|demand| planner.learn(&[demand], *resources));
-                planner.advise(&world, &arrival)
-            };
-        allocated += advice.as_ref().map_or(0, |_| task.gpu_milli);
-        world.set_advice(&Key::new("", &n.to_string()), advice);
+        let left_to_scheduler = match policy {
+            Policy::SchedulerOnly => true,
+            Policy::PackGpuPods => claim.is_none(),
+            Policy::PackAll => false,
+        };
+        let nomination = if left_to_scheduler {
+            least_allocated(&state, &pod, &mut rng)
+        } else {
+            if let Some(claim) = claim {
+                planner.learn(&[claim], *resources);
+            }
+            planner.advise(&state, &pod)
+        };
+        if nomination.is_some() {
+            allocated_milli += task.gpu_milli;
+        }
+        state.set_advice(&Key::new("", &number.to_string()), nomination);
     }
-    Ok(100.0 * allocated as f64 / trace::gpu_milli(machines) as f64)
+    Ok(trace::percent_of_gpus(allocated_milli, nodes))
 }
 
-pub fn run(report: &mut Report, dir: &Path, seeds: u64, picture: Option<&Path>) -> Result<()> {
-    let (machines, mut groups) = (trace::machines(dir)?, Vec::new());
-    let name = |file: fs::DirEntry| {
-        Some(
-            file.file_name()
-                .to_str()?
-                .strip_prefix("openb_pod_list_")?
-                .strip_suffix(".csv")?
-                .to_owned(),
-        )
+/// What a pod asks for once the webhook has translated it.
+struct Requests {
+    claim: Option<Arc<Demand>>,
+    resources: Resources,
+}
+
+fn translate(task: &Task, sizes: &Sizes) -> Result<Requests> {
+    let settings = Settings {
+        replicas: 0,
+        max_devices: 8,
     };
-    let mut traces: Vec<String> = fs::read_dir(dir)?.flatten().filter_map(name).collect();
-    ensure!(
-        !traces.is_empty(),
-        "{} has no openb_pod_list_*.csv",
-        dir.display()
-    );
-    traces.sort();
-    for trace in traces {
-        let (machines, tasks) = (&machines, &trace::tasks(dir, &trace)?);
-        let mean = |policy| {
-            let one = move |seed| {
-                simulate(
-                    machines,
-                    &trace::arrivals(tasks, machines, seed),
-                    policy,
-                    seed,
-                )
-            };
-            thread::scope(|scope| {
-                let runs: Vec<_> = (FIRST_SEED..FIRST_SEED + seeds)
-                    .map(|seed| scope.spawn(move || one(seed)))
-                    .collect();
-                runs.into_iter()
-                    .map(|run| Ok(run.join().ok().context("a run failed")?? / seeds as f64))
-                    .sum::<Result<f64>>()
-            })
-        };
-        let published = PUBLISHED
-            .iter()
-            .find(|(name, _)| *name == trace)
-            .map(|(_, figure)| *figure);
-        let bars = [
-            ("stock scheduler, modelled", Some(mean(Policy::Stock)?)),
-            ("FGD, published", published),
-            ("pack, placing all pods", Some(mean(Policy::PackAll)?)),
-            ("pack, placing GPU pods", Some(mean(Policy::PackGpuPods)?)),
-        ];
-        for (label, value) in bars {
-            value.map(|value| report.add(format!("{trace}: {label}"), value, "%"));
-        }
-        groups.push((trace, bars));
-    }
-    picture.map_or(Ok(()), |path| {
-        fs::write(path, plot::dots(&groups)).with_context(|| path.display().to_string())
+    let mut manifest = task.pod("p");
+    translate_pod(&mut manifest, settings).map_err(|error| anyhow!(error))?;
+    let pod = world::Pod::read(&serde_json::from_value(manifest)?).context("no pod")?;
+    let claim = pod
+        .waiting
+        .and_then(|waiting| waiting.asks.values().next()?.demand(sizes));
+    Ok(Requests {
+        claim: claim.map(Arc::new),
+        resources: pod.resources,
     })
+}
+
+/// Models kube-scheduler's default scoring. It picks the node with the most CPU and memory left,
+/// in whole percent, and breaks ties at random.
+fn least_allocated(state: &World, pod: &Arrival, rng: &mut Rng) -> Option<Advice> {
+    let claims = pod.demands.iter().map(|claim| Arc::as_ref(claim)).collect();
+    let allocator = Evaluator::new(state, claims).ok()?;
+    let mut best = None;
+    let mut best_score = None;
+    for node in state.nodes() {
+        if !pod.resources.fits_in(node.room()) {
+            continue;
+        }
+        let left = node.room() - pod.resources;
+        let total = node.machine.as_ref()?.allocatable;
+        let cpu_percent = left.milli_cpu * 100 / total.milli_cpu;
+        let memory_percent = left.memory.0 * 100 / total.memory.0;
+        let tie_breaker = rng.u32(..);
+        let score = Some(((cpu_percent + memory_percent) / 2, tie_breaker));
+        if score > best_score
+            && let Fit::Yes(results) = allocator.fit(node, Against::Expected)
+        {
+            best_score = score;
+            best = Some((node, results));
+        }
+    }
+    let (node, results) = best?;
+    Some(place::advice(node, &results, pod.resources))
 }

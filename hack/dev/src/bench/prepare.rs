@@ -1,4 +1,5 @@
-//! The driver in its pod, called over the kubelet's socket.
+//! This benchmark times the driver. It calls the driver in its pod over the socket that the kubelet
+//! uses, and then times the driver's start.
 
 use std::{
     fs::{self, File},
@@ -8,21 +9,147 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 use tonic::transport::{Channel, Endpoint};
 use tranche_driver::kubelet::dra::{self, dra_plugin_client::DraPluginClient};
-use tranche_tests::{Cluster, SIM_ROOT, built, manifest::*, text, wait_eq};
+use tranche_tests::{Cluster, SIM_ROOT, SYSTEM_NAMESPACE, built, manifest::*, text, wait_eq};
 
 use super::report::{Report, percentile, resident_mib, timed};
 
 const PLUGIN_DIR: &str = "/var/lib/kubelet/plugins/gpu.tranche.dev";
+const GPUS: usize = 8;
+/// `/proc` counts CPU time in hundredths of a second.
+const MS_PER_TICK: f64 = 10.0;
 
-async fn call(mut client: DraPluginClient<Channel>, claims: Vec<dra::Claim>) -> Result<Duration> {
+pub fn run(report: &mut Report) -> Result<()> {
+    let cluster = Cluster::up(&[&format!("--gpus=t4:{GPUS}")]);
+    cluster.wait_ready();
+    let gpus = cluster.devices("node-a");
+    let claims: Vec<dra::Claim> = (0..340)
+        .map(|number| allocated_claim(&cluster, format!("c{number}"), &gpus[number % GPUS]))
+        .collect();
+    let (first_on_each_gpu, rest) = claims.split_at(GPUS);
+    let driver = DriverClient::connect(&cluster)?;
+
+    let starting_mps = driver.prepare_in_turn(first_on_each_gpu)?;
+    let floor: Vec<_> = (0..100)
+        .map(|_| driver.time_floor())
+        .collect::<Result<_>>()?;
+    let early = driver.prepare_and_report_cpu(report, "1st to 100th", &rest[..100])?;
+    let memory = resident_mib(&cluster.file(&format!("/proc/{}", cluster.driver_pids()[0])))?;
+    driver.prepare_in_turn(&rest[100..200])?;
+    let late = driver.prepare_and_report_cpu(report, "201st to 300th", &rest[200..300])?;
+    let together = driver.prepare_at_once(&rest[300..])?;
+
+    let floor_is = "an empty call, an API read and a durable write";
+    for (which, times) in [("1st to 100th", &early), ("201st to 300th", &late)] {
+        for percent in [50, 99] {
+            let name = format!("prepare, {which}, p{percent}");
+            report
+                .add(name, percentile(times, percent), "ms")
+                .floor(percentile(&floor, percent), floor_is);
+        }
+    }
+    let slowest = percentile(&together, 100);
+    report
+        .add("prepare, 32 at once, slowest", slowest, "ms")
+        .floor(32.0 * percentile(&floor, 50), "32 of those in turn");
+    let with_mps = percentile(&starting_mps, 50);
+    report.add("prepare, first on a GPU (starts MPS), p50", with_mps, "ms");
+    report.add("driver memory with 100 claims", memory, "MiB");
+    let binary_bytes = fs::metadata(built().join("tranche-driver"))?.len();
+    report.add("driver binary", binary_bytes as f64 / 1e6, "MB");
+    time_start(report, &cluster)
+}
+
+/// Creates a claim, and allocates a share of `gpu` to it as the scheduler would.
+fn allocated_claim(cluster: &Cluster, name: String, gpu: &Value) -> dra::Claim {
+    let created = cluster.create("default", &claim(&name, one(share("256Mi", 0))));
+    let status = allocation("node-a", text(&gpu["name"]), "256Mi", 0);
+    cluster.patch(
+        "ResourceClaim",
+        "default",
+        &format!("{name}/status"),
+        status,
+    );
+    dra::Claim {
+        namespace: "default".into(),
+        uid: text(&created["metadata"]["uid"]).into(),
+        name,
+    }
+}
+
+/// Calls the driver as the kubelet does.
+struct DriverClient<'a> {
+    cluster: &'a Cluster,
+    client: DraPluginClient<Channel>,
+}
+
+impl<'a> DriverClient<'a> {
+    fn connect(cluster: &'a Cluster) -> Result<Self> {
+        let names = cluster.list_dir(PLUGIN_DIR);
+        let socket = names.iter().find(|name| name.ends_with(".sock"));
+        let socket = cluster.file(PLUGIN_DIR).join(socket.context("no socket")?);
+        let endpoint = Endpoint::try_from(format!("unix://{}", socket.display()))?;
+        let channel = cluster.inside(async move { endpoint.connect().await })?;
+        let client = DraPluginClient::new(channel);
+        Ok(Self { cluster, client })
+    }
+
+    /// Makes one call for each claim, one after the other.
+    fn prepare_in_turn(&self, claims: &[dra::Claim]) -> Result<Vec<Duration>> {
+        let calls = claims
+            .iter()
+            .map(|claim| time_call(self.client.clone(), vec![claim.clone()]));
+        calls.map(|call| self.cluster.inside(call)).collect()
+    }
+
+    /// Makes one call for each claim, all at the same time.
+    fn prepare_at_once(&self, claims: &[dra::Claim]) -> Result<Vec<Duration>> {
+        let calls: Vec<_> = claims
+            .iter()
+            .map(|claim| time_call(self.client.clone(), vec![claim.clone()]))
+            .collect();
+        self.cluster.inside(futures::future::try_join_all(calls))
+    }
+
+    fn prepare_and_report_cpu(
+        &self,
+        report: &mut Report,
+        which: &str,
+        claims: &[dra::Claim],
+    ) -> Result<Vec<Duration>> {
+        let before = cpu_ms(self.cluster);
+        let times = self.prepare_in_turn(claims)?;
+        let cpu_per_claim = (cpu_ms(self.cluster) - before) / claims.len() as f64;
+        report.add(
+            format!("CPU for each prepare, {which}"),
+            cpu_per_claim,
+            "ms",
+        );
+        Ok(times)
+    }
+
+    /// Times what any driver has to do in a prepare: write to disk, read the claim, and answer.
+    fn time_floor(&self) -> Result<Duration> {
+        let started = Instant::now();
+        durable_write(self.cluster)?;
+        self.cluster.get("ResourceClaim", "default", "c0");
+        let write_and_read = started.elapsed();
+        let empty_call = self
+            .cluster
+            .inside(time_call(self.client.clone(), Vec::new()))?;
+        Ok(write_and_read + empty_call)
+    }
+}
+
+async fn time_call(
+    mut client: DraPluginClient<Channel>,
+    claims: Vec<dra::Claim>,
+) -> Result<Duration> {
     let started = Instant::now();
-    let reply = client
-        .node_prepare_resources(dra::NodePrepareResourcesRequest { claims })
-        .await?
-        .into_inner();
+    let request = dra::NodePrepareResourcesRequest { claims };
+    let reply = client.node_prepare_resources(request).await?.into_inner();
     ensure!(
         reply.claims.values().all(|claim| claim.error.is_empty()),
         "{reply:?}"
@@ -30,168 +157,77 @@ async fn call(mut client: DraPluginClient<Channel>, claims: Vec<dra::Claim>) -> 
     Ok(started.elapsed())
 }
 
-fn durable_write(c: &Cluster) -> Result<()> {
-    let dir = c.file(PLUGIN_DIR);
+/// Writes a small file in the way that the ledger does, so that it would survive a power cut.
+fn durable_write(cluster: &Cluster) -> Result<()> {
+    let dir = cluster.file(PLUGIN_DIR);
     let mut file = File::create(dir.join("floor.tmp"))?;
-    file.write_all(&[0; 512]).and_then(|()| file.sync_data())?;
+    file.write_all(&[0; 512])?;
+    file.sync_data()?;
     fs::rename(dir.join("floor.tmp"), dir.join("floor"))?;
     Ok(File::open(dir)?.sync_all()?)
 }
 
-/// User and system time of the driver and the keeper.
-fn cpu_ms(c: &Cluster) -> f64 {
-    let ticks = |pid: u32| {
-        let stat = fs::read_to_string(c.file(&format!("/proc/{pid}/stat"))).unwrap_or_default();
-        stat.split(' ')
-            .skip(13)
-            .take(2)
-            .filter_map(|field| field.parse::<f64>().ok())
-            .sum::<f64>()
-    };
-    10.0 * c
-        .pids(|command| command.starts_with("tranche-driver "))
-        .into_iter()
-        .map(ticks)
-        .sum::<f64>()
-}
-
-pub fn run(report: &mut Report) -> Result<()> {
-    let c = Cluster::up(&["--gpus=t4:8"]);
-    c.wait_settled();
-    let gpus = c.devices("node-a");
-    let allocated = |n: usize| {
-        let name = format!("c{n}");
-        let uid =
-            text(&c.create("default", &claim(&name, one(share("256Mi", 0))))["metadata"]["uid"])
-                .into();
-        c.patch(
-            "ResourceClaim",
-            "default",
-            &format!("{name}/status"),
-            allocation("node-a", text(&gpus[n % 8]["name"]), "256Mi", 0),
-        );
-        dra::Claim {
-            namespace: "default".into(),
-            uid,
-            name,
-        }
-    };
-    let claims: Vec<dra::Claim> = (0..340).map(allocated).collect();
-    let socket = c
-        .names(PLUGIN_DIR)
-        .into_iter()
-        .find(|name| name.ends_with(".sock"))
-        .context("no socket")?;
-    let endpoint = Endpoint::try_from(format!(
-        "unix://{}",
-        c.file(PLUGIN_DIR).join(socket).display()
-    ))?;
-    let client = DraPluginClient::new(c.inside(async move { endpoint.connect().await })?);
-    let in_turn = |claims: &[dra::Claim]| {
-        claims
-            .iter()
-            .map(|claim| c.inside(call(client.clone(), vec![claim.clone()])))
-            .collect::<Result<Vec<_>>>()
-    };
-
-    let cold = in_turn(&claims[..8])?;
-    let bare = |_| {
-        let (took, written) =
-            timed(|| durable_write(&c).map(|()| c.get("ResourceClaim", "default", "c0")));
-        written
-            .and(c.inside(call(client.clone(), Vec::new())))
-            .map(|empty| took + empty)
-    };
-    let floor = (0..100).map(bare).collect::<Result<Vec<_>>>()?;
-    let mut hundred = |name: &str, claims: &[dra::Claim]| -> Result<Vec<Duration>> {
-        let (before, times, after) = (cpu_ms(&c), in_turn(claims)?, cpu_ms(&c));
-        report.add(
-            format!("CPU for each prepare, {name}"),
-            (after - before) / claims.len() as f64,
-            "ms",
-        );
-        Ok(times)
-    };
-    let first = hundred("1st to 100th", &claims[8..108])?;
-    let memory = resident_mib(&c.file(&format!("/proc/{}", c.driver_pids()[0])))?;
-    in_turn(&claims[108..208])?;
-    let last = hundred("201st to 300th", &claims[208..308])?;
-    let what = "an empty call, an API read and a durable write";
-    for (name, times) in [("1st to 100th", &first), ("201st to 300th", &last)] {
-        for percent in [50, 99] {
-            report
-                .add(
-                    format!("prepare, {name}, p{percent}"),
-                    percentile(times, percent),
-                    "ms",
-                )
-                .floor(percentile(&floor, percent), what);
+/// Returns the CPU time that the driver and the keeper have used so far.
+fn cpu_ms(cluster: &Cluster) -> f64 {
+    let mut ticks = 0.0;
+    for pid in cluster.pids_of("tranche-driver ") {
+        let stat = fs::read_to_string(cluster.file(&format!("/proc/{pid}/stat")));
+        let stat = stat.unwrap_or_default();
+        // Fields 14 and 15 are the user time and the system time.
+        for field in stat.split(' ').skip(13).take(2) {
+            ticks += field.parse::<f64>().unwrap_or(0.0);
         }
     }
-    let together: Vec<_> = claims[308..]
-        .iter()
-        .map(|claim| call(client.clone(), vec![claim.clone()]))
-        .collect();
-    let together = c.inside(futures::future::try_join_all(together))?;
-    report
-        .add(
-            "prepare, 32 at once, slowest",
-            percentile(&together, 100),
-            "ms",
-        )
-        .floor(32.0 * percentile(&floor, 50), "32 of those in turn");
-    report.add(
-        "prepare, first on a GPU (starts MPS), p50",
-        percentile(&cold, 50),
-        "ms",
-    );
-    report.add("driver memory with 100 claims", memory, "MiB");
-    report.add(
-        "driver binary",
-        fs::metadata(built().join("tranche-driver"))?.len() as f64 / 1e6,
-        "MB",
-    );
-    start_up(report, &c)
+    ticks * MS_PER_TICK
 }
 
-/// From the exec of a driver outside any pod, so that the kubelet's part is left out.
-fn start_up(report: &mut Report, c: &Cluster) -> Result<()> {
-    c.delete("DaemonSet", "tranche-system", "tranche-driver", json!({}));
-    let line = format!(
+/// Times how long a new driver takes to publish its ResourceSlice.
+fn time_start(report: &mut Report, cluster: &Cluster) -> Result<()> {
+    cluster.delete("DaemonSet", SYSTEM_NAMESPACE, "tranche-driver", json!({}));
+    let mut starts = Vec::new();
+    let mut slice_writes = Vec::new();
+    for _ in 0..5 {
+        wait_eq("drivers", 0, || cluster.driver_pids().len());
+        let slice = cluster
+            .list("ResourceSlice", "", "")
+            .pop()
+            .context("no slice")?;
+        cluster.delete("ResourceSlice", "", "", json!({}));
+        let copy = json!({
+            "kind": "ResourceSlice",
+            "metadata": {"name": "floor"},
+            "spec": slice["spec"],
+        });
+        let (took, _) = timed(|| cluster.dry_run("", &copy));
+        slice_writes.push(took);
+        starts.push(time_one_start(cluster)?);
+    }
+    report
+        .add("start to ResourceSlice, p50", percentile(&starts, 50), "ms")
+        .floor(percentile(&slice_writes, 50), "the API taking one slice");
+    Ok(())
+}
+
+/// The driver runs outside any pod, and its shell prints the time just before it starts. That
+/// leaves out the time that the kubelet and our own scripts take.
+fn time_one_start(cluster: &Cluster) -> Result<Duration> {
+    let script = format!(
         "echo $EPOCHREALTIME; exec tranche-driver plugin --node node-a --listen 127.0.0.1:0 \
          --driver-root {SIM_ROOT}"
     );
-    let (mut times, mut writes) = (Vec::new(), Vec::new());
-    for _ in 0..5 {
-        wait_eq("drivers", 0, || c.driver_pids().len());
-        let slice = c.list("ResourceSlice", "", "").pop().context("no slice")?;
-        c.delete("ResourceSlice", "", "", json!({}));
-        let copy =
-            json!({"kind": "ResourceSlice", "metadata": {"name": "floor"}, "spec": slice["spec"]});
-        writes.push(timed(|| c.dry_run("", &copy)).0);
-        let driver = c
-            .command(&["env", "LC_ALL=C", "bash", "-c", &line])
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null())
-            .spawn()?;
-        let started = Instant::now();
-        while c.list("ResourceSlice", "", "").is_empty() {
-            ensure!(started.elapsed().as_secs() < 30, "no slice was published");
-            std::thread::sleep(Duration::from_millis(5));
-        }
-        let published = SystemTime::UNIX_EPOCH.elapsed()?;
-        c.signal("TERM", &c.driver_pids());
-        times.push(
-            published
-                - Duration::from_secs_f64(
-                    String::from_utf8(driver.wait_with_output()?.stdout)?
-                        .trim()
-                        .parse()?,
-                ),
-        );
+    let driver = cluster
+        .command(&["env", "LC_ALL=C", "bash", "-c", &script])
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()?;
+    let spawned = Instant::now();
+    while cluster.list("ResourceSlice", "", "").is_empty() {
+        ensure!(spawned.elapsed().as_secs() < 30, "no slice was published");
+        std::thread::sleep(Duration::from_millis(5));
     }
-    report
-        .add("start to ResourceSlice, p50", percentile(&times, 50), "ms")
-        .floor(percentile(&writes, 50), "the API taking one slice");
-    Ok(())
+    let published_at = SystemTime::UNIX_EPOCH.elapsed()?;
+    cluster.signal("TERM", &cluster.driver_pids());
+    let printed = String::from_utf8(driver.wait_with_output()?.stdout)?;
+    let started_at = Duration::from_secs_f64(printed.trim().parse()?);
+    Ok(published_at - started_at)
 }

@@ -1,5 +1,7 @@
-//! Pods come and go on the real node under random faults. The seed fixes the pods and the faults,
-//! not their timing.
+//! This benchmark starts and stops many pods on the real node under random faults. It checks that
+//! no GPU is ever overbooked and that nothing leaks, and reports whether Tranche's processes grow.
+//!
+//! The seed fixes the pods and the faults, but not their timing.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -14,27 +16,70 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 use tranche_api::{cards, names::GPU_MEMORY, units::Capacity};
 use tranche_driver::ledger::Ledger;
-use tranche_tests::{Cluster, LEDGER, Pod, manifest::*, text, wait_eq, wait_for};
+use tranche_tests::{Cluster, LEDGER, Pod, manifest::*, text, wait_eq, wait_for, wait_text};
 
 use super::report::{Report, resident_mib};
 
-const NS: &str = "default";
-const IN_FLIGHT: usize = 14;
+const NAMESPACE: &str = "default";
+const PODS_AT_ONCE: usize = 14;
 const PODS_PER_FAULT: usize = 18;
 const SIZES: [&str; 4] = ["512Mi", "2Gi", "5Gi", "9Gi"];
-const WATCHED: [(&str, &str); 3] = [
-    ("driver", "tranche-driver plugin"),
-    ("keeper", "tranche-driver keeper "),
-    ("controller", "tranche-controller run"),
-];
+const NUDGE_INTERVAL: Duration = Duration::from_secs(5);
+const PROGRESS_TIMEOUT: Duration = Duration::from_secs(240);
+const CONTROLLER_COMMAND: &str = "tranche-controller run";
 
-/// Reads the ledger under its own lock, until `done`. Returns how often.
-fn audit(c: &Cluster, done: &AtomicBool) -> Result<usize> {
-    let ledger = Ledger::new(
-        c.file(LEDGER).parent().context("no directory")?,
-        &c.file("/run/tranche"),
-    );
-    let (total, mut audits) = (cards::find("t4")?.offer("", 0).capacity, 0);
+pub fn run(report: &mut Report, pods: usize, seed: u64) -> Result<()> {
+    let cluster = Cluster::up(&["--gpus=t4:4"]);
+    // Two GPUs keep a tenant throughout. On the other two, MPS starts and stops all the time.
+    let bystanders = [0, 1].map(|gpu| start_bystander(&cluster, gpu));
+    let artifacts = cluster.claim_artifacts();
+
+    let done = AtomicBool::new(false);
+    let audits = thread::scope(|scope| {
+        let auditor = scope.spawn(|| audit_ledger(&cluster, &done));
+        let stop_audit = SetOnDrop(&done);
+        Churn::new(&cluster, &bystanders, pods, seed).run(report)?;
+        drop(stop_audit);
+        auditor.join().ok().context("the audit failed")?
+    })?;
+
+    wait_eq("what is on the node", artifacts, || {
+        cluster.claim_artifacts()
+    });
+    bystanders.iter().for_each(Pod::assert_undisturbed);
+    bystanders.iter().for_each(Pod::delete);
+    cluster.wait_clean();
+    report.add_count("ledger audits, all within capacity", audits);
+    Ok(())
+}
+
+/// Starts a tenant that no fault may disturb.
+fn start_bystander(cluster: &Cluster, gpu: u32) -> Pod<'_> {
+    let name = format!("bystander-{gpu}");
+    let request = on_gpu(gpu, share("1Gi", 10));
+    cluster.create(NAMESPACE, &template(&name, one(request)));
+    let pod = pod_from(&name, "exec gpu-load --memory 512Mi", &name);
+    cluster.create(NAMESPACE, &pod);
+    cluster.pod_in(NAMESPACE, &name).loaded().running()
+}
+
+/// Sets a flag even on an error or a panic. The scope would otherwise wait for the audit for ever.
+struct SetOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+/// Checks again and again that the ledger overbooks no GPU, until `done` is set. It returns the
+/// number of checks.
+fn audit_ledger(cluster: &Cluster, done: &AtomicBool) -> Result<usize> {
+    let ledger_dir = cluster.file(LEDGER);
+    let plugin_dir = ledger_dir.parent().context("no directory")?;
+    let ledger = Ledger::new(plugin_dir, &cluster.file("/run/tranche"));
+    let capacity = cards::find("t4")?.offer("", 0).capacity;
+    let mut audits = 0;
     while !done.load(Ordering::Relaxed) {
         let mut booked: HashMap<String, Capacity> = HashMap::new();
         for grant in ledger.entries().iter().flat_map(|entry| &entry.grants) {
@@ -42,7 +87,7 @@ fn audit(c: &Cluster, done: &AtomicBool) -> Result<usize> {
             *sum = *sum + grant.booked;
         }
         ensure!(
-            booked.values().all(|sum| sum.fits_in(total)),
+            booked.values().all(|sum| sum.fits_in(capacity)),
             "prepared beyond capacity: {booked:?}"
         );
         audits += 1;
@@ -51,210 +96,197 @@ fn audit(c: &Cluster, done: &AtomicBool) -> Result<usize> {
     Ok(audits)
 }
 
-/// Tranche's own processes are killed only while `kill_ours`, so that the rest of the run shows
-/// whether they grow.
-fn fault(c: &Cluster, rng: &mut Rng, bystander: &Pod, kill_ours: bool) -> Result<&'static str> {
+/// Creates pods, deletes each one as soon as it runs, and injects faults on the way.
+struct Churn<'a> {
+    cluster: &'a Cluster,
+    bystanders: &'a [Pod<'a>],
+    total: usize,
+    created: usize,
+    started: usize,
+    size_rng: Rng,
+    fault_rng: Rng,
+    fault_counts: BTreeMap<&'static str, usize>,
+    last_start: Instant,
+    last_nudge: Instant,
+}
+
+impl<'a> Churn<'a> {
+    fn new(cluster: &'a Cluster, bystanders: &'a [Pod<'a>], total: usize, seed: u64) -> Self {
+        Self {
+            cluster,
+            bystanders,
+            total,
+            created: 0,
+            started: 0,
+            size_rng: Rng::with_seed(seed),
+            fault_rng: Rng::with_seed(!seed),
+            fault_counts: BTreeMap::new(),
+            last_start: Instant::now(),
+            last_nudge: Instant::now(),
+        }
+    }
+
+    fn run(mut self, report: &mut Report) -> Result<()> {
+        let measure_at = [self.total / 2, self.total * 3 / 4, self.total];
+        loop {
+            let present = self
+                .cluster
+                .list("Pod", NAMESPACE, "labelSelector=app=churn");
+            if present.is_empty() && self.created == self.total {
+                break;
+            }
+            let is_stuck = self.last_start.elapsed() >= PROGRESS_TIMEOUT;
+            ensure!(!is_stuck, "stuck after {} pods", self.started);
+            self.delete_or_nudge(&present)?;
+
+            let room = PODS_AT_ONCE.saturating_sub(present.len());
+            for _ in 0..room.min(self.total - self.created) {
+                self.create_pod();
+                if self.created.is_multiple_of(PODS_PER_FAULT) {
+                    self.inject_fault()?;
+                }
+                if measure_at.contains(&self.created) {
+                    self.cluster.wait_ready();
+                    measure_processes(report, self.cluster, self.created)?;
+                }
+            }
+            thread::sleep(Duration::from_millis(250));
+        }
+        report.add_count("pods started and stopped", self.started);
+        for (fault, count) in self.fault_counts {
+            report.add_count(format!("faults: {fault}"), count);
+        }
+        Ok(())
+    }
+
+    fn delete_or_nudge(&mut self, pods: &[Value]) -> Result<()> {
+        let nudge_is_due = self.last_nudge.elapsed() >= NUDGE_INTERVAL;
+        for pod in pods {
+            let name = text(&pod["metadata"]["name"]);
+            let phase = text(&pod["status"]["phase"]);
+            let is_terminating = pod["metadata"]["deletionTimestamp"].is_string();
+            ensure!(phase != "Failed" || is_terminating, "{pod}");
+            if phase == "Running" && !is_terminating {
+                // One pod in a hundred is deleted by force.
+                let seconds = if name.ends_with("00") { 0 } else { 30 };
+                let options = json!({"gracePeriodSeconds": seconds});
+                self.cluster.delete("Pod", NAMESPACE, name, options);
+                self.started += 1;
+                self.last_start = Instant::now();
+            } else if nudge_is_due {
+                // After a failed prepare, the kubelet would otherwise wait more than a minute.
+                let annotations = json!({"nudged": self.started.to_string()});
+                let patch = json!({"metadata": {"annotations": annotations}});
+                let path = format!("/api/v1/namespaces/{NAMESPACE}/pods/{name}");
+                // This fails if the pod has gone in the meantime.
+                let _ = self.cluster.request("PATCH", &path, &patch);
+                self.last_nudge = Instant::now();
+            }
+        }
+        Ok(())
+    }
+
+    fn create_pod(&mut self) {
+        let name = format!("p{}", self.created);
+        let size = SIZES[self.size_rng.usize(..SIZES.len())];
+        let mut pod = pod(&name, IDLE, json!({"limits": {GPU_MEMORY: size}}));
+        pod["metadata"]["labels"] = json!({"app": "churn"});
+        pod["spec"]["restartPolicy"] = json!("Always");
+        wait_for("admission", || self.cluster.try_create(NAMESPACE, &pod));
+        self.created += 1;
+    }
+
+    fn inject_fault(&mut self) -> Result<()> {
+        let bystander = &self.bystanders[self.created / PODS_PER_FAULT % self.bystanders.len()];
+        // Our own processes live through the later part of the run, which shows whether they grow.
+        let may_kill_ours = self.created < self.total * 2 / 5;
+        let fault = random_fault(self.cluster, &mut self.fault_rng, bystander, may_kill_ours)?;
+        eprintln!("{} pods; fault: {fault}", self.created);
+        *self.fault_counts.entry(fault).or_default() += 1;
+        Ok(())
+    }
+}
+
+/// Injects one fault, and returns its name. The width of each range is that fault's weight.
+fn random_fault(
+    cluster: &Cluster,
+    rng: &mut Rng,
+    bystander: &Pod,
+    may_kill_ours: bool,
+) -> Result<&'static str> {
     let restart = |component| {
-        c.stop(component);
-        c.start(component);
+        cluster.stop(component);
+        cluster.start(component);
         wait_for("the API server", || {
-            c.request("GET", "/readyz", &Value::Null)
+            cluster.request("GET", "/readyz", &Value::Null)
         });
         component
     };
-    Ok(match rng.u8(..if kill_ours { 28 } else { 14 }) {
+    let choices = if may_kill_ours { 28 } else { 14 };
+    Ok(match rng.u8(..choices) {
         0 => restart("apiserver"),
         1 => restart("scheduler"),
         2..4 => restart("containerd"),
         4..7 => restart("kubelet"),
         7..9 => {
-            c.inject(&format!("xid {} 31", rng.u8(..4)));
+            cluster.inject(&format!("xid {} 31", rng.u8(..4)));
             "application XID"
         }
         9..14 => {
-            let name = format!("surplus-{}", rng.u32(..));
-            c.create(NS, &claim(&name, one(share("14Gi", 0))));
-            c.patch(
-                "ResourceClaim",
-                NS,
-                &format!("{name}/status"),
-                allocation("node-a", &bystander.device(), "14Gi", 0),
-            );
-            c.create(NS, &pod_using(&name, IDLE, "resourceClaimName", &name));
-            let pod = c.pod_in(NS, &name);
-            wait_for("a refusal", || {
-                pod.nudge()
-                    .is_object()
-                    .then(|| pod.events())
-                    .filter(|events| events.contains("overbooked"))
-                    .ok_or(name.clone())
-            });
-            pod.delete();
-            c.delete("ResourceClaim", NS, &name, json!({}));
+            overbook(cluster, &format!("surplus-{}", rng.u32(..)), bystander);
             "overbooking"
         }
         14..17 => {
-            c.signal("KILL", &c.pids(|command| command.starts_with(WATCHED[2].1)));
+            cluster.signal("KILL", &cluster.pids_of(CONTROLLER_COMMAND));
             "controller"
         }
         17..20 => {
-            fs::write(
-                c.file(&format!(
-                    "{LEDGER}/{}",
-                    text(&bystander.claim()["metadata"]["uid"])
-                )),
-                "torn",
-            )?;
-            c.restart_driver();
+            let claim = bystander.claim();
+            let file = cluster.file(LEDGER).join(text(&claim["metadata"]["uid"]));
+            fs::write(file, "torn")?;
+            cluster.restart_driver();
             "ledger"
         }
         _ => {
-            c.restart_driver();
+            cluster.restart_driver();
             "driver"
         }
     })
 }
 
-fn measure(report: &mut Report, c: &Cluster, when: &str) -> Result<()> {
-    for (name, start) in WATCHED {
-        let process = c.file(&format!(
-            "/proc/{}",
-            c.pids(|command| command.starts_with(start))
-                .first()
-                .context(name)?
-        ));
-        report.add(
-            format!("{name} memory, {when}"),
-            resident_mib(&process)?,
-            "MiB",
-        );
-        report.add(
-            format!("{name} file descriptors, {when}"),
-            fs::read_dir(process.join("fd"))?.count() as f64,
-            "",
-        );
-    }
-    Ok(())
+/// Allocates more of the bystander's GPU than is free, and waits until the node refuses the pod.
+fn overbook(cluster: &Cluster, name: &str, bystander: &Pod) {
+    cluster.create(NAMESPACE, &claim(name, one(share("14Gi", 0))));
+    let status = allocation("node-a", &bystander.device(), "14Gi", 0);
+    cluster.patch(
+        "ResourceClaim",
+        NAMESPACE,
+        &format!("{name}/status"),
+        status,
+    );
+    cluster.create(NAMESPACE, &pod_using(name, IDLE, "resourceClaimName", name));
+    let pod = cluster.pod_in(NAMESPACE, name);
+    wait_text("overbooked", || {
+        pod.nudge();
+        pod.events()
+    });
+    pod.delete();
+    cluster.delete("ResourceClaim", NAMESPACE, name, json!({}));
 }
 
-fn churn(
-    report: &mut Report,
-    c: &Cluster,
-    bystanders: &[Pod],
-    pods: usize,
-    seed: u64,
-) -> Result<()> {
-    let (mut sizes, mut faults, mut kinds) =
-        (Rng::with_seed(seed), Rng::with_seed(!seed), BTreeMap::new());
-    let (mut made, mut ran, mut progress, mut nudged) = (0, 0, Instant::now(), Instant::now());
-    loop {
-        let present = c.list("Pod", NS, "labelSelector=app=churn");
-        if present.is_empty() && made == pods {
-            break;
-        }
-        ensure!(progress.elapsed().as_secs() < 240, "stuck after {ran} pods");
-        let nudge = nudged.elapsed().as_secs() >= 5;
-        for object in &present {
-            let name = text(&object["metadata"]["name"]);
-            ensure!(
-                object["status"]["phase"] != "Failed"
-                    || object["metadata"]["deletionTimestamp"].is_string(),
-                "{object}"
-            );
-            if object["status"]["phase"] == "Running"
-                && object["metadata"]["deletionTimestamp"].is_null()
-            {
-                c.delete(
-                    "Pod",
-                    NS,
-                    name,
-                    json!({"gracePeriodSeconds": if name.ends_with("00") { 0 } else { 30 }}),
-                );
-                (ran, progress) = (ran + 1, Instant::now());
-            } else if nudge {
-                // After a failed prepare, the kubelet would wait more than a minute.
-                let patch = json!({"metadata": {"annotations": {"nudged": ran.to_string()}}});
-                c.request(
-                    "PATCH",
-                    &format!("/api/v1/namespaces/{NS}/pods/{name}"),
-                    &patch,
-                )
-                .ok();
-                nudged = Instant::now();
-            }
-        }
-        for _ in present.len()..IN_FLIGHT.min(present.len() + pods - made) {
-            let object = pod(
-                &format!("p{made}"),
-                IDLE,
-                json!({"limits": {GPU_MEMORY: SIZES[sizes.usize(..SIZES.len())]}}),
-            );
-            let object = with(
-                workload("Pod", 1, object),
-                json!({"metadata": {"labels": {"app": "churn"}}, "spec": {"restartPolicy": "Always"}}),
-            );
-            wait_for("admission", || c.try_create(NS, &object));
-            made += 1;
-            if made % PODS_PER_FAULT == 0 {
-                let kind = fault(
-                    c,
-                    &mut faults,
-                    &bystanders[made / PODS_PER_FAULT % bystanders.len()],
-                    made < pods * 2 / 5,
-                )?;
-                eprintln!("{made} pods; fault: {kind}");
-                *kinds.entry(kind).or_insert(0) += 1;
-            }
-            if [pods / 2, pods * 3 / 4, pods].contains(&made) {
-                c.wait_settled();
-                measure(report, c, &format!("at pod {made}"))?;
-            }
-        }
-        thread::sleep(Duration::from_millis(250));
+fn measure_processes(report: &mut Report, cluster: &Cluster, pods_so_far: usize) -> Result<()> {
+    for (name, command) in [
+        ("driver", "tranche-driver plugin"),
+        ("keeper", "tranche-driver keeper "),
+        ("controller", CONTROLLER_COMMAND),
+    ] {
+        let pid = *cluster.pids_of(command).first().context(name)?;
+        let process = cluster.file(&format!("/proc/{pid}"));
+        let when = format!("at pod {pods_so_far}");
+        let memory = resident_mib(&process)?;
+        report.add(format!("{name} memory, {when}"), memory, "MiB");
+        let descriptors = fs::read_dir(process.join("fd"))?.count();
+        report.add_count(format!("{name} file descriptors, {when}"), descriptors);
     }
-    report.add("pods started and stopped", ran.into(), "");
-    kinds
-        .into_iter()
-        .for_each(|(kind, count)| _ = report.add(format!("faults: {kind}"), count.into(), ""));
-    Ok(())
-}
-
-/// Ends the audit however the churn ends.
-struct Done<'a>(&'a AtomicBool);
-
-impl Drop for Done<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-}
-
-pub fn run(report: &mut Report, pods: usize, seed: u64) -> Result<()> {
-    let c = Cluster::up(&["--gpus=t4:4"]);
-    let bystander = |index: u8| {
-        let name = format!("bystander-{index}");
-        c.create(
-            NS,
-            &template(
-                &name,
-                one(selecting(share("1Gi", 10), &format!("@.index == {index}"))),
-            ),
-        );
-        c.create(NS, &pod_from(&name, "exec gpu-load --memory 512Mi", &name));
-        c.pod_in(NS, &name).loaded().running()
-    };
-    // The other two GPUs' daemons start and stop all the time.
-    let (bystanders, done) = ([0, 1].map(bystander), AtomicBool::new(false));
-    let traces = c.traces();
-    let audits = thread::scope(|scope| {
-        let (auditor, stop) = (scope.spawn(|| audit(&c, &done)), Done(&done));
-        churn(report, &c, &bystanders, pods, seed)?;
-        drop(stop);
-        auditor.join().ok().context("the audit failed")?
-    })?;
-    wait_eq("what is on the node", traces, || c.traces());
-    bystanders.iter().for_each(Pod::assert_undisturbed);
-    bystanders.iter().for_each(Pod::delete);
-    c.wait_clean();
-    report.add("ledger audits, all within capacity", audits as f64, "");
     Ok(())
 }

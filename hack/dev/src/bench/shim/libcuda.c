@@ -1,4 +1,4 @@
-/* A libcuda whose calls cost nothing, so that what is measured through it is the shim. */
+/* This libcuda's calls cost nothing, so that what is measured through it is the shim. */
 #include <stdint.h>
 #include <string.h>
 

@@ -1,5 +1,5 @@
-//! What the shim adds to a program's start, an allocation and a free, in front of a libcuda that
-//! does nothing.
+//! This benchmark measures what the shim adds to a program's start, to an allocation and to a free.
+//! It runs `program.c` with and without the shim, in front of a libcuda that does nothing.
 
 use std::{path::Path, process::Command, time::Duration};
 
@@ -9,63 +9,27 @@ use tranche_driver::{
     enforce::shim::{Libraries, Limit, Standalone},
     root::{DriverRoot, Host, Library},
 };
-use tranche_tests::{Ran, checkout};
+use tranche_tests::{CommandOutput, checkout};
 
 use super::report::{Report, percentile};
 
 const RUNS: usize = 201;
 const SHARE: Bytes = Bytes::gib(4);
 
-/// One run of `program.c`.
+/// What one run of `program.c` has measured.
 struct Run {
     start: Duration,
     allocation: Duration,
     free: Duration,
+    /// The GPU's total memory, as the program saw it.
     total: Bytes,
-}
-
-fn compile(source: &str, options: &[&str], output: &Path) {
-    let source = checkout().join("hack/dev/src/bench/shim").join(source);
-    Ran::of(
-        Command::new("cc")
-            .arg("-O2")
-            .arg(source)
-            .args(options)
-            .arg("-o")
-            .arg(output),
-        "",
-    )
-    .ok();
-}
-
-fn run_once(program: &Path, libraries: &Standalone) -> Result<Run> {
-    let output = Ran::of(
-        Command::new(program).env("LD_LIBRARY_PATH", &libraries.dir),
-        "",
-    )
-    .ok();
-    let numbers: Vec<u64> = output
-        .split_whitespace()
-        .map(str::parse)
-        .collect::<Result<_, _>>()?;
-    let [start, allocation, free, total] = numbers[..] else {
-        bail!("the program printed {output:?}")
-    };
-    let [start, allocation, free] = [start, allocation, free].map(Duration::from_nanos);
-    Ok(Run {
-        start,
-        allocation,
-        free,
-        total: Bytes(total),
-    })
 }
 
 pub fn run(report: &mut Report) -> Result<()> {
     let scratch = tempfile::tempdir()?;
-    let (program, libcuda) = (
-        scratch.path().join("program"),
-        scratch.path().join("libcuda.so"),
-    );
+    let dir = scratch.path();
+    let program = dir.join("program");
+    let libcuda = dir.join("libcuda.so");
     compile("program.c", &["-ldl"], &program);
     compile(
         "libcuda.c",
@@ -82,21 +46,19 @@ pub fn run(report: &mut Report) -> Result<()> {
         ..Default::default()
     };
     let host = Host("/".into());
-    let installed = Libraries::install(&scratch.path().join("shim"), &host, &root)?;
-    let with_shim =
-        Standalone::create(&scratch.path().join("with"), &host, &root, Some(&installed))?;
-    let without_shim = Standalone::create(&scratch.path().join("without"), &host, &root, None)?;
-    let gpu_uuid = "GPU-00000000-0000-0000-0000-000000000000".into();
-    with_shim.add_share(
-        "bench",
-        &Limit {
-            gpu_uuid,
-            memory_bytes: SHARE.0,
-            context_bytes: 0,
-        },
-    )?;
+    let installed = Libraries::install(&dir.join("shim"), &host, &root)?;
+    let with_shim = Standalone::create(&dir.join("with"), &host, &root, Some(&installed))?;
+    let without_shim = Standalone::create(&dir.join("without"), &host, &root, None)?;
+    let limit = Limit {
+        gpu_uuid: "GPU-00000000-0000-0000-0000-000000000000".into(),
+        memory_bytes: SHARE.0,
+        context_bytes: 0,
+    };
+    with_shim.add_share("bench", &limit)?;
 
-    let (mut with, mut without) = (Vec::new(), Vec::new());
+    // The two kinds of run alternate, so that a change in the machine's speed affects both.
+    let mut with = Vec::new();
+    let mut without = Vec::new();
     for _ in 0..RUNS {
         with.push(run_once(&program, &with_shim)?);
         without.push(run_once(&program, &without_shim)?);
@@ -110,16 +72,41 @@ pub fn run(report: &mut Report) -> Result<()> {
         let median = |runs: &[Run]| percentile(&runs.iter().map(part).collect::<Vec<_>>(), 50);
         median(&with) - median(&without)
     };
-    report.add(
-        "added to a program's start, p50",
-        added_ms(|run| run.start),
-        "ms",
-    );
-    report.add(
-        "added to an allocation, p50",
-        added_ms(|run| run.allocation) * 1e6,
-        "ns",
-    );
-    report.add("added to a free, p50", added_ms(|run| run.free) * 1e6, "ns");
+    let start_ms = added_ms(|run| run.start);
+    let allocation_ns = added_ms(|run| run.allocation) * 1e6;
+    let free_ns = added_ms(|run| run.free) * 1e6;
+    report.add("added to a program's start, p50", start_ms, "ms");
+    report.add("added to an allocation, p50", allocation_ns, "ns");
+    report.add("added to a free, p50", free_ns, "ns");
     Ok(())
+}
+
+fn compile(source: &str, options: &[&str], output: &Path) {
+    let source = checkout().join("hack/dev/src/bench/shim").join(source);
+    let mut cc = Command::new("cc");
+    cc.arg("-O2")
+        .arg(source)
+        .args(options)
+        .arg("-o")
+        .arg(output);
+    CommandOutput::of(&mut cc, "").ok();
+}
+
+fn run_once(program: &Path, libraries: &Standalone) -> Result<Run> {
+    let mut command = Command::new(program);
+    command.env("LD_LIBRARY_PATH", &libraries.dir);
+    let output = CommandOutput::of(&mut command, "").ok();
+    let numbers: Vec<u64> = output
+        .split_whitespace()
+        .map(str::parse)
+        .collect::<Result<_, _>>()?;
+    let [start, allocation, free, total] = numbers[..] else {
+        bail!("the program printed {output:?}")
+    };
+    Ok(Run {
+        start: Duration::from_nanos(start),
+        allocation: Duration::from_nanos(allocation),
+        free: Duration::from_nanos(free),
+        total: Bytes(total),
+    })
 }

@@ -1,4 +1,5 @@
-/* Prints nanoseconds for a start, an allocation and a free, and then the total that it was told. */
+/* This program prints how many nanoseconds a start, an allocation and a free take, and then the
+   total memory that CUDA has reported. */
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -37,6 +38,7 @@ int main(void) {
     for (int i = 0; i < BLOCKS; i++) failed |= release(blocks[i]);
     freeing += now() - started;
   }
-  printf("%.0f %.0f %.0f %lu\n", start, allocating / ROUNDS / BLOCKS, freeing / ROUNDS / BLOCKS, total);
+  printf("%.0f %.0f %.0f %lu\n", start, allocating / ROUNDS / BLOCKS,
+         freeing / ROUNDS / BLOCKS, total);
   return failed;
 }
