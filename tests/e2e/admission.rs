@@ -1,17 +1,16 @@
-//! What is refused, or warned about, when it is written.
+//! These tests check what the webhook and the admission policies refuse, or warn about, when an
+//! object is created.
 
 use crate::prelude::*;
 
+/// The `devices` of a claim for one share with these capacities.
 fn asking(capacity: Value) -> Value {
     one(json!({"deviceClassName": SHARED_CLASS, "capacity": {"requests": capacity}}))
 }
 
 #[test]
 fn claims_and_templates_are_refused_with_the_corrected_form() {
-    let c = Lease::of("t4");
-    let parameters =
-        json!({"apiVersion": "tranche.dev/v1alpha1", "kind": "GpuConfig", "prority": "low"});
-    let config = json!({"config": [{"opaque": {"driver": DRIVER, "parameters": parameters}}]});
+    let cluster = TestCluster::new("t4");
     let cases = [
         (
             asking(json!({"memroy": "1Gi"})),
@@ -41,7 +40,7 @@ fn claims_and_templates_are_refused_with_the_corrected_form() {
             "write smPercent: 100 at most",
         ),
         (
-            with(one(share("1Gi", 0)), config),
+            with_config(one(share("1Gi", 0)), json!({"prority": "low"})),
             "unknown field `prority`",
         ),
         (one(with(share("1Gi", 0), whole(1))), "takes no capacity"),
@@ -54,10 +53,10 @@ fn claims_and_templates_are_refused_with_the_corrected_form() {
             "asks for 9 Tranche devices, and the most is 8",
         ),
     ];
-    for (devices, advice) in cases {
+    for (devices, correction) in cases {
         for object in [claim("mine", devices.clone()), template("mine", devices)] {
-            let refusal = c.try_create(&c.ns, &object).unwrap_err();
-            assert_has(&refusal, advice);
+            let refusal = cluster.try_create(&cluster.ns, &object).unwrap_err();
+            assert_has(&refusal, correction);
             assert_has(&refusal, "mine");
         }
     }
@@ -65,11 +64,11 @@ fn claims_and_templates_are_refused_with_the_corrected_form() {
 
 #[test]
 fn doubtful_objects_are_accepted_with_a_warning() {
-    let c = Lease::of("t4");
+    let cluster = TestCluster::new("t4");
     let warnings = |object: Value| {
-        let ran = c.kubectl("create --dry-run=server -f -", &object.to_string());
-        assert_eq!(ran.code, Some(0), "{ran:?}");
-        ran.err
+        let output = cluster.kubectl("create --dry-run=server -f -", &object.to_string());
+        assert_eq!(output.code, Some(0), "{output:?}");
+        output.err
     };
     assert_eq!(warnings(claim("fine", one(share("3Gi", 25)))), "");
     assert_has(
@@ -92,35 +91,50 @@ fn doubtful_objects_are_accepted_with_a_warning() {
 
 #[test]
 fn a_container_cannot_name_shares_of_two_mps_gpus() {
-    let c = Lease::of("t4");
-    let two = |request: Value| json!({"requests": [{"name": "a", "exactly": request}, {"name": "b", "exactly": request}]});
-    c.add(template("loose", two(share("1Gi", 0))));
-    c.add(template(
-        "sliced",
-        two(selecting(share("1Gi", 0), "@.sharing == 'timeslice'")),
-    ));
-    assert_has(
-        &c.dry_run(&c.ns, &pod_from("p", IDLE, "loose")).unwrap_err(),
-        "matchAttribute: gpu.tranche.dev/uuid",
-    );
-    c.dry_run(&c.ns, &pod_from("p", IDLE, "sliced")).unwrap();
+    let cluster = TestCluster::new("t4");
+    let twice = |request: Value| {
+        let named = |name: &str| json!({"name": name, "exactly": request});
+        json!({"requests": [named("a"), named("b")]})
+    };
+    cluster.add(template("loose", twice(share("1Gi", 0))));
+    let refusal = cluster
+        .dry_run(&cluster.ns, &pod_from("p", IDLE, "loose"))
+        .unwrap_err();
+    assert_has(&refusal, "matchAttribute: gpu.tranche.dev/uuid");
+
+    let time_sliced = selecting(share("1Gi", 0), "@.sharing == 'timeslice'");
+    cluster.add(template("sliced", twice(time_sliced)));
+    cluster
+        .dry_run(&cluster.ns, &pod_from("p", IDLE, "sliced"))
+        .unwrap();
 }
 
 #[test]
 fn the_driver_may_write_only_for_its_own_node() {
-    let c = Lease::of("t4");
-    let driver = text(&c.own_pods("driver")[0]["metadata"]["name"]).to_owned();
-    let slice = |node: &str| {
-        let spec = json!({"driver": DRIVER, "nodeName": node, "pool": {"name": "x", "generation": 1, "resourceSliceCount": 1}});
-        let object = json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": {"name": "x"}, "spec": spec});
+    let cluster = TestCluster::new("t4");
+    let driver = text(&cluster.component_pods("driver")[0]["metadata"]["name"]).to_owned();
+    let create_slice_as_driver = |node: &str| {
+        let object = json!({
+            "apiVersion": "resource.k8s.io/v1",
+            "kind": "ResourceSlice",
+            "metadata": {"name": "x"},
+            "spec": {
+                "driver": DRIVER,
+                "nodeName": node,
+                "pool": {"name": "x", "generation": 1, "resourceSliceCount": 1},
+            },
+        });
         let token = format!(
             "kubectl -n tranche-system create token tranche-driver --bound-object-kind Pod \
              --bound-object-name {driver}"
         );
-        c.sh(&format!(
+        cluster.sh(&format!(
             "echo '{object}' | kubectl --token \"$({token})\" create --dry-run=server -f -"
         ))
     };
-    slice("node-a").ok();
-    assert_has(&slice("node-b").failed(), "only its own node's slices");
+    create_slice_as_driver("node-a").ok();
+    assert_has(
+        &create_slice_as_driver("node-b").failed(),
+        "only its own node's slices",
+    );
 }

@@ -1,4 +1,5 @@
-# For `promtool test rules`: every alert fires on a sick cluster, and none on a healthy one.
+# These cases for `promtool test rules` check that every alert fires on a cluster with problems,
+# and that none fires on a healthy one.
 rule_files: [../../deploy/helm/tranche/files/alerts.yaml]
 tests:
 - name: sick

@@ -1,71 +1,60 @@
-//! Life without the controller, or without its leader.
+//! These tests check what still works while the controller is down, loses its leader, or replaces
+//! its webhook's certificate.
 
 use crate::prelude::*;
 
 #[test]
 fn with_no_controller_plain_claims_and_ordinary_pods_start() {
-    let c = Lease::of("t4");
-    c.scale_controller(0);
-    c.add_pod(pod("ordinary", IDLE, json!({}))).running();
-    c.tenant("plain");
-    // This one would start without its GPU, so it is turned away.
+    let cluster = TestCluster::new("t4");
+    cluster.scale_controller(0);
+    cluster.add_pod(pod("ordinary", IDLE, json!({}))).running();
+    cluster.tenant("plain");
+    // Without translation this pod would start with no GPU, so it has to be refused.
     let translated = pod("translated", IDLE, json!({"limits": {GPU_MEMORY: "1Gi"}}));
     assert_has(
-        &c.try_create(&c.ns, &translated).unwrap_err(),
+        &cluster.try_create(&cluster.ns, &translated).unwrap_err(),
         "translate-pods.tranche.dev",
     );
-    c.scale_controller(2);
+    cluster.scale_controller(2);
 }
 
 #[test]
 fn killing_the_leader_loses_nothing() {
-    let c = Lease::of("t4");
-    let explained = c.launch("explained", share("20Gi", 0), IDLE);
+    let cluster = TestCluster::new("t4");
+    let explained = cluster.launch("explained", share("20Gi", 0), IDLE);
     explained.wait_event("GpuTooSmall");
-    let leader =
-        c.get("Lease", "tranche-system", "tranche-controller")["spec"]["holderIdentity"].clone();
-    let named = |pid: &u32| {
-        let environment = std::fs::read_to_string(c.file(&format!("/proc/{pid}/environ"))).unwrap();
-        environment.contains(&format!("POD_NAME={}", text(&leader)))
-    };
-    let pids: Vec<u32> = c
-        .pids(|command| command.starts_with("tranche-controller run"))
-        .into_iter()
-        .filter(named)
-        .collect();
+    let lease = cluster.get("Lease", SYSTEM_NAMESPACE, "tranche-controller");
+    let leader = text(&lease["spec"]["holderIdentity"]);
+    let mut pids = cluster.pids_of("tranche-controller run");
+    pids.retain(|pid| {
+        let environment =
+            std::fs::read_to_string(cluster.file(&format!("/proc/{pid}/environ"))).unwrap();
+        environment.contains(&format!("POD_NAME={leader}"))
+    });
     assert_eq!(pids.len(), 1);
-    c.signal("KILL", &pids);
+    cluster.signal("KILL", &pids);
 
-    c.launch("late", share("30Gi", 0), IDLE)
+    cluster
+        .launch("late", share("30Gi", 0), IDLE)
         .wait_event("GpuTooSmall");
     let translated = pod("translated", IDLE, json!({"limits": {GPU_MEMORY: "1Gi"}}));
-    wait_for("a webhook", || c.try_create(&c.ns, &translated));
-    c.pod("translated").running();
+    wait_for("a webhook", || cluster.try_create(&cluster.ns, &translated));
+    cluster.pod("translated").running();
     assert_eq!(explained.events().matches("GpuTooSmall").count(), 1);
 }
 
 #[test]
 fn certificates_are_replaced_with_no_failed_call() {
-    let c = Lease::own(&["--set=controller.certificateSeconds=30"]);
-    let bundle = || {
-        c.run(&[
-            "kubectl",
-            "get",
-            "mutatingwebhookconfiguration/tranche",
-            "-o=jsonpath={.webhooks[0].clientConfig.caBundle}",
-        ])
-        .ok()
-    };
-    let (translated, mut seen) = (
-        pod("p", IDLE, json!({"limits": {GPU_MEMORY: "1Gi"}})),
-        vec![bundle()],
-    );
-    // The first alone, two, then the second alone: by then the first has expired.
+    let cluster = TestCluster::dedicated(&["--set=controller.certificateSeconds=30"]);
+    let translated = pod("p", IDLE, json!({"limits": {GPU_MEMORY: "1Gi"}}));
+    let mut seen = vec![cluster.webhook_ca_bundle()];
+    // The bundle holds the first certificate, then both, and then only the second. By that time
+    // the first has expired.
     wait_eq("bundles seen", 3, || {
-        c.dry_run(&c.ns, &translated).unwrap();
-        seen.push(bundle());
+        cluster.dry_run(&cluster.ns, &translated).unwrap();
+        seen.push(cluster.webhook_ca_bundle());
         seen.dedup();
         seen.len()
     });
-    c.dry_run(&c.ns, &translated).unwrap();
+    cluster.dry_run(&cluster.ns, &translated).unwrap();
 }

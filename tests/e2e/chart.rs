@@ -1,47 +1,51 @@
-//! The chart, rendered without a cluster.
+//! These tests render the Helm chart without a cluster.
 
-use std::process::Command;
+use std::{collections::BTreeSet, process::Command};
 
 use crate::prelude::*;
 
-fn render(version: &str, values: &str) -> Ran {
+fn render(version: &str, values: &str) -> CommandOutput {
     let mut helm = Command::new(tool("helm"));
-    helm.args([
-        "template",
-        "tranche",
-        "--kube-version",
-        version,
-        "--values=-",
-    ])
-    .arg(checkout().join("deploy/helm/tranche"));
-    Ran::of(&mut helm, values)
+    helm.args(["template", "tranche", "--values=-"])
+        .args(["--kube-version", version])
+        .arg(checkout().join("deploy/helm/tranche"));
+    CommandOutput::of(&mut helm, values)
 }
 
+/// Returns the objects that the chart renders with this YAML as its values.
 pub fn objects(values: &str) -> Vec<Value> {
     serde_saphyr::from_multiple(&render("1.34.3", values).ok()).unwrap()
 }
 
+const PLAIN_VALUES: &str = "\
+placement: off
+translate: {enabled: true, replicas: 4}
+maxDevicesPerClaim: 4
+controller: {replicas: 1}
+driver:
+  config:
+    cgroupLimits: false
+    watchdog: {mode: off, graceSeconds: 4}
+    health: {faultXids: [4]}
+    gpus: [{gpu: 1, shares: 4}]
+simulator: {pools: {a: {gpus: [{model: t4, count: 1}]}}}
+";
+
 #[test]
 fn values_as_people_save_them_render_the_same() {
-    let clean = "placement: off\ntranslate: {enabled: true, replicas: 4}\nmaxDevicesPerClaim: \
-                 4\ncontroller: {replicas: 1}\ndriver:\n  config:\n    cgroupLimits: false\n    \
-                 watchdog: {mode: off, graceSeconds: 4}\n    health: {faultXids: [4]}\n    gpus: \
-                 [{gpu: 1, shares: 4}]\nsimulator: {pools: {a: {gpus: [{model: t4, count: 1}]}}}\n";
-    let quoted =
-        ["off", "true", "false", " 4", "[4", " 1"]
-            .iter()
-            .fold(clean.to_owned(), |text, word| {
-                let value = word.trim_start_matches([' ', '[']);
-                text.replace(word, &word.replace(value, &format!("\"{value}\"")))
-            });
-    let expected = objects(clean);
+    let mut quoted = PLAIN_VALUES.to_owned();
+    // A number is matched with the character before it, so that the model t4 stays as it is.
+    for word in ["off", "true", "false", " 4", "[4", " 1"] {
+        let value = word.trim_start_matches([' ', '[']);
+        quoted = quoted.replace(word, &word.replace(value, &format!("\"{value}\"")));
+    }
+    let with_crlf = PLAIN_VALUES.replace('\n', "\r\n");
+    let with_byte_order_mark = format!("\u{feff}{PLAIN_VALUES}");
+    let with_comments = format!("# mine\n---\n{}", PLAIN_VALUES.replace('\n', " # why\n"));
+
+    let expected = objects(PLAIN_VALUES);
     assert_ne!(expected, objects("{}"));
-    for variant in [
-        quoted,
-        clean.replace('\n', "\r\n"),
-        format!("\u{feff}{clean}"),
-        format!("# mine\n---\n{}", clean.replace('\n', " # why\n")),
-    ] {
+    for variant in [quoted, with_crlf, with_byte_order_mark, with_comments] {
         assert_eq!(objects(&variant), expected, "{variant}");
     }
 }
@@ -53,15 +57,13 @@ fn old_clusters_and_misspelt_values_are_refused() {
         "Tranche needs Kubernetes 1.34 or later",
     );
     assert_has(&render("1.34.3", "placment: pack").failed(), "placment");
-    let guards_count = |version| {
-        render(version, "{}")
-            .ok()
-            .contains("can crash the Kubernetes 1.34 scheduler")
+    let limits_device_count = |version| {
+        let manifests = render(version, "{}").ok();
+        manifests.contains("can crash the Kubernetes 1.34 scheduler")
     };
-    assert_eq!(
-        ["v1.34.1-gke.100", "1.35.0", "v1.36.2+k3s1"].map(guards_count),
-        [true, false, false]
-    );
+    assert!(limits_device_count("v1.34.1-gke.100"));
+    assert!(!limits_device_count("1.35.0"));
+    assert!(!limits_device_count("v1.36.2+k3s1"));
 }
 
 #[test]
@@ -70,7 +72,7 @@ fn no_two_workloads_select_the_same_pods() {
     let workloads = all
         .iter()
         .filter(|object| object["kind"] == "DaemonSet" || object["kind"] == "Deployment");
-    let selectors: std::collections::BTreeSet<_> = workloads
+    let selectors: BTreeSet<_> = workloads
         .map(|object| object["spec"]["selector"].to_string())
         .collect();
     assert_eq!(selectors.len(), 5);

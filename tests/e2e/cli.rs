@@ -1,4 +1,4 @@
-//! `kubectl tranche`.
+//! These tests run the plugin `kubectl tranche`.
 
 use std::process::Command;
 
@@ -6,96 +6,84 @@ use crate::prelude::*;
 
 #[test]
 fn top_why_and_doctor_tell_an_administrator_and_a_namespaces_user_what_they_may_know() {
-    let c = Lease::of("t4:2");
-    let tenant = c.tenant("tenant");
-    c.launch("whole", whole(1), IDLE).running();
-    c.launch("waiter", share("13Gi", 0), IDLE)
+    let cluster = TestCluster::new("t4:2");
+    let tenant = cluster.tenant("tenant");
+    cluster.launch("whole", whole(1), IDLE).running();
+    cluster
+        .launch("waiter", share("13Gi", 0), IDLE)
         .wait_event("GpuFull");
 
-    let table = wait_text("1.1Gi / 3Gi ", || c.kubectl("tranche top", "").ok());
-    assert!(
-        table.contains(&format!("{}/tenant", c.ns))
-            && !table.contains("placeholder")
-            && !table.contains('\x1b'),
-        "{table}"
-    );
-    let top = c.kubectl("tranche top -o json", "").json();
-    assert_eq!(
-        (
-            items(&top["gpus"]).len(),
-            &top["gpus"][0]["tenants"][0]["pods"]
-        ),
-        (2, &json!(["tenant"]))
-    );
-    assert_eq!(
-        serde_saphyr::from_str::<Value>(&c.kubectl("tranche top -o yaml", "").ok()).unwrap(),
-        top
-    );
-    assert_has(
-        &c.sh("grep -m1 GPU- <(kubectl tranche top --watch -o wide 2>/dev/null)")
-            .out,
-        "GPU-",
-    );
+    let table = wait_text("1.1Gi / 3Gi ", || cluster.kubectl("tranche top", "").ok());
+    assert_has(&table, &format!("{}/tenant", cluster.ns));
+    assert!(!table.contains("placeholder"), "{table}");
+    assert!(!table.contains('\x1b'), "a pipe got colours: {table}");
+    let top = cluster.kubectl("tranche top -o json", "").json();
+    assert_eq!(items(&top["gpus"]).len(), 2);
+    assert_eq!(top["gpus"][0]["tenants"][0]["pods"], json!(["tenant"]));
+    let yaml = cluster.kubectl("tranche top -o yaml", "").ok();
+    assert_eq!(serde_saphyr::from_str::<Value>(&yaml).unwrap(), top);
+    let watched = cluster.sh("grep -m1 GPU- <(kubectl tranche top --watch -o wide 2>/dev/null)");
+    assert_has(&watched.out, "GPU-");
 
-    let why = c.kubectl("tranche why pod/waiter", "");
+    let why = cluster.kubectl("tranche why pod/waiter", "");
     assert_eq!(why.code, Some(1));
-    [
-        &tenant.device(),
-        "1.5Gi short",
-        "To make it fit: ask for memory: 11.5Gi",
-    ]
-    .into_iter()
-    .for_each(|part| assert_has(&why.out, part));
-    assert_has(&c.kubectl("tranche why tenant", "").ok(), "does not wait");
-    assert_eq!(c.kubectl("tranche why nobody", "").code, Some(2));
+    assert_has(&why.out, &tenant.device());
+    assert_has(&why.out, "1.5Gi short");
+    assert_has(&why.out, "To make it fit: ask for memory: 11.5Gi");
+    assert_has(
+        &cluster.kubectl("tranche why tenant", "").ok(),
+        "does not wait",
+    );
+    assert_eq!(cluster.kubectl("tranche why nobody", "").code, Some(2));
     wait_text("a probe pod was given its GPU", || {
-        Some(c.kubectl("tranche doctor", ""))
-            .filter(|ran| ran.code == Some(0))
-            .map(|ran| ran.out)
-            .unwrap_or_default()
+        let doctor = cluster.kubectl("tranche doctor", "");
+        match doctor.code {
+            Some(0) => doctor.out,
+            _ => String::new(),
+        }
     });
 
-    c.kubectl(
-        "create role reader --verb=get,list --resource=pods,events,resourceclaims",
-        "",
-    )
-    .ok();
-    c.kubectl("create rolebinding reader --role=reader --user=limited", "")
+    // This user may read only within the test's namespace.
+    let role = "create role reader --verb=get,list --resource=pods,events,resourceclaims";
+    cluster.kubectl(role, "").ok();
+    cluster
+        .kubectl("create rolebinding reader --role=reader --user=limited", "")
         .ok();
-    let own = wait_for("the role", || {
-        Some(c.kubectl("tranche top --as limited", ""))
-            .filter(|ran| ran.out.contains("/tenant"))
-            .ok_or(String::new())
+    let limited_top = wait_for("the role", || {
+        let top = cluster.kubectl("tranche top --as limited", "");
+        if top.out.contains("/tenant") {
+            Ok(top)
+        } else {
+            Err(top.err)
+        }
     });
-    assert_has(&own.err, "you may not read the whole cluster");
+    assert_has(&limited_top.err, "you may not read the whole cluster");
     assert_has(
-        &c.kubectl("tranche why waiter --as limited", "").failed(),
+        &cluster
+            .kubectl("tranche why waiter --as limited", "")
+            .failed(),
         "needs 13Gi; the most free",
     );
 }
 
 #[test]
 fn plan_counts_nodes_with_no_cluster() {
-    let plan = |words: &str| {
+    let plan = |words: &str, input: &str| {
         let mut command = Command::new(built().join("kubectl-tranche"));
-        Ran::of(
-            command
-                .current_dir(checkout())
-                .args(["plan", "--offline", "-o=json"])
-                .args(words.split(' ')),
-            "kind: [",
-        )
+        command
+            .current_dir(checkout())
+            .args(["plan", "--offline", "-o=json"])
+            .args(words.split(' '));
+        CommandOutput::of(&mut command, input)
     };
-    let found =
-        plan("-f deploy/examples/workers.yaml -f deploy/examples/halves.yaml --add-node t4:2")
-            .json();
-    assert_eq!(
-        [&found["placed"], &found["waiting"], &found["nodesToAdd"]],
-        [23, 0, 3]
-    );
-    assert_eq!(plan("-f - --add-node t4").code, Some(2));
-    assert_has(
-        &plan("-f deploy/examples --add-node k80").failed(),
-        "unknown GPU model",
-    );
+    let files = "-f deploy/examples/workers.yaml -f deploy/examples/halves.yaml";
+    let result = plan(&format!("{files} --add-node t4:2"), "").json();
+    assert_eq!(result["placed"], 23);
+    assert_eq!(result["waiting"], 0);
+    assert_eq!(result["nodesToAdd"], 3);
+
+    let broken_yaml = plan("-f - --add-node t4", "kind: [");
+    assert_eq!(broken_yaml.code, Some(2));
+    let unknown_model = plan("-f deploy/examples --add-node k80", "");
+    assert_has(&unknown_model.failed(), "unknown GPU model");
 }

@@ -1,39 +1,38 @@
-//! The archive that `hack/hardware` builds, unpacked and run on the simulator.
+//! These tests unpack the archive that `hack/hardware` builds, and run its checks on the simulator.
 
 use std::{fs, path::PathBuf, process::Command};
 
-use crate::prelude::*;
+use crate::{prelude::*, selftest::checks_with};
 
-struct Unpacked(tempfile::TempDir);
+struct UnpackedArchive {
+    dir: tempfile::TempDir,
+}
 
-impl Unpacked {
+impl UnpackedArchive {
     fn new() -> Self {
         let dir = tempfile::tempdir().unwrap();
         let mut build = Command::new(checkout().join("hack/hardware"));
         build
             .env("TRANCHE_PREBUILT", "1")
             .env("TRANCHE_PROFILE", built().file_name().unwrap());
-        let next_step = Ran::of(build.arg(dir.path().join("check.tar.gz")), "").ok();
+        let next_step = CommandOutput::of(build.arg(dir.path().join("check.tar.gz")), "").ok();
         assert_eq!(
             next_step,
             "tar -xzf check.tar.gz && tranche-hardware-check/run\n"
         );
-        Ran::of(
-            Command::new("tar")
-                .args(["-xzf", "check.tar.gz"])
-                .current_dir(&dir),
-            "",
-        )
-        .ok();
-        Self(dir)
+        let mut tar = Command::new("tar");
+        tar.args(["-xzf", "check.tar.gz"]).current_dir(&dir);
+        CommandOutput::of(&mut tar, "").ok();
+        Self { dir }
     }
 
     fn file(&self, name: &str) -> PathBuf {
-        self.0.path().join("tranche-hardware-check").join(name)
+        self.dir.path().join("tranche-hardware-check").join(name)
     }
 
-    /// Of the frameworks, Python has only a stand-in for CuPy, since the simulator runs no kernels.
-    fn run(&self, sim: &SimRoot, options: &[&str]) -> Ran {
+    /// The simulator runs no kernels, so the only framework that Python finds is a stand-in for
+    /// CuPy.
+    fn run(&self, sim: &SimRoot, options: &[&str]) -> CommandOutput {
         let mut command = Command::new(self.file("run"));
         command
             .arg("--driver-root")
@@ -44,31 +43,20 @@ impl Unpacked {
         command
             .env("PYTHONPATH", checkout().join("tests/e2e/stand-ins"))
             .env("PYTHONDONTWRITEBYTECODE", "1");
-        Ran::of(&mut command, "")
+        CommandOutput::of(&mut command, "")
     }
-}
-
-fn checks<'a>(report: &'a Value, outcome: &str) -> Vec<&'a str> {
-    let lines = items(&report["checks"])
-        .iter()
-        .filter(|line| line["outcome"] == outcome);
-    lines.map(|line| text(&line["check"])).collect()
 }
 
 #[test]
 fn it_passes_on_the_simulator_and_fails_when_limits_are_ignored_or_the_shim_is_bypassed() {
-    let (archive, sim) = (Unpacked::new(), SimRoot::serve(&["--gpus=h100"]));
+    let archive = UnpackedArchive::new();
+    let sim = SimRoot::serve(&["--gpus=h100"]);
     let passed = archive.run(&sim, &["--json"]);
     let report = passed.json();
-    assert_eq!(
-        (passed.code, checks(&report, "pass").len()),
-        (Some(0), 26),
-        "{}",
-        passed.out
-    );
-    assert!(
-        checks(&report, "pass").contains(&"CuPy") && checks(&report, "skip").contains(&"PyTorch")
-    );
+    assert_eq!(passed.code, Some(0), "{}", passed.out);
+    assert_eq!(checks_with(&report, "pass").len(), 26, "{}", passed.out);
+    assert!(checks_with(&report, "pass").contains(&"CuPy"));
+    assert!(checks_with(&report, "skip").contains(&"PyTorch"));
 
     sim.inject("ignore-limits");
     assert_has(&archive.run(&sim, &[]).failed(), "FAIL  memory limit");
@@ -88,7 +76,8 @@ fn it_passes_on_the_simulator_and_fails_when_limits_are_ignored_or_the_shim_is_b
 
 #[test]
 fn it_runs_on_an_old_card_and_with_its_own_glibc() {
-    let (archive, sim) = (Unpacked::new(), SimRoot::serve(&["--gpus=m4000"]));
+    let archive = UnpackedArchive::new();
+    let sim = SimRoot::serve(&["--gpus=m4000"]);
     // With a loader that does not exist, the program fails to start as it does on too old a glibc.
     let mut program = fs::read(archive.file("tranche-driver")).unwrap();
     let loader = program
@@ -111,7 +100,8 @@ fn it_runs_on_an_old_card_and_with_its_own_glibc() {
 
 #[test]
 fn beside_another_process_it_checks_the_shim_and_starts_no_mps() {
-    let (archive, sim) = (Unpacked::new(), SimRoot::serve(&["--gpus=t4"]));
+    let archive = UnpackedArchive::new();
+    let sim = SimRoot::serve(&["--gpus=t4"]);
     let _other = sim.hold("1Gi");
     let report = archive.run(&sim, &[]).ok();
     assert_has(&report, "SKIP  self-test");

@@ -1,4 +1,5 @@
-//! End-to-end tests. Kubernetes and containerd are real, and the GPUs are simulated.
+//! These are the end-to-end tests. Kubernetes and containerd are real, and the GPUs are simulated.
+//! Run them with `hack/test FILTER`.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod admission;

@@ -1,24 +1,65 @@
-//! Metrics, alerts and the dashboard.
+//! These tests check the metrics, the alerts and the dashboard, with the real Prometheus.
 
 use std::{
     fs,
-    process::{Command, Stdio},
+    process::{Child, Command, Stdio},
 };
 
-use crate::prelude::*;
+use crate::{chart, prelude::*};
+
+fn promtool(arguments: &[&str], input: &str) -> String {
+    let mut promtool = Command::new(tool("promtool"));
+    CommandOutput::of(promtool.args(arguments), input).ok()
+}
+
+/// Starts Prometheus on the node, where it scrapes the driver and the controllers.
+fn start_prometheus(cluster: &Cluster) -> Child {
+    let pods = [
+        cluster.component_pods("driver"),
+        cluster.component_pods("controller"),
+    ]
+    .concat();
+    let targets: Vec<String> = pods
+        .iter()
+        .map(|pod| format!("{}:9420", text(&pod["status"]["podIP"])))
+        .collect();
+    let config = json!({
+        "scrape_configs": [{
+            "job_name": "tranche",
+            "scrape_interval": "1s",
+            "honor_labels": true,
+            "static_configs": [{"targets": targets}],
+        }],
+    });
+    fs::write(cluster.file("/run/prometheus.json"), config.to_string()).unwrap();
+    cluster
+        .command(&["prometheus"])
+        .arg("--config.file=/run/prometheus.json")
+        .arg("--storage.tsdb.path=/run/prometheus")
+        .arg("--web.listen-address=127.0.0.1:9090")
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap()
+}
+
+/// Returns the dashboard's queries as Grafana sends them when all nodes are selected.
+fn dashboard_queries() -> Vec<String> {
+    let file = fs::read(checkout().join("deploy/helm/tranche/files/dashboard.json")).unwrap();
+    let dashboard: Value = serde_json::from_slice(&file).unwrap();
+    items(&dashboard["panels"])
+        .iter()
+        .flat_map(|panel| items(&panel["targets"]))
+        .map(|target| text(&target["expr"]).replace("$node", ".*"))
+        .collect()
+}
 
 #[test]
 fn the_alerts_fire_when_they_should_and_the_chart_ships_them() {
-    let mut promtool = Command::new(tool("promtool"));
-    Ran::of(
-        promtool
-            .args(["test", "rules"])
-            .arg(checkout().join("tests/e2e/alerts.test.yaml")),
-        "",
-    )
-    .ok();
-    let objects =
-        crate::chart::objects("monitoring: {serviceMonitor: true, alerts: true, dashboard: true}");
+    let cases = checkout().join("tests/e2e/alerts.test.yaml");
+    promtool(&["test", "rules", cases.to_str().unwrap()], "");
+
+    let values = "monitoring: {serviceMonitor: true, alerts: true, dashboard: true}";
+    let objects = chart::objects(values);
     let find = |kind: &str| {
         objects
             .iter()
@@ -26,41 +67,32 @@ fn the_alerts_fire_when_they_should_and_the_chart_ships_them() {
             .unwrap()
     };
     let rules = find("PrometheusRule")["spec"].to_string();
-    assert_has(
-        &Ran::of(
-            Command::new(tool("promtool")).args(["check", "rules", "/dev/stdin"]),
-            &rules,
-        )
-        .ok(),
-        "8 rules found",
-    );
-    let port = &find("ServiceMonitor")["spec"]["endpoints"][0]["port"];
-    assert_eq!(
-        objects
-            .iter()
-            .filter(|object| items(&object["spec"]["ports"])
-                .iter()
-                .any(|own| own["name"] == *port))
-            .count(),
-        2
-    );
+    let checked = promtool(&["check", "rules", "/dev/stdin"], &rules);
+    assert_has(&checked, "8 rules found");
+
+    let scraped_port = &find("ServiceMonitor")["spec"]["endpoints"][0]["port"];
+    let has_scraped_port = |service: &&Value| {
+        let ports = items(&service["spec"]["ports"]);
+        ports.iter().any(|port| port["name"] == *scraped_port)
+    };
+    assert_eq!(objects.iter().filter(has_scraped_port).count(), 2);
 }
 
 #[test]
 fn three_pods_show_three_figures_and_every_dashboard_query_has_data() {
-    let c = Lease::of("t4");
+    let cluster = TestCluster::new("t4");
     let pods = [(1, 20), (2, 60), (3, 100)].map(|(gib, busy)| {
-        c.launch(
-            &format!("uses-{gib}"),
-            share("4Gi", 30),
-            &format!("exec gpu-load --memory {gib}Gi --busy {busy}"),
-        )
+        let script = format!("exec gpu-load --memory {gib}Gi --busy {busy}");
+        cluster.launch(&format!("uses-{gib}"), share("4Gi", 30), &script)
     });
     let figures = |name| {
-        pods.iter()
-            .flat_map(|pod| c.metric("driver", &[name, &format!("pod=\"{}\"", pod.name), &c.ns]))
-            .collect::<Vec<_>>()
+        let of_pod = |pod: &Pod| {
+            let label = format!("pod=\"{}\"", pod.name);
+            cluster.metric("driver", &[name, &label, &cluster.ns])
+        };
+        pods.iter().flat_map(of_pod).collect::<Vec<_>>()
     };
+    // Each figure includes 104Mi for the CUDA context.
     wait_eq(
         "memory in use",
         [1128 << 20, 2152 << 20, 3176 << 20],
@@ -73,62 +105,29 @@ fn three_pods_show_three_figures_and_every_dashboard_query_has_data() {
         }
     });
 
-    let own = [c.own_pods("driver"), c.own_pods("controller")].concat();
-    let targets: Vec<String> = own
-        .iter()
-        .map(|pod| format!("{}:9420", text(&pod["status"]["podIP"])))
-        .collect();
-    let job = json!({"job_name": "tranche", "scrape_interval": "1s", "honor_labels": true, "static_configs": [{"targets": targets}]});
-    fs::write(
-        c.file("/run/prometheus.json"),
-        json!({"scrape_configs": [job]}).to_string(),
-    )
-    .unwrap();
-    let flags = [
-        "--config.file=/run/prometheus.json",
-        "--storage.tsdb.path=/run/prometheus",
-        "--web.listen-address=127.0.0.1:9090",
-    ];
-    let mut prometheus = c
-        .command(&["prometheus"])
-        .args(flags)
-        .stderr(Stdio::null())
-        .spawn()
-        .unwrap();
-    let dashboard: Value = serde_json::from_slice(
-        &fs::read(checkout().join("deploy/helm/tranche/files/dashboard.json")).unwrap(),
-    )
-    .unwrap();
-    let targets: Vec<&Value> = items(&dashboard["panels"])
-        .iter()
-        .flat_map(|panel| items(&panel["targets"]))
-        .collect();
-    assert_eq!(targets.len(), 15);
-    for query in targets
-        .iter()
-        .map(|target| text(&target["expr"]).replace("$node", ".*"))
-    {
+    let mut prometheus = start_prometheus(&cluster);
+    let queries = dashboard_queries();
+    assert_eq!(queries.len(), 15);
+    for query in queries {
+        // promtool prints each sample as `labels => value`.
         wait_text("=>", || {
-            format!(
-                "{query}: {:?}",
-                c.run(&[
-                    "promtool",
-                    "query",
-                    "instant",
-                    "http://127.0.0.1:9090",
-                    &query
-                ])
-            )
+            let output = cluster.run(&[
+                "promtool",
+                "query",
+                "instant",
+                "http://127.0.0.1:9090",
+                &query,
+            ]);
+            format!("{query}: {output:?}")
         });
     }
-    c.signal(
-        "TERM",
-        &c.pids(|command| command.starts_with("prometheus ")),
-    );
+    cluster.signal("TERM", &cluster.pids_of("prometheus "));
     prometheus.wait().unwrap();
 
     pods[0].delete();
     wait_eq("series", 2, || {
-        c.metric("driver", &["claim_memory_booked_bytes"]).len()
+        cluster
+            .metric("driver", &["claim_memory_booked_bytes"])
+            .len()
     });
 }

@@ -1,5 +1,5 @@
-//! One contract for our MPS client, run against the simulated control tool and against NVIDIA's
-//! own.
+//! These tests run the same commands through our MPS client against the simulated control tool and
+//! against NVIDIA's own. That keeps the simulator true to the real tool.
 
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,7 @@ use tranche_driver::{
 
 use crate::prelude::*;
 
-/// Commands in turn, each with its whole reply.
+/// The commands are sent in this order. Each is listed with its whole reply.
 const TRANSCRIPT: &[(&str, &str)] = &[
     ("get_server_list", ""),
     ("get_default_active_thread_percentage", "100.0\n"),
@@ -41,8 +41,9 @@ const TRANSCRIPT: &[(&str, &str)] = &[
     ("help", "Unknown command \"help\"\n"),
 ];
 
-fn contract(tool: PathBuf) {
-    let (dir, host) = (tempfile::tempdir().unwrap(), Host("/".into()));
+fn assert_keeps_contract(tool: PathBuf) {
+    let dir = tempfile::tempdir().unwrap();
+    let host = Host("/".into());
     let root = DriverRoot {
         mps_control: Some(tool),
         ..DriverRoot::default()
@@ -61,33 +62,20 @@ fn contract(tool: PathBuf) {
     let daemon = start(dir.path()).unwrap();
     let control = daemon.control.clone();
     for (command, reply) in TRANSCRIPT {
-        assert_eq!(
-            control.ask(command, |text| Some(text.to_owned())).unwrap(),
-            *reply,
-            "{command}"
-        );
+        let answer = control.ask(command, |text| Some(text.to_owned())).unwrap();
+        assert_eq!(answer, *reply, "{command}");
     }
-    [512, 1500, 14848]
-        .into_iter()
-        .for_each(|size| control.set_ceiling(Bytes::mib(size)).unwrap());
+    for size in [512, 1500, 14848] {
+        control.set_ceiling(Bytes::mib(size)).unwrap();
+    }
     assert_eq!(control.server().unwrap(), None);
-    // The tool exits 0 on these, and the client has to notice all the same.
-    assert!(matches!(
-        control.set_ceiling(Bytes(0)),
-        Err(Error::Reply { .. })
-    ));
-    assert!(matches!(
-        control.terminate_client(7, 8),
-        Err(Error::Reply { .. })
-    ));
-    assert!(
-        daemon
-            .start_server("")
-            .err()
-            .unwrap()
-            .to_string()
-            .contains("exited at once")
-    );
+    // The tool exits with 0 after these errors, so the client has to read its reply.
+    let zero_limit = control.set_ceiling(Bytes(0));
+    assert!(matches!(zero_limit, Err(Error::Reply { .. })));
+    let unknown_server = control.terminate_client(7, 8);
+    assert!(matches!(unknown_server, Err(Error::Reply { .. })));
+    let no_server = daemon.start_server("").err().unwrap();
+    assert_has(&no_server.to_string(), "exited at once");
 
     drop(daemon);
     assert_has(
@@ -95,19 +83,20 @@ fn contract(tool: PathBuf) {
         "Cannot find MPS control daemon process",
     );
     start(dir.path()).unwrap().control.ping().unwrap();
+    // The path of a Unix socket in this directory would be too long.
     assert!(start(&dir.path().join("x".repeat(87))).is_err());
 }
 
 #[test]
-fn the_simulated_tool_keeps_it() {
+fn the_simulated_tool_keeps_the_contract() {
     let root = SimRoot::serve(&["--gpus=t4", "--driver-version=550.163.01"]);
-    contract(root.path().join("usr/bin/nvidia-cuda-mps-control"));
+    assert_keeps_contract(root.path().join("usr/bin/nvidia-cuda-mps-control"));
 }
 
 #[test]
-fn nvidias_tool_keeps_it() {
+fn nvidias_tool_keeps_the_contract() {
     let real = tool("nvidia-cuda-mps-control");
     if was_fetched(&real) {
-        contract(real);
+        assert_keeps_contract(real);
     }
 }

@@ -1,6 +1,9 @@
-//! Other layouts of NVIDIA's driver and of the node, MIG, and GPUs with settings of their own.
+//! These tests cover nodes that differ from the usual one: other layouts of NVIDIA's driver and of
+//! the kubelet, MIG, and GPUs with settings of their own.
 
-use crate::prelude::*;
+use std::fs;
+
+use crate::{chart, prelude::*};
 
 #[test]
 fn each_platforms_layout_is_found_with_its_values_and_with_none() {
@@ -14,46 +17,39 @@ fn each_platforms_layout_is_found_with_its_values_and_with_none() {
         ("talos", "talos"),
         ("gpu-operator", "gpu-operator"),
     ] {
-        let values =
-            std::fs::read_to_string(checkout().join(format!("deploy/platforms/{platform}.yaml")))
-                .unwrap();
-        let config = crate::chart::objects(&values)
+        let values_file = checkout().join(format!("deploy/platforms/{platform}.yaml"));
+        let objects = chart::objects(&fs::read_to_string(values_file).unwrap());
+        let config = objects
             .iter()
-            .find_map(|object| object["data"]["config.yaml"].as_str().map(String::from));
+            .find_map(|object| object["data"]["config.yaml"].as_str());
         let root = SimRoot::serve(&["--gpus=t4", "--layout", layout]);
         let found = root.driver(&["discover"], "").json();
         assert_eq!(
             found["devices"][0]["offer"]["sharing"], "mps",
             "{layout}: {found:#}"
         );
-        assert_has(
-            &root
-                .driver(&["--config=/dev/stdin", "selftest"], &config.unwrap())
-                .ok(),
-            "PASS  memory limit",
-        );
+        let selftest = root.driver(&["--config=/dev/stdin", "selftest"], config.unwrap());
+        assert_has(&selftest.ok(), "PASS  memory limit");
     }
 }
 
 #[test]
 fn a_moved_kubelet_directory_works_and_doctor_finds_a_runtime_with_cdi_off() {
-    let c = Lease::own(&["--kubelet-dir=/var/lib/k0s/kubelet", "--no-cdi"]);
-    let pod = c.launch("p", share("1Gi", 0), IDLE).running();
+    let cluster = TestCluster::dedicated(&["--kubelet-dir=/var/lib/k0s/kubelet", "--no-cdi"]);
+    let pod = cluster.launch("p", share("1Gi", 0), IDLE).running();
     assert_eq!(
-        c.names("/var/lib/k0s/kubelet/plugins/gpu.tranche.dev/ledger"),
+        cluster.list_dir("/var/lib/k0s/kubelet/plugins/gpu.tranche.dev/ledger"),
         [text(&pod.claim()["metadata"]["uid"])]
     );
-    let doctor = c.kubectl("tranche doctor", "").failed();
+    let doctor = cluster.kubectl("tranche doctor", "").failed();
     assert_has(&doctor, "the runtime injects no CDI devices");
     assert_has(&doctor, "set enable_cdi = true");
 }
 
 #[test]
 fn mig_instances_are_offered_and_their_parent_is_not() {
-    let c = Lease::with(
-        json!([{"model": "a100", "mig": ["1g.5gb", "3g.20gb"]}]),
-        json!({}),
-    );
+    let gpus = json!([{"model": "a100", "mig": ["1g.5gb", "3g.20gb"]}]);
+    let cluster = TestCluster::with_values(gpus, json!({}));
     let summary = |gpu: &Value| {
         let attributes = &gpu["attributes"];
         json!([
@@ -65,13 +61,19 @@ fn mig_instances_are_offered_and_their_parent_is_not() {
     wait_eq(
         "devices",
         json!([["1g.5gb", 14, "4864Mi"], ["3g.20gb", 42, "19968Mi"]]),
-        || c.devices("node-a").iter().map(summary).collect::<Value>(),
+        || {
+            cluster
+                .devices("node-a")
+                .iter()
+                .map(summary)
+                .collect::<Value>()
+        },
     );
     let request = selecting(
         json!({"deviceClassName": MIG_CLASS}),
         "@.profile == '3g.20gb' && @.parentUUID.startsWith('GPU-')",
     );
-    let pod = c
+    let pod = cluster
         .launch("p", request, "exec gpu-load --memory 16Gi")
         .loaded()
         .running();
@@ -79,7 +81,8 @@ fn mig_instances_are_offered_and_their_parent_is_not() {
         pod.exec("ls /dev/nvidia-caps").ok(),
         "nvidia-cap21\nnvidia-cap22\n"
     );
-    c.launch("share", share("1Gi", 0), IDLE)
+    cluster
+        .launch("share", share("1Gi", 0), IDLE)
         .wait_event("none of 2 GPUs is in class shared.gpu.tranche.dev");
 }
 
@@ -91,7 +94,8 @@ fn gpus_can_be_left_out_or_have_memory_set_aside_and_a_gb10_takes_a_configured_s
         {"node": "another", "exclude": true},
         {"productName": "NVIDIA GB10", "memory": "100Gi"},
     ]);
-    let c = Lease::with("t4:2,gb10", json!({"driver": {"config": {"gpus": rules}}}));
+    let cluster =
+        TestCluster::with_values("t4:2,gb10", json!({"driver": {"config": {"gpus": rules}}}));
     let summary = |gpu: &Value| {
         json!([
             gpu["attributes"]["sharing"]["string"],
@@ -101,42 +105,38 @@ fn gpus_can_be_left_out_or_have_memory_set_aside_and_a_gb10_takes_a_configured_s
     wait_eq(
         "devices",
         json!([["timeslice", "12864Mi"], ["mps", "102336Mi"]]),
-        || c.devices("node-a").iter().map(summary).collect::<Value>(),
+        || {
+            cluster
+                .devices("node-a")
+                .iter()
+                .map(summary)
+                .collect::<Value>()
+        },
     );
-    assert_has(
-        &c.launch("p", share("60Gi", 0), "exec gpu-load --memory 50Gi")
-            .wait_log("allocated"),
-        "GB10",
-    );
+    let pod = cluster.launch("p", share("60Gi", 0), "exec gpu-load --memory 50Gi");
+    assert_has(&pod.wait_log("allocated"), "GB10");
 }
 
 #[test]
-fn a_rival_device_plugin_and_a_missing_device_node_are_reported() {
-    let c = Lease::of("t4");
+fn a_device_plugin_for_the_same_gpus_and_a_missing_device_node_are_reported() {
+    let cluster = TestCluster::new("t4");
     let advertise = |count: Value| {
-        c.patch(
-            "Node",
-            "",
-            "node-a/status",
-            json!({"status": {"capacity": {NVIDIA_GPU: count}, "allocatable": {NVIDIA_GPU: count}}}),
-        )
+        let gpus = json!({NVIDIA_GPU: count});
+        let status = json!({"status": {"capacity": gpus, "allocatable": gpus}});
+        cluster.patch("Node", "", "node-a/status", status);
     };
     advertise("1".into());
-    wait_text("RivalDevicePlugin", || c.events("default", "node-a"));
+    wait_text("RivalDevicePlugin", || cluster.node_events());
     assert_has(
-        &c.kubectl("tranche doctor --no-probe", "").failed(),
+        &cluster.kubectl("tranche doctor --no-probe", "").failed(),
         "a device plugin also advertises nvidia.com/gpu",
     );
     advertise(Value::Null);
 
-    c.sh(&format!(
-        "mv {SIM_ROOT}/dev/nvidia-uvm {SIM_ROOT}/dev/aside"
-    ))
-    .ok();
-    c.launch("p", share("1Gi", 0), IDLE)
+    let dev = format!("{SIM_ROOT}/dev");
+    cluster.sh(&format!("mv {dev}/nvidia-uvm {dev}/aside")).ok();
+    cluster
+        .launch("p", share("1Gi", 0), IDLE)
         .wait_event("nvidia-uvm; run nvidia-modprobe");
-    c.sh(&format!(
-        "mv {SIM_ROOT}/dev/aside {SIM_ROOT}/dev/nvidia-uvm"
-    ))
-    .ok();
+    cluster.sh(&format!("mv {dev}/aside {dev}/nvidia-uvm")).ok();
 }

@@ -1,13 +1,13 @@
-//! `tranche-driver selftest`, on the simulator.
+//! These tests run `tranche-driver selftest` on the simulator.
 
 use crate::prelude::*;
 
-fn checks(ran: &Ran, outcome: &str) -> Vec<String> {
-    let report = ran.json();
+/// Returns the names of the checks in a JSON report that have this outcome.
+pub fn checks_with<'a>(report: &'a Value, outcome: &str) -> Vec<&'a str> {
     items(&report["checks"])
         .iter()
         .filter(|line| line["outcome"] == outcome)
-        .map(|line| text(&line["check"]).into())
+        .map(|line| text(&line["check"]))
         .collect()
 }
 
@@ -15,19 +15,15 @@ fn checks(ran: &Ran, outcome: &str) -> Vec<String> {
 fn it_passes_on_the_simulator_and_fails_when_limits_are_ignored() {
     let root = SimRoot::serve(&["--gpus=t4"]);
     let passed = root.driver(&["selftest", "--json", "--change-compute-mode"], "");
-    assert_eq!(
-        (
-            passed.code,
-            checks(&passed, "pass").len(),
-            &passed.json()["simulated"]
-        ),
-        (Some(0), 9, &json!(true)),
-        "{passed:?}"
-    );
+    let report = passed.json();
+    assert_eq!(passed.code, Some(0), "{passed:?}");
+    assert_eq!(checks_with(&report, "pass").len(), 9, "{passed:?}");
+    assert_eq!(report["simulated"], true, "{passed:?}");
+
     root.inject("ignore-limits");
     let failed = root.driver(&["selftest", "--json"], "");
     assert_eq!(
-        checks(&failed, "fail"),
+        checks_with(&failed.json(), "fail"),
         ["memory limit", "SM cap", "unequal tenants", "second UID"]
     );
     assert_eq!(failed.code, Some(1));

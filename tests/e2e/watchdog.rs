@@ -1,6 +1,7 @@
-//! The watchdog keeps working when a process, the node or the API server makes that hard.
+//! These tests check that the watchdog keeps working when a process, the node or the API server
+//! makes that hard.
 
-use std::{fs::File, process::Stdio};
+use std::fs::File;
 
 use crate::prelude::*;
 
@@ -14,39 +15,26 @@ fn exceed_limit(pod: &Pod, program: &str) {
     wait_text("allocated", || pod.exec("cat /tmp/log").out);
 }
 
-/// An idle pod with 2Gi that only the watchdog holds it to.
-fn unguarded_pod(cluster: &Lease) -> Pod<'_> {
+/// Starts an idle pod with a share of 2Gi and no shim, so that only the watchdog holds it to that.
+fn unguarded_pod(cluster: &TestCluster) -> Pod<'_> {
     let manifest = pod("tenant", IDLE, json!({"limits": {GPU_MEMORY: "2Gi"}}));
     cluster.add_pod(without_shim(manifest)).running()
 }
 
 #[test]
 fn a_process_whose_pod_is_known_late_is_not_reported_as_unclaimed_and_is_still_stopped() {
-    let cluster = Lease::of("m4000");
+    let cluster = TestCluster::new("m4000");
     let pod = unguarded_pod(&cluster);
-    let unclaimed = || {
-        cluster
-            .events("default", "node-a")
-            .matches("UnclaimedGpuProcess")
-            .count()
-    };
+    let unclaimed = || cluster.node_events().matches("UnclaimedGpuProcess").count();
     cluster.without_access("driver", "list", "pods", || {
         cluster.restart_driver();
         exceed_limit(&pod, "tenant");
 
-        // A host process that starts later is reported later, so its Event shows that the tenant's was due.
-        let libraries = format!(
-            "LD_LIBRARY_PATH={SIM_ROOT}/usr/lib/{}-linux-gnu",
-            std::env::consts::ARCH
-        );
-        let mut command = cluster.command(&["env", &libraries, "gpu-load", "--memory", "1001Mi"]);
-        let mut host_process = command.stdout(Stdio::null()).spawn().unwrap();
-        wait_text("uses 10", || cluster.events("default", "node-a"));
-        cluster.signal(
-            "TERM",
-            &cluster.pids(|command| command.starts_with("gpu-load --memory 1001Mi")),
-        );
-        host_process.wait().unwrap();
+        // This process starts later and so is reported later. Once it has its Event, the tenant's
+        // process would have had one too.
+        let host_process = cluster.spawn_host_gpu_process();
+        wait_text("uses 10", || cluster.node_events());
+        cluster.stop_host_gpu_process(host_process);
     });
     pod.wait_event("was stopped");
     assert_eq!(unclaimed(), 1);
@@ -54,7 +42,7 @@ fn a_process_whose_pod_is_known_late_is_not_reported_as_unclaimed_and_is_still_s
 
 #[test]
 fn a_process_whose_name_the_kernel_cuts_within_a_character_is_stopped() {
-    let cluster = Lease::of("t4");
+    let cluster = TestCluster::new("t4");
     let pod = unguarded_pod(&cluster);
     exceed_limit(&pod, "обучениемодели");
     pod.wait_event("was stopped");
@@ -62,7 +50,7 @@ fn a_process_whose_name_the_kernel_cuts_within_a_character_is_stopped() {
 
 #[test]
 fn a_write_that_holds_the_ledger_lock_stalls_neither_the_watchdog_nor_the_metrics() {
-    let cluster = Lease::of("t4");
+    let cluster = TestCluster::new("t4");
     let pod = unguarded_pod(&cluster);
     let lock = File::open(cluster.file("/run/tranche/ledger.lock")).unwrap();
     lock.lock().unwrap();
@@ -73,7 +61,7 @@ fn a_write_that_holds_the_ledger_lock_stalls_neither_the_watchdog_nor_the_metric
 
 #[test]
 fn an_excluded_gpu_takes_no_new_pod_and_its_tenants_are_still_watched() {
-    let mut cluster = Lease::of("t4");
+    let mut cluster = TestCluster::new("t4");
     unguarded_pod(&cluster);
     cluster.reconfigure(json!({"driver": {"config": {"gpus": [{"exclude": true}]}}}));
     wait_eq("published GPUs", 0, || cluster.devices("node-a").len());

@@ -1,8 +1,10 @@
-//! Seeded mutation fuzzing of what parses outside input. `TRANCHE_FUZZ_ROUNDS=1000000 hack/test
-//! fuzz` runs longer.
+//! These tests feed randomly damaged input to the code that parses what comes from outside. The
+//! random numbers have a fixed seed, so a failure repeats.
+//!
+//! `TRANCHE_FUZZ_ROUNDS=1000000 hack/test fuzz` runs them for longer.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
-use std::panic::catch_unwind;
+use std::{env, panic::catch_unwind};
 
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -10,6 +12,7 @@ use tranche_api::{quantity::Quantity, text::stable_hash};
 use tranche_controller::translate::{Settings, translate_pod, translate_workload};
 use tranche_driver::{config::Config, ledger::Entry, mps::reply, watchdog::cgroup};
 
+/// These are inserted into the input, because parsers tend to trip over them.
 const TOKENS: &[&str] = &[
     "0",
     "-1",
@@ -42,16 +45,17 @@ const TOKENS: &[&str] = &[
     "\0",
 ];
 
-fn mutate(rng: &mut Rng, seed: &str) -> Vec<u8> {
-    let mut bytes = seed.as_bytes().to_vec();
+/// Replaces one to three short pieces of `valid`.
+fn mutate(rng: &mut Rng, valid: &str) -> Vec<u8> {
+    let mut bytes = valid.as_bytes().to_vec();
     for _ in 0..rng.u8(1..4) {
         let from = rng.usize(..=bytes.len());
-        let word = bytes[from..]
+        let word_length = bytes[from..]
             .iter()
             .take_while(|byte| byte.is_ascii_alphanumeric())
             .count();
         let to = if rng.bool() {
-            from + word
+            from + word_length
         } else {
             (from + rng.usize(..8)).min(bytes.len())
         };
@@ -66,71 +70,71 @@ fn mutate(rng: &mut Rng, seed: &str) -> Vec<u8> {
     bytes
 }
 
-/// `accepts` must not panic, and has to both take and turn down some inputs, or the mutations reach
-/// nothing.
-fn fuzz(seeds: &[&str], accepts: fn(&[u8]) -> bool) {
-    let (rounds, mut rng) = (
-        std::env::var("TRANCHE_FUZZ_ROUNDS").map_or(5000, |rounds| rounds.parse().unwrap()),
-        Rng::with_seed(1),
-    );
-    let accepted = (0..rounds).filter(|round| {
-        let input = mutate(&mut rng, seeds[round % seeds.len()]);
-        catch_unwind(|| accepts(&input))
-            .unwrap_or_else(|_| panic!("on {:?}", String::from_utf8_lossy(&input)))
-    });
-    assert!((1..rounds).contains(&accepted.count()));
+/// Calls `accepts` with mutations of the valid `examples`. It must not panic. It also has to accept
+/// some inputs and refuse others, or else the mutations do not reach deep into the parser.
+fn fuzz(examples: &[&str], accepts: fn(&[u8]) -> bool) {
+    let rounds = env::var("TRANCHE_FUZZ_ROUNDS").map_or(5000, |rounds| rounds.parse().unwrap());
+    let mut rng = Rng::with_seed(1);
+    let mut accepted = 0;
+    for example in examples.iter().cycle().take(rounds) {
+        let input = mutate(&mut rng, example);
+        match catch_unwind(|| accepts(&input)) {
+            Ok(true) => accepted += 1,
+            Ok(false) => {}
+            Err(_) => panic!("on {:?}", String::from_utf8_lossy(&input)),
+        }
+    }
+    assert!((1..rounds).contains(&accepted));
 }
 
 #[test]
 fn fuzz_config() {
-    let seed = "sharing: auto\nwatchdog: {mode: off, graceSeconds: 2}\nhealth:\n  faultXids: \
-                [13]\ngpus:\n- {gpu: 0, memory: 100Gi, shares: \"8\"}\n";
-    fuzz(&[seed], |input| Config::parse(input).is_ok());
+    let config = "sharing: auto\n\
+                  watchdog: {mode: off, graceSeconds: 2}\n\
+                  health:\n  faultXids: [13]\n\
+                  gpus:\n- {gpu: 0, memory: 100Gi, shares: \"8\"}\n";
+    fuzz(&[config], |input| Config::parse(input).is_ok());
 }
 
 #[test]
 fn fuzz_mps_replies() {
-    fuzz(
-        &[
-            "512M\n",
-            "14G\n",
-            "25.0\n",
-            "12\n13\n",
-            "ACTIVE\n",
-            "tranche,0,77,READY\n",
-        ],
-        |input| {
-            let text = &String::from_utf8_lossy(input);
-            let percent =
-                reply::percent(text).inspect(|percent| assert!((0.0..=100.0).contains(percent)));
-            let memory = reply::memory(text).inspect(|read| assert!(reply::confirms(*read, *read)));
-            let others = [
-                reply::pids(text).is_some(),
-                reply::server_state(text).is_some(),
-                reply::row(text, "tranche").is_some(),
-            ];
-            percent.is_some() || memory.is_some() || others.contains(&true)
-        },
-    );
+    let replies = [
+        "512M\n",
+        "14G\n",
+        "25.0\n",
+        "12\n13\n",
+        "ACTIVE\n",
+        "tranche,0,77,READY\n",
+    ];
+    fuzz(&replies, |input| {
+        let text = &String::from_utf8_lossy(input);
+        let percent = reply::percent(text);
+        assert!(percent.is_none_or(|percent| (0.0..=100.0).contains(&percent)));
+        let memory = reply::memory(text);
+        assert!(memory.is_none_or(|memory| reply::confirms(memory, memory)));
+        let parsed = [
+            percent.is_some(),
+            memory.is_some(),
+            reply::pids(text).is_some(),
+            reply::server_state(text).is_some(),
+            reply::row(text, "tranche").is_some(),
+        ];
+        parsed.contains(&true)
+    });
 }
 
 #[test]
 fn fuzz_cgroup_paths() {
     let id = "ab12".repeat(16);
+    let cgroup_v2 = format!("0::/kubepods.slice/cri-containerd-{id}.scope\n");
+    let cgroup_v1 = format!("4:memory:/k8s.io/{id}\n0::/\n");
     let stat = format!("7 (a) b) S {}", "1 ".repeat(20));
-    fuzz(
-        &[
-            &format!("0::/kubepods.slice/cri-containerd-{id}.scope\n"),
-            &format!("4:memory:/k8s.io/{id}\n0::/\n"),
-            &stat,
-        ],
-        |input| {
-            let text = &String::from_utf8_lossy(input);
-            let ids = cgroup::container_ids(text)
-                .inspect(|id| assert!(id.len() == 64 && text.contains(id)));
-            ids.count() > 0 || cgroup::start_time(text).is_some()
-        },
-    );
+    fuzz(&[&cgroup_v2, &cgroup_v1, &stat], |input| {
+        let text = &String::from_utf8_lossy(input);
+        let ids: Vec<&str> = cgroup::container_ids(text).collect();
+        assert!(ids.iter().all(|id| id.len() == 64 && text.contains(id)));
+        !ids.is_empty() || cgroup::start_time(text).is_some()
+    });
 }
 
 #[test]
@@ -140,54 +144,57 @@ fn fuzz_ledger() {
         .unwrap();
     fuzz(&[body], |input| {
         assert!(Entry::decode(input).is_err());
-        // With a right checksum, so that the damage reaches the parser behind it.
+        // The header gets the right checksum, so that the damage reaches the parser behind it.
         let body = String::from_utf8_lossy(input);
-        let entry = Entry::decode(
-            format!("tranche-ledger 1 {:016x}\n{body}", stable_hash(&body)).as_bytes(),
-        );
-        entry
-            .inspect(|entry| assert_eq!(Entry::decode(&entry.encode()).as_ref(), Ok(entry)))
-            .map(|entry| tranche_driver::cdi::parts(&entry))
-            .is_ok()
+        let file = format!("tranche-ledger 1 {:016x}\n{body}", stable_hash(&body));
+        let Ok(entry) = Entry::decode(file.as_bytes()) else {
+            return false;
+        };
+        assert_eq!(Entry::decode(&entry.encode()).as_ref(), Ok(&entry));
+        // Whatever decodes goes on into a CDI spec, which must not panic either.
+        tranche_driver::cdi::parts(&entry);
+        true
     });
 }
 
 #[test]
 fn fuzz_quantities() {
     fuzz(&["2100Mi", "1.5e3", "-500m", "8Ei"], |input| {
-        String::from_utf8_lossy(input)
-            .parse::<Quantity>()
-            .inspect(|amount| assert!(amount.ceil() > 0 || *amount <= Quantity::ZERO))
-            .is_ok()
+        let Ok(amount) = String::from_utf8_lossy(input).parse::<Quantity>() else {
+            return false;
+        };
+        assert!(amount.ceil() > 0 || amount <= Quantity::ZERO);
+        true
     });
 }
 
 #[test]
 fn fuzz_translation() {
-    let container = |limits: Value| json!([{"name": "a", "resources": {"limits": limits}}]);
-    let pods = [
-        json!({"spec": {"containers": container(json!({"nvidia.com/gpu": "0.5"})), "initContainers": container(json!({"tranche.dev/gpu-milli": 1}))}}),
-        json!({"spec": {"containers": container(json!({"nvidia.com/gpu": 1, "nvidia.com/gpumem": 30, "nvidia.com/gpucores": 5}))}}),
-        json!({"metadata": {"annotations": {"gpu-fraction": "0.5"}}, "spec": {"containers": container(Value::Null), "tolerations": null}}),
-    ];
-    fuzz(
-        &pods
-            .map(|pod| pod.to_string())
-            .each_ref()
-            .map(String::as_str),
-        |input| {
-            let (Ok(mut pod), settings) = (
-                serde_json::from_slice::<Value>(input),
-                Settings {
-                    replicas: 4,
-                    max_devices: 8,
-                },
-            ) else {
-                return false;
-            };
-            let in_workload =
-                translate_workload(&mut json!({"spec": {"template": pod}}), None, settings);
-            translate_pod(&mut pod, settings).is_ok() && in_workload.is_ok()
+    let containers = |limits: Value| json!([{"name": "a", "resources": {"limits": limits}}]);
+    let fraction = json!({
+        "spec": {
+            "containers": containers(json!({"nvidia.com/gpu": "0.5"})),
+            "initContainers": containers(json!({"tranche.dev/gpu-milli": 1})),
         },
-    );
+    });
+    let hami_limits =
+        json!({"nvidia.com/gpu": 1, "nvidia.com/gpumem": 30, "nvidia.com/gpucores": 5});
+    let hami = json!({"spec": {"containers": containers(hami_limits)}});
+    let kai = json!({
+        "metadata": {"annotations": {"gpu-fraction": "0.5"}},
+        "spec": {"containers": containers(Value::Null), "tolerations": null},
+    });
+    let pods = [fraction, hami, kai].map(|pod| pod.to_string());
+    fuzz(&pods.each_ref().map(String::as_str), |input| {
+        let Ok(mut pod) = serde_json::from_slice::<Value>(input) else {
+            return false;
+        };
+        let settings = Settings {
+            replicas: 4,
+            max_devices: 8,
+        };
+        let mut workload = json!({"spec": {"template": pod}});
+        let workload_is_accepted = translate_workload(&mut workload, None, settings).is_ok();
+        translate_pod(&mut pod, settings).is_ok() && workload_is_accepted
+    });
 }

@@ -1,4 +1,4 @@
-//! What the scheduler is asked.
+//! This module makes the cases on which our allocator and the real scheduler are compared.
 
 use fastrand::Rng;
 use tranche_api::{
@@ -10,15 +10,17 @@ use tranche_api::{
 use super::VERSION;
 use crate::prelude::*;
 
+/// One node with its GPUs, and one pod that asks for some of them.
 pub struct Case {
     pub node: String,
     pub slices: Vec<Value>,
     /// The statuses of claims that are already allocated.
-    pub bookings: Vec<Value>,
+    pub allocated: Vec<Value>,
     /// The `devices` of each of one pod's claims.
     pub claims: Vec<Value>,
 }
 
+/// A class as an administrator might write it, which selects whole GPUs and MIG instances alike.
 const OWN_CLASS: &str = "any.example.com";
 
 pub fn classes() -> [Value; 4] {
@@ -36,21 +38,21 @@ pub fn classes() -> [Value; 4] {
     })
 }
 
-fn offers(node: &str, models: &[&str]) -> Vec<PublishedDevice> {
+fn published_devices(node: &str, models: &[&str]) -> Vec<PublishedDevice> {
     (0..)
         .zip(models)
         .map(|(index, model)| cards::find(model).unwrap().offer(node, index))
         .collect()
 }
 
-fn case(node: String, offers: &[PublishedDevice], claims: Vec<Value>) -> Case {
+fn case(node: String, devices: &[PublishedDevice], claims: Vec<Value>) -> Case {
     Case {
-        slices: slices(&node, offers, VERSION)
+        slices: slices(&node, devices, VERSION)
             .iter()
             .map(|slice| json!(slice))
             .collect(),
         node,
-        bookings: Vec::new(),
+        allocated: Vec::new(),
         claims,
     }
 }
@@ -59,171 +61,167 @@ fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
-fn request(rng: &mut Rng) -> Value {
-    let memory = pick(
-        rng,
-        &[
-            "1", "100Mi", "1Gi", "2100Mi", "3Gi", "5G", "7Gi", "1.5Gi", "14848Mi", "20Gi",
-        ],
-    );
+fn random_request(rng: &mut Rng) -> Value {
+    let sizes = [
+        "1", "100Mi", "1Gi", "2100Mi", "3Gi", "5G", "7Gi", "1.5Gi", "14848Mi", "20Gi",
+    ];
+    let memory = pick(rng, &sizes);
     let mut request = match rng.u8(..10) {
         0..6 => share(memory, pick(rng, &[0, 0, 10, 25, 50, 100])),
-        6 => with(
-            share(memory, 0),
-            json!({"deviceClassName": OWN_CLASS, "count": rng.u8(1..4)}),
-        ),
+        6 => {
+            let several = json!({"deviceClassName": OWN_CLASS, "count": rng.u8(1..4)});
+            with(share(memory, 0), several)
+        }
         7 => whole(rng.u32(1..3)),
         8 => {
-            json!({"deviceClassName": pick(rng, &[EXCLUSIVE_CLASS, OWN_CLASS]), "allocationMode": "All"})
+            let class = pick(rng, &[EXCLUSIVE_CLASS, OWN_CLASS]);
+            json!({"deviceClassName": class, "allocationMode": "All"})
         }
         _ => json!({"deviceClassName": MIG_CLASS}),
     };
     if rng.u8(..4) == 0 {
-        let tests = [
-            "@.sharing == 'mps'",
-            "@.index > 0",
-            "@.productName.contains('T4')",
-            "#.memory.isGreaterThan(quantity('10Gi'))",
-        ];
-        request = selecting(
-            request,
-            if rng.u8(..12) == 0 {
-                "@.index == 0 || @.colour == 'red'"
-            } else {
-                pick(rng, &tests)
-            },
-        );
+        request = selecting(request, random_selector(rng));
     }
     if rng.u8(..5) == 0 {
-        request["tolerations"] =
-            json!([{"key": UNHEALTHY_TAINT, "value": pick(rng, &["xid-79", "lost"])}]);
+        let fault = pick(rng, &["xid-79", "lost"]);
+        request["tolerations"] = json!([{"key": UNHEALTHY_TAINT, "value": fault}]);
     }
     request
 }
 
-fn devices(rng: &mut Rng, claim: u8) -> Value {
-    let entry = |n: u8| {
-        let name = format!("r{claim}{n}");
-        match rng.u8(..10) {
-            0 | 1 => {
-                json!({"name": name, "firstAvailable": (["a", "b"].map(|name| with(request(rng), json!({"name": name}))))})
-            }
-            2 => json!({"name": name, "exactly": with(request(rng), json!({"adminAccess": true}))}),
-            _ => json!({"name": name, "exactly": request(rng)}),
+fn random_selector(rng: &mut Rng) -> &'static str {
+    if rng.u8(..12) == 0 {
+        // There is no such attribute, so this is an error on every GPU but the first.
+        return "@.index == 0 || @.colour == 'red'";
+    }
+    let valid = [
+        "@.sharing == 'mps'",
+        "@.index > 0",
+        "@.productName.contains('T4')",
+        "#.memory.isGreaterThan(quantity('10Gi'))",
+    ];
+    pick(rng, &valid)
+}
+
+fn random_named_request(rng: &mut Rng, name: String) -> Value {
+    match rng.u8(..10) {
+        0 | 1 => {
+            let alternatives =
+                ["a", "b"].map(|name| with(random_request(rng), json!({"name": name})));
+            json!({"name": name, "firstAvailable": alternatives})
         }
-    };
-    let requests: Vec<Value> = (0..3).map(entry).collect();
-    let mut devices = json!({"requests": requests[..pick(rng, &[1, 1, 1, 2, 2, 3])]});
+        2 => {
+            let request = with(random_request(rng), json!({"adminAccess": true}));
+            json!({"name": name, "exactly": request})
+        }
+        _ => json!({"name": name, "exactly": random_request(rng)}),
+    }
+}
+
+/// Returns the `devices` of the pod's claim with this number.
+fn random_claim(rng: &mut Rng, claim: u8) -> Value {
+    let mut requests: Vec<Value> = (0..3)
+        .map(|number| random_named_request(rng, format!("r{claim}{number}")))
+        .collect();
+    requests.truncate(pick(rng, &[1, 1, 1, 2, 2, 3]));
+    let mut devices = json!({"requests": requests});
     if rng.u8(..4) == 0 {
         let attribute = format!("{DRIVER}/{}", pick(rng, &["uuid", "productName"]));
-        devices["constraints"] =
-            json!([{pick(rng, &["matchAttribute", "distinctAttribute"]): attribute}]);
+        let constraint = pick(rng, &["matchAttribute", "distinctAttribute"]);
+        devices["constraints"] = json!([{constraint: attribute}]);
     }
     devices
 }
 
+/// The driver publishes neither steps nor lists of valid values, but our allocator knows both.
+fn add_random_request_policies(rng: &mut Rng, slice: &mut Value) {
+    for device in slice["spec"]["devices"].as_array_mut().unwrap() {
+        if device["allowMultipleAllocations"] != true {
+            continue;
+        }
+        device["capacity"]["memory"]["requestPolicy"] = match rng.u8(..8) {
+            0 => json!({"default": "1Gi", "validValues": ["1Gi", "2Gi", "6Gi"]}),
+            1 => json!({"default": "1Gi", "validRange": {"min": "256Mi", "step": "768Mi"}}),
+            _ => continue,
+        };
+    }
+}
+
+/// Adds a slice of an earlier generation of the pool, which an allocator has to ignore.
+fn add_outdated_slice(case: &mut Case) {
+    let devices = published_devices(&case.node, &["h100"; 4]);
+    let mut outdated = json!(slices(&case.node, &devices, VERSION)[0]);
+    outdated["metadata"]["name"] = format!("{}-former", case.node).into();
+    case.slices[0]["spec"]["pool"]["generation"] = 2.into();
+    case.slices.push(outdated);
+}
+
+/// Returns a random case. The same seed always gives the same GPUs and requests.
 pub fn generated(seed: u64) -> Case {
-    let (rng, node) = (&mut Rng::with_seed(seed), format!("seed-{seed}"));
+    let rng = &mut Rng::with_seed(seed);
+    let node = format!("seed-{seed}");
     let models: Vec<&str> = (0..rng.u8(1..6))
         .map(|_| pick(rng, &["t4", "t4", "m4000", "a100"]))
         .collect();
-    let (mut offers, mut bookings) = (offers(&node, &models), Vec::new());
-    for offer in &mut offers {
-        offer.capacity.shares = pick(rng, &[2, 48, 48]);
+    let mut devices = published_devices(&node, &models);
+    let mut allocated = Vec::new();
+    for device in &mut devices {
+        device.capacity.shares = pick(rng, &[2, 48, 48]);
         match rng.u8(..10) {
-            0 => offer.fault = Some("xid-79".into()),
-            1 => offer.kind = Kind::Mig,
-            2..6 => bookings.extend((0..rng.u8(1..3)).map(|_| {
-                allocation(
-                    &node,
-                    &offer.name,
-                    pick(rng, &["1Gi", "3900Mi"]),
-                    pick(rng, &[0, 40]),
-                )
-            })),
+            0 => device.fault = Some("xid-79".into()),
+            1 => device.kind = Kind::Mig,
+            2..6 => {
+                for _ in 0..rng.u8(1..3) {
+                    let memory = pick(rng, &["1Gi", "3900Mi"]);
+                    let sm_percent = pick(rng, &[0, 40]);
+                    allocated.push(allocation(&node, &device.name, memory, sm_percent));
+                }
+            }
             _ => {}
         }
     }
     let claims = (0..pick(rng, &[1, 1, 1, 2]))
-        .map(|claim| devices(rng, claim))
+        .map(|claim| random_claim(rng, claim))
         .collect();
-    let mut case = Case {
-        bookings,
-        ..case(node, &offers, claims)
-    };
-    // The driver publishes neither steps nor lists of values, but the evaluator knows both.
-    let shared = case.slices[0]["spec"]["devices"]
-        .as_array_mut()
-        .unwrap()
-        .iter_mut()
-        .filter(|device| device["allowMultipleAllocations"] == true);
-    for device in shared {
-        match rng.u8(..8) {
-            0 => {
-                device["capacity"]["memory"]["requestPolicy"] =
-                    json!({"default": "1Gi", "validValues": ["1Gi", "2Gi", "6Gi"]})
-            }
-            1 => {
-                device["capacity"]["memory"]["requestPolicy"] =
-                    json!({"default": "1Gi", "validRange": {"min": "256Mi", "step": "768Mi"}})
-            }
-            _ => {}
-        }
-    }
+    let mut case = case(node, &devices, claims);
+    case.allocated = allocated;
+    add_random_request_policies(rng, &mut case.slices[0]);
     if rng.u8(..8) == 0 {
-        let former = json!(slices(&case.node, &self::offers(&case.node, &["h100"; 4]), VERSION)[0]);
-        case.slices[0]["spec"]["pool"]["generation"] = 2.into();
-        case.slices.push(with(
-            former,
-            json!({"metadata": {"name": format!("{}-former", case.node)}}),
-        ));
+        add_outdated_slice(&mut case);
     }
     case
 }
 
-pub fn expressions() -> Vec<Case> {
-    let one_case = |(n, expression): (usize, &str)| {
-        let node = format!("cel-{n}");
-        case(
-            node.clone(),
-            &offers(&node, &["t4"]),
-            vec![one(selecting(share("1Gi", 0), expression))],
-        )
-    };
-    include_str!("expressions.txt")
-        .lines()
-        .enumerate()
-        .map(one_case)
-        .collect()
+fn case_on(node: &str, models: &[&str], claims: Vec<Value>) -> Case {
+    case(node.into(), &published_devices(node, models), claims)
 }
 
-/// Claims that cannot be met, and that the 1.34 scheduler allocates all the same.
+/// Returns a case for each CEL selector in `expressions.txt`.
+pub fn expressions() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (number, expression) in include_str!("expressions.txt").lines().enumerate() {
+        let claim = one(selecting(share("1Gi", 0), expression));
+        cases.push(case_on(&format!("cel-{number}"), &["t4"], vec![claim]));
+    }
+    cases
+}
+
+/// Returns cases whose claims cannot be met, and which the 1.34 scheduler allocates all the same.
 pub fn upstream_bugs() -> [Case; 3] {
-    let [equal, remembered] = [
-        ("equal-values", 2, "productName"),
-        ("one-remembered", 3, "uuid"),
-    ]
-    .map(|(node, count, attribute)| {
-        let request = with(
-            share("1Gi", 0),
-            json!({"deviceClassName": OWN_CLASS, "count": count}),
-        );
-        let distinct =
-            json!({"constraints": [{"distinctAttribute": format!("{DRIVER}/{attribute}")}]});
-        case(
-            node.into(),
-            &offers(node, &["t4", "t4"]),
-            vec![with(one(request), distinct)],
-        )
-    });
+    let distinct = |count: u32, attribute: &str| {
+        let several = json!({"deviceClassName": OWN_CLASS, "count": count});
+        let mut claim = one(with(share("1Gi", 0), several));
+        claim["constraints"] = json!([{"distinctAttribute": format!("{DRIVER}/{attribute}")}]);
+        claim
+    };
     let all = one(json!({"deviceClassName": EXCLUSIVE_CLASS, "allocationMode": "All"}));
     [
-        equal,
-        remembered,
-        case(
-            "all".into(),
-            &offers("all", &["t4"]),
-            vec![one(share("1Gi", 0)), all],
+        case_on(
+            "equal-values",
+            &["t4", "t4"],
+            vec![distinct(2, "productName")],
         ),
+        case_on("one-remembered", &["t4", "t4"], vec![distinct(3, "uuid")]),
+        case_on("all", &["t4"], vec![one(share("1Gi", 0)), all]),
     ]
 }

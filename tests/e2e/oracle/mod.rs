@@ -1,7 +1,12 @@
-//! The evaluator against the real kube-scheduler. Each case has a Node object of its own.
+//! This test compares our allocator with the real kube-scheduler. The controller's explanations and
+//! nominations are right only if both allocate the same devices. Each case has a Node of its own,
+//! so that cases cannot affect each other.
 
 mod cases;
 
+use std::{collections::HashSet, env};
+
+use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim, ResourceSlice};
 use serde::de::DeserializeOwned;
 use tranche_api::cluster::Cluster as Version;
 use tranche_controller::{
@@ -16,226 +21,240 @@ const VERSION: Version = Version {
     minor: 34,
     ..Version::CURRENT
 };
-const NS: &str = "oracle";
+const NAMESPACE: &str = "oracle";
 
 #[derive(Debug, PartialEq)]
 enum Outcome {
-    /// Request, device, and what is consumed of a shared one.
-    Allocated(Vec<(String, String, Option<Amounts>)>),
+    Allocated(Vec<Allocation>),
     Refused,
+    /// A selector could not be evaluated.
     Error,
+    /// Our allocator could not decide.
     Unknown,
 }
 
-fn claim_name(case: &Case, at: usize) -> String {
-    format!("{}-{at}", case.node)
+#[derive(Debug, PartialEq)]
+struct Allocation {
+    request: String,
+    device: String,
+    /// This is `None` for a device that cannot be shared.
+    consumed: Option<Amounts>,
 }
 
-fn set_up(c: &Cluster, case: &Case) {
-    let room = json!({"cpu": "8", "memory": "8Gi", "pods": "10"});
-    c.create(
-        "",
-        &json!({"kind": "Node", "metadata": {"name": case.node}, "status": {"allocatable": room, "capacity": room}}),
-    );
-    case.slices
-        .iter()
-        .for_each(|slice| drop(c.create("", slice)));
-    for (at, status) in case.bookings.iter().enumerate() {
-        let name = format!("{}-booked-{at}", case.node);
-        c.create(NS, &claim(&name, one(whole(1))));
-        c.patch(
+impl Allocation {
+    /// Reads one of the results in a claim's status.
+    fn read(result: &Value) -> Self {
+        let consumed = serde_json::from_value(result["consumedCapacity"].clone()).ok();
+        let consumed = consumed.filter(|_| result["shareID"].is_string());
+        Self {
+            request: text(&result["request"]).into(),
+            device: text(&result["device"]).into(),
+            consumed: consumed.as_ref().map(Amounts::read),
+        }
+    }
+}
+
+fn claim_name(case: &Case, index: usize) -> String {
+    format!("{}-{index}", case.node)
+}
+
+fn create_objects(cluster: &Cluster, case: &Case) {
+    let resources = json!({"cpu": "8", "memory": "8Gi", "pods": "10"});
+    let node = json!({
+        "kind": "Node",
+        "metadata": {"name": case.node},
+        "status": {"allocatable": resources, "capacity": resources},
+    });
+    cluster.create("", &node);
+    for slice in &case.slices {
+        cluster.create("", slice);
+    }
+    for (index, status) in case.allocated.iter().enumerate() {
+        let name = format!("{}-booked-{index}", case.node);
+        cluster.create(NAMESPACE, &claim(&name, one(whole(1))));
+        cluster.patch(
             "ResourceClaim",
-            NS,
+            NAMESPACE,
             &format!("{name}/status"),
             status.clone(),
         );
     }
     let mut references = Vec::new();
-    for (at, devices) in case.claims.iter().enumerate() {
-        c.try_create(NS, &claim(&claim_name(case, at), devices.clone()))
-            .unwrap_or_else(|error| panic!("{devices}: {error}"));
-        references
-            .push(json!({"name": format!("c{at}"), "resourceClaimName": claim_name(case, at)}));
+    for (index, devices) in case.claims.iter().enumerate() {
+        let name = claim_name(case, index);
+        if let Err(error) = cluster.try_create(NAMESPACE, &claim(&name, devices.clone())) {
+            panic!("{devices}: {error}");
+        }
+        references.push(json!({"name": format!("c{index}"), "resourceClaimName": name}));
     }
-    let only = json!({"nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": [case.node]}]}]});
+    let affinity = json!({"requiredDuringSchedulingIgnoredDuringExecution": only_node(&case.node)});
     let spec = json!({
         "resourceClaims": references,
         "tolerations": [{"operator": "Exists"}],
-        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": only}},
+        "affinity": {"nodeAffinity": affinity},
     });
-    c.create(
-        NS,
-        &with(pod(&case.node, IDLE, json!({})), json!({"spec": spec})),
-    );
+    let pod = with(pod(&case.node, IDLE, json!({})), json!({"spec": spec}));
+    cluster.create(NAMESPACE, &pod);
 }
 
-fn load<K: Tracked + DeserializeOwned>(c: &Cluster, world: &mut World) {
-    c.list(&K::kind(&()), "", "")
-        .into_iter()
-        .for_each(|object| world.apply(&serde_json::from_value::<K>(object).unwrap()));
-}
-
-fn ours(world: &World, case: &Case) -> Outcome {
-    let demands = (0..case.claims.len())
-        .map(|at| &*world.claims[&Key::new(NS, &claim_name(case, at))].demand);
-    let (evaluator, node) = (
-        Evaluator::new(world, demands.collect()).unwrap(),
-        world.node(&case.node).unwrap(),
-    );
-    match evaluator.fit(node, Against::Booked) {
-        Fit::Yes(picks) => Outcome::Allocated(
-            picks
-                .iter()
-                .map(|pick| {
-                    let (gpu, request) = (
-                        &node.gpus[pick.gpu],
-                        &evaluator.needs[pick.need].matchers[pick.matcher]
-                            .alternative
-                            .name,
-                    );
-                    (
-                        request.clone(),
-                        gpu.card.name.clone(),
-                        gpu.model.shareable.then_some(pick.amounts),
-                    )
-                })
-                .collect(),
-        ),
-        Fit::No => Outcome::Refused,
-        Fit::Error { .. } => Outcome::Error,
-        Fit::Unknown => Outcome::Unknown,
+/// Copies all objects of one kind from the cluster into our view of it.
+fn load<K: Tracked + DeserializeOwned>(cluster: &Cluster, state: &mut World) {
+    for object in cluster.list(&K::kind(&()), "", "") {
+        state.apply(&serde_json::from_value::<K>(object).unwrap());
     }
 }
 
-fn schedulers(c: &Cluster, case: &Case) -> Outcome {
-    wait_for(&format!("a verdict on {:?}", case.claims), || {
-        let condition = c.get("Pod", NS, &case.node)["status"]["conditions"][0].clone();
-        let results = |at| {
-            items(
-                &c.get("ResourceClaim", NS, &claim_name(case, at))["status"]["allocation"]
-                    ["devices"]["results"],
-            )
-            .to_vec()
-        };
-        let read = |result: Value| {
-            let amounts = serde_json::from_value(result["consumedCapacity"].clone())
-                .ok()
-                .filter(|_| result["shareID"].is_string());
-            (
-                text(&result["request"]).into(),
-                text(&result["device"]).into(),
-                amounts.as_ref().map(Amounts::read),
-            )
-        };
-        match (text(&condition["status"]), text(&condition["message"])) {
-            ("True", _) => Ok(Outcome::Allocated(
-                (0..case.claims.len()).flat_map(results).map(read).collect(),
-            )),
-            ("False", message) if message.contains("CEL runtime error") => Ok(Outcome::Error),
-            ("False", message) if !message.is_empty() => Ok(Outcome::Refused),
-            _ => Err(condition.to_string()),
+fn our_outcome(state: &World, case: &Case) -> Outcome {
+    let claims = (0..case.claims.len())
+        .map(|index| Key::new(NAMESPACE, &claim_name(case, index)))
+        .map(|key| &*state.claims[&key].demand)
+        .collect();
+    let allocator = Evaluator::new(state, claims).unwrap();
+    let node = state.node(&case.node).unwrap();
+    let results = match allocator.fit(node, Against::Booked) {
+        Fit::Yes(results) => results,
+        Fit::No => return Outcome::Refused,
+        Fit::Error { .. } => return Outcome::Error,
+        Fit::Unknown => return Outcome::Unknown,
+    };
+    let allocations = results.iter().map(|result| {
+        let gpu = &node.gpus[result.gpu];
+        let matcher = &allocator.needs[result.need].matchers[result.matcher];
+        Allocation {
+            request: matcher.alternative.name.clone(),
+            device: gpu.card.name.clone(),
+            consumed: gpu.model.shareable.then_some(result.amounts),
+        }
+    });
+    Outcome::Allocated(allocations.collect())
+}
+
+fn scheduler_outcome(cluster: &Cluster, case: &Case) -> Outcome {
+    wait_for(&format!("a decision on {:?}", case.claims), || {
+        let pod = cluster.get("Pod", NAMESPACE, &case.node);
+        let scheduled = &pod["status"]["conditions"][0];
+        let message = text(&scheduled["message"]);
+        match text(&scheduled["status"]) {
+            "True" => Ok(Outcome::Allocated(read_allocations(cluster, case))),
+            "False" if message.contains("CEL runtime error") => Ok(Outcome::Error),
+            "False" if !message.is_empty() => Ok(Outcome::Refused),
+            _ => Err(scheduled.to_string()),
         }
     })
+}
+
+fn read_allocations(cluster: &Cluster, case: &Case) -> Vec<Allocation> {
+    let mut allocations = Vec::new();
+    for index in 0..case.claims.len() {
+        let claim = cluster.get("ResourceClaim", NAMESPACE, &claim_name(case, index));
+        let results = items(&claim["status"]["allocation"]["devices"]["results"]);
+        allocations.extend(results.iter().map(Allocation::read));
+    }
+    allocations
 }
 
 /// Whether an allocation has equal values of an attribute that its claim wants distinct. The 1.34
 /// scheduler compares their addresses, and remembers only one device for each request
 /// (kubernetes/kubernetes#140600).
-fn breaks_distinct(world: &World, case: &Case, outcome: &Outcome) -> bool {
-    let (Outcome::Allocated(results), node) = (outcome, world.node(&case.node).unwrap()) else {
-        return false;
-    };
-    case.claims.iter().any(|devices| {
-        let Some(attribute) = devices["constraints"][0]["distinctAttribute"].as_str() else {
+fn breaks_distinct(state: &World, case: &Case, allocations: &[Allocation]) -> bool {
+    let node = state.node(&case.node).unwrap();
+    case.claims.iter().any(|claim| {
+        let Some(attribute) = claim["constraints"][0]["distinctAttribute"].as_str() else {
             return false;
         };
-        let own = |request: &str| {
-            items(&devices["requests"])
+        let is_for_this_claim = |allocation: &&Allocation| {
+            // The result for an alternative is named `request/alternative`.
+            let name = allocation.request.split('/').next();
+            let requests = items(&claim["requests"]);
+            requests
                 .iter()
-                .any(|own| own["name"].as_str() == request.split('/').next())
+                .any(|request| request["name"].as_str() == name)
         };
-        let value = |device: &str| {
-            node.gpus
-                .iter()
-                .find(|gpu| gpu.card.name == device)
-                .unwrap()
-                .attribute(attribute)
+        let value_of = |allocation: &Allocation| {
+            let mut gpus = node.gpus.iter();
+            let gpu = gpus.find(|gpu| gpu.card.name == allocation.device);
+            gpu.unwrap().attribute(attribute)
         };
-        let values: Vec<_> = results
+        let values: Vec<_> = allocations
             .iter()
-            .filter(|result| own(&result.0))
-            .map(|result| value(&result.1))
+            .filter(is_for_this_claim)
+            .map(value_of)
             .collect();
-        values
-            .iter()
-            .collect::<std::collections::HashSet<_>>()
-            .len()
-            < values.len()
+        let distinct: HashSet<_> = values.iter().collect();
+        distinct.len() < values.len()
     })
 }
 
 /// Whether an allocation with mode All gives out more than a device has. For that mode, the 1.34
 /// scheduler overlooks what the same pod's other requests take.
-fn overbooks_with_all(world: &World, case: &Case, outcome: &Outcome) -> bool {
-    let (Outcome::Allocated(results), node) = (outcome, world.node(&case.node).unwrap()) else {
+fn overbooks_with_all(state: &World, case: &Case, allocations: &[Allocation]) -> bool {
+    if !json!(case.claims).to_string().contains("allocationMode") {
         return false;
-    };
-    json!(case.claims).to_string().contains("allocationMode")
-        && node.real_gpus().any(|gpu| {
-            let taken = results
-                .iter()
-                .filter(|result| result.1 == gpu.card.name)
-                .filter_map(|result| result.2);
-            !taken
-                .fold(gpu.booked.amounts, |sum, amounts| sum + amounts)
-                .fits_in(gpu.model.total)
-        })
+    }
+    state.node(&case.node).unwrap().real_gpus().any(|gpu| {
+        let booked = allocations
+            .iter()
+            .filter(|allocation| allocation.device == gpu.card.name)
+            .filter_map(|allocation| allocation.consumed)
+            .fold(gpu.booked.amounts, |sum, consumed| sum + consumed);
+        !booked.fits_in(gpu.model.total)
+    })
 }
 
-fn shows_listed_bug(world: &World, case: &Case, outcome: &Outcome) -> bool {
-    breaks_distinct(world, case, outcome) || overbooks_with_all(world, case, outcome)
+fn shows_upstream_bug(state: &World, case: &Case, outcome: &Outcome) -> bool {
+    let Outcome::Allocated(allocations) = outcome else {
+        return false;
+    };
+    breaks_distinct(state, case, allocations) || overbooks_with_all(state, case, allocations)
 }
 
 /// `TRANCHE_ORACLE_CASES=600 hack/test oracle` runs more generated cases.
 #[test]
-fn the_evaluator_and_the_scheduler_agree() {
-    let c = Lease::own(&["--no-install"]);
-    assert_has(
-        &c.run(&["kubectl", "tranche", "doctor"]).ok(),
-        "Tranche is not installed",
-    );
-    let count = std::env::var("TRANCHE_ORACLE_CASES").map_or(150, |count| count.parse().unwrap());
-    let (generated, expressions, bugs) = (
-        (0..count).map(cases::generated).collect::<Vec<_>>(),
-        cases::expressions(),
-        cases::upstream_bugs(),
-    );
+fn our_allocator_and_the_scheduler_agree() {
+    let cluster = TestCluster::dedicated(&["--no-install"]);
+    let doctor = cluster.run(&["kubectl", "tranche", "doctor"]).ok();
+    assert_has(&doctor, "Tranche is not installed");
+    let count = env::var("TRANCHE_ORACLE_CASES").map_or(150, |count| count.parse().unwrap());
+    let generated: Vec<_> = (0..count).map(cases::generated).collect();
+    let expressions = cases::expressions();
+    let bugs = cases::upstream_bugs();
     assert!(expressions.len() >= 80);
-    let all = || generated.iter().chain(&expressions).chain(&bugs);
+    let all: Vec<&Case> = generated.iter().chain(&expressions).chain(&bugs).collect();
 
-    // A scheduler reads everything before its first decision.
-    c.stop("scheduler");
-    c.namespace(NS, json!({"resource.kubernetes.io/admin-access": "true"}));
-    cases::classes()
-        .iter()
-        .for_each(|class| drop(c.create("", class)));
-    all().for_each(|case| set_up(&c, case));
-    let mut world = World::new(VERSION);
-    load::<k8s_openapi::api::resource::v1::DeviceClass>(&c, &mut world);
-    load::<k8s_openapi::api::resource::v1::ResourceSlice>(&c, &mut world);
-    load::<k8s_openapi::api::resource::v1::ResourceClaim>(&c, &mut world);
-    c.start("scheduler");
+    // A scheduler that starts reads all objects before its first decision. So it is stopped while
+    // they are created, and then decides on the same state as our allocator.
+    cluster.stop("scheduler");
+    cluster.namespace(
+        NAMESPACE,
+        json!({"resource.kubernetes.io/admin-access": "true"}),
+    );
+    for class in cases::classes() {
+        cluster.create("", &class);
+    }
+    for case in &all {
+        create_objects(&cluster, case);
+    }
+    let mut state = World::new(VERSION);
+    load::<DeviceClass>(&cluster, &mut state);
+    load::<ResourceSlice>(&cluster, &mut state);
+    load::<ResourceClaim>(&cluster, &mut state);
+    cluster.start("scheduler");
 
-    let (mut allocated, mut excused, mut differences) = (0, 0, Vec::new());
+    let mut allocated = 0;
+    let mut upstream_bugs = 0;
+    let mut differences = Vec::new();
     for case in generated.iter().chain(&expressions) {
-        let (ours, theirs) = (ours(&world, case), schedulers(&c, case));
-        allocated += usize::from(matches!(ours, Outcome::Allocated(_)));
-        if ours != theirs
-            && shows_listed_bug(&world, case, &theirs)
-            && !shows_listed_bug(&world, case, &ours)
-        {
-            excused += 1;
-        } else if ours != theirs {
+        let ours = our_outcome(&state, case);
+        let theirs = scheduler_outcome(&cluster, case);
+        if matches!(ours, Outcome::Allocated(_)) {
+            allocated += 1;
+        }
+        if ours == theirs {
+            continue;
+        }
+        if shows_upstream_bug(&state, case, &theirs) && !shows_upstream_bug(&state, case, &ours) {
+            upstream_bugs += 1;
+        } else {
             differences.push(format!(
                 "{}: {}\n  we: {ours:?}\n  scheduler: {theirs:?}",
                 case.node,
@@ -244,17 +263,17 @@ fn the_evaluator_and_the_scheduler_agree() {
         }
     }
     println!(
-        "{count} cases and {} expressions: {allocated} fit, {excused} hit a listed bug",
+        "{count} cases and {} expressions: {allocated} fit, {upstream_bugs} hit an upstream bug",
         expressions.len()
     );
     assert!(differences.is_empty(), "{}", differences.join("\n"));
-    assert!((all().count() / 4..all().count() * 3 / 4).contains(&allocated));
+    // The comparison would say little if nearly all cases fitted, or nearly none.
+    assert!((all.len() / 4..all.len() * 3 / 4).contains(&allocated));
+
+    // Once Kubernetes has fixed one of these bugs, its exception above has to go.
     for case in &bugs {
-        assert!(
-            ours(&world, case) == Outcome::Refused
-                && shows_listed_bug(&world, case, &schedulers(&c, case)),
-            "{}",
-            case.node
-        );
+        assert_eq!(our_outcome(&state, case), Outcome::Refused, "{}", case.node);
+        let theirs = scheduler_outcome(&cluster, case);
+        assert!(shows_upstream_bug(&state, case, &theirs), "{}", case.node);
     }
 }

@@ -1,4 +1,5 @@
-//! The shim, which shows a share as the whole card and holds its processes to it.
+//! These tests cover the shim, which shows a share as the whole GPU and holds the share's processes
+//! to its size. This file has what the tests without a cluster have in common.
 
 mod in_pods;
 mod on_nvidias_libraries;
@@ -16,7 +17,7 @@ use tranche_driver::{
 
 use crate::prelude::*;
 
-/// The shim in front of a driver root's libraries, with no container.
+/// The shim, installed in a temporary directory in front of a driver root's libraries.
 struct Installed {
     files: Standalone,
     scratch: tempfile::TempDir,
@@ -31,7 +32,7 @@ impl Installed {
         Self { files, scratch }
     }
 
-    /// A program that finds the shim where it looks for NVIDIA's libraries.
+    /// Returns a command whose program finds the shim where it looks for NVIDIA's libraries.
     fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
         command
@@ -50,12 +51,9 @@ impl Installed {
             .arg(source(file))
             .arg(function)
             .args(arguments);
-        let ran = Ran::of(&mut command, "");
-        assert_eq!(
-            (ran.code, ran.out + &ran.err),
-            (Some(0), String::new()),
-            "{function}"
-        );
+        let output = CommandOutput::of(&mut command, "");
+        assert_eq!(output.out + &output.err, "", "{function}");
+        assert_eq!(output.code, Some(0), "{function}");
     }
 
     /// Compiles a C file of this directory against the shim.
@@ -69,7 +67,7 @@ impl Installed {
             .args(options)
             .arg("-o")
             .arg(&output);
-        assert_eq!(Ran::of(&mut cc, "").err, "");
+        assert_eq!(CommandOutput::of(&mut cc, "").err, "");
         output
     }
 }

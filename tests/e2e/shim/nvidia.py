@@ -1,11 +1,22 @@
-"""Programs that on_nvidias_libraries.rs runs through the shim."""
+"""These programs use NVIDIA's own libraries through the shim.
+
+on_nvidias_libraries.rs runs this file with the name of one function, and that function's arguments.
+"""
 
 import ctypes
 import sys
 from ctypes import CDLL, byref, c_uint64
 
 PER_THREAD_STREAM = 2
-WRAPPED = ["cuMemAlloc_v2", "cuMemGetInfo_v2", "cuMemAllocManaged", "cuMemAllocAsync", "cuMemAllocAsync_ptsz"]
+NOT_SUPPORTED = 801
+# The shim has to replace at least these functions.
+WRAPPED = [
+    "cuMemAlloc_v2",
+    "cuMemGetInfo_v2",
+    "cuMemAllocManaged",
+    "cuMemAllocAsync",
+    "cuMemAllocAsync_ptsz",
+]
 
 
 def address(library, name):
@@ -13,6 +24,7 @@ def address(library, name):
 
 
 def libraries():
+    """Returns the shim, and NVIDIA's library behind it."""
     return CDLL("libcuda.so.1"), CDLL("libcuda.real.so")
 
 
@@ -35,7 +47,8 @@ def lookups():
         ("cuGetProcAddress", 11030, 0, "cuGetProcAddress"),
         ("cuGetProcAddress", 12000, 0, "cuGetProcAddress_v2"),
     ]:
-        assert look_up(name, version, flags) == address(shim, export) != address(real, export), export
+        assert look_up(name, version, flags) == address(shim, export), export
+        assert address(shim, export) != address(real, export), export
     for name in ["cuLaunchKernel", "cuLaunchKernelEx", "cuGetExportTable", "cuMemAddressReserve"]:
         assert look_up(name, 12000) == address(shim, name) == address(real, name), name
     assert look_up("cudnnCreate", 12000) == 0
@@ -44,7 +57,7 @@ def lookups():
 def missing_function():
     shim, real = libraries()
     assert not hasattr(real, "cuCtxSynchronize_v2")
-    assert shim.cuCtxSynchronize_v2(None) == 801
+    assert shim.cuCtxSynchronize_v2(None) == NOT_SUPPORTED
 
 
 def runtime(path):
@@ -73,10 +86,15 @@ def pynvml(path):
     except pynvml.NVMLError_DriverNotLoaded:
         pass
     real = CDLL("libnvidia-ml.real.so")
-    for name, is_ours in [("nvmlDeviceGetMemoryInfo", True), ("nvmlDeviceGetMemoryInfo_v2", True), ("nvmlInit_v2", False)]:
+    for name, is_ours in [
+        ("nvmlDeviceGetMemoryInfo", True),
+        ("nvmlDeviceGetMemoryInfo_v2", True),
+        ("nvmlInit_v2", False),
+    ]:
         found = ctypes.cast(pynvml._nvmlGetFunctionPointer(name), ctypes.c_void_p).value
         assert (found != address(real, name)) == is_ours, name
-    assert pynvml.nvmlLib.nvmlDeviceGetMemoryInfo(None, None) == real.nvmlDeviceGetMemoryInfo(None, None) != 0
+    status = pynvml.nvmlLib.nvmlDeviceGetMemoryInfo(None, None)
+    assert status == real.nvmlDeviceGetMemoryInfo(None, None) != 0
 
 
 globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,5 +1,5 @@
-//! NVIDIA's own libraries and tools, loaded through the shim as far as they go without a GPU.
-//! `hack/setup` fetches them.
+//! These tests load NVIDIA's own libraries and tools through the shim, as far as they work without
+//! a GPU. `hack/setup` fetches them.
 
 use std::{
     env::consts::ARCH,
@@ -13,12 +13,12 @@ use tranche_driver::root::{DriverRoot, Host, Library};
 use super::Installed;
 use crate::prelude::*;
 
-/// Debian's packages have driver 550.
+/// Returns the path of a library of driver 550, which comes from Debian's packages.
 fn from_debian(name: &str) -> PathBuf {
-    fs::canonicalize(tools().join(format!(
-        "debian/root/usr/lib/{ARCH}-linux-gnu/nvidia/current/{name}"
-    )))
-    .unwrap()
+    let dir = tools().join(format!(
+        "debian/root/usr/lib/{ARCH}-linux-gnu/nvidia/current"
+    ));
+    fs::canonicalize(dir.join(name)).unwrap()
 }
 
 fn in_front_of(libcuda: PathBuf) -> Installed {
@@ -30,16 +30,14 @@ fn in_front_of(libcuda: PathBuf) -> Installed {
         library(libcuda, "libcuda"),
         library(from_debian("libnvidia-ml.so.1"), "libnvidia-ml"),
     ];
-    Installed::new(
-        &Host("/".into()),
-        &DriverRoot {
-            libraries,
-            ..DriverRoot::default()
-        },
-    )
+    let root = DriverRoot {
+        libraries,
+        ..DriverRoot::default()
+    };
+    Installed::new(&Host("/".into()), &root)
 }
 
-/// The shim on driver 550 and on driver 595, or `None` if they could not be fetched.
+/// Installs the shim on driver 550 and on driver 595, unless those could not be fetched.
 fn shims() -> Option<[Installed; 2]> {
     was_fetched(&tools().join("nvidia/complete")).then(|| {
         let new = tools().join("conda/nvidia/cuda-compat/libcuda.so.595.45.04");
@@ -63,31 +61,16 @@ fn a_function_that_the_driver_lacks_is_not_supported() {
 #[test]
 fn the_cuda_runtimes_11_12_and_13_take_our_functions() {
     let Some([old, new]) = shims() else { return };
-    for (shim, runtime) in [
-        (
-            &old,
-            "nvidia-cuda-runtime-cu11/nvidia/cuda_runtime/lib/libcudart.so.11.0",
-        ),
-        (
-            &new,
-            "nvidia-cuda-runtime-cu11/nvidia/cuda_runtime/lib/libcudart.so.11.0",
-        ),
-        (
-            &old,
-            "nvidia-cuda-runtime-cu12/nvidia/cuda_runtime/lib/libcudart.so.12",
-        ),
-        (
-            &new,
-            "nvidia-cuda-runtime-cu12/nvidia/cuda_runtime/lib/libcudart.so.12",
-        ),
-        (&new, "nvidia-cuda-runtime/nvidia/cu13/lib/libcudart.so.13"),
-    ] {
-        shim.python(
-            "nvidia.py",
-            "runtime",
-            &[&tools().join("nvidia").join(runtime)],
-        );
+    let runtime = |path: &str| tools().join("nvidia").join(path);
+    let cuda_11 = runtime("nvidia-cuda-runtime-cu11/nvidia/cuda_runtime/lib/libcudart.so.11.0");
+    let cuda_12 = runtime("nvidia-cuda-runtime-cu12/nvidia/cuda_runtime/lib/libcudart.so.12");
+    let cuda_13 = runtime("nvidia-cuda-runtime/nvidia/cu13/lib/libcudart.so.13");
+    for shim in [&old, &new] {
+        shim.python("nvidia.py", "runtime", &[&cuda_11]);
+        shim.python("nvidia.py", "runtime", &[&cuda_12]);
     }
+    // Driver 550 is too old for CUDA 13.
+    new.python("nvidia.py", "runtime", &[&cuda_13]);
 }
 
 #[test]
@@ -100,15 +83,12 @@ fn pynvml_and_nvidia_smi_load_it_and_say_what_they_say_without_it() {
     );
 
     let smi = || shim.command(tools().join("debian/root/usr/lib/nvidia/current/nvidia-smi"));
-    let nvidias = from_debian("libnvidia-ml.so.1");
-    let without = Ran::of(
-        smi()
-            .arg("-L")
-            .env("LD_LIBRARY_PATH", nvidias.parent().unwrap()),
-        "",
-    );
-    let with = Ran::of(smi().arg("-L").env("LD_DEBUG", "bindings"), "");
-    assert_eq!((with.code, with.out), (without.code, without.out));
+    let real_nvml = from_debian("libnvidia-ml.so.1");
+    let real_dir = real_nvml.parent().unwrap();
+    let without = CommandOutput::of(smi().arg("-L").env("LD_LIBRARY_PATH", real_dir), "");
+    let with = CommandOutput::of(smi().arg("-L").env("LD_DEBUG", "bindings"), "");
+    assert_eq!(with.code, without.code);
+    assert_eq!(with.out, without.out);
     assert_has(
         &with.err,
         "libnvidia-ml.real.so [0]: normal symbol `nvmlInitWithFlags'",
@@ -122,7 +102,7 @@ fn a_program_that_is_linked_against_it_runs() {
         for library in ["-lcuda", "-l:libcuda.so.1"] {
             let program = shim.compile("linked.c", &["-Wl,--as-needed", library]);
             assert_has(
-                &Ran::of(&mut shim.command(program), "").ok(),
+                &CommandOutput::of(&mut shim.command(program), "").ok(),
                 "CUDA_ERROR_OUT_OF_MEMORY",
             );
         }
@@ -135,10 +115,8 @@ fn it_loads_on_glibc_2_17() {
     let sysroot = tools().join(format!("conda/nvidia/{ARCH}-conda-linux-gnu/sysroot"));
     let glibc = sysroot.join("lib64");
     let option = |name: &str, path: &Path| format!("{name}{}", path.display());
-    let (root, start_files) = (
-        option("--sysroot=", &sysroot),
-        option("-B", &sysroot.join("usr/lib64")),
-    );
+    let root = option("--sysroot=", &sysroot);
+    let start_files = option("-B", &sysroot.join("usr/lib64"));
     let dependencies = option("-Wl,-rpath-link,", &glibc);
     let program = shim.compile(
         "linked.c",
@@ -157,7 +135,7 @@ fn it_loads_on_glibc_2_17() {
         .arg("--library-path")
         .arg(std::env::join_paths([&glibc, &shim.files.dir]).unwrap())
         .arg(program);
-    let ran = Ran::of(loader.env("LD_BIND_NOW", "1"), "");
-    assert_eq!(ran.err, "");
-    assert_has(&ran.ok(), "CUDA_ERROR_OUT_OF_MEMORY");
+    let output = CommandOutput::of(loader.env("LD_BIND_NOW", "1"), "");
+    assert_eq!(output.err, "");
+    assert_has(&output.ok(), "CUDA_ERROR_OUT_OF_MEMORY");
 }

@@ -1,5 +1,6 @@
-//! Programs on a 4Gi share of each of two simulated GPUs. The scenarios are in `scenarios.py`, and
-//! many of them are failures that HAMi's users have reported.
+//! These tests run programs through the shim, on a 4Gi share of each of two simulated GPUs. The
+//! programs are in `scenarios.py`, and many of them repeat failures that HAMi's users have
+//! reported.
 
 use tranche_api::units::Bytes;
 use tranche_driver::{
@@ -13,13 +14,12 @@ use crate::prelude::*;
 
 fn scenario(name: &str) {
     let sim = SimRoot::serve(&["--gpus=t4:3"]);
-    let (host, config) = (Host(sim.path().into()), Config::default());
-    let shim = Installed::new(
-        &host,
-        &DriverRoot::read(&host, &config, &root::locate(&host, &config).unwrap()),
-    );
+    let host = Host(sim.path().into());
+    let config = Config::default();
+    let location = root::locate(&host, &config).unwrap();
+    let shim = Installed::new(&host, &DriverRoot::read(&host, &config, &location));
     let found = sim.driver(&["discover"], "").json();
-    // The third GPU is whole.
+    // The third GPU gets no share, so the shim has to leave it alone.
     for (index, device) in items(&found["devices"]).iter().take(2).enumerate() {
         let gpu_uuid = text(&device["offer"]["uuid"]).into();
         let limit = Limit {
@@ -34,6 +34,7 @@ fn scenario(name: &str) {
     shim.python("scenarios.py", name, &[]);
 }
 
+/// Defines a test for each function of `scenarios.py` that is named.
 macro_rules! scenarios {
     ($($name:ident,)*) => {$(
         #[test]

@@ -1,4 +1,8 @@
-"""Programs that on_the_simulator.rs runs through the shim. Devices 0 and 1 are 4Gi shares, and device 2 is whole."""
+"""These programs use simulated GPUs through the shim.
+
+on_the_simulator.rs runs this file with the name of one function. Devices 0 and 1 are shares of
+4Gi, and device 2 is a whole GPU.
+"""
 
 import os
 import random
@@ -8,7 +12,9 @@ import sys
 import threading
 from ctypes import CDLL, byref, c_uint32, c_uint64
 
-MIB, GIB = 1 << 20, 1 << 30
+MIB = 1 << 20
+GIB = 1 << 30
+# A process's CUDA context takes 104Mi of the share.
 ALLOCATABLE = 4 * GIB - 104 * MIB
 OUT_OF_MEMORY = 2
 LIBRARY = os.environ.get("LD_LIBRARY_PATH", sys.argv[-1]) + "/libcuda.so.1"
@@ -34,11 +40,12 @@ def free_and_total():
 
 
 def assert_used(size):
-    assert free_and_total() == (ALLOCATABLE - size, ALLOCATABLE), [figure / MIB for figure in free_and_total()]
+    free, total = free_and_total()
+    assert (free, total) == (ALLOCATABLE - size, ALLOCATABLE), (free / MIB, total / MIB)
 
 
 def allocate(size, function=cuda.cuMemAlloc_v2, *rest):
-    """Returns None if it is refused."""
+    """Returns the address of the new block, or None if there is not enough memory."""
     address = c_uint64()
     status = function(byref(address), c_uint64(size), *rest)
     assert status in (0, OUT_OF_MEMORY), status
@@ -46,8 +53,10 @@ def allocate(size, function=cuda.cuMemAlloc_v2, *rest):
 
 
 def spawn(function, **options):
+    """Runs a function of this file in another process."""
     command = [sys.executable, __file__, function.__name__, os.path.dirname(LIBRARY)]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, **options)
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, **options)
 
 
 def null_pointers_and_unknown_addresses_are_passed_on():
@@ -87,13 +96,18 @@ def the_old_forms_with_32_bit_sizes_are_counted():
 
 def cycles_through_pools_do_not_drift():
     start()
-    sizes, blocks = random.Random(1), []
+    sizes = random.Random(1)
+    blocks = []
     for _ in range(500):
         block = allocate(sizes.randrange(1, 600 * MIB), cuda.cuMemAllocAsync, None)
-        blocks += [block] if block else []
+        if block:
+            blocks.append(block)
         if not block or sizes.random() < 0.4:
             block = blocks.pop(sizes.randrange(len(blocks)))
-            ok(cuda.cuMemFreeAsync(block, None) if sizes.random() < 0.5 else cuda.cuMemFree_v2(block))
+            if sizes.random() < 0.5:
+                ok(cuda.cuMemFreeAsync(block, None))
+            else:
+                ok(cuda.cuMemFree_v2(block))
     for block in blocks:
         ok(cuda.cuMemFreeAsync(block, None))
     ok(cuda.cuStreamSynchronize(None))
@@ -102,7 +116,8 @@ def cycles_through_pools_do_not_drift():
 
 def a_pool_that_keeps_freed_memory_is_charged_and_gives_way():
     start()
-    pool, release_threshold = c_uint64(), 4
+    pool = c_uint64()
+    release_threshold = 4
     ok(cuda.cuDeviceGetDefaultMemPool(byref(pool), 0))
     ok(cuda.cuMemPoolSetAttribute(pool, release_threshold, byref(c_uint64(2**64 - 1))))
     ok(cuda.cuMemFreeAsync(allocate(3 * GIB, cuda.cuMemAllocAsync, None), None))
@@ -131,7 +146,9 @@ def a_refusal_does_not_spoil_a_capture():
 
 def a_pool_of_managed_memory_is_counted():
     start()
-    pool, no_location, managed = c_uint64(), (c_uint32 * 2)(), 2
+    pool = c_uint64()
+    no_location = (c_uint32 * 2)()
+    managed = 2
     ok(cuda.cuMemGetDefaultMemPool(byref(pool), no_location, managed))
     assert allocate(3 * GIB, cuda.cuMemAllocFromPoolAsync, pool, None)
     assert not allocate(GIB, cuda.cuMemAllocFromPoolAsync, pool, None)
@@ -139,11 +156,17 @@ def a_pool_of_managed_memory_is_counted():
 
 def virtual_memory_is_charged_to_its_own_device_until_its_last_use():
     def create(location, device):
-        return allocate(3 * GIB, cuda.cuMemCreate, (c_uint32 * 8)(1, 0, location, device), c_uint64(0))
+        properties = (c_uint32 * 8)(1, 0, location, device)
+        return allocate(3 * GIB, cuda.cuMemCreate, properties, c_uint64(0))
 
-    on_device, on_host, size, zero = 1, 2, c_uint64(3 * GIB), c_uint64(0)
+    on_device = 1
+    on_host = 2
+    size = c_uint64(3 * GIB)
+    zero = c_uint64(0)
+    address = c_uint64()
+    retained = c_uint64()
     start(0)
-    handle, address, retained = create(on_device, 1), c_uint64(), c_uint64()
+    handle = create(on_device, 1)
     assert create(on_host, 0) and not create(on_device, 1)
     assert_used(0)
     start(1)
@@ -158,7 +181,8 @@ def virtual_memory_is_charged_to_its_own_device_until_its_last_use():
 
 
 def the_end_of_a_context_refunds_its_blocks():
-    primary, second = start(), c_uint64()
+    primary = start()
+    second = c_uint64()
     ok(cuda.cuCtxCreate_v2(byref(second), 0, 0))
     assert allocate(GIB)
     assert_used(GIB + 104 * MIB)
@@ -203,10 +227,13 @@ def threads_that_race_get_exactly_the_share():
         while allocate(8 * MIB):
             blocks.append(1)
 
-    context, blocks = start(), []
+    context = start()
+    blocks = []
     threads = [threading.Thread(target=take_all) for _ in range(8)]
-    [thread.start() for thread in threads]
-    [thread.join() for thread in threads]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
     assert len(blocks) * 8 * MIB == ALLOCATABLE
 
 
@@ -230,8 +257,10 @@ def processes_are_counted_together():
 def processes_are_counted_together_on_overlayfs():
     shares = os.path.dirname(LIBRARY) + "/shares"
     script = (
-        'mkdir "$0.layers" && mount -t tmpfs layers "$0.layers" && mkdir "$0.layers/upper" "$0.layers/work" && '
-        'mount -t overlay shares -o "lowerdir=$0,upperdir=$0.layers/upper,workdir=$0.layers/work" "$0" && exec "$@"'
+        'mkdir "$0.layers" && mount -t tmpfs layers "$0.layers" && '
+        'mkdir "$0.layers/upper" "$0.layers/work" && '
+        "mount -t overlay shares "
+        '-o "lowerdir=$0,upperdir=$0.layers/upper,workdir=$0.layers/work" "$0" && exec "$@"'
     )
     program = [sys.executable, __file__, processes_are_counted_together.__name__]
     subprocess.run(["unshare", "--mount", "sh", "-c", script, shares, *program], check=True)
@@ -297,7 +326,8 @@ def it_starts_no_thread_and_keeps_no_descriptor():
     start()
     assert allocate(GIB) and not allocate(4 * GIB)
     assert len(os.listdir("/proc/self/task")) == 1
-    files = [os.path.realpath(f"/proc/self/fd/{descriptor}") for descriptor in os.listdir("/proc/self/fd")]
+    descriptors = os.listdir("/proc/self/fd")
+    files = [os.path.realpath(f"/proc/self/fd/{descriptor}") for descriptor in descriptors]
     assert not [file for file in files if "shares" in file], files
 
 

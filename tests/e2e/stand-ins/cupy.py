@@ -1,4 +1,7 @@
-"""Stands in for CuPy in the hardware check's test. Its memory comes from libcuda, and its arithmetic is Python's."""
+"""This module stands in for CuPy in the hardware check's test.
+
+Its memory comes from libcuda, and its arithmetic is Python's.
+"""
 
 from ctypes import CDLL, CFUNCTYPE, byref, c_int, c_uint64, c_void_p
 from types import SimpleNamespace
@@ -41,5 +44,6 @@ def get_default_memory_pool():
 
 
 cuda = SimpleNamespace(
-    runtime=SimpleNamespace(memGetInfo=memory_info), memory=SimpleNamespace(OutOfMemoryError=MemoryError)
+    runtime=SimpleNamespace(memGetInfo=memory_info),
+    memory=SimpleNamespace(OutOfMemoryError=MemoryError),
 )
