@@ -25,6 +25,7 @@ mod shim;
 mod simulator;
 mod timeslice;
 mod translation;
+mod upgrade;
 mod watchdog;
 
 mod prelude {
