@@ -1,6 +1,12 @@
 //! Every difference between Kubernetes versions and feature gates.
 
-use k8s_openapi::api::resource::v1::ResourceSlice;
+use k8s_openapi::{
+    api::resource::v1::{
+        CapacityRequirements, DeviceClaim, DeviceRequest, ExactDeviceRequest, ResourceClaim,
+        ResourceSlice,
+    },
+    apimachinery::pkg::api::resource::Quantity,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cluster {
@@ -55,6 +61,39 @@ impl Cluster {
     }
 }
 
+/// A claim to create in a dry run, to learn whether the gate `DRAConsumableCapacity` is on. Pass
+/// the API server's answer to [`kept_capacity`].
+pub fn capacity_probe_claim() -> ResourceClaim {
+    let capacity = CapacityRequirements {
+        requests: Some([("probe".into(), Quantity("1".into()))].into()),
+    };
+    let request = DeviceRequest {
+        name: "probe".into(),
+        exactly: Some(ExactDeviceRequest {
+            device_class_name: "probe.invalid".into(),
+            capacity: Some(capacity),
+            ..ExactDeviceRequest::default()
+        }),
+        ..DeviceRequest::default()
+    };
+    let mut claim = ResourceClaim::default();
+    claim.metadata.generate_name = Some("probe-".into());
+    claim.spec.devices = Some(DeviceClaim {
+        requests: Some(vec![request]),
+        ..DeviceClaim::default()
+    });
+    claim
+}
+
+/// Whether a claim still has its `capacity`. With the gate off, the API server silently strips it.
+pub fn kept_capacity(stored: &ResourceClaim) -> bool {
+    let devices = stored.spec.devices.iter();
+    devices
+        .flat_map(|devices| devices.requests.iter().flatten())
+        .filter_map(|request| request.exactly.as_ref()?.capacity.as_ref())
+        .any(|capacity| capacity.requests.is_some())
+}
+
 /// Managed clusters report minor versions such as `34+`. An unreadable one counts as the oldest,
 /// whose layout works everywhere.
 pub fn parse_minor(minor: &str) -> u32 {
@@ -88,6 +127,17 @@ mod tests {
         );
         assert_eq!(Cluster { minor: 35, ..old }.placeholders(4), 0);
         assert_eq!(Cluster::CURRENT.placeholders(4), 0);
+    }
+
+    #[test]
+    fn the_probe_claim_shows_whether_its_capacity_was_stripped() {
+        let mut claim = capacity_probe_claim();
+        assert!(kept_capacity(&claim));
+
+        let devices = claim.spec.devices.as_mut().unwrap();
+        let request = &mut devices.requests.as_mut().unwrap()[0];
+        request.exactly.as_mut().unwrap().capacity = None;
+        assert!(!kept_capacity(&claim));
     }
 
     #[test]

@@ -1,78 +1,88 @@
-//! kubectl completes a plugin's words by running a program of this name, which can be a link to the
-//! plugin.
+//! This module answers kubectl when it completes the plugin's arguments in a shell.
+//!
+//! kubectl runs a program named [`PROGRAM`], which can be a link to the plugin. It expects one
+//! candidate on each line, followed by a directive of Cobra, its command-line library.
 
-use clap::Command;
+use clap::{Arg, Command};
 
 pub const PROGRAM: &str = "kubectl_complete-tranche";
-/// Cobra's directives: offer file names too, or do not.
-const FILES: &str = ":0";
-const NO_FILES: &str = ":4";
+const OFFER_FILES: &str = ":0";
+const OFFER_NO_FILES: &str = ":4";
 
+/// The last of `words` is the one being typed, and may be empty.
 pub fn answer(mut root: Command, words: &[String]) -> String {
     root.build();
-    let (last, before) = words
-        .split_last()
-        .map_or(("", words), |(last, before)| (last, before));
-    let command = before
-        .iter()
-        .find_map(|word| root.find_subcommand(word))
-        .unwrap_or(&root);
-    let spellings = |flag: &clap::Arg| {
-        [
-            flag.get_long().map(|long| format!("--{long}")),
-            flag.get_short().map(|short| format!("-{short}")),
-        ]
+    let (typed, earlier) = match words.split_last() {
+        Some((typed, earlier)) => (typed.as_str(), earlier),
+        None => ("", words),
     };
-    let open = command.get_arguments().find(|flag| {
-        flag.get_action().takes_values()
-            && before
-                .last()
-                .is_some_and(|word| spellings(flag).contains(&Some(word.clone())))
-    });
-    let offers: Vec<String> = match open {
-        Some(flag) => flag
-            .get_possible_values()
-            .iter()
-            .map(|value| value.get_name().into())
-            .collect(),
-        None if last.starts_with('-') => command
-            .get_arguments()
-            .filter_map(|flag| Some(format!("--{}", flag.get_long()?)))
-            .collect(),
-        None => command
-            .get_subcommands()
-            .map(|command| command.get_name().into())
-            .collect(),
+    let subcommand = earlier.iter().find_map(|word| root.find_subcommand(word));
+    let command = subcommand.unwrap_or(&root);
+    let flag = earlier
+        .last()
+        .and_then(|word| flag_with_value(command, word));
+    let candidates = match flag {
+        Some(flag) => possible_values(flag),
+        None if typed.starts_with('-') => command.get_arguments().filter_map(long_form).collect(),
+        None => subcommand_names(command),
     };
-    let directive = if open.is_some() && offers.is_empty() {
-        FILES
+
+    let mut answer = String::new();
+    for candidate in candidates.iter().filter(|each| each.starts_with(typed)) {
+        answer += &format!("{candidate}\n");
+    }
+    let takes_any_value = flag.is_some() && candidates.is_empty();
+    answer += if takes_any_value {
+        OFFER_FILES
     } else {
-        NO_FILES
+        OFFER_NO_FILES
     };
-    offers
-        .iter()
-        .map(String::as_str)
-        .filter(|offer| offer.starts_with(last))
-        .chain([directive])
-        .flat_map(|line| [line, "\n"])
-        .collect()
+    answer + "\n"
+}
+
+/// The flag that `word` names, if a value has to follow it.
+fn flag_with_value<'a>(command: &'a Command, word: &str) -> Option<&'a Arg> {
+    command.get_arguments().find(|flag| {
+        let forms = [long_form(flag), short_form(flag)];
+        flag.get_action().takes_values() && forms.iter().flatten().any(|form| form == word)
+    })
+}
+
+fn long_form(flag: &Arg) -> Option<String> {
+    Some(format!("--{}", flag.get_long()?))
+}
+
+fn short_form(flag: &Arg) -> Option<String> {
+    Some(format!("-{}", flag.get_short()?))
+}
+
+fn possible_values(flag: &Arg) -> Vec<String> {
+    let values = flag.get_possible_values();
+    values.iter().map(|value| value.get_name().into()).collect()
+}
+
+fn subcommand_names(command: &Command) -> Vec<String> {
+    let subcommands = command.get_subcommands();
+    subcommands.map(|each| each.get_name().into()).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use clap::CommandFactory;
 
+    use super::*;
+    use crate::arguments::Cli;
+
     #[test]
     fn commands_flags_and_values_are_offered() {
-        let answer = |line: &str| {
-            super::answer(
-                crate::Cli::command(),
-                &line.split(' ').map(Into::into).collect::<Vec<_>>(),
-            )
-        };
-        assert_eq!(
-            ["do", "top --wa", "why -o j", "plan -f "].map(answer),
-            ["doctor\n:4\n", "--watch\n:4\n", "json\n:4\n", ":0\n"]
-        );
+        for (line, expected) in [
+            ("do", "doctor\n:4\n"),
+            ("top --wa", "--watch\n:4\n"),
+            ("why -o j", "json\n:4\n"),
+            ("plan -f ", ":0\n"),
+        ] {
+            let words: Vec<String> = line.split(' ').map(Into::into).collect();
+            assert_eq!(answer(Cli::command(), &words), expected, "{line}");
+        }
     }
 }

@@ -1,6 +1,7 @@
-//! kubectl's connection flags.
+//! This module turns kubectl's connection flags into an API client, and that client's errors into
+//! messages for the user.
 
-use std::{path::PathBuf, time::Duration};
+use std::{env, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
 use kube::{
@@ -8,7 +9,9 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
 };
 
-const TIMEOUT: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A request fails if the API server sends nothing for this long. That includes a quiet watch.
+pub const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
@@ -34,41 +37,54 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// `None` where nothing names a cluster.
-    pub async fn try_client(&self) -> Result<Option<Client>> {
-        let options = KubeConfigOptions {
-            context: self.context.clone(),
-            cluster: self.cluster.clone(),
-            user: self.user.clone(),
-        };
-        let configured = std::env::var_os("KUBECONFIG").is_some_and(|paths| !paths.is_empty())
-            || std::env::home_dir().is_some_and(|home| home.join(".kube/config").exists());
-        let mut config = match &self.kubeconfig {
-            Some(path) => {
-                Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?
-            }
-            None if configured || self.context.is_some() => {
-                Config::from_kubeconfig(&options).await?
-            }
-            None => match Config::incluster() {
-                Ok(config) => config,
-                Err(_) => return Ok(None),
-            },
-        };
-        config.default_namespace = self.namespace.clone().unwrap_or(config.default_namespace);
-        config.auth_info.impersonate = self.impersonate.clone().or(config.auth_info.impersonate);
-        (config.connect_timeout, config.read_timeout) = (Some(TIMEOUT / 3), Some(TIMEOUT));
-        Ok(Some(config.try_into()?))
-    }
-
     pub async fn client(&self) -> Result<Client> {
         self.try_client()
             .await?
             .context("no cluster is configured; set KUBECONFIG, or pass --kubeconfig")
     }
+
+    /// Returns `None` if no cluster is configured.
+    pub async fn try_client(&self) -> Result<Option<Client>> {
+        let Some(mut config) = self.load_config().await? else {
+            return Ok(None);
+        };
+        if let Some(namespace) = &self.namespace {
+            config.default_namespace = namespace.clone();
+        }
+        if let Some(user) = &self.impersonate {
+            config.auth_info.impersonate = Some(user.clone());
+        }
+        config.connect_timeout = Some(CONNECT_TIMEOUT);
+        config.read_timeout = Some(READ_TIMEOUT);
+        Ok(Some(config.try_into()?))
+    }
+
+    /// Tries the flag `--kubeconfig`, then the default kubeconfig, then a pod's service account.
+    async fn load_config(&self) -> Result<Option<Config>> {
+        let options = KubeConfigOptions {
+            context: self.context.clone(),
+            cluster: self.cluster.clone(),
+            user: self.user.clone(),
+        };
+        if let Some(path) = &self.kubeconfig {
+            let kubeconfig = Kubeconfig::read_from(path)?;
+            return Ok(Some(
+                Config::from_custom_kubeconfig(kubeconfig, &options).await?,
+            ));
+        }
+        if has_default_kubeconfig() || self.context.is_some() {
+            return Ok(Some(Config::from_kubeconfig(&options).await?));
+        }
+        Ok(Config::incluster().ok())
+    }
 }
 
-/// The API's own message, without the client library's dump of it.
+fn has_default_kubeconfig() -> bool {
+    env::var_os("KUBECONFIG").is_some_and(|paths| !paths.is_empty())
+        || env::home_dir().is_some_and(|home| home.join(".kube/config").exists())
+}
+
+/// Joins an error and its causes into one line. Of an API error, only the server's message is kept.
 pub fn describe(error: &anyhow::Error) -> String {
     let mut parts: Vec<String> = Vec::new();
     for cause in error.chain() {
@@ -77,7 +93,8 @@ pub fn describe(error: &anyhow::Error) -> String {
             break;
         }
         let text = cause.to_string();
-        if parts.last().is_none_or(|last| !last.contains(&text)) {
+        let is_repeated = parts.last().is_some_and(|last| last.contains(&text));
+        if !is_repeated {
             parts.push(text);
         }
     }

@@ -1,8 +1,14 @@
-//! `kubectl tranche`.
+//! This program is the plugin `kubectl tranche`. This file runs the chosen command and turns its
+//! result into an exit status.
+//!
+//! The commands `top`, `why`, `plan` and `doctor` each have a module. They reach the cluster
+//! through `connect`, read it through `snapshot` and `drivers`, and print through `output`.
 
+mod arguments;
 mod complete;
 mod connect;
 mod doctor;
+mod drivers;
 mod output;
 mod plan;
 mod snapshot;
@@ -14,58 +20,9 @@ use std::{io, process::ExitCode};
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
 
-use crate::{connect::Connection, output::Format};
+use crate::arguments::{Cli, Command};
 
-/// See and rehearse a GPU cluster
-#[derive(Parser)]
-#[command(name = "kubectl-tranche", bin_name = "kubectl tranche", version)]
-#[command(
-    after_help = "Exit status: 0 if all is well, 1 if a pod waits or a check fails, 2 on an error."
-)]
-struct Cli {
-    #[command(flatten)]
-    connection: Connection,
-    /// The form of the output
-    #[arg(short, long, global = true, value_enum)]
-    output: Option<Format>,
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(clap::Subcommand)]
-enum Command {
-    /// Show every GPU, what is booked and used of it, and by whom
-    Top(top::Options),
-    /// Say why a pod waits, GPU by GPU, and what would let it fit
-    Why { pod: String },
-    /// Show where workloads would land, without changing anything
-    Plan(plan::Options),
-    /// Check the cluster, before or after installing
-    Doctor(doctor::Options),
-    /// Print a completion script for kubectl-tranche
-    Completion { shell: clap_complete::Shell },
-}
-
-/// Whether all is well.
-async fn run(
-    Cli {
-        connection,
-        output,
-        command,
-    }: Cli,
-) -> Result<bool> {
-    match command {
-        Command::Top(options) => top::run(&connection, options, output).await,
-        Command::Why { pod } => why::run(&connection, &pod, output).await,
-        Command::Plan(options) => plan::run(&connection, options, output).await,
-        Command::Doctor(options) => doctor::run(&connection, options, output).await,
-        Command::Completion { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "kubectl-tranche", &mut script);
-            output::write(&String::from_utf8_lossy(&script)).map(|()| true)
-        }
-    }
-}
+const ERROR_STATUS: u8 = 2;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
@@ -73,23 +30,44 @@ async fn main() -> ExitCode {
         .map(|word| word.to_string_lossy().into_owned())
         .collect();
     let result = match arguments.split_first() {
-        Some((name, words)) if name.ends_with(complete::PROGRAM) => {
-            output::write(&complete::answer(Cli::command(), words)).map(|()| true)
-        }
+        Some((program, words)) if program.ends_with(complete::PROGRAM) => print_completions(words),
         _ => run(Cli::parse()).await,
     };
     match result {
-        Ok(well) => ExitCode::from(u8::from(!well)),
-        Err(error)
-            if error
-                .downcast_ref::<io::Error>()
-                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
-        {
-            ExitCode::SUCCESS
-        }
+        Ok(status) => status,
+        // The reader has seen enough, as in `kubectl tranche top | head`.
+        Err(error) if is_broken_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {}", connect::describe(&error));
-            ExitCode::from(2)
+            ExitCode::from(ERROR_STATUS)
         }
     }
+}
+
+async fn run(cli: Cli) -> Result<ExitCode> {
+    let connection = &cli.connection;
+    match cli.command {
+        Command::Top(options) => top::run(connection, options, cli.output).await,
+        Command::Why { pod } => why::run(connection, &pod, cli.output).await,
+        Command::Plan(options) => plan::run(connection, options, cli.output).await,
+        Command::Doctor(options) => doctor::run(connection, options, cli.output).await,
+        Command::Completion { shell } => print_completion_script(shell),
+    }
+}
+
+fn print_completions(words: &[String]) -> Result<ExitCode> {
+    output::write(&complete::answer(Cli::command(), words))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn print_completion_script(shell: clap_complete::Shell) -> Result<ExitCode> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "kubectl-tranche", &mut script);
+    output::write(&String::from_utf8_lossy(&script))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    let io_error = error.downcast_ref::<io::Error>();
+    io_error.is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }

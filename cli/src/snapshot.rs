@@ -1,206 +1,195 @@
-//! Reads as much of the cluster as the user may.
+//! This module reads the cluster once, as far as the user is allowed to, into the same
+//! [`ClusterState`] that the controller decides from.
 
-use std::{collections::BTreeMap, fmt::Debug, time::Duration};
+use std::fmt::Debug;
 
 use anyhow::{Context, Result, ensure};
-use futures::{StreamExt, stream};
 use k8s_openapi::{
     NamespaceResourceScope,
     api::{apps::v1::Deployment, core::v1 as core, resource::v1 as api},
 };
-use kube::{Api, Client, Resource, ResourceExt, api::ListParams};
+use kube::{
+    Api, Client, Resource,
+    api::{ListParams, PostParams},
+};
 use serde::de::DeserializeOwned;
 use tranche_api::{
-    cluster::{Cluster, OLDEST_MINOR, parse_minor},
+    cluster::{Cluster, OLDEST_MINOR, capacity_probe_claim, kept_capacity, parse_minor},
     names::{COMPONENT_LABEL, DRIVER},
-    status::{DRIVER_PORT, NodeStatus, STATUS_PATH},
 };
-use tranche_controller::world::World;
+use tranche_scheduling::state::{ClusterState, WatchedResource};
 
-const STATUS_TIMEOUT: Duration = Duration::from_secs(4);
-
-/// `None` if the user may not.
-pub async fn list<K: Resource + Clone + Debug + DeserializeOwned>(
-    api: Api<K>,
-    params: ListParams,
-) -> Result<Option<Vec<K>>> {
-    let (mut params, mut all) = (params.limit(500), Vec::new());
-    loop {
-        let page = match api.list(&params).await {
-            Err(kube::Error::Api(status)) if status.is_forbidden() => return Ok(None),
-            page => page?,
-        };
-        all.extend(page.items);
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(Some(all));
-        }
-    }
-}
-
-/// Those of all namespaces, or else of the user's own, and whether it was all.
-async fn widest<K>(client: &Client) -> Result<(Vec<K>, bool)>
-where
-    K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>
-        + Clone
-        + Debug
-        + DeserializeOwned,
-{
-    Ok(
-        match list(Api::all(client.clone()), ListParams::default()).await? {
-            Some(all) => (all, true),
-            None => (
-                list(
-                    Api::default_namespaced(client.clone()),
-                    ListParams::default(),
-                )
-                .await?
-                .unwrap_or_default(),
-                false,
-            ),
-        },
-    )
-}
-
-pub fn component(name: &str) -> ListParams {
-    ListParams::default().labels(&format!(
-        "app.kubernetes.io/name=tranche,{COMPONENT_LABEL}={name}"
-    ))
-}
-
-pub async fn controller(client: &Client) -> Result<Option<Deployment>> {
-    Ok(list(Api::all(client.clone()), component("controller"))
-        .await?
-        .and_then(|mut found| found.pop()))
-}
-
-pub async fn minor(client: &Client) -> Result<u32> {
-    Ok(parse_minor(
-        &client
-            .apiserver_version()
-            .await
-            .context("the cluster does not answer")?
-            .minor,
-    ))
-}
+/// The chart sets this label to `tranche` on everything that it installs.
+pub const NAME_LABEL: &str = "app.kubernetes.io/name";
+const PAGE_SIZE: u32 = 500;
 
 pub struct Snapshot {
-    pub world: World,
+    pub state: ClusterState,
     pub pods: Vec<core::Pod>,
     pub claims: Vec<api::ResourceClaim>,
-    /// Whether every GPU and every booking could be read, so that what is free is known.
+    /// Whether all GPUs, nodes, claims and pods could be read, so that what is free is known.
     pub complete: bool,
 }
 
 impl Snapshot {
+    /// A cluster of the current Kubernetes version that has no objects.
+    pub fn empty() -> Self {
+        Self {
+            state: ClusterState::new(Cluster::CURRENT),
+            pods: Vec::new(),
+            claims: Vec::new(),
+            complete: true,
+        }
+    }
+
+    /// Assumes that all feature gates are on, until [`Self::detect_capacity_gate`] is called.
     pub async fn take(client: &Client) -> Result<Self> {
-        let minor = minor(client).await?;
+        let minor = minor_version(client).await?;
         ensure!(
             minor >= OLDEST_MINOR,
             "Tranche needs Kubernetes 1.{OLDEST_MINOR} or later, and this cluster runs 1.{minor}"
         );
+        let our_slices = ListParams::default().fields(&format!("spec.driver={DRIVER}"));
         let (slices, classes, nodes, claims, templates, pods, quotas) = tokio::try_join!(
-            list(
-                Api::<api::ResourceSlice>::all(client.clone()),
-                ListParams::default().fields(&format!("spec.driver={DRIVER}"))
-            ),
-            list(
-                Api::<api::DeviceClass>::all(client.clone()),
-                ListParams::default()
-            ),
-            list(
-                Api::<core::Node>::all(client.clone()),
-                ListParams::default()
-            ),
-            widest::<api::ResourceClaim>(client),
-            widest::<api::ResourceClaimTemplate>(client),
-            widest::<core::Pod>(client),
-            widest::<core::ResourceQuota>(client),
+            list(Api::<api::ResourceSlice>::all(client.clone()), our_slices),
+            list_all::<api::DeviceClass>(client),
+            list_all::<core::Node>(client),
+            list_all_or_own_namespace::<api::ResourceClaim>(client),
+            list_all_or_own_namespace::<api::ResourceClaimTemplate>(client),
+            list_all_or_own_namespace::<core::Pod>(client),
+            list_all_or_own_namespace::<core::ResourceQuota>(client),
         )?;
-        let mut world = World::new(Cluster {
+
+        let mut state = ClusterState::new(Cluster {
             minor,
             ..Cluster::CURRENT
         });
-        slices
-            .iter()
-            .flatten()
-            .for_each(|object| world.apply(object));
-        classes
-            .iter()
-            .flatten()
-            .for_each(|object| world.apply(object));
-        nodes
-            .iter()
-            .flatten()
-            .for_each(|object| world.apply(object));
-        claims.0.iter().for_each(|object| world.apply(object));
-        templates.0.iter().for_each(|object| world.apply(object));
-        pods.0.iter().for_each(|object| world.apply(object));
-        quotas.0.iter().for_each(|object| world.apply(object));
-        let complete =
-            slices.is_some() && classes.is_some() && nodes.is_some() && claims.1 && pods.1;
+        slices.apply_to(&mut state);
+        classes.apply_to(&mut state);
+        nodes.apply_to(&mut state);
+        claims.apply_to(&mut state);
+        templates.apply_to(&mut state);
+        pods.apply_to(&mut state);
+        quotas.apply_to(&mut state);
+        let complete = slices.complete
+            && classes.complete
+            && nodes.complete
+            && claims.complete
+            && pods.complete;
         Ok(Self {
-            world,
-            pods: pods.0,
-            claims: claims.0,
+            state,
+            pods: pods.items,
+            claims: claims.items,
             complete,
         })
     }
 
-    /// By node, the driver pod that reports for it: of two that overlap, the older.
-    pub fn drivers(&self) -> BTreeMap<&str, &core::Pod> {
-        let label = |pod: &core::Pod, key: &str, value: &str| {
-            pod.labels().get(key).is_some_and(|found| found == value)
+    /// Finds out whether the gate `DRAConsumableCapacity` is on.
+    ///
+    /// The published GPUs show that to anyone who can read them. Without GPUs it takes a dry run,
+    /// and if the user is not allowed one, the gate counts as on.
+    pub async fn detect_capacity_gate(&mut self, client: &Client) {
+        self.state.cluster.consumable_capacity = match self.state.published_gpus_are_shareable() {
+            Some(is_on) => is_on,
+            None => has_consumable_capacity(client).await.unwrap_or(true),
         };
-        let mut pods: Vec<_> = self
-            .pods
-            .iter()
-            .filter(|pod| {
-                label(pod, "app.kubernetes.io/name", "tranche")
-                    && label(pod, COMPONENT_LABEL, "driver")
-            })
-            .collect();
-        pods.sort_by_key(|pod| {
-            std::cmp::Reverse((
-                pod.metadata.deletion_timestamp.is_some(),
-                pod.creation_timestamp(),
-            ))
-        });
-        pods.into_iter()
-            .filter_map(|pod| Some((pod.spec.as_ref()?.node_name.as_deref()?, pod)))
-            .collect()
     }
 }
 
-/// By node: what its driver says, asked through the API server.
-pub async fn statuses<'a>(
-    client: &Client,
-    drivers: impl Iterator<Item = (&'a str, &'a core::Pod)>,
-) -> BTreeMap<&'a str, Result<NodeStatus>> {
-    let ask = async |pod: &core::Pod| {
-        let mut containers = pod
-            .status
-            .iter()
-            .flat_map(|status| status.container_statuses.iter().flatten());
-        if let Some(reason) =
-            containers.find_map(|c| c.state.as_ref()?.waiting.as_ref()?.reason.as_ref())
-        {
-            anyhow::bail!("its pod {} is in {reason}", pod.name_any());
+/// The objects of one kind that the user may read.
+pub struct Listing<K> {
+    pub items: Vec<K>,
+    /// False if the API server has refused to list some or all of them.
+    pub complete: bool,
+}
+
+impl<K: WatchedResource> Listing<K> {
+    fn apply_to(&self, state: &mut ClusterState) {
+        for object in &self.items {
+            state.apply(object);
         }
-        let path = format!(
-            "/api/v1/namespaces/{}/pods/{}:{DRIVER_PORT}/proxy{STATUS_PATH}",
-            pod.namespace().unwrap_or_default(),
-            pod.name_any()
-        );
-        Ok(tokio::time::timeout(
-            STATUS_TIMEOUT,
-            client.request(http::Request::get(path).body(Vec::new())?),
-        )
-        .await??)
-    };
-    stream::iter(drivers)
-        .map(async |(node, pod)| (node, ask(pod).await))
-        .buffer_unordered(32)
-        .collect()
+    }
+}
+
+/// Reads all pages of a list. A missing permission is not an error.
+pub async fn list<K>(api: Api<K>, params: ListParams) -> Result<Listing<K>>
+where
+    K: Resource + Clone + Debug + DeserializeOwned,
+{
+    let mut params = params.limit(PAGE_SIZE);
+    let mut items = Vec::new();
+    loop {
+        let page = match api.list(&params).await {
+            Err(kube::Error::Api(status)) if status.is_forbidden() => {
+                return Ok(Listing {
+                    items: Vec::new(),
+                    complete: false,
+                });
+            }
+            page => page?,
+        };
+        items.extend(page.items);
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(Listing {
+                items,
+                complete: true,
+            });
+        }
+    }
+}
+
+pub async fn list_all<K>(client: &Client) -> Result<Listing<K>>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
+{
+    list(Api::all(client.clone()), ListParams::default()).await
+}
+
+async fn list_all_or_own_namespace<K>(client: &Client) -> Result<Listing<K>>
+where
+    K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>,
+    K: Clone + Debug + DeserializeOwned,
+{
+    let all = list_all(client).await?;
+    if all.complete {
+        return Ok(all);
+    }
+    let own = list(
+        Api::default_namespaced(client.clone()),
+        ListParams::default(),
+    )
+    .await?;
+    Ok(Listing {
+        items: own.items,
+        complete: false,
+    })
+}
+
+/// Returns `None` if the controller is not installed, or the user may not see it.
+pub async fn controller_deployment(client: &Client) -> Result<Option<Deployment>> {
+    let selector = format!("{NAME_LABEL}=tranche,{COMPONENT_LABEL}=controller");
+    let params = ListParams::default().labels(&selector);
+    let mut deployments = list(Api::all(client.clone()), params).await?;
+    Ok(deployments.items.pop())
+}
+
+/// Returns 34 for Kubernetes 1.34.
+pub async fn minor_version(client: &Client) -> Result<u32> {
+    let version = client
+        .apiserver_version()
         .await
+        .context("the cluster does not answer")?;
+    Ok(parse_minor(&version.minor))
+}
+
+/// Asks the API server, in a dry run, whether the gate `DRAConsumableCapacity` is on.
+pub async fn has_consumable_capacity(client: &Client) -> Result<bool> {
+    let claims = Api::<api::ResourceClaim>::default_namespaced(client.clone());
+    let dry_run = PostParams {
+        dry_run: true,
+        ..PostParams::default()
+    };
+    let stored = claims.create(&dry_run, &capacity_probe_claim()).await?;
+    Ok(kept_capacity(&stored))
 }

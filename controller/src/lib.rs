@@ -1,11 +1,20 @@
-//! The cluster side of Tranche. Only `run` does I/O; the rest decides from a [`world::World`].
+//! This crate is the controller's I/O: it watches the cluster, serves the admission webhooks, and
+//! carries out the decisions of `tranche-scheduling`.
+//!
+//! Its modules are internal. Each imports only those before it in this list: `metrics`, `context`,
+//! `events`, `watch`, `webhook`, `leader`, `uninstall`, `app`.
 
-pub mod admit;
-pub mod budget;
-pub mod eval;
-pub mod explain;
-pub mod place;
-pub mod repair;
-pub mod run;
-pub mod translate;
-pub mod world;
+#[doc(hidden)]
+pub mod app;
+mod compat;
+mod context;
+mod events;
+mod leader;
+mod metrics;
+#[doc(hidden)]
+pub mod uninstall;
+mod watch;
+mod webhook;
+
+#[doc(hidden)]
+pub use compat::{admit, budget, eval, explain, place, repair, run, translate, world};

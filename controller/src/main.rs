@@ -1,14 +1,16 @@
+//! This file parses the command line of `tranche-controller`.
+
 use std::process::ExitCode;
 
 use clap::Parser;
-use tranche_controller::run::{self, uninstall};
+use tranche_controller::{app, uninstall};
 
 /// The cluster side of Tranche
 #[derive(Parser)]
 #[command(version)]
 enum Cli {
     /// Admit, translate, explain, place and repair GPU claims
-    Run(run::Options),
+    Run(app::Options),
     /// Fail if any claim holds a GPU. The chart runs this before it is uninstalled
     CheckUnused,
     /// Remove slices, generated templates and scheduling gates. The chart runs this afterwards
@@ -22,11 +24,15 @@ async fn main() -> ExitCode {
         .with_max_level(tracing::Level::INFO)
         .init();
     let result = match Cli::parse() {
-        Cli::Run(options) => run::run(options).await,
+        Cli::Run(options) => app::run(options).await,
         Cli::CheckUnused => uninstall::check_unused().await,
         Cli::CleanUp => uninstall::clean_up().await,
     };
-    result
-        .inspect_err(|error| eprintln!("tranche-controller: {error:#}"))
-        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("tranche-controller: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
 }

@@ -1,23 +1,31 @@
-//! `doctor`: what stands between this cluster and a shared GPU.
+//! This module is the command `doctor`, which checks what a cluster needs to share GPUs. This file
+//! has the checks of the whole cluster, and runs those of each node.
 
+mod check;
 mod node;
 mod probe;
 
-use anyhow::Result;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Node;
-use kube::{Api, Client, ResourceExt, api::ListParams};
-use serde::Serialize;
+use kube::{Client, ResourceExt};
 use tranche_api::{
     cluster::OLDEST_MINOR,
     names::{CAPACITY_GATE, SHARED_CLASS},
 };
+use tranche_scheduling::state::ClusterState;
 
+use self::check::{Check, Diagnosis};
 use crate::{
     connect::{Connection, describe},
-    output::{self, Colour, Format, Report, Style, cell, printable},
+    drivers::{self, DriverPods},
+    output::{self, Format, Report},
     snapshot::{self, Snapshot},
 };
+
+const CONCURRENT_PROBES: usize = 16;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -29,108 +37,73 @@ pub struct Options {
     no_probe: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Outcome {
-    Ok,
-    Warning,
-    Failed,
-    Skipped,
+pub async fn run(
+    connection: &Connection,
+    options: Options,
+    format: Option<Format>,
+) -> Result<ExitCode> {
+    let client = connection.client().await?;
+    let checks = check_cluster(&client, &options).await?;
+    let has_failure = checks.iter().any(Check::has_failed);
+    output::write(&Diagnosis { checks }.render(format)?)?;
+    Ok(output::exit_status(!has_failure))
 }
 
-#[derive(Debug, Serialize)]
-struct Check {
-    check: &'static str,
-    node: Option<String>,
-    outcome: Outcome,
-    message: String,
-    fix: Option<String>,
+/// Stops early when the remaining checks could say nothing.
+async fn check_cluster(client: &Client, options: &Options) -> Result<Vec<Check>> {
+    let version = check_version(snapshot::minor_version(client).await?);
+    if version.has_failed() {
+        return Ok(vec![version]);
+    }
+    let gate = check_gate(client).await;
+    let gate_is_off = gate.has_failed();
+    let mut checks = vec![version, gate];
+
+    let mut snapshot = Snapshot::take(client).await?;
+    snapshot.state.cluster.consumable_capacity = !gate_is_off;
+    if !snapshot.complete {
+        let message = "you may not read all nodes and pods; ask an administrator to run this";
+        checks.push(Check::skipped("nodes", message));
+        return Ok(checks);
+    }
+
+    let nodes = chosen_nodes(client, &options.node).await?;
+    if !snapshot.state.classes.contains_key(SHARED_CLASS) {
+        let fix = "install the chart, then run this again";
+        checks.push(Check::warning("install", "Tranche is not installed", fix));
+        checks.extend(nodes.iter().flat_map(node::check_before_install));
+        return Ok(checks);
+    }
+
+    checks.push(check_controller(client).await?);
+    if snapshot.state.one_gpu_per_model().is_empty() {
+        let fix = "install NVIDIA's driver on the GPU nodes, and check that the chart's \
+                   nodeSelector and tolerations reach them";
+        checks.push(Check::failed("GPUs", "no node publishes a GPU", fix));
+    }
+
+    let mut driver_pods = drivers::find(&snapshot.pods);
+    driver_pods.retain(|name, _| nodes.iter().any(|node| node.name_any() == *name));
+    for (name, status) in drivers::statuses(client, &driver_pods).await {
+        let of_driver = node::check_driver(&status);
+        checks.extend(of_driver.into_iter().map(|check| check.on_node(name)));
+    }
+    checks.extend(probe_gpu_nodes(client, &snapshot.state, &driver_pods, options).await);
+    checks.sort_by(|a, b| a.node.cmp(&b.node));
+    Ok(checks)
 }
 
-impl Check {
-    fn ok(check: &'static str, message: impl Into<String>) -> Self {
-        Self {
-            check,
-            node: None,
-            outcome: Outcome::Ok,
-            message: message.into(),
-            fix: None,
-        }
+fn check_version(minor: u32) -> Check {
+    let message = format!("Kubernetes 1.{minor}");
+    if minor < OLDEST_MINOR {
+        let fix = format!("upgrade to 1.{OLDEST_MINOR} or later");
+        return Check::failed("version", message, fix);
     }
-
-    fn skipped(check: &'static str, message: impl Into<String>) -> Self {
-        Self {
-            outcome: Outcome::Skipped,
-            ..Self::ok(check, message)
-        }
-    }
-
-    fn failed(check: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self {
-            outcome: Outcome::Failed,
-            fix: Some(fix.into()),
-            ..Self::ok(check, message)
-        }
-    }
-
-    fn warning(check: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self {
-            outcome: Outcome::Warning,
-            ..Self::failed(check, message, fix)
-        }
-    }
-
-    fn on(self, node: &str) -> Self {
-        Self {
-            node: Some(node.into()),
-            ..self
-        }
-    }
+    Check::ok("version", message)
 }
 
-#[derive(Serialize)]
-struct Diagnosis {
-    checks: Vec<Check>,
-}
-
-impl Report for Diagnosis {
-    fn text(&self, style: Style) -> String {
-        let row = |check: &Check| {
-            let outcome = match check.outcome {
-                Outcome::Ok => cell("ok").coloured(Colour::Green),
-                Outcome::Warning => cell("warning").coloured(Colour::Yellow),
-                Outcome::Failed => cell("FAILED").coloured(Colour::Red),
-                Outcome::Skipped => cell("skipped"),
-            };
-            vec![
-                outcome,
-                cell(check.check),
-                cell(check.node.as_deref().unwrap_or("-")),
-                cell(&check.message),
-            ]
-        };
-        let mut fixes: Vec<String> = self
-            .checks
-            .iter()
-            .filter_map(|check| {
-                Some(format!(
-                    "\nFix for {}: {}\n",
-                    check.check,
-                    printable(check.fix.as_ref()?)
-                ))
-            })
-            .collect();
-        fixes.sort();
-        fixes.dedup();
-        style.table(
-            &["RESULT", "CHECK", "NODE", "FOUND"],
-            self.checks.iter().map(row).collect(),
-        ) + &fixes.concat()
-    }
-}
-
-async fn gate(client: &Client) -> Check {
-    match tranche_controller::run::has_consumable_capacity(client).await {
+async fn check_gate(client: &Client) -> Check {
+    match snapshot::has_consumable_capacity(client).await {
         Ok(true) => Check::ok("gate", format!("{CAPACITY_GATE} is on in the API server")),
         Ok(false) => Check::failed(
             "gate",
@@ -144,108 +117,48 @@ async fn gate(client: &Client) -> Check {
     }
 }
 
-async fn examine(client: &Client, options: &Options) -> Result<Vec<Check>> {
-    let minor = snapshot::minor(client).await?;
-    if minor < OLDEST_MINOR {
-        return Ok(vec![Check::failed(
-            "version",
-            format!("Kubernetes 1.{minor}"),
-            format!("upgrade to 1.{OLDEST_MINOR} or later"),
-        )]);
+async fn check_controller(client: &Client) -> Result<Check> {
+    let deployment = snapshot::controller_deployment(client).await?;
+    let ready_replicas = deployment.and_then(|deployment| deployment.status?.ready_replicas);
+    Ok(match ready_replicas {
+        Some(ready) if ready > 0 => Check::ok("controller", format!("{ready} ready")),
+        _ => Check::failed(
+            "controller",
+            "no replica is ready; plain claims still work",
+            "see the pods of the Deployment tranche-controller",
+        ),
+    })
+}
+
+/// The nodes with these names, or all nodes if no name is given.
+async fn chosen_nodes(client: &Client, names: &[String]) -> Result<Vec<Node>> {
+    let mut nodes = snapshot::list_all::<Node>(client).await?.items;
+    for name in names {
+        let exists = nodes.iter().any(|node| node.name_any() == *name);
+        ensure!(exists, "there is no node {name}");
     }
-    let mut checks = vec![
-        Check::ok("version", format!("Kubernetes 1.{minor}")),
-        gate(client).await,
-    ];
-    let sharing = checks[1].outcome != Outcome::Failed;
-    let snapshot = Snapshot::take(client).await?;
-    if !snapshot.complete {
-        checks.push(Check::skipped(
-            "nodes",
-            "you may not read all nodes and pods; ask an administrator to run this",
-        ));
-        return Ok(checks);
-    }
-    let mut nodes = snapshot::list(Api::<Node>::all(client.clone()), ListParams::default())
-        .await?
-        .unwrap_or_default();
-    if let Some(unknown) = options
-        .node
-        .iter()
-        .find(|name| nodes.iter().all(|node| node.name_any() != **name))
-    {
-        anyhow::bail!("there is no node {unknown}");
-    }
-    nodes.retain(|node| options.node.is_empty() || options.node.contains(&node.name_any()));
-    if !snapshot.world.classes.contains_key(SHARED_CLASS) {
-        checks.push(Check::warning(
-            "install",
-            "Tranche is not installed",
-            "install the chart, then run this again",
-        ));
-        checks.extend(nodes.iter().flat_map(node::before_install));
-        return Ok(checks);
-    }
-    checks.push(
-        match snapshot::controller(client)
-            .await?
-            .and_then(|found| found.status?.ready_replicas)
-        {
-            Some(ready @ 1..) => Check::ok("controller", format!("{ready} ready")),
-            _ => Check::failed(
-                "controller",
-                "no replica is ready; plain claims still work",
-                "see the pods of the Deployment tranche-controller",
-            ),
-        },
-    );
-    let mut drivers = snapshot.drivers();
-    drivers.retain(|name, _| nodes.iter().any(|node| node.name_any() == *name));
-    let mut to_probe = Vec::new();
-    for (name, status) in snapshot::statuses(client, drivers.clone().into_iter()).await {
-        checks.extend(
-            node::driver(&status)
-                .into_iter()
-                .map(|check| check.on(name)),
-        );
-        to_probe.extend(
-            snapshot
-                .world
-                .node(name)
-                .filter(|node| node.real_gpus().next().is_some())
-                .map(|node| (node, drivers[name])),
-        );
-    }
-    if snapshot.world.specimens().is_empty() {
-        let fix = "install NVIDIA's driver on the GPU nodes, and check that the chart's \
-                   nodeSelector and tolerations reach them";
-        checks.push(Check::failed("GPUs", "no node publishes a GPU", fix));
-    }
-    let probes = stream::iter(to_probe).map(async |(node, driver)| {
+    nodes.retain(|node| names.is_empty() || names.contains(&node.name_any()));
+    Ok(nodes)
+}
+
+async fn probe_gpu_nodes(
+    client: &Client,
+    state: &ClusterState,
+    driver_pods: &DriverPods<'_>,
+    options: &Options,
+) -> Vec<Check> {
+    let gpu_nodes = driver_pods.iter().filter_map(|(name, driver)| {
+        let node = state.node(name)?;
+        let has_gpus = node.real_gpus().next().is_some();
+        has_gpus.then_some((node, *driver))
+    });
+    let probes = stream::iter(gpu_nodes).map(async |(node, driver)| {
         let check = if options.no_probe {
             Check::skipped("CDI", "--no-probe")
         } else {
-            probe::run(client, node, driver, sharing).await
+            probe::run(client, state.cluster, node, driver).await
         };
-        check.on(&node.name)
+        check.on_node(&node.name)
     });
-    checks.extend(probes.buffered(16).collect::<Vec<_>>().await);
-    checks.sort_by(|a, b| a.node.cmp(&b.node));
-    Ok(checks)
-}
-
-pub async fn run(
-    connection: &Connection,
-    options: Options,
-    format: Option<Format>,
-) -> Result<bool> {
-    let diagnosis = Diagnosis {
-        checks: examine(&connection.client().await?, &options).await?,
-    };
-    output::write(&diagnosis.render(format)?).map(|()| {
-        diagnosis
-            .checks
-            .iter()
-            .all(|check| check.outcome != Outcome::Failed)
-    })
+    probes.buffered(CONCURRENT_PROBES).collect().await
 }

@@ -1,4 +1,4 @@
-//! What a node's object and its driver's status show. No I/O.
+//! This file checks one node, from its Node object or from its driver's status. It does no I/O.
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Node;
@@ -6,160 +6,162 @@ use kube::ResourceExt;
 use tranche_api::{
     device::{Sharing, Version},
     names::NVIDIA_GPU,
-    status::NodeStatus,
+    status::{NodeStatus, Problem},
     text::plural,
 };
 
-use super::Check;
+use super::check::Check;
 use crate::connect::describe;
 
 pub const ENABLE_CDI: &str = "set enable_cdi = true under [plugins.\"io.containerd.grpc.v1.cri\"] \
                               in containerd's configuration and restart it, and check that the \
                               chart's cdiDir is among its cdi_spec_dirs";
+const SEE_DRIVER_POD: &str = "see this node's tranche-driver pod";
 
-fn runtime(version: &str) -> Check {
-    match version
-        .split_once("://")
-        .map(|(name, number)| (name, Version::lenient(number.trim_start_matches('v'))))
+/// Without a driver to ask, only the Node object can be checked.
+pub fn check_before_install(node: &Node) -> Vec<Check> {
+    let Some(status) = &node.status else {
+        return Vec::new();
+    };
+    let mut checks = Vec::new();
+    if let Some(info) = &status.node_info {
+        checks.push(check_runtime(&info.container_runtime_version));
+    }
+    if let Some(allocatable) = &status.allocatable
+        && let Some(count) = allocatable.get(NVIDIA_GPU)
+        && count.0 != "0"
     {
-        Some(("containerd", Version(2.., ..))) | Some(("cri-o", _)) => {
-            Check::ok("CDI", format!("{version} has CDI on by default"))
+        checks.push(Check::warning(
+            "device plugin",
+            format!("a device plugin advertises {} {NVIDIA_GPU}", count.0),
+            "turn it off on the nodes that Tranche is to serve",
+        ));
+    }
+    let name = node.name_any();
+    checks
+        .into_iter()
+        .map(|check| check.on_node(&name))
+        .collect()
+}
+
+/// `runtime` is what the kubelet reports, such as `containerd://2.1.4`.
+fn check_runtime(runtime: &str) -> Check {
+    let (name, version) = runtime.split_once("://").unwrap_or_default();
+    let version = Version::lenient(version.trim_start_matches('v'));
+    match (name, version) {
+        ("cri-o", _) | ("containerd", Version(2.., _, _)) => {
+            Check::ok("CDI", format!("{runtime} has CDI on by default"))
         }
-        Some(("containerd", Version(1, 7.., _))) => Check::warning(
-            "CDI",
-            format!("{version} has CDI off unless it was turned on"),
-            ENABLE_CDI,
-        ),
-        Some(("containerd", _)) => Check::failed(
-            "CDI",
-            format!("{version} has no CDI"),
-            "upgrade containerd to 1.7 or later",
-        ),
+        ("containerd", Version(1, 7.., _)) => {
+            let message = format!("{runtime} has CDI off unless it was turned on");
+            Check::warning("CDI", message, ENABLE_CDI)
+        }
+        ("containerd", _) => {
+            let fix = "upgrade containerd to 1.7 or later";
+            Check::failed("CDI", format!("{runtime} has no CDI"), fix)
+        }
         _ => Check::skipped(
             "CDI",
-            format!("nothing is known of the runtime {version:?}"),
+            format!("nothing is known of the runtime {runtime:?}"),
         ),
     }
 }
 
-pub fn before_install(node: &Node) -> Vec<Check> {
-    let status = node.status.clone().unwrap_or_default();
-    let advertised = status
-        .allocatable
-        .and_then(|mut list| list.remove(NVIDIA_GPU))
-        .filter(|count| count.0 != "0");
-    let rival = advertised.map(|count| {
-        Check::warning(
-            "device plugin",
-            format!("a device plugin advertises {} {NVIDIA_GPU}", count.0),
-            "turn it off on the nodes that Tranche is to serve",
-        )
-    });
-    let runtime = status
-        .node_info
-        .map(|info| runtime(&info.container_runtime_version));
-    runtime
-        .into_iter()
-        .chain(rival)
-        .map(|check| check.on(&node.name_any()))
-        .collect()
-}
-
-pub fn driver(status: &Result<NodeStatus>) -> Vec<Check> {
+/// A node that has no GPUs and no problems gets no checks.
+pub fn check_driver(status: &Result<NodeStatus>) -> Vec<Check> {
     let status = match status {
         Ok(status) => status,
         Err(error) => {
-            return vec![Check::failed(
-                "driver",
-                format!("it does not answer: {}", describe(error)),
-                "see this node's tranche-driver pod",
-            )];
+            let message = format!("it does not answer: {}", describe(error));
+            return vec![Check::failed("driver", message, SEE_DRIVER_POD)];
         }
     };
     if status.devices.is_empty() && status.problems.is_empty() && status.registered {
         return Vec::new();
     }
-    let mut checks = vec![if status.registered {
-        Check::ok("registration", "the kubelet knows the driver")
-    } else {
-        Check::failed(
-            "registration",
-            "the kubelet has not found the driver",
-            "set the chart's kubeletDir to the kubelet's --root-dir",
-        )
-    }];
-    let simulated = if status.devices.iter().any(|device| device.offer.simulated) {
-        ", simulated"
-    } else {
-        ""
-    };
-    checks.extend(status.driver_root.iter().map(|root| {
-        Check::ok(
-            "driver root",
-            format!(
-                "{root}, with {}{simulated}",
-                plural(status.devices.len(), "device")
-            ),
-        )
-    }));
-    let shared_by = |sharing| {
-        status
-            .devices
-            .iter()
-            .filter(move |device| device.offer.sharing == sharing)
-    };
-    match shared_by(Sharing::Mps).count() {
-        0 => {}
-        count if status.keeper_running => checks.push(Check::ok(
-            "MPS",
-            format!("on {}, and the keeper answers", plural(count, "GPU")),
-        )),
-        _ => checks.push(Check::failed(
-            "MPS",
-            "the keeper does not answer, so no share can start",
-            "see this node's tranche-mps pod",
-        )),
+    let mut checks = vec![check_registration(status)];
+    checks.extend(check_driver_root(status));
+    checks.extend(check_keeper(status));
+    for device in &status.devices {
+        if device.offer.sharing == Sharing::Timeslice {
+            let name = &device.offer.name;
+            let message = format!("{name} is time-sliced: {}", device.sharing_reason);
+            checks.push(Check::ok("MPS", message));
+        }
     }
-    checks.extend(shared_by(Sharing::Timeslice).map(|device| {
-        Check::ok(
-            "MPS",
-            format!(
-                "{} is time-sliced: {}",
-                device.offer.name, device.sharing_reason
-            ),
-        )
-    }));
-    checks.extend(status.problems.iter().map(|problem| {
-        let (found, fix) = problem
-            .message
-            .rsplit_once("; ")
-            .unwrap_or((&problem.message, "see this node's tranche-driver pod"));
-        let check = match problem.reason.as_str() {
-            "RivalDevicePlugin" => "device plugin",
-            "NoNvidiaDriver" | "NvmlFailed" | "NvmlHanging" => "driver root",
-            _ => "GPUs",
-        };
-        Check::failed(check, found, fix)
-    }));
+    checks.extend(status.problems.iter().map(problem_as_check));
     checks
+}
+
+fn check_registration(status: &NodeStatus) -> Check {
+    if status.registered {
+        return Check::ok("registration", "the kubelet knows the driver");
+    }
+    Check::failed(
+        "registration",
+        "the kubelet has not found the driver",
+        "set the chart's kubeletDir to the kubelet's --root-dir",
+    )
+}
+
+fn check_driver_root(status: &NodeStatus) -> Option<Check> {
+    let root = status.driver_root.as_ref()?;
+    let mut message = format!("{root}, with {}", plural(status.devices.len(), "device"));
+    if status.devices.iter().any(|device| device.offer.simulated) {
+        message += ", simulated";
+    }
+    Some(Check::ok("driver root", message))
+}
+
+/// Returns `None` if no GPU of the node uses MPS.
+fn check_keeper(status: &NodeStatus) -> Option<Check> {
+    let devices = status.devices.iter();
+    let mps_gpus = devices
+        .filter(|device| device.offer.sharing == Sharing::Mps)
+        .count();
+    if mps_gpus == 0 {
+        return None;
+    }
+    if status.keeper_running {
+        let message = format!("on {}, and the keeper answers", plural(mps_gpus, "GPU"));
+        return Some(Check::ok("MPS", message));
+    }
+    Some(Check::failed(
+        "MPS",
+        "the keeper does not answer, so no share can start",
+        "see this node's tranche-mps pod",
+    ))
+}
+
+fn problem_as_check(problem: &Problem) -> Check {
+    let name = match problem.reason.as_str() {
+        "RivalDevicePlugin" => "device plugin",
+        "NoNvidiaDriver" | "NvmlFailed" | "NvmlHanging" => "driver root",
+        _ => "GPUs",
+    };
+    // The status of every released driver has one message for a problem, which ends with the fix.
+    match problem.message.rsplit_once("; ") {
+        Some((message, fix)) => Check::failed(name, message, fix),
+        None => Check::failed(name, &problem.message, SEE_DRIVER_POD),
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{super::Outcome::*, *};
+    use super::*;
+    use crate::doctor::check::Outcome;
 
     #[test]
     fn runtimes_are_judged_by_their_version() {
-        let versions = [
-            "containerd://2.1.4-k3s1",
-            "cri-o://1.34.0",
-            "containerd://1.7.24",
-            "containerd://1.6.20",
-            "docker://28",
-        ];
-        assert_eq!(
-            versions.map(|version| runtime(version).outcome),
-            [Ok, Ok, Warning, Failed, Skipped]
-        );
+        for (runtime, expected) in [
+            ("containerd://2.1.4-k3s1", Outcome::Ok),
+            ("cri-o://1.34.0", Outcome::Ok),
+            ("containerd://1.7.24", Outcome::Warning),
+            ("containerd://1.6.20", Outcome::Failed),
+            ("docker://28", Outcome::Skipped),
+            ("containerd", Outcome::Skipped),
+        ] {
+            assert_eq!(check_runtime(runtime).outcome, expected, "{runtime}");
+        }
     }
 }

@@ -1,58 +1,250 @@
-//! What the API server and its controllers would make of some manifests. No I/O.
+//! This file does to manifests what the API server, our webhook and Kubernetes' controllers would:
+//! it admits each object, and works out which pods a workload creates. It does no I/O.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use k8s_openapi::api::{core::v1 as core, resource::v1 as api};
-use kube::ResourceExt;
+use kube::{Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tranche_controller::{
-    admit,
-    translate::{self, Settings, TimesliceClaims},
-    world::{Key, Tracked, World},
+use tranche_scheduling::{
+    admission,
+    model::ObjectKey,
+    state::ClusterState,
+    translate::{self, TranslationOptions},
 };
 
 use crate::snapshot::Snapshot;
 
-const MOST_REPLICAS: u64 = 100_000;
+const MAX_REPLICAS: u64 = 100_000;
+/// The fields whose values are maps of quantities.
+const QUANTITY_MAPS: [&str; 4] = ["limits", "requests", "hard", "overhead"];
 
 pub struct Workload {
     pub kind: String,
-    pub key: Key,
-    /// `None` for one on each node.
-    pub replicas: Option<u64>,
-    /// Translated.
+    pub key: ObjectKey,
+    pub replicas: Replicas,
+    /// Its pod after translation, without a name.
     pub pod: core::Pod,
 }
 
-fn label(object: &Value) -> String {
-    format!(
-        "{} {}",
-        object["kind"].as_str().unwrap_or_default(),
-        name(object)
-    )
+#[derive(Clone, Copy)]
+pub enum Replicas {
+    Count(u64),
+    OnePerNode,
 }
 
-fn name(object: &Value) -> &str {
-    object["metadata"]["name"]
-        .as_str()
-        .or(object["metadata"]["generateName"].as_str())
+/// Adds classes, quotas, claims and templates to `state`, and returns the workloads. `namespace` is
+/// for the objects that name none.
+pub fn load(
+    state: &mut ClusterState,
+    objects: &[Value],
+    namespace: &str,
+    options: TranslationOptions,
+) -> Result<Vec<Workload>> {
+    let mut workloads = Vec::new();
+    for object in objects {
+        let label = || format!("{} {}", kind_of(object), name_of(object));
+        add_to_state(state, object, namespace).with_context(label)?;
+        let workload = Workload::read(object, namespace, options).with_context(label)?;
+        workloads.extend(workload);
+    }
+    Ok(workloads)
+}
+
+/// Does nothing for a kind that has no bearing on GPUs.
+fn add_to_state(state: &mut ClusterState, object: &Value, namespace: &str) -> Result<()> {
+    match kind_of(object) {
+        "DeviceClass" => {
+            let class: api::DeviceClass = parse(object, None)?;
+            state.apply(&class);
+        }
+        "ResourceQuota" => {
+            let quota: core::ResourceQuota = parse(object, Some(namespace))?;
+            state.apply(&quota);
+        }
+        "ResourceClaimTemplate" => {
+            let template: api::ResourceClaimTemplate = parse(object, Some(namespace))?;
+            admit_claim(state, &template.spec.spec)?;
+            state.apply(&template);
+        }
+        "ResourceClaim" => {
+            let claim: api::ResourceClaim = parse(object, Some(namespace))?;
+            admit_claim(state, &claim.spec)?;
+            // A claim that exists cannot be changed, and keeps its allocation.
+            if !state.claims.contains_key(&ObjectKey::of(&claim)) {
+                state.apply(&claim);
+            }
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+fn admit_claim(state: &ClusterState, spec: &api::ResourceClaimSpec) -> Result<()> {
+    let errors = admission::check_claim(state, spec).errors;
+    ensure!(
+        errors.is_empty(),
+        "it would be refused: {}",
+        errors.join("; also, ")
+    );
+    Ok(())
+}
+
+impl Workload {
+    /// Returns `None` for a kind that creates no pods.
+    fn read(object: &Value, namespace: &str, options: TranslationOptions) -> Result<Option<Self>> {
+        let Some(replicas) = replicas_of(object)? else {
+            return Ok(None);
+        };
+        let mut pod = pod_of(object)?;
+        translate::translate_pod(&mut pod, options)
+            .map_err(|error| anyhow!("it would be refused: {error}"))?;
+        let namespace = object["metadata"]["namespace"]
+            .as_str()
+            .unwrap_or(namespace);
+        Ok(Some(Self {
+            kind: kind_of(object).into(),
+            key: ObjectKey::new(namespace, name_of(object)),
+            replicas,
+            pod: parse(&pod, Some(namespace))?,
+        }))
+    }
+
+    fn owns(&self, pod: &core::Pod) -> bool {
+        if pod.namespace().as_deref() != Some(self.key.namespace()) {
+            return false;
+        }
+        let mut owners = pod.owner_references().iter();
+        self.is_or_creates("Pod", &pod.name_any())
+            || owners.any(|owner| self.is_or_creates(&owner.kind, &owner.name))
+    }
+
+    fn is_or_creates(&self, kind: &str, name: &str) -> bool {
+        match (self.kind.as_str(), kind) {
+            // These name what they create after themselves, and add a suffix.
+            ("Deployment", "ReplicaSet") | ("CronJob", "Job") => name
+                .rsplit_once('-')
+                .is_some_and(|(prefix, _)| prefix == self.key.name()),
+            _ => kind == self.kind && name == self.key.name(),
+        }
+    }
+}
+
+/// Frees what the workloads already hold in the cluster, because their manifests replace them.
+pub fn remove_existing_pods(snapshot: &mut Snapshot, workloads: &[Workload]) {
+    for pod in &snapshot.pods {
+        if !workloads.iter().any(|workload| workload.owns(pod)) {
+            continue;
+        }
+        snapshot.state.delete::<core::Pod>(ObjectKey::of(pod));
+        for claim in &snapshot.claims {
+            let mut owners = claim.owner_references().iter();
+            if owners.any(|owner| Some(&owner.uid) == pod.metadata.uid.as_ref()) {
+                snapshot
+                    .state
+                    .delete::<api::ResourceClaim>(ObjectKey::of(claim));
+            }
+        }
+    }
+}
+
+/// How many pods run at once. Returns `None` for a kind that creates no pods.
+fn replicas_of(object: &Value) -> Result<Option<Replicas>> {
+    let count = match kind_of(object) {
+        "Pod" => 1,
+        "Deployment" | "StatefulSet" | "ReplicaSet" | "ReplicationController" => {
+            count_at(object, "/spec/replicas")?.unwrap_or(1)
+        }
+        "Job" => parallel_pods(object, "/spec")?,
+        "CronJob" => parallel_pods(object, "/spec/jobTemplate/spec")?,
+        "DaemonSet" => return Ok(Some(Replicas::OnePerNode)),
+        _ => return Ok(None),
+    };
+    Ok(Some(Replicas::Count(count)))
+}
+
+/// `job_spec` is the JSON pointer of a JobSpec.
+fn parallel_pods(object: &Value, job_spec: &str) -> Result<u64> {
+    let parallelism = count_at(object, &format!("{job_spec}/parallelism"))?;
+    let completions = count_at(object, &format!("{job_spec}/completions"))?;
+    Ok(parallelism
+        .unwrap_or(1)
+        .min(completions.unwrap_or(u64::MAX)))
+}
+
+fn count_at(object: &Value, pointer: &str) -> Result<Option<u64>> {
+    let Some(value) = object.pointer(pointer).filter(|value| !value.is_null()) else {
+        return Ok(None);
+    };
+    let count = value.as_u64().filter(|count| *count <= MAX_REPLICAS);
+    ensure!(
+        count.is_some(),
+        "{pointer} is {value}; write a number from 0 to {MAX_REPLICAS}, without quotes"
+    );
+    Ok(count)
+}
+
+/// The pod that a workload creates, with only its annotations and its spec.
+fn pod_of(object: &Value) -> Result<Value> {
+    let template = match kind_of(object) {
+        "Pod" => Some(object),
+        _ => object.pointer(translate::template_pointer(object)),
+    };
+    let template = template
+        .filter(|template| template["spec"]["containers"].is_array())
+        .context("it has no containers")?;
+    let mut pod = json!({
+        "metadata": {"annotations": template["metadata"]["annotations"]},
+        "spec": template["spec"],
+    });
+    // A pod that was saved from a cluster names the node that it ran on. It is placed afresh.
+    if pod["spec"]["resourceClaims"].is_array() {
+        pod["spec"]["nodeName"] = Value::Null;
+    }
+    Ok(pod)
+}
+
+fn kind_of(object: &Value) -> &str {
+    object["kind"].as_str().unwrap_or_default()
+}
+
+fn name_of(object: &Value) -> &str {
+    let metadata = &object["metadata"];
+    let name = metadata["name"].as_str();
+    name.or(metadata["generateName"].as_str())
         .unwrap_or_default()
 }
 
-/// The API takes a number for a quantity, and the client library only some numbers.
+/// `default_namespace` is `None` for a kind that has no namespace.
+fn parse<K>(object: &Value, default_namespace: Option<&str>) -> Result<K>
+where
+    K: DeserializeOwned + Resource,
+{
+    let mut object = object.clone();
+    quote_quantities(&mut object);
+    // A saved object has the status of the cluster that it came from.
+    if let Some(fields) = object.as_object_mut() {
+        fields.remove("status");
+    }
+    let mut parsed: K = serde_json::from_value(object)?;
+    let own_namespace = parsed.meta_mut().namespace.take();
+    parsed.meta_mut().namespace =
+        default_namespace.map(|default| own_namespace.unwrap_or(default.into()));
+    Ok(parsed)
+}
+
+/// The API server accepts any number as a quantity, but the client library accepts only some.
 fn quote_quantities(value: &mut Value) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(quote_quantities),
         Value::Object(fields) => {
-            for (key, field) in fields {
-                if ["limits", "requests", "hard", "overhead"].contains(&key.as_str()) {
-                    let amounts = field
-                        .as_object_mut()
-                        .into_iter()
-                        .flat_map(|list| list.values_mut());
-                    amounts
-                        .filter(|amount| amount.is_number())
-                        .for_each(|amount| *amount = amount.to_string().into());
+            for (name, field) in fields {
+                if QUANTITY_MAPS.contains(&name.as_str())
+                    && let Some(amounts) = field.as_object_mut()
+                {
+                    for amount in amounts.values_mut().filter(|amount| amount.is_number()) {
+                        *amount = amount.to_string().into();
+                    }
                 }
                 quote_quantities(field);
             }
@@ -61,167 +253,37 @@ fn quote_quantities(value: &mut Value) {
     }
 }
 
-fn typed<K: DeserializeOwned + kube::Resource>(
-    object: &Value,
-    namespace: Option<&str>,
-) -> Result<K> {
-    let mut object = object.clone();
-    quote_quantities(&mut object);
-    // A saved object brings the status of the cluster that it came from.
-    object.as_object_mut().map(|fields| fields.remove("status"));
-    let mut typed: K = serde_json::from_value(object)?;
-    typed.meta_mut().namespace =
-        namespace.map(|default| typed.meta().namespace.clone().unwrap_or(default.into()));
-    Ok(typed)
-}
-
-fn add<K: Tracked + DeserializeOwned>(
-    world: &mut World,
-    object: &Value,
-    namespace: Option<&str>,
-    spec: fn(&K) -> Option<&api::ResourceClaimSpec>,
-) -> Result<()> {
-    let object: K = typed(object, namespace)?;
-    let errors = spec(&object)
-        .map(|spec| admit::check_claim(world, spec).errors)
-        .unwrap_or_default();
-    ensure!(
-        errors.is_empty(),
-        "it would be refused: {}",
-        errors.join("; also, ")
-    );
-    // A claim that exists cannot be changed, and keeps its allocation.
-    if K::kind(&()) != "ResourceClaim" || !world.claims.contains_key(&Key::of(&object)) {
-        world.apply(&object);
-    }
-    Ok(())
-}
-
-fn workload(
-    object: &Value,
-    namespace: &str,
-    settings: Settings,
-    policy: TimesliceClaims,
-) -> Result<Option<Workload>> {
-    let count = |pointer: &str| match object.pointer(pointer).filter(|value| !value.is_null()) {
-        None => Ok(None),
-        Some(value) => value
-            .as_u64()
-            .filter(|count| *count <= MOST_REPLICAS)
-            .map(Some)
-            .with_context(|| {
-                format!(
-                    "{pointer} is {value}; write a number from 0 to {MOST_REPLICAS}, without \
-                     quotes"
-                )
-            }),
+#[cfg(test)]
+mod tests {
+    use tranche_api::{
+        cluster::Cluster,
+        names::{CAPACITY_GATE, GPU_MILLI},
     };
-    let job = |spec: &str| {
-        anyhow::Ok(
-            count(&format!("{spec}/parallelism"))?
-                .unwrap_or(1)
-                .min(count(&format!("{spec}/completions"))?.unwrap_or(u64::MAX)),
-        )
-    };
-    let kind = object["kind"].as_str().unwrap_or_default();
-    let replicas = match kind {
-        "Pod" => Some(1),
-        "Deployment" | "StatefulSet" | "ReplicaSet" | "ReplicationController" => {
-            Some(count("/spec/replicas")?.unwrap_or(1))
-        }
-        "Job" => Some(job("/spec")?),
-        "CronJob" => Some(job("/spec/jobTemplate/spec")?),
-        "DaemonSet" => None,
-        _ => return Ok(None),
-    };
-    let template = if kind == "Pod" {
-        Some(object)
-    } else {
-        object.pointer(translate::template_pointer(object))
-    };
-    let template = template
-        .filter(|template| template["spec"]["containers"].is_array())
-        .context("it has no containers")?;
-    let mut pod = json!({"metadata": {"annotations": template["metadata"]["annotations"]}, "spec": template["spec"]});
-    if pod["spec"]["resourceClaims"].is_array() {
-        pod["spec"]["nodeName"] = Value::Null;
-    }
-    translate::translate_pod_under(&mut pod, settings, policy)
-        .map_err(|error| anyhow!("it would be refused: {error}"))?;
-    let key = Key::new(
-        object["metadata"]["namespace"]
-            .as_str()
-            .unwrap_or(namespace),
-        name(object),
-    );
-    Ok(Some(Workload {
-        kind: kind.into(),
-        pod: typed(&pod, Some(key.namespace()))?,
-        key,
-        replicas,
-    }))
-}
+    use tranche_scheduling::translate::{Settings, TimesliceClaims};
 
-/// Puts classes, claims, templates and quotas into `world`, and returns the workloads.
-pub fn load(
-    world: &mut World,
-    objects: &[Value],
-    namespace: &str,
-    settings: Settings,
-    policy: TimesliceClaims,
-) -> Result<Vec<Workload>> {
-    let mut workloads = Vec::new();
-    for object in objects {
-        match object["kind"].as_str().unwrap_or_default() {
-            "DeviceClass" => add::<api::DeviceClass>(world, object, None, |_| None),
-            "ResourceQuota" => add::<core::ResourceQuota>(world, object, Some(namespace), |_| None),
-            "ResourceClaim" => {
-                add::<api::ResourceClaim>(world, object, Some(namespace), |claim| Some(&claim.spec))
-            }
-            "ResourceClaimTemplate" => {
-                add::<api::ResourceClaimTemplate>(world, object, Some(namespace), |template| {
-                    Some(&template.spec.spec)
-                })
-            }
-            _ => workload(object, namespace, settings, policy)
-                .map(|workload| workloads.extend(workload)),
-        }
-        .with_context(|| label(object))?;
-    }
-    Ok(workloads)
-}
+    use super::*;
 
-impl Workload {
-    fn owns(&self, pod: &core::Pod) -> bool {
-        let by = |kind: &str, name: &str| match (self.kind.as_str(), kind) {
-            ("Deployment", "ReplicaSet") | ("CronJob", "Job") => name
-                .rsplit_once('-')
-                .is_some_and(|(stem, _)| stem == self.key.name()),
-            (own, kind) => own == kind && name == self.key.name(),
+    #[test]
+    fn without_consumable_capacity_a_share_is_refused_and_a_whole_gpu_is_not() {
+        let options = TranslationOptions {
+            settings: Settings {
+                replicas: 0,
+                max_devices: 8,
+            },
+            timeslice_claims: TimesliceClaims::Allowed,
+            consumable_capacity: false,
         };
-        pod.namespace().as_deref() == Some(self.key.namespace())
-            && (by("Pod", &pod.name_any())
-                || pod
-                    .owner_references()
-                    .iter()
-                    .any(|owner| by(&owner.kind, &owner.name)))
-    }
-}
-
-/// A workload that is already in the cluster is replaced by its manifest, as `apply` would do.
-pub fn forget_present(snapshot: &mut Snapshot, workloads: &[Workload]) {
-    for pod in snapshot
-        .pods
-        .iter()
-        .filter(|pod| workloads.iter().any(|workload| workload.owns(pod)))
-    {
-        snapshot.world.delete::<core::Pod>(Key::of(pod));
-        let own = snapshot.claims.iter().filter(|claim| {
-            claim
-                .owner_references()
-                .iter()
-                .any(|owner| Some(&owner.uid) == pod.metadata.uid.as_ref())
-        });
-        own.for_each(|claim| snapshot.world.delete::<api::ResourceClaim>(Key::of(claim)));
+        let load_pod = |milli: &str| {
+            let container = json!({"name": "main", "resources": {"limits": {GPU_MILLI: milli}}});
+            let pod = json!({"kind": "Pod", "spec": {"containers": [container]}});
+            let mut state = ClusterState::new(Cluster::CURRENT);
+            let workloads = load(&mut state, &[pod], "default", options);
+            workloads
+                .map(|all| all.len())
+                .map_err(|error| format!("{error:#}"))
+        };
+        let refusal = load_pod("500").unwrap_err();
+        assert!(refusal.contains(CAPACITY_GATE), "{refusal}");
+        assert_eq!(load_pod("1000"), Ok(1));
     }
 }

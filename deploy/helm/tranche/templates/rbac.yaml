@@ -39,19 +39,20 @@ rules:
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
+# With resourceNames, list and watch are allowed only with the field selector metadata.name.
 - apiGroups: [admissionregistration.k8s.io]
   resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
   resourceNames: [tranche]
-  verbs: [get, patch]
+  verbs: [get, list, watch, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: tranche-controller, namespace: {{ .Release.Namespace }}}
 rules:
-- {apiGroups: [""], resources: [secrets], resourceNames: [tranche-webhook], verbs: [get, update]}
+- {apiGroups: [""], resources: [secrets], resourceNames: [tranche-webhook], verbs: [get, list, watch, update]}
 - {apiGroups: [""], resources: [configmaps], resourceNames: [tranche-budgets], verbs: [get, update]}
 - {apiGroups: [""], resources: [pods], verbs: [delete]}
-- {apiGroups: [apps], resources: [daemonsets], resourceNames: [tranche-mps], verbs: [get]}
+- {apiGroups: [apps], resources: [daemonsets], resourceNames: [tranche-mps], verbs: [get, list, watch]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,0 +1,33 @@
+//! This module defines the command line. Its doc comments are the text of `--help`.
+
+use crate::{connect::Connection, doctor, output::Format, plan, top};
+
+/// See and rehearse a GPU cluster
+#[derive(clap::Parser)]
+#[command(name = "kubectl-tranche", bin_name = "kubectl tranche", version)]
+#[command(
+    after_help = "Exit status: 0 if all is well, 1 if a pod waits or a check fails, 2 on an error."
+)]
+pub struct Cli {
+    #[command(flatten)]
+    pub connection: Connection,
+    /// The form of the output
+    #[arg(short, long, global = true, value_enum)]
+    pub output: Option<Format>,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show every GPU, what is booked and used of it, and by whom
+    Top(top::Options),
+    /// Say why a pod waits, GPU by GPU, and what would let it fit
+    Why { pod: String },
+    /// Show where workloads would land, without changing anything
+    Plan(plan::Options),
+    /// Check the cluster, before or after installing
+    Doctor(doctor::Options),
+    /// Print a completion script for kubectl-tranche
+    Completion { shell: clap_complete::Shell },
+}

@@ -1,0 +1,375 @@
+//! This file places pods one by one in a copy of the cluster's state. It does no I/O.
+//!
+//! It plays two parts: the controller, whose own code nominates a node, and the scheduler, which
+//! allocates the pod's claims and binds the pod. It adds nodes when the user allows that.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::{core::v1 as core, resource::v1 as api};
+use serde_json::{from_value, json};
+use tranche_api::{cards::Card, device::PublishedDevice, slices::slices, units::Bytes};
+use tranche_scheduling::{
+    allocator::{Against, Allocator, Fit},
+    budget,
+    explain::explain,
+    model::{AllocatedDevice, Claim, GpuSizes, Node, ObjectKey, Pod, Strategy, Waiting},
+    placement::{PendingPod, Planner},
+    state::{ClusterState, PodClaims},
+};
+
+use super::{
+    report::Placement,
+    workloads::{Replicas, Workload},
+};
+
+pub struct Placer {
+    state: ClusterState,
+    planner: Planner,
+    default_strategy: Strategy,
+    /// The GPUs of each node that is added. Empty if no node may be added.
+    new_node_gpus: Vec<Card>,
+    added_nodes: usize,
+    /// The sizes that a generated template has to cover, including those of the new nodes.
+    gpu_sizes: GpuSizes,
+    created_pods: usize,
+}
+
+#[derive(Clone)]
+enum Outcome {
+    Runs {
+        node: String,
+        gpus: Vec<String>,
+    },
+    Waits {
+        reason: String,
+    },
+    /// The pod needs no GPU of ours, or its DaemonSet would not run on this node.
+    LeftOut,
+}
+
+struct AddedNode {
+    name: String,
+    slices: Vec<api::ResourceSlice>,
+}
+
+impl Placer {
+    pub fn new(
+        state: ClusterState,
+        default_strategy: Strategy,
+        new_node_gpus: Vec<Card>,
+    ) -> Result<Self> {
+        let mut placer = Self {
+            state,
+            planner: Planner::default(),
+            default_strategy,
+            new_node_gpus,
+            added_nodes: 0,
+            gpu_sizes: GpuSizes::default(),
+            created_pods: 0,
+        };
+        // The sizes of a new node's GPUs are known only while such a node is there.
+        let sample = placer.add_node(&BTreeMap::new())?;
+        placer.gpu_sizes = placer.state.gpu_sizes();
+        placer.remove_node(sample);
+        Ok(placer)
+    }
+
+    pub fn added_nodes(&self) -> usize {
+        self.added_nodes
+    }
+
+    /// Returns nothing for a workload that needs no GPU of ours.
+    pub fn place_workload(&mut self, workload: &Workload) -> Result<Vec<Placement>> {
+        let outcomes = match workload.replicas {
+            Replicas::Count(count) => self.place_replicas(&workload.pod, count)?,
+            Replicas::OnePerNode => self.place_on_each_node(&workload.pod)?,
+        };
+        let mut placements = Vec::new();
+        for (replica, outcome) in outcomes.into_iter().enumerate() {
+            let mut placement = Placement {
+                namespace: workload.key.namespace().into(),
+                kind: workload.kind.clone(),
+                name: workload.key.name().into(),
+                replica,
+                ..Placement::default()
+            };
+            match outcome {
+                Outcome::Runs { node, gpus } => {
+                    placement.node = Some(node);
+                    placement.gpus = gpus;
+                }
+                Outcome::Waits { reason } => placement.message = Some(reason),
+                Outcome::LeftOut => continue,
+            }
+            placements.push(placement);
+        }
+        Ok(placements)
+    }
+
+    fn place_replicas(&mut self, template: &core::Pod, count: u64) -> Result<Vec<Outcome>> {
+        let mut outcomes: Vec<Outcome> = Vec::new();
+        for _ in 0..count {
+            let outcome = match outcomes.last() {
+                // Once one replica does not fit, no later one does.
+                Some(waits @ Outcome::Waits { .. }) => waits.clone(),
+                _ => self.place_pod(template, None)?,
+            };
+            outcomes.push(outcome);
+        }
+        Ok(outcomes)
+    }
+
+    fn place_on_each_node(&mut self, template: &core::Pod) -> Result<Vec<Outcome>> {
+        let nodes = self.state.nodes().iter();
+        let mut names: Vec<_> = nodes.map(|node| node.name.clone()).collect();
+        names.sort();
+        names
+            .iter()
+            .map(|name| self.place_pod(template, Some(name)))
+            .collect()
+    }
+
+    /// A DaemonSet's pod has a `required_node`.
+    fn place_pod(&mut self, template: &core::Pod, required_node: Option<&str>) -> Result<Outcome> {
+        let mut object = self.create_pod(template);
+        let key = ObjectKey::of(&object);
+        let Some(pod) = self.state.pods.get(&key).cloned() else {
+            return Ok(Outcome::LeftOut);
+        };
+        let Some(waiting) = pod.waiting.as_deref() else {
+            return Ok(Outcome::LeftOut);
+        };
+        self.create_templates(key.namespace(), waiting)?;
+        let claims = self.state.pod_claims(&key, &pod);
+        let may_run_on = |name| {
+            let node = self.state.node(name);
+            node.is_some_and(|node| node.satisfies(&waiting.reach))
+        };
+        if !may_need_our_gpus(&self.state, &claims) || !required_node.is_none_or(may_run_on) {
+            return Ok(Outcome::LeftOut);
+        }
+
+        if required_node.is_none() {
+            self.learn(&key, &pod);
+        }
+        let mut choice = self.choose_node(&key, &pod, required_node);
+        if choice.is_err() && required_node.is_none() && !self.new_node_gpus.is_empty() {
+            let added = self.add_node(&waiting.reach.labels)?;
+            choice = self.choose_node(&key, &pod, None);
+            if choice.is_err() {
+                self.remove_node(added);
+            }
+        }
+        let node = match choice {
+            Ok(node) => node,
+            Err(reason) => return Ok(Outcome::Waits { reason }),
+        };
+
+        let gpus = self
+            .allocate(&key, &pod, &node)
+            .context("the chosen node has no room")?;
+        object.spec.get_or_insert_default().node_name = Some(node.clone());
+        self.state.apply(&object);
+        Ok(Outcome::Runs { node, gpus })
+    }
+
+    fn create_pod(&mut self, template: &core::Pod) -> core::Pod {
+        self.created_pods += 1;
+        let mut pod = template.clone();
+        // No real pod can have a colon in its name.
+        pod.metadata.name = Some(format!("planned:{}", self.created_pods));
+        self.state.apply(&pod);
+        pod
+    }
+
+    /// Creates the templates that the controller would generate for a translated pod.
+    fn create_templates(&mut self, namespace: &str, waiting: &Waiting) -> Result<()> {
+        for request in waiting.asks.values() {
+            if let Some(template) = request.template(namespace, &self.gpu_sizes) {
+                let template: api::ResourceClaimTemplate = from_value(template)?;
+                self.state.apply(&template);
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds a pod to the planner's history, if the planner is going to choose its node.
+    fn learn(&mut self, key: &ObjectKey, pod: &Pod) {
+        let claims = self.state.pod_claims(key, pod);
+        let is_tied = claims
+            .tied_to
+            .is_some_and(|name| self.state.node(name).is_some());
+        if !is_tied && can_create_claims(&self.state, key.namespace(), &claims) {
+            let specs: Vec<_> = claims.specs().collect();
+            self.planner.learn(&specs, pod.resources);
+        }
+    }
+
+    /// Returns the name of the node, or the reason why the pod would wait.
+    fn choose_node(
+        &mut self,
+        key: &ObjectKey,
+        pod: &Pod,
+        required_node: Option<&str>,
+    ) -> Result<String, String> {
+        let node = self.find_node(key, pod, required_node);
+        node.ok_or_else(|| reason_to_wait(&self.state, key, pod))
+    }
+
+    fn find_node(&mut self, key: &ObjectKey, pod: &Pod, required: Option<&str>) -> Option<String> {
+        let state = &self.state;
+        let waiting = pod.waiting.as_ref()?;
+        let claims = state.pod_claims(key, pod);
+        if !can_create_claims(state, key.namespace(), &claims) {
+            return None;
+        }
+        let only_node = claims.tied_to.or(required);
+        if let Some(node) = only_node.and_then(|name| state.node(name)) {
+            let fits = pod.resources.fits_in(node.free_resources())
+                && allocated_claims(state, key, &claims, node).is_some();
+            return fits.then(|| node.name.to_string());
+        }
+        let strategy = match waiting.strategy.unwrap_or(self.default_strategy) {
+            // Without a nomination, the scheduler spreads pods.
+            Strategy::Off => Strategy::Spread,
+            strategy => strategy,
+        };
+        let pending = PendingPod {
+            demands: claims.specs().collect(),
+            resources: pod.resources,
+            reach: &waiting.reach,
+            strategy,
+        };
+        let nomination = self.planner.nominate(state, &pending)?;
+        Some(nomination.node.to_string())
+    }
+
+    /// Allocates a pod's claims on a node, and returns the names of all the pod's devices.
+    fn allocate(&mut self, key: &ObjectKey, pod: &Pod, node: &str) -> Option<Vec<String>> {
+        let claims = self.state.pod_claims(key, pod);
+        let allocated = allocated_claims(&self.state, key, &claims, self.state.node(node)?)?;
+
+        let mut gpus = Vec::new();
+        for claim in self.state.existing_claims(key, pod) {
+            gpus.extend(device_names(claim));
+        }
+        for (claim_key, claim) in allocated {
+            gpus.extend(device_names(&claim));
+            self.state.set_claim(claim_key, Some(claim));
+        }
+        Some(gpus)
+    }
+
+    /// The node gets these labels, and more CPU and memory than any pod needs.
+    fn add_node(&mut self, labels: &BTreeMap<String, String>) -> Result<AddedNode> {
+        self.added_nodes += 1;
+        let name = format!("new-node-{}", self.added_nodes);
+        let node: core::Node = from_value(json!({
+            "metadata": {"name": name, "labels": labels},
+            "status": {"allocatable": {"cpu": "1M", "memory": "1Pi", "pods": "110"}},
+        }))?;
+        self.state.apply(&node);
+
+        let mut devices = Vec::new();
+        for (index, card) in (0..).zip(&self.new_node_gpus) {
+            let device = card.offer(&name, index);
+            devices.push(PublishedDevice {
+                name: format!("gpu-{index}"),
+                ..device
+            });
+        }
+        let slices = slices(&name, &devices, self.state.cluster);
+        for slice in &slices {
+            self.state.apply(slice);
+        }
+        Ok(AddedNode { name, slices })
+    }
+
+    /// Only the node that was added last may be removed, because its name will be used again.
+    fn remove_node(&mut self, node: AddedNode) {
+        for slice in &node.slices {
+            self.state
+                .delete::<api::ResourceSlice>(ObjectKey::of(slice));
+        }
+        self.state
+            .delete::<core::Node>(ObjectKey::new("", &node.name));
+        self.added_nodes -= 1;
+    }
+}
+
+fn may_need_our_gpus(state: &ClusterState, claims: &PodClaims) -> bool {
+    let may_be_ours = |class_name: &str| match state.classes.get(class_name) {
+        Some(class) => class.ours,
+        // A misspelling of one of our classes should be reported, not passed over.
+        None => class_name.contains("tranche"),
+    };
+    let mut sub_requests = claims.specs().flat_map(|spec| spec.sub_requests());
+    claims.tied_to.is_some()
+        || !claims.missing.is_empty()
+        || sub_requests.any(|sub_request| may_be_ours(&sub_request.class))
+}
+
+/// Whether all templates exist, and the claims made from them fit in the budget together.
+fn can_create_claims(state: &ClusterState, namespace: &str, claims: &PodClaims) -> bool {
+    let mut reserved = Bytes(0);
+    for spec in claims.specs_without_claim() {
+        match budget::check(state, namespace, spec, reserved) {
+            Ok(memory) => reserved = reserved + memory.unwrap_or_default(),
+            Err(_) => return false,
+        }
+    }
+    claims.missing.is_empty()
+}
+
+/// A pod's unallocated claims as the scheduler would allocate them on a node, if they fit there.
+fn allocated_claims(
+    state: &ClusterState,
+    pod: &ObjectKey,
+    claims: &PodClaims,
+    node: &Node,
+) -> Option<Vec<(ObjectKey, Claim)>> {
+    let allocator = Allocator::for_specs(state, claims.specs()).ok()?;
+    let Fit::Yes(results) = allocator.fit(node, Against::Booked) else {
+        return None;
+    };
+    let mut allocated = Vec::new();
+    for (index, (spec, existing)) in claims.open.iter().enumerate() {
+        let key = match existing {
+            Some((key, _)) => key.clone(),
+            None => pod.sibling(&format!("{}:{index}", pod.name())),
+        };
+        let devices = results
+            .iter()
+            .filter(|result| allocator.needs[result.need].claim == index)
+            .map(|result| AllocatedDevice {
+                node: (*node.name).into(),
+                device: node.gpus[result.gpu].name().into(),
+                used: result.used,
+            });
+        let claim = Claim {
+            uid: "".into(),
+            demand: (*spec).clone(),
+            bookings: Some(devices.collect()),
+            refusal: None,
+            sizes: None,
+        };
+        allocated.push((key, claim));
+    }
+    Some(allocated)
+}
+
+fn device_names(claim: &Claim) -> impl Iterator<Item = String> {
+    let devices = claim.allocated_devices().iter();
+    devices.map(|allocated| allocated.device.to_string())
+}
+
+fn reason_to_wait(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> String {
+    if let Some(explanation) = explain(state, key, pod) {
+        return explanation.message;
+    }
+    match state.pod_claims(key, pod).missing.first() {
+        Some(name) => format!("there is no claim or template {name}"),
+        None => "no node that it may run on has its GPUs, CPU and memory free together".into(),
+    }
+}

@@ -1,0 +1,105 @@
+//! This file defines the answer of `why`, and writes it as text.
+
+use serde::Serialize;
+use tranche_scheduling::model::ObjectKey;
+
+use super::verdicts::Verdict;
+use crate::output::{Cell, Report, Style, cell, printable};
+
+const HEADER: [&str; 5] = ["GPU", "REQUEST", "FREE MEMORY", "FREE SMS", "VERDICT"];
+/// Only `-o wide` lists more GPUs than this.
+const MAX_ROWS: usize = 16;
+
+/// Why a pod is in its state.
+pub struct Cause {
+    /// One word, as in an Event.
+    reason: String,
+    message: String,
+    remedy: Option<String>,
+}
+
+impl Cause {
+    pub fn new(reason: impl Into<String>, message: impl Into<String>) -> Self {
+        Self {
+            reason: reason.into(),
+            message: message.into(),
+            remedy: None,
+        }
+    }
+
+    pub fn with_remedy(self, remedy: impl Into<String>) -> Self {
+        Self {
+            remedy: Some(remedy.into()),
+            ..self
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Why {
+    namespace: String,
+    pod: String,
+    pub waiting: bool,
+    reason: String,
+    message: String,
+    remedy: Option<String>,
+    gpus: Vec<Verdict>,
+}
+
+impl Why {
+    pub fn waiting(pod: &ObjectKey, cause: Cause, gpus: Vec<Verdict>) -> Self {
+        Self {
+            namespace: pod.namespace().into(),
+            pod: pod.name().into(),
+            waiting: true,
+            reason: cause.reason,
+            message: cause.message,
+            remedy: cause.remedy,
+            gpus,
+        }
+    }
+
+    pub fn not_waiting(pod: &ObjectKey, phase: &str) -> Self {
+        let cause = Cause::new(phase, format!("it is {phase}"));
+        Self {
+            waiting: false,
+            ..Self::waiting(pod, cause, Vec::new())
+        }
+    }
+}
+
+impl Report for Why {
+    fn text(&self, style: Style) -> String {
+        let state = if self.waiting {
+            format!("waits ({})", self.reason)
+        } else {
+            "does not wait".into()
+        };
+        let message = printable(&self.message);
+        let mut text = format!("{}/{} {state}: {message}\n", self.namespace, self.pod);
+
+        let max_rows = if style.wide { usize::MAX } else { MAX_ROWS };
+        let rows: Vec<_> = self.gpus.iter().take(max_rows).map(row).collect();
+        let left_out = self.gpus.len() - rows.len();
+        if !rows.is_empty() {
+            text += &format!("\n{}", style.table(&HEADER, rows));
+        }
+        if left_out > 0 {
+            text += &format!("and {left_out} more; -o wide lists all\n");
+        }
+        if let Some(remedy) = &self.remedy {
+            text += &format!("\nTo make it fit: {}\n", printable(remedy));
+        }
+        text
+    }
+}
+
+fn row(verdict: &Verdict) -> Vec<Cell> {
+    vec![
+        cell(format!("{}/{}", verdict.node, verdict.gpu)),
+        cell(&verdict.request),
+        cell(verdict.free.memory),
+        cell(format!("{}%", verdict.free.sm_percent)),
+        cell(&verdict.verdict).green_or_red(verdict.fits),
+    ]
+}

@@ -1,0 +1,213 @@
+//! This module starts the controller's tasks, follows the leader election, and shuts down.
+
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+use axum::{
+    Router,
+    extract::State,
+    http::{StatusCode, header},
+    response::IntoResponse,
+    routing::get,
+};
+use kube::Client;
+use kube_lease_manager::{LeaseManager, LeaseManagerBuilder};
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+    sync::watch::Sender,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+use tranche_scheduling::{
+    model::{Now, Strategy},
+    placement::release::gated_for,
+    translate::{Settings, TimesliceClaims},
+};
+
+use crate::{
+    context::{CONTROLLER_NAME, Cache},
+    leader::{self, keepers, placing},
+    metrics::Metrics,
+    watch,
+    webhook::{self, TlsListener, WebhookConfig, certificates},
+};
+
+const LEASE_SECONDS: u64 = 15;
+const RENEW_BEFORE_SECONDS: u64 = 10;
+/// How long the API server gets to take this pod off the webhook's endpoints.
+const DRAIN_TIME: Duration = Duration::from_secs(2);
+const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[arg(long, value_enum, default_value = "pack")]
+    placement: Strategy,
+    #[command(flatten)]
+    translate: Settings,
+    /// Refuse claims that would do without MPS on a GPU that has it
+    #[arg(long)]
+    forbid_timeslice_claims: bool,
+    /// How long each webhook certificate is valid
+    #[arg(long, default_value_t = 7_776_000)]
+    certificate_seconds: u32,
+    /// This replica's name in the lease
+    #[arg(long, env = "POD_NAME")]
+    identity: String,
+    /// For probes and metrics
+    #[arg(long, default_value = "0.0.0.0:9420")]
+    listen: SocketAddr,
+    #[arg(long, default_value = "0.0.0.0:9443")]
+    webhook_listen: SocketAddr,
+}
+
+/// This process. It hands each task the parts that the task needs.
+struct Replica {
+    options: Options,
+    client: Client,
+    cache: Arc<Cache>,
+    metrics: Arc<Metrics>,
+    leading: Sender<bool>,
+    ready: AtomicBool,
+    stopping: Arc<AtomicBool>,
+}
+
+/// Runs until SIGTERM, or until a task ends.
+pub async fn run(options: Options) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let replica = Arc::new(Replica {
+        options,
+        client: Client::try_default()
+            .await
+            .context("connecting to Kubernetes")?,
+        cache: Arc::default(),
+        metrics: Arc::default(),
+        leading: Sender::new(false),
+        ready: AtomicBool::new(false),
+        stopping: Arc::default(),
+    });
+    let listener = TcpListener::bind(replica.options.listen).await?;
+    tokio::spawn(axum::serve(listener, status_router(replica.clone())).into_future());
+
+    let mut tasks = JoinSet::new();
+    let lease_manager = tokio::select! {
+        started = replica.start(&mut tasks) => started?,
+        _ = terminate.recv() => return Ok(()),
+    };
+    let (mut lease, lease_task) = lease_manager.watch().await;
+    replica.ready.store(true, Ordering::Relaxed);
+    loop {
+        let leading = *lease.borrow_and_update();
+        tracing::info!(leading, "lease");
+        replica.leading.send_replace(leading);
+        replica.cache.notify();
+        tokio::select! {
+            changed = lease.changed() => changed.context("the lease manager has stopped")?,
+            ended = tasks.join_next() => bail!("a task has stopped: {ended:?}"),
+            _ = terminate.recv() => break,
+        }
+    }
+
+    // This may be the last replica, so it gates no more pods and releases those that wait.
+    replica.stopping.store(true, Ordering::Relaxed);
+    replica.leading.send_replace(false);
+    // The lease manager gives up the Lease when its channel closes.
+    drop(lease);
+    let _ = tokio::join!(timeout(DRAIN_TIME, lease_task), sleep(DRAIN_TIME));
+    let gated = gated_for(&replica.cache.read(), Duration::ZERO, Now::read_clocks());
+    placing::remove_gates(&replica.client, gated).await;
+    Ok(())
+}
+
+impl Replica {
+    async fn start(&self, tasks: &mut JoinSet<()>) -> Result<LeaseManager> {
+        let Self {
+            options,
+            client,
+            cache,
+            metrics,
+            leading,
+            ..
+        } = self;
+        let tls = certificates::start(client, options.certificate_seconds, tasks).await?;
+        watch::start(client, cache, tasks).await;
+
+        let listener = TlsListener::bind(options.webhook_listen, tls).await?;
+        let router = webhook::router(client.clone(), cache.clone(), self.webhook_config());
+        tasks.spawn(async {
+            let _ = axum::serve(listener, router).await;
+        });
+
+        let placer = placing::Placer::new(
+            client.clone(),
+            cache.clone(),
+            metrics.clone(),
+            options.placement,
+        );
+        tasks.spawn(placer.run(leading.subscribe()));
+        tasks.spawn(leader::reconcile(
+            client.clone(),
+            cache.clone(),
+            leading.subscribe(),
+            metrics.clone(),
+        ));
+        tasks.spawn(keepers::run(
+            client.clone(),
+            cache.clone(),
+            leading.subscribe(),
+        ));
+
+        let lease = LeaseManagerBuilder::new(client.clone(), CONTROLLER_NAME)
+            .with_namespace(client.default_namespace())
+            .with_identity(&options.identity)
+            .with_duration(LEASE_SECONDS)
+            .with_grace(RENEW_BEFORE_SECONDS);
+        Ok(lease.build().await?)
+    }
+
+    fn webhook_config(&self) -> WebhookConfig {
+        let timeslice_claims = if self.options.forbid_timeslice_claims {
+            TimesliceClaims::Forbidden
+        } else {
+            TimesliceClaims::Allowed
+        };
+        WebhookConfig {
+            settings: self.options.translate,
+            timeslice_claims,
+            default_strategy: self.options.placement,
+            stopping: self.stopping.clone(),
+        }
+    }
+}
+
+fn status_router(replica: Arc<Replica>) -> Router {
+    Router::new()
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(readiness))
+        .route("/metrics", get(render_metrics))
+        .with_state(replica)
+}
+
+async fn readiness(State(replica): State<Arc<Replica>>) -> StatusCode {
+    if replica.ready.load(Ordering::Relaxed) {
+        StatusCode::OK
+    } else {
+        StatusCode::SERVICE_UNAVAILABLE
+    }
+}
+
+async fn render_metrics(State(replica): State<Arc<Replica>>) -> impl IntoResponse {
+    let is_leading = *replica.leading.borrow();
+    let state = is_leading.then(|| replica.cache.read());
+    let text = replica
+        .metrics
+        .render(&replica.options.identity, state.as_deref());
+    ([(header::CONTENT_TYPE, OPENMETRICS)], text)
+}

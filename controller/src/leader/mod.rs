@@ -1,0 +1,64 @@
+//! This module holds the loops that write to the cluster. They run in every replica, and act only
+//! in the one that holds the Lease.
+
+mod explain;
+pub mod keepers;
+pub mod placing;
+mod repair;
+mod templates;
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use kube::Client;
+use tranche_scheduling::{repair::Repairs, translate::templates::TemplateTimers};
+
+use crate::{
+    context::{Cache, Leading},
+    events::EventRecorder,
+    metrics::Metrics,
+};
+
+const MIN_PAUSE: Duration = Duration::from_millis(50);
+const MAX_PAUSE: Duration = Duration::from_secs(1);
+/// Timers run out without any change to the cluster, so a pass is made at least this often.
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// What the leader remembers from one pass to the next.
+#[derive(Default)]
+struct LeaderState {
+    templates: TemplateTimers,
+    repairs: Repairs,
+    events: EventRecorder,
+}
+
+/// Keeps the generated templates, repairs pods, and explains why pods wait.
+pub async fn reconcile(client: Client, cache: Arc<Cache>, leading: Leading, metrics: Arc<Metrics>) {
+    let mut leader = LeaderState::default();
+    let mut changes = cache.subscribe();
+    loop {
+        let started = Instant::now();
+        let is_leading = *leading.borrow();
+        if is_leading {
+            let actions = leader.templates.step(&cache.read(), Instant::now());
+            templates::carry_out(&client, actions).await;
+
+            let repairs = leader.repairs.step(&cache.read(), Instant::now());
+            let mut events = repair::carry_out(&client, &metrics, repairs).await;
+
+            let stuck = tokio::task::block_in_place(|| explain::examine_waiting_pods(&cache));
+            metrics.set_unmet(stuck.unmet);
+            events.extend(stuck.events);
+            leader.events.record(&client, events).await;
+        } else {
+            leader = LeaderState::default();
+            metrics.set_unmet(BTreeMap::new());
+        }
+        // However many pods wait, most of the time is left to the webhooks and to placement.
+        tokio::time::sleep((3 * started.elapsed()).clamp(MIN_PAUSE, MAX_PAUSE)).await;
+        let _ = tokio::time::timeout(CHANGE_TIMEOUT, changes.changed()).await;
+    }
+}

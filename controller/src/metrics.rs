@@ -1,0 +1,185 @@
+//! This module owns the controller's Prometheus metrics. Only the leader reports on the cluster,
+//! so that sums over all replicas are right.
+
+use std::collections::BTreeMap;
+
+use parking_lot::Mutex;
+use prometheus_client::{
+    encoding::text::encode,
+    metrics::{counter::Counter, family::Family, gauge::Gauge},
+    registry::Registry,
+};
+use tranche_api::units::Capacity;
+use tranche_scheduling::{
+    budget,
+    explain::{Reason, UnmetDemand},
+    model::Node,
+    placement::release::Outcome,
+    state::ClusterState,
+};
+
+/// A label's name and its value. Each of our metrics has at most one label.
+type Label = [(&'static str, String); 1];
+
+/// The figures that cannot be read from the cluster's state.
+#[derive(Default)]
+pub struct Metrics {
+    repairs: Counter,
+    placements: Family<Label, Counter>,
+    unmet: Mutex<BTreeMap<Reason, UnmetDemand>>,
+}
+
+impl Metrics {
+    pub fn count_repair(&self) {
+        self.repairs.inc();
+    }
+
+    pub fn count_placement(&self, outcome: Outcome) {
+        let value = match outcome {
+            Outcome::Nominated => "advised",
+            Outcome::NoFit => "no_fit",
+            Outcome::NominationFailed => "nomination_failed",
+        };
+        self.placements
+            .get_or_create(&label("outcome", value))
+            .inc();
+    }
+
+    pub fn set_unmet(&self, unmet: BTreeMap<Reason, UnmetDemand>) {
+        *self.unmet.lock() = unmet;
+    }
+
+    /// Returns OpenMetrics text. Only the leader passes `state`.
+    pub fn render(&self, replica: &str, state: Option<&ClusterState>) -> String {
+        let mut gauges = Gauges::default();
+        gauges.set(LEADER, &label("replica", replica), state.is_some().into());
+        if let Some(state) = state {
+            for node in state.nodes().iter().filter(|node| !node.gpus.is_empty()) {
+                gauges.add_node(node);
+            }
+            gauges.add_unmet(&self.unmet.lock());
+            gauges.add_budgets(state);
+        }
+
+        let mut registry = Registry::with_prefix("tranche");
+        for (metric, family) in gauges.families {
+            registry.register(metric.name, metric.help, family);
+        }
+        registry.register(
+            "repairs",
+            "Surplus pods evicted from overbooked GPUs",
+            self.repairs.clone(),
+        );
+        registry.register(
+            "placements",
+            "Pods considered for advice",
+            self.placements.clone(),
+        );
+        let mut text = String::new();
+        // Writing to a string cannot fail.
+        let _ = encode(&mut text, &registry);
+        text
+    }
+}
+
+fn label(name: &'static str, value: &str) -> Label {
+    [(name, value.into())]
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Metric {
+    name: &'static str,
+    help: &'static str,
+}
+
+const LEADER: Metric = Metric {
+    name: "controller_leader",
+    help: "Whether this replica leads",
+};
+const MEMORY_BOOKED: Metric = Metric {
+    name: "node_memory_booked_bytes",
+    help: "GPU memory that the scheduler has allocated",
+};
+const MEMORY_FREE: Metric = Metric {
+    name: "node_memory_free_bytes",
+    help: "GPU memory that is not allocated",
+};
+const SM_BOOKED: Metric = Metric {
+    name: "node_sm_booked_percent",
+    help: "SMs allocated, 100 for each GPU",
+};
+const SM_FREE: Metric = Metric {
+    name: "node_sm_free_percent",
+    help: "SMs not allocated, 100 for each GPU",
+};
+const OVERBOOKED: Metric = Metric {
+    name: "node_overbooked_gpus",
+    help: "GPUs with more allocated than they have",
+};
+const UNMET_PODS: Metric = Metric {
+    name: "unmet_pods",
+    help: "Pods that wait for a GPU",
+};
+const UNMET_MEMORY: Metric = Metric {
+    name: "unmet_memory_bytes",
+    help: "GPU memory that those pods wait for",
+};
+const BUDGET_LIMIT: Metric = Metric {
+    name: "budget_limit_bytes",
+    help: "A namespace's GPU memory budget",
+};
+const BUDGET_USED: Metric = Metric {
+    name: "budget_used_bytes",
+    help: "What its claims count for",
+};
+
+/// Gauges are built anew for each scrape, so that nodes and namespaces that have gone disappear.
+#[derive(Default)]
+struct Gauges {
+    families: BTreeMap<Metric, Family<Label, Gauge>>,
+}
+
+impl Gauges {
+    fn set(&mut self, metric: Metric, label: &Label, value: u64) {
+        let family = self.families.entry(metric).or_default();
+        family
+            .get_or_create(label)
+            .set(i64::try_from(value).unwrap_or(i64::MAX));
+    }
+
+    fn add_node(&mut self, node: &Node) {
+        let mut allocated = Capacity::default();
+        let mut free = Capacity::default();
+        let mut overbooked = 0;
+        for gpu in node.real_gpus() {
+            let free_on_gpu = gpu.free(gpu.booked).rounded();
+            allocated = allocated + (gpu.model.total.rounded() - free_on_gpu);
+            free = free + free_on_gpu;
+            overbooked += u64::from(gpu.is_overbooked());
+        }
+        let label = label("node", &node.name);
+        self.set(MEMORY_BOOKED, &label, allocated.memory.0);
+        self.set(MEMORY_FREE, &label, free.memory.0);
+        self.set(SM_BOOKED, &label, allocated.sm_percent);
+        self.set(SM_FREE, &label, free.sm_percent);
+        self.set(OVERBOOKED, &label, overbooked);
+    }
+
+    fn add_unmet(&mut self, unmet: &BTreeMap<Reason, UnmetDemand>) {
+        for reason in Reason::ALL {
+            let demand = unmet.get(&reason).copied().unwrap_or_default();
+            let label = label("reason", reason.as_str());
+            self.set(UNMET_PODS, &label, demand.pods);
+            self.set(UNMET_MEMORY, &label, demand.memory.0);
+        }
+    }
+
+    fn add_budgets(&mut self, state: &ClusterState) {
+        for namespace in state.budgets.keys().map(|key| key.namespace()) {
+            let limit = budget::limit(state, namespace).map_or(0, |(_, limit)| limit.0);
+            let label = label("namespace", namespace);
+            self.set(BUDGET_LIMIT, &label, limit);
+            self.set(BUDGET_USED, &label, budget::used(state, namespace).0);
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! This module implements the two Helm hooks that run before and after `helm uninstall`.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use k8s_openapi::api::{
+    coordination::v1::Lease,
+    core::v1::Pod,
+    resource::v1::{ResourceClaim, ResourceClaimTemplate, ResourceSlice},
+};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{DeleteParams, ListParams},
+};
+use tranche_api::{
+    names::{DRIVER, MANAGED_BY_LABEL},
+    text::{clip, plural},
+};
+use tranche_scheduling::model::{Claim, ObjectKey, SCHEDULING_GATE};
+
+use crate::{
+    context::{CONTROLLER_NAME, ignore_conflict_or_not_found},
+    leader::placing::remove_gate,
+};
+
+const OWN_PODS_TIMEOUT: Duration = Duration::from_secs(90);
+/// The hook's role allows listing pods, and it runs only once, so it polls.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+
+/// Fails while a claim holds a GPU. Without the driver, the claim's pod could never end.
+pub async fn check_unused() -> Result<()> {
+    let claims = Api::<ResourceClaim>::all(Client::try_default().await?);
+    let mut holders = Vec::new();
+    for claim in claims.list(&ListParams::default()).await? {
+        if !Claim::read(&claim).allocated_devices().is_empty() {
+            holders.push(ObjectKey::of(&claim).to_string());
+        }
+    }
+    ensure!(
+        holders.is_empty(),
+        "GPUs are still held by {} ({}), whose pods could not end without the driver; delete \
+         those pods first, or pass --no-hooks",
+        plural(holders.len(), "claim"),
+        clip(&holders.join(", "), 300)
+    );
+    Ok(())
+}
+
+/// Removes what Tranche made at run time, which Helm does not know about.
+pub async fn clean_up() -> Result<()> {
+    let client = Client::try_default().await?;
+    wait_for_own_pods_to_end(&client).await?;
+    let mut all_removed = delete_slices(&client).await?;
+    all_removed &= delete_generated_templates(&client).await?;
+    all_removed &= remove_all_gates(&client).await?;
+
+    let leases = Api::<Lease>::default_namespaced(client);
+    let result = leases
+        .delete(CONTROLLER_NAME, &DeleteParams::default())
+        .await;
+    all_removed &= ignore_conflict_or_not_found("deleting the lease", result);
+    ensure!(
+        all_removed,
+        "some objects could not be removed; see the lines above"
+    );
+    Ok(())
+}
+
+/// A driver or a controller that is still running would put things back.
+async fn wait_for_own_pods_to_end(client: &Client) -> Result<()> {
+    let pods = Api::<Pod>::default_namespaced(client.clone());
+    let ours = ListParams::default().labels("app.kubernetes.io/name=tranche");
+    let started = Instant::now();
+    while !pods.list(&ours).await?.items.is_empty() && started.elapsed() < OWN_PODS_TIMEOUT {
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+    Ok(())
+}
+
+async fn delete_slices(client: &Client) -> Result<bool> {
+    let slices = Api::<ResourceSlice>::all(client.clone());
+    let ours = ListParams::default().fields(&format!("spec.driver={DRIVER}"));
+    let mut all_removed = true;
+    for slice in slices.list(&ours).await? {
+        let result = slices
+            .delete(&slice.name_any(), &DeleteParams::default())
+            .await;
+        all_removed &= ignore_conflict_or_not_found("deleting a slice", result);
+    }
+    Ok(all_removed)
+}
+
+async fn delete_generated_templates(client: &Client) -> Result<bool> {
+    let all_templates = Api::<ResourceClaimTemplate>::all(client.clone());
+    let ours = ListParams::default().labels(&format!("{MANAGED_BY_LABEL}=tranche"));
+    let mut all_removed = true;
+    for template in all_templates.list(&ours).await? {
+        let key = ObjectKey::of(&template);
+        let templates = Api::<ResourceClaimTemplate>::namespaced(client.clone(), key.namespace());
+        let result = templates.delete(key.name(), &DeleteParams::default()).await;
+        all_removed &= ignore_conflict_or_not_found("deleting a template", result);
+    }
+    Ok(all_removed)
+}
+
+async fn remove_all_gates(client: &Client) -> Result<bool> {
+    let unbound = ListParams::default().fields("spec.nodeName=");
+    let mut all_removed = true;
+    for pod in Api::<Pod>::all(client.clone()).list(&unbound).await? {
+        let gates = pod
+            .spec
+            .as_ref()
+            .and_then(|spec| spec.scheduling_gates.as_deref());
+        if gates
+            .unwrap_or_default()
+            .iter()
+            .any(|gate| gate.name == SCHEDULING_GATE)
+        {
+            all_removed &= remove_gate(client, &ObjectKey::of(&pod)).await;
+        }
+    }
+    Ok(all_removed)
+}

@@ -1,0 +1,140 @@
+//! This module keeps the cache up to date with the API server's objects, version and gates.
+
+use std::{collections::HashSet, fmt::Debug, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use futures::StreamExt;
+use k8s_openapi::api::{core::v1 as core, resource::v1 as api};
+use kube::{
+    Api, Client,
+    api::PostParams,
+    runtime::{
+        WatchStreamExt,
+        watcher::{self, Event},
+    },
+};
+use serde::de::DeserializeOwned;
+use tokio::{sync::oneshot, task::JoinSet};
+use tranche_api::{
+    cluster::{capacity_probe_claim, kept_capacity, parse_minor},
+    names::DRIVER,
+};
+use tranche_scheduling::{model::ObjectKey, state::WatchedResource};
+
+use crate::context::{Cache, retry_until_ok};
+
+/// No watch reports that the API server has restarted with other feature gates.
+const PROBE_INTERVAL: Duration = Duration::from_secs(60);
+
+/// Starts the watches, and returns once the cache is complete.
+pub async fn start(client: &Client, cache: &Arc<Cache>, tasks: &mut JoinSet<()>) {
+    let our_slices = format!("spec.driver={DRIVER}");
+    let live_pods = "status.phase!=Succeeded,status.phase!=Failed";
+    let mut watches = Watches {
+        client,
+        cache,
+        tasks,
+    };
+    let first_lists = [
+        watches.spawn::<api::ResourceSlice>(Some(&our_slices)),
+        watches.spawn::<api::DeviceClass>(None),
+        watches.spawn::<api::ResourceClaim>(None),
+        watches.spawn::<api::ResourceClaimTemplate>(None),
+        watches.spawn::<core::Node>(None),
+        watches.spawn::<core::ResourceQuota>(None),
+        watches.spawn::<core::Pod>(Some(live_pods)),
+    ];
+    probe_until_ok(client, cache).await;
+    tasks.spawn(keep_probing(client.clone(), cache.clone()));
+    futures::future::join_all(first_lists).await;
+}
+
+struct Watches<'a> {
+    client: &'a Client,
+    cache: &'a Arc<Cache>,
+    tasks: &'a mut JoinSet<()>,
+}
+
+impl Watches<'_> {
+    /// The receiver completes when the kind has been listed for the first time.
+    fn spawn<K>(&mut self, field_selector: Option<&str>) -> oneshot::Receiver<()>
+    where
+        K: WatchedResource + Clone + Debug + DeserializeOwned + Send + 'static,
+    {
+        let api = Api::<K>::all(self.client.clone());
+        let config = watcher::Config {
+            field_selector: field_selector.map(Into::into),
+            ..watcher::Config::default()
+        };
+        let (sender, receiver) = oneshot::channel();
+        self.tasks
+            .spawn(watch(api, config, self.cache.clone(), sender));
+        receiver
+    }
+}
+
+async fn watch<K>(
+    api: Api<K>,
+    config: watcher::Config,
+    cache: Arc<Cache>,
+    listed: oneshot::Sender<()>,
+) where
+    K: WatchedResource + Clone + Debug + DeserializeOwned + Send + 'static,
+{
+    let mut events = watcher::watcher(api, config).default_backoff().boxed();
+    let mut listed = Some(listed);
+    // An object that a new list does not have was deleted while the watch was down.
+    let mut not_in_list = HashSet::new();
+    while let Some(event) = events.next().await {
+        let mut state = cache.write();
+        match event {
+            Ok(Event::Init) => not_in_list = K::keys(&state).into_iter().collect(),
+            Ok(Event::InitApply(object) | Event::Apply(object)) => {
+                not_in_list.remove(&ObjectKey::of(&object));
+                state.apply(&object);
+            }
+            Ok(Event::InitDone) => {
+                for key in std::mem::take(&mut not_in_list) {
+                    state.delete::<K>(key);
+                }
+                if let Some(listed) = listed.take() {
+                    let _ = listed.send(());
+                }
+            }
+            Ok(Event::Delete(object)) => state.delete::<K>(ObjectKey::of(&object)),
+            Err(error) => tracing::warn!("watching {}: {error}", K::plural(&())),
+        }
+        cache.notify();
+    }
+}
+
+async fn keep_probing(client: Client, cache: Arc<Cache>) {
+    loop {
+        tokio::time::sleep(PROBE_INTERVAL).await;
+        probe_until_ok(&client, &cache).await;
+    }
+}
+
+async fn probe_until_ok(client: &Client, cache: &Cache) {
+    retry_until_ok("probing the feature gates", || probe(client, cache)).await;
+}
+
+async fn probe(client: &Client, cache: &Cache) -> Result<()> {
+    let consumable_capacity = has_consumable_capacity(client).await?;
+    let version = client.apiserver_version().await?;
+    let mut state = cache.write();
+    state.cluster.minor = parse_minor(&version.minor);
+    state.cluster.consumable_capacity = consumable_capacity;
+    Ok(())
+}
+
+/// Asks the API server, in a dry run, whether the gate `DRAConsumableCapacity` is on.
+pub async fn has_consumable_capacity(client: &Client) -> Result<bool> {
+    let claims = Api::<api::ResourceClaim>::default_namespaced(client.clone());
+    let dry_run = PostParams {
+        dry_run: true,
+        ..PostParams::default()
+    };
+    let stored = claims.create(&dry_run, &capacity_probe_claim()).await?;
+    Ok(kept_capacity(&stored))
+}

@@ -1,0 +1,225 @@
+//! This file keeps the webhook's certificates in one Secret, and their bundle in the two webhook
+//! configurations. Every replica does so, whenever one of the three changes or a rotation is due.
+
+use std::{fmt::Debug, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use futures::{StreamExt, stream, stream::BoxStream};
+use jiff::Timestamp;
+use k8s_openapi::{
+    ByteString,
+    api::{
+        admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration},
+        core::v1::Secret,
+    },
+};
+use kube::{
+    Api, Client, Resource,
+    api::{Patch, PatchParams, PostParams},
+    runtime::{WatchStreamExt, watcher::watch_object},
+};
+use parking_lot::RwLock;
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::json;
+use tokio::{task::JoinSet, time::Instant};
+use tokio_rustls::rustls::{
+    ServerConfig,
+    crypto::{CryptoProvider, ring},
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    server::{ClientHello, ResolvesServerCert},
+    sign::CertifiedKey,
+};
+
+use super::rotation::{self, Certificate};
+use crate::context::{CONTROLLER_NAME, retry_until_ok};
+
+const SECRET: &str = "tranche-webhook";
+const SECRET_FIELD: &str = "certificates.json";
+const CONFIGURATION: &str = "tranche";
+/// A certificate is valid from a little before it was made, because clocks differ.
+const BACKDATE_SECONDS: i64 = 3600;
+/// Replicas whose clocks differ briefly disagree on the bundle. This keeps that from spinning.
+const MIN_SYNC_INTERVAL: Duration = Duration::from_millis(500);
+/// Timers do not follow a clock that is set, so the time is read again after this long.
+const MAX_SYNC_INTERVAL_SECONDS: i64 = 3600;
+
+/// Returns once there is a certificate to serve, and leaves a task that rotates it.
+pub async fn start(
+    client: &Client,
+    lifetime_seconds: u32,
+    tasks: &mut JoinSet<()>,
+) -> Result<ServerConfig> {
+    let served = Arc::new(ServedCertificate::default());
+    let config = ServerConfig::builder_with_provider(Arc::new(provider()))
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_cert_resolver(served.clone());
+    let rotator = Rotator {
+        client: client.clone(),
+        lifetime_seconds: lifetime_seconds.into(),
+        served,
+    };
+    let next_sync = rotator.sync_until_ok().await;
+    tasks.spawn(rotator.run(next_sync));
+    Ok(config)
+}
+
+#[derive(Debug, Default)]
+struct ServedCertificate(RwLock<Option<Arc<CertifiedKey>>>);
+
+impl ResolvesServerCert for ServedCertificate {
+    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
+        self.0.read().clone()
+    }
+}
+
+struct Rotator {
+    client: Client,
+    lifetime_seconds: i64,
+    served: Arc<ServedCertificate>,
+}
+
+impl Rotator {
+    async fn run(self, mut next_sync: Instant) {
+        let client = &self.client;
+        let watches = [
+            changes(Api::<Secret>::default_namespaced(client.clone()), SECRET),
+            changes(
+                Api::<MutatingWebhookConfiguration>::all(client.clone()),
+                CONFIGURATION,
+            ),
+            changes(
+                Api::<ValidatingWebhookConfiguration>::all(client.clone()),
+                CONFIGURATION,
+            ),
+        ];
+        // One sync covers all changes that have arrived by then.
+        let mut changes = stream::select_all(watches).ready_chunks(64);
+        loop {
+            let _ = tokio::time::timeout_at(next_sync, changes.next()).await;
+            next_sync = self.sync_until_ok().await;
+            tokio::time::sleep(MIN_SYNC_INTERVAL).await;
+        }
+    }
+
+    async fn sync_until_ok(&self) -> Instant {
+        retry_until_ok("webhook certificate", || self.sync()).await
+    }
+
+    /// Returns when to sync again if nothing changes.
+    async fn sync(&self) -> Result<Instant> {
+        let started = Instant::now();
+        let now = Timestamp::now().as_second();
+        let certificates = self.load_or_renew(now).await?;
+        let pems = certificates
+            .iter()
+            .flat_map(|certificate| certificate.pem.bytes());
+        let bundle = ByteString(pems.collect());
+        set_bundle::<MutatingWebhookConfiguration>(&self.client, &bundle).await?;
+        set_bundle::<ValidatingWebhookConfiguration>(&self.client, &bundle).await?;
+
+        let current = rotation::to_serve(&certificates, now).context("no certificate")?;
+        let key = parse_key(current)?;
+        *self.served.0.write() = Some(Arc::new(key));
+
+        let next_change = rotation::next_change(&certificates, now).unwrap_or(now);
+        let seconds = (next_change - now).min(MAX_SYNC_INTERVAL_SECONDS);
+        Ok(started + Duration::from_secs(seconds.unsigned_abs()))
+    }
+
+    async fn load_or_renew(&self, now: i64) -> Result<Vec<Certificate>> {
+        let secrets = Api::<Secret>::default_namespaced(self.client.clone());
+        let mut secret = secrets.get(SECRET).await?;
+        let mut certificates = stored_certificates(&secret).unwrap_or_default();
+        certificates
+            .retain(|certificate| certificate.expires > now && parse_key(certificate).is_ok());
+        if rotation::needs_successor(&certificates, now) {
+            certificates.push(self.generate(now)?);
+            let stored = ByteString(serde_json::to_vec(&certificates)?);
+            secret.data = Some([(SECRET_FIELD.into(), stored)].into());
+            // Of two replicas that try at once, one gets a conflict and then reads the other's.
+            secrets
+                .replace(SECRET, &PostParams::default(), &secret)
+                .await?;
+        }
+        Ok(certificates)
+    }
+
+    fn generate(&self, now: i64) -> Result<Certificate> {
+        let date = |unix_seconds: i64| {
+            rcgen::date_time_ymd(1970, 1, 1) + Duration::from_secs(unix_seconds.unsigned_abs())
+        };
+        let expires = now + self.lifetime_seconds;
+        let service = format!("{CONTROLLER_NAME}.{}.svc", self.client.default_namespace());
+        let mut params = rcgen::CertificateParams::new([service])?;
+        params.not_before = date(now - BACKDATE_SECONDS);
+        params.not_after = date(expires);
+        let key = rcgen::KeyPair::generate()?;
+        Ok(Certificate {
+            made: now,
+            expires,
+            pem: params.self_signed(&key)?.pem(),
+            key: key.serialize_pem(),
+        })
+    }
+}
+
+/// Yields whenever the object changes. It also yields when the watch fails and may miss a change.
+fn changes<K>(api: Api<K>, name: &'static str) -> BoxStream<'static, ()>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
+{
+    let log_error = move |result| {
+        if let Err(error) = result {
+            tracing::warn!("watching {} {name}: {error}", K::kind(&()));
+        }
+    };
+    watch_object(api, name)
+        .default_backoff()
+        .map(log_error)
+        .boxed()
+}
+
+fn stored_certificates(secret: &Secret) -> Option<Vec<Certificate>> {
+    let ByteString(json) = secret.data.as_ref()?.get(SECRET_FIELD)?;
+    serde_json::from_slice(json).ok()
+}
+
+fn parse_key(certificate: &Certificate) -> Result<CertifiedKey> {
+    let chain = vec![CertificateDer::from_pem_slice(certificate.pem.as_bytes())?];
+    let key = PrivateKeyDer::from_pem_slice(certificate.key.as_bytes())?;
+    Ok(CertifiedKey::from_der(chain, key, &provider())?)
+}
+
+#[allow(
+    deprecated,
+    reason = "it lacks post-quantum key exchange, but the API client already links it"
+)]
+fn provider() -> CryptoProvider {
+    ring::default_provider()
+}
+
+/// Works on JSON, because the two kinds of configuration have no Rust type in common.
+async fn set_bundle<K>(client: &Client, bundle: &ByteString) -> Result<()>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned,
+{
+    let api = Api::<K>::all(client.clone());
+    let configuration = json!(api.get(CONFIGURATION).await?);
+    let bundle = json!(bundle);
+    let mut outdated = Vec::new();
+    for webhook in configuration["webhooks"].as_array().into_iter().flatten() {
+        if webhook["clientConfig"]["caBundle"] != bundle {
+            outdated.push(json!({"name": webhook["name"], "clientConfig": {"caBundle": bundle}}));
+        }
+    }
+    if !outdated.is_empty() {
+        let patch = Patch::Strategic(json!({
+            "metadata": {"resourceVersion": configuration["metadata"]["resourceVersion"]},
+            "webhooks": outdated,
+        }));
+        api.patch(CONFIGURATION, &PatchParams::default(), &patch)
+            .await?;
+    }
+    Ok(())
+}

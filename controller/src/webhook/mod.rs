@@ -1,0 +1,11 @@
+//! This module serves the admission webhooks over TLS. Every replica serves them.
+
+mod budgets;
+pub mod certificates;
+mod handlers;
+mod listener;
+mod review;
+mod rotation;
+
+pub use handlers::{WebhookConfig, router};
+pub use listener::TlsListener;

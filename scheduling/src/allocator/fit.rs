@@ -1,0 +1,206 @@
+//! This file prepares a pod's claims once, and then tries them on any number of nodes within a
+//! fixed amount of work.
+
+use std::{cell::Cell, ops::Range, sync::Arc};
+
+use tranche_api::cluster::Cluster;
+
+use super::{
+    matcher::{DeviceMatch, Matcher, RequestMatchers},
+    search::{Against, Fit, Search},
+};
+use crate::{
+    model::{ClaimSpec, Node},
+    selector::CEL_COST_LIMIT,
+    state::ClusterState,
+};
+
+/// A step is one look at one device.
+const MAX_STEPS_PER_NODE: u32 = 20_000;
+const MAX_STEPS_IN_TOTAL: u32 = 2_000_000;
+
+pub struct Allocator<'a> {
+    cluster: &'a Cluster,
+    specs: Vec<&'a ClaimSpec>,
+    /// The requests of all claims, without those that are only for other drivers.
+    pub needs: Vec<RequestMatchers<'a>>,
+    /// The CEL cost that selectors may still have.
+    pub fuel: Cell<u64>,
+    steps_left: Cell<u32>,
+    /// Whether another driver could satisfy one of the requests. A "no" is then not final.
+    has_other_drivers: bool,
+}
+
+impl<'a> Allocator<'a> {
+    /// Fails with the name of a class that does not exist.
+    pub fn new(state: &'a ClusterState, specs: Vec<&'a ClaimSpec>) -> Result<Self, &'a str> {
+        let cost_budget = Cell::new(CEL_COST_LIMIT);
+        let mut requests = Vec::new();
+        let mut has_other_drivers = false;
+        for (claim, spec) in specs.iter().enumerate() {
+            for request in &spec.requests {
+                let mut matchers = Vec::new();
+                for sub_request in &request.alternatives {
+                    let class_name = sub_request.class.as_str();
+                    let class = state.classes.get(class_name).ok_or(class_name)?;
+                    if class.ours {
+                        matchers.push(Matcher::new(state, sub_request, &cost_budget));
+                    }
+                }
+                if !matchers.is_empty() {
+                    has_other_drivers |= matchers.len() < request.alternatives.len();
+                    requests.push(RequestMatchers { claim, matchers });
+                }
+            }
+        }
+        Ok(Self {
+            cluster: &state.cluster,
+            specs,
+            needs: requests,
+            fuel: cost_budget,
+            steps_left: Cell::new(MAX_STEPS_IN_TOTAL),
+            has_other_drivers,
+        })
+    }
+
+    /// Like [`Self::new`], for specs as the cluster's state stores them.
+    pub fn for_specs(
+        state: &'a ClusterState,
+        specs: impl IntoIterator<Item = &'a Arc<ClaimSpec>>,
+    ) -> Result<Self, &'a str> {
+        Self::new(state, specs.into_iter().map(Arc::as_ref).collect())
+    }
+
+    /// The matchers of the only request, provided that a node cannot fit unless one of them finds a
+    /// device with room there.
+    pub fn only_request(&self) -> Option<&[Matcher<'a>]> {
+        let [request] = &self.needs[..] else {
+            return None;
+        };
+        let has_admin_access = request
+            .matchers
+            .iter()
+            .any(|matcher| matcher.alternative.admin);
+        if self.has_other_drivers || has_admin_access {
+            return None;
+        }
+        Some(&request.matchers)
+    }
+
+    /// Tries all requests on a node.
+    pub fn fit(&self, node: &Node, against: Against) -> Fit {
+        self.fit_requests(0..self.needs.len(), node, against)
+    }
+
+    /// Tries only the requests at these positions.
+    pub fn fit_requests(&self, range: Range<usize>, node: &Node, against: Against) -> Fit {
+        // From Kubernetes 1.35, the scheduler skips a pool that is being rewritten.
+        if !node.complete && self.cluster.minor > 34 && !range.is_empty() {
+            return Fit::No;
+        }
+        if let Some(error) = self.selector_error_in_mode_all(range.clone(), node) {
+            return error;
+        }
+        let allowed_steps = self.steps_left.get().min(MAX_STEPS_PER_NODE);
+        let mut search = Search {
+            cluster: *self.cluster,
+            specs: &self.specs,
+            requests: &self.needs[..range.end],
+            cost_budget: &self.fuel,
+            node,
+            against,
+            results: Vec::new(),
+            steps_left: allowed_steps,
+        };
+        let outcome = search.allocate_from(range.start);
+        let used_steps = allowed_steps - search.steps_left;
+        self.steps_left.set(self.steps_left.get() - used_steps);
+        match outcome {
+            Ok(true) => Fit::Yes(search.results),
+            Ok(false) if self.has_other_drivers => Fit::Unknown,
+            Ok(false) => Fit::No,
+            Err(fit) => *fit,
+        }
+    }
+
+    /// The scheduler runs the selectors of `allocationMode: All` on every device before it
+    /// searches, so their errors come first.
+    fn selector_error_in_mode_all(&self, range: Range<usize>, node: &Node) -> Option<Fit> {
+        let matchers = self.needs[range]
+            .iter()
+            .flat_map(|request| &request.matchers);
+        for matcher in matchers.filter(|matcher| matcher.alternative.count.is_none()) {
+            for gpu in &node.gpus {
+                if let DeviceMatch::Failed(index, message) = matcher.match_device(gpu, &self.fuel) {
+                    return Some(Fit::selector_error(matcher, index, message));
+                }
+            }
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::state::fixtures::*;
+
+    /// The names of the devices that a claim would get on the first node.
+    fn allocate(state: &ClusterState, devices: Value) -> Result<Vec<&str>, Fit> {
+        let spec = claim_spec(devices);
+        let node = &state.nodes()[0];
+        let allocator = Allocator::new(state, vec![&spec]).unwrap();
+        match allocator.fit(node, Against::Booked) {
+            Fit::Yes(results) => Ok(results
+                .iter()
+                .map(|result| node.gpus[result.gpu].name())
+                .collect()),
+            other => Err(other),
+        }
+    }
+
+    #[test]
+    fn whole_gpus_skip_those_with_tenants() {
+        let mut state = cluster(&["t4:3"]);
+        state.allocate("n0", "g0", "128Mi", 0);
+        assert_eq!(allocate(&state, whole_gpus(2)), Ok(vec!["g1", "g2"]));
+        assert_eq!(allocate(&state, whole_gpus(3)), Err(Fit::No));
+        assert_eq!(allocate(&state, whole_gpus(i64::MAX)), Err(Fit::No));
+    }
+
+    #[test]
+    fn a_share_skips_a_gpu_that_has_grown_under_an_exclusive_claim() {
+        let mut state = cluster(&["t4:2"]);
+        state.allocate_exclusive("n0", "g0", "12Gi");
+        assert_eq!(allocate(&state, share_of("1Gi")), Ok(vec!["g1"]));
+    }
+
+    #[test]
+    fn from_136_one_request_never_gets_a_device_twice() {
+        let mut state = cluster(&["t4:2"]);
+        let mut two_shares = share_of("1Gi");
+        two_shares["requests"][0]["exactly"]["count"] = 2.into();
+        assert_eq!(allocate(&state, two_shares.clone()), Ok(vec!["g0", "g0"]));
+
+        state.cluster.minor = 36;
+        assert_eq!(allocate(&state, two_shares), Ok(vec!["g0", "g1"]));
+    }
+
+    #[test]
+    fn a_search_that_takes_too_long_is_unknown() {
+        // Only 24 of these fit, and there are very many ways to arrange those.
+        let mut requests = Vec::new();
+        for number in 0..25 {
+            let mut request = share_of("4Gi")["requests"][0].take();
+            request["name"] = format!("r{number}").into();
+            requests.push(request);
+        }
+        let state = cluster(&["t4:8"]);
+        assert_eq!(
+            allocate(&state, json!({"requests": requests})),
+            Err(Fit::Unknown)
+        );
+    }
+}

@@ -1,0 +1,31 @@
+//! This crate holds every decision that Tranche makes about a cluster. It does no I/O: the
+//! controller and the kubectl plugin feed it API objects and carry out what it returns.
+//!
+//! **This crate is internal.** Its paths and signatures can change in any release.
+//!
+//! Each module imports only those above it:
+//!
+//! | Module | What it owns |
+//! | --- | --- |
+//! | [`model`] | Claims, devices, nodes and pods, reduced to the fields that matter here |
+//! | [`selector`] | Evaluation of CEL device selectors |
+//! | [`state`] | The whole cluster, updated one API object at a time |
+//! | [`allocator`] | What kube-scheduler would allocate on a node |
+//! | [`budget`] | Limits on the GPU memory of a namespace |
+//! | [`translate`] | Conversion of GPU resource limits into claims |
+//! | [`admission`] | Errors and warnings for claims, classes and pods |
+//! | [`placement`] | The node to nominate for a pod, and when to release the pod |
+//! | [`explain`] | Why a pod's claims cannot be allocated |
+//! | [`repair`] | What to do about a pod that its node refused |
+
+pub mod admission;
+pub mod allocator;
+pub mod budget;
+mod compat;
+pub mod explain;
+pub mod model;
+pub mod placement;
+pub mod repair;
+pub mod selector;
+pub mod state;
+pub mod translate;

@@ -1,0 +1,31 @@
+//! This file names the annotations and the scheduling gate that Tranche stores on objects.
+
+use std::str::FromStr;
+
+/// Keeps a new pod from the scheduler until a node has been nominated for it.
+pub const SCHEDULING_GATE: &str = "tranche.dev/placement";
+/// On a pod: the [`Strategy`] to use instead of the cluster's default.
+pub const PLACEMENT_ANNOTATION: &str = "tranche.dev/placement";
+/// On a translated pod: what each of its generated templates has to request.
+pub const REQUESTS_ANNOTATION: &str = "tranche.dev/requests";
+/// On a claim that was generated for a fraction: the GPU sizes that it covers.
+pub const SIZES_ANNOTATION: &str = "tranche.dev/gpu-sizes";
+
+/// How to choose among the nodes that a pod fits on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
+pub enum Strategy {
+    Pack,
+    Spread,
+    Off,
+}
+
+impl FromStr for Strategy {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let ignore_case = true;
+        clap::ValueEnum::from_str(text.trim(), ignore_case).map_err(|_| {
+            format!("annotation {PLACEMENT_ANNOTATION} is {text:?}; write pack, spread or \"off\"")
+        })
+    }
+}

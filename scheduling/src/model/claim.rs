@@ -1,0 +1,138 @@
+//! This file reads ResourceClaims, with their allocations, and ResourceClaimTemplates.
+
+use std::sync::Arc;
+
+use k8s_openapi::{api::resource::v1 as api, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use tranche_api::{
+    config::{self, Mode},
+    names::{DRIVER, MANAGED_BY_LABEL, NO_ROOM_REASON},
+    quantity::Quantity,
+};
+
+use super::{
+    annotations::SIZES_ANNOTATION,
+    capacity::{Amounts, CapacityName, ConsumedCapacity},
+    claim_spec::ClaimSpec,
+    sizes::GpuSizes,
+};
+
+/// One of our devices in the allocation of a claim.
+#[derive(Clone, Debug, PartialEq)]
+pub struct AllocatedDevice {
+    pub node: Box<str>,
+    pub device: Box<str>,
+    pub used: ConsumedCapacity,
+}
+
+#[derive(Clone, Debug)]
+pub struct Claim {
+    pub uid: Box<str>,
+    /// What it requests.
+    pub demand: Arc<ClaimSpec>,
+    /// `None` until it is allocated. Devices with admin access are left out: they take nothing.
+    pub bookings: Option<Box<[AllocatedDevice]>>,
+    /// The node's message, if it refused to prepare the claim because the GPU has no room.
+    pub refusal: Option<Box<str>>,
+    /// For an unallocated claim that was generated for a fraction: the GPU sizes that it covers.
+    pub sizes: Option<GpuSizes>,
+}
+
+impl Claim {
+    pub fn read(claim: &api::ResourceClaim) -> Self {
+        let status = claim.status.as_ref();
+        let allocation = status.and_then(|status| status.allocation.as_ref());
+        let sizes = match allocation {
+            Some(_) => None,
+            None => read_sizes(&claim.metadata),
+        };
+        Self {
+            uid: claim.metadata.uid.as_deref().unwrap_or_default().into(),
+            demand: Arc::new(ClaimSpec::read(&claim.spec)),
+            bookings: allocation.map(read_allocation),
+            refusal: status.and_then(read_refusal),
+            sizes,
+        }
+    }
+
+    pub fn is_allocated(&self) -> bool {
+        self.bookings.is_some()
+    }
+
+    /// Empty if the claim is not allocated.
+    pub fn allocated_devices(&self) -> &[AllocatedDevice] {
+        self.bookings.as_deref().unwrap_or_default()
+    }
+}
+
+fn read_allocation(allocation: &api::AllocationResult) -> Box<[AllocatedDevice]> {
+    let Some(devices) = &allocation.devices else {
+        return Box::default();
+    };
+    let configs = devices.config.as_deref().unwrap_or_default();
+    let results = devices.results.iter().flatten();
+    results
+        .filter(|result| result.driver == DRIVER && result.admin_access != Some(true))
+        .map(|result| AllocatedDevice {
+            node: result.pool.as_str().into(),
+            device: result.device.as_str().into(),
+            used: read_consumed_capacity(result, configs),
+        })
+        .collect()
+}
+
+fn read_consumed_capacity(
+    result: &api::DeviceRequestAllocationResult,
+    configs: &[api::DeviceAllocationConfiguration],
+) -> ConsumedCapacity {
+    if result.share_id.is_none() {
+        return ConsumedCapacity::whole_device();
+    }
+    let consumed = result.consumed_capacity.as_ref();
+    let mut amounts = consumed.map(Amounts::read).unwrap_or_default();
+    let settings = config::settings(configs, &result.request);
+    if !settings.is_ok_and(|settings| settings.mode == Mode::Exclusive) {
+        return ConsumedCapacity::share(amounts);
+    }
+    // To the scheduler, an exclusive claim is a share with all the memory that the GPU had then.
+    // The node gives it the whole GPU, even if the published memory has grown since.
+    amounts[CapacityName::Shares] = Quantity::ZERO;
+    ConsumedCapacity { amounts, whole: 1 }
+}
+
+fn read_refusal(status: &api::ResourceClaimStatus) -> Option<Box<str>> {
+    let devices = status.devices.iter().flatten();
+    let condition = devices
+        .filter(|device| device.driver == DRIVER)
+        .flat_map(|device| device.conditions.iter().flatten())
+        .find(|condition| condition.reason == NO_ROOM_REASON)?;
+    Some(condition.message.as_str().into())
+}
+
+fn read_sizes(metadata: &ObjectMeta) -> Option<GpuSizes> {
+    let text = metadata.annotations.as_ref()?.get(SIZES_ANNOTATION)?;
+    Some(GpuSizes::parse(text))
+}
+
+#[derive(Clone, Debug)]
+pub struct Template {
+    pub uid: String,
+    /// What its claims request.
+    pub demand: Arc<ClaimSpec>,
+    /// Whether the controller made it for a translated pod.
+    pub generated: bool,
+    /// For a template that was generated for a fraction: the GPU sizes that it covers.
+    pub sizes: Option<GpuSizes>,
+}
+
+impl Template {
+    pub fn read(template: &api::ResourceClaimTemplate) -> Self {
+        let labels = template.metadata.labels.as_ref();
+        let manager = labels.and_then(|labels| labels.get(MANAGED_BY_LABEL));
+        Self {
+            uid: template.metadata.uid.clone().unwrap_or_default(),
+            demand: Arc::new(ClaimSpec::read(&template.spec.spec)),
+            generated: manager.is_some_and(|manager| manager == "tranche"),
+            sizes: template.spec.metadata.as_ref().and_then(read_sizes),
+        }
+    }
+}

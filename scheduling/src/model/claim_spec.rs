@@ -1,0 +1,233 @@
+//! This file reads what a ResourceClaim or a ResourceClaimTemplate requests.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::resource::v1 as api;
+use tranche_api::{
+    config::{ClaimSharing, ClaimShim, GpuConfig},
+    names::{CAPACITIES, DRIVER},
+    quantity::Quantity,
+    units::Bytes,
+};
+
+use super::{
+    capacity::{CapacityName, parse_quantity},
+    taint::Toleration,
+};
+
+/// The `spec` of a claim.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct ClaimSpec {
+    pub requests: Vec<Request>,
+    pub constraints: Vec<Constraint>,
+}
+
+impl ClaimSpec {
+    pub fn read(spec: &api::ResourceClaimSpec) -> Self {
+        let Some(devices) = &spec.devices else {
+            return Self::default();
+        };
+        let configs = devices.config.as_deref().unwrap_or_default();
+        let requests = devices.requests.iter().flatten();
+        let constraints = devices.constraints.iter().flatten();
+        Self {
+            requests: requests
+                .map(|request| Request::read(request, configs))
+                .collect(),
+            constraints: constraints.filter_map(Constraint::read).collect(),
+        }
+    }
+
+    /// The subrequests of all requests.
+    pub fn sub_requests(&self) -> impl Iterator<Item = &SubRequest> {
+        self.requests
+            .iter()
+            .flat_map(|request| &request.alternatives)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Request {
+    pub name: String,
+    /// The entries of `firstAvailable`, or a single one for `exactly`.
+    pub alternatives: Vec<SubRequest>,
+}
+
+impl Request {
+    fn read(request: &api::DeviceRequest, configs: &[api::DeviceClaimConfiguration]) -> Self {
+        let admin_access = request
+            .exactly
+            .as_ref()
+            .and_then(|exact| exact.admin_access);
+        let mut alternatives = Vec::new();
+        for (name, api_sub_request) in api_sub_requests(request) {
+            let mut sub_request = SubRequest::read(name, &api_sub_request);
+            sub_request.admin = admin_access == Some(true);
+            sub_request.apply_configs(configs);
+            alternatives.push(sub_request);
+        }
+        Self {
+            name: request.name.clone(),
+            alternatives,
+        }
+    }
+}
+
+/// One way to satisfy a request.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct SubRequest {
+    /// `request`, or `request/subrequest`.
+    pub name: String,
+    pub class: String,
+    pub selectors: Vec<String>,
+    /// `None` for `allocationMode: All`.
+    pub count: Option<usize>,
+    pub capacity: [Option<Quantity>; 3],
+    /// The requested capacities that none of our devices has.
+    pub unknown_capacities: Vec<String>,
+    /// Whether it has `adminAccess`.
+    pub admin: bool,
+    pub tolerations: Vec<Toleration>,
+    /// Set by the claim's own `GpuConfig`.
+    pub sharing: Option<ClaimSharing>,
+    /// Set by the claim's own `GpuConfig`.
+    pub shim: Option<ClaimShim>,
+}
+
+impl SubRequest {
+    fn read(name: String, request: &api::DeviceSubRequest) -> Self {
+        let no_capacity = BTreeMap::new();
+        let capacity = request
+            .capacity
+            .as_ref()
+            .and_then(|capacity| capacity.requests.as_ref());
+        let capacity = capacity.unwrap_or(&no_capacity);
+        let is_unknown = |name: &&String| !CAPACITIES.contains(&name.as_str());
+        Self {
+            name,
+            class: request.device_class_name.clone(),
+            selectors: cel_expressions(&request.selectors),
+            count: read_count(request),
+            capacity: CAPACITIES.map(|name| capacity.get(name).map(parse_quantity)),
+            unknown_capacities: capacity.keys().filter(is_unknown).cloned().collect(),
+            admin: false,
+            tolerations: request
+                .tolerations
+                .iter()
+                .flatten()
+                .map(read_toleration)
+                .collect(),
+            sharing: None,
+            shim: None,
+        }
+    }
+
+    /// Later entries win. An invalid entry is skipped, because admission reports it.
+    fn apply_configs(&mut self, entries: &[api::DeviceClaimConfiguration]) {
+        for entry in entries {
+            let Some(opaque) = &entry.opaque else {
+                continue;
+            };
+            let requests = entry.requests.as_deref().unwrap_or_default();
+            if opaque.driver == DRIVER
+                && self.is_named_by(requests)
+                && let Ok(config) = GpuConfig::parse(&opaque.parameters.0)
+            {
+                self.sharing = config.sharing.or(self.sharing);
+                self.shim = config.shim.or(self.shim);
+            }
+        }
+    }
+
+    /// Whether a list of request names includes this subrequest. An empty list includes all.
+    fn is_named_by(&self, requests: &[String]) -> bool {
+        let parent = self.name.split('/').next().unwrap_or_default();
+        requests.is_empty()
+            || requests
+                .iter()
+                .any(|name| *name == self.name || name == parent)
+    }
+
+    pub fn requested(&self, name: CapacityName) -> Option<Quantity> {
+        self.capacity[name as usize]
+    }
+
+    pub fn requested_memory(&self) -> Option<Bytes> {
+        self.requested(CapacityName::Memory).map(Bytes::from)
+    }
+
+    /// Whether it requests any capacity that our devices have.
+    pub fn requests_capacity(&self) -> bool {
+        self.capacity.iter().any(Option::is_some)
+    }
+}
+
+/// A `matchAttribute` or `distinctAttribute` constraint.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Constraint {
+    requests: Vec<String>,
+    pub attribute: String,
+    pub distinct: bool,
+}
+
+impl Constraint {
+    fn read(constraint: &api::DeviceConstraint) -> Option<Self> {
+        let matching = constraint.match_attribute.as_ref();
+        let attribute = matching.or(constraint.distinct_attribute.as_ref())?;
+        Some(Self {
+            requests: constraint.requests.clone().unwrap_or_default(),
+            attribute: attribute.clone(),
+            distinct: matching.is_none(),
+        })
+    }
+
+    pub fn covers(&self, sub_request: &SubRequest) -> bool {
+        sub_request.is_named_by(&self.requests)
+    }
+}
+
+/// Both `exactly` and the entries of `firstAvailable` as one API type, each with its full name.
+pub fn api_sub_requests(request: &api::DeviceRequest) -> Vec<(String, api::DeviceSubRequest)> {
+    let mut all = Vec::new();
+    if let Some(exact) = request.exactly.clone() {
+        let sub_request = api::DeviceSubRequest {
+            allocation_mode: exact.allocation_mode,
+            capacity: exact.capacity,
+            count: exact.count,
+            device_class_name: exact.device_class_name,
+            name: String::new(),
+            selectors: exact.selectors,
+            tolerations: exact.tolerations,
+        };
+        all.push((request.name.clone(), sub_request));
+    }
+    for sub_request in request.first_available.iter().flatten() {
+        let name = format!("{}/{}", request.name, sub_request.name);
+        all.push((name, sub_request.clone()));
+    }
+    all
+}
+
+pub(super) fn cel_expressions(selectors: &Option<Vec<api::DeviceSelector>>) -> Vec<String> {
+    let selectors = selectors.iter().flatten();
+    selectors
+        .filter_map(|selector| Some(selector.cel.as_ref()?.expression.clone()))
+        .collect()
+}
+
+fn read_count(request: &api::DeviceSubRequest) -> Option<usize> {
+    if request.allocation_mode.as_deref() == Some("All") {
+        return None;
+    }
+    let count = usize::try_from(request.count.unwrap_or(1)).unwrap_or(1);
+    Some(count.max(1))
+}
+
+fn read_toleration(toleration: &api::DeviceToleration) -> Toleration {
+    Toleration::new(
+        &toleration.key,
+        &toleration.operator,
+        &toleration.value,
+        &toleration.effect,
+    )
+}

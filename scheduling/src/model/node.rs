@@ -1,0 +1,201 @@
+//! This file keeps one node together with its devices, and counts what is taken of both.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use k8s_openapi::api::core::v1 as core;
+
+use super::{
+    capacity::ConsumedCapacity, device::Gpu, node_constraints::NodeConstraints,
+    resources::Resources, taint::Taint,
+};
+
+/// What the Node object says.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeInfo {
+    pub labels: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
+    pub allocatable: Resources,
+}
+
+impl NodeInfo {
+    pub fn read(node: &core::Node) -> Self {
+        let allocatable = node
+            .status
+            .as_ref()
+            .and_then(|status| status.allocatable.as_ref());
+        Self {
+            labels: node.metadata.labels.clone().unwrap_or_default(),
+            taints: node.spec.as_ref().map(read_taints).unwrap_or_default(),
+            allocatable: Resources::read(allocatable),
+        }
+    }
+}
+
+fn read_taints(spec: &core::NodeSpec) -> Vec<Taint> {
+    let mut taints = Vec::new();
+    for taint in spec.taints.iter().flatten() {
+        taints.push(Taint {
+            key: taint.key.clone(),
+            value: taint.value.clone().unwrap_or_default(),
+            effect: taint.effect.clone(),
+        });
+    }
+    // The scheduler treats a cordoned node as if it had this taint.
+    if spec.unschedulable == Some(true) {
+        taints.push(Taint {
+            key: "node.kubernetes.io/unschedulable".into(),
+            value: String::new(),
+            effect: "NoSchedule".into(),
+        });
+    }
+    taints
+}
+
+/// One ResourceSlice of a node's pool.
+#[derive(Clone, Debug)]
+pub(crate) struct Slice {
+    pub generation: i64,
+    /// How many slices the pool has in this generation.
+    pub slice_count: i64,
+    pub gpus: Vec<Gpu>,
+    pub withdrawn: Option<String>,
+}
+
+/// What is taken of one device.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct DeviceUsage {
+    pub allocated: ConsumedCapacity,
+    pub nominated: ConsumedCapacity,
+}
+
+impl DeviceUsage {
+    fn copy_to(self, gpu: &mut Gpu) {
+        gpu.booked = self.allocated;
+        gpu.expected = self.allocated + self.nominated;
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Node {
+    pub name: Arc<str>,
+    /// `None` while only slices, claims or pods name this node.
+    pub machine: Option<NodeInfo>,
+    /// The devices of the pool's newest generation, in the order that the scheduler tries them.
+    pub gpus: Vec<Gpu>,
+    /// How many placeholders `gpus` starts with, so that a pass over the cluster can skip them.
+    leading_placeholders: usize,
+    /// Whether all slices of the newest generation are present.
+    pub complete: bool,
+    /// The unhealthy devices that the driver left out of its slices, as `name=fault,...`.
+    pub withdrawn: Option<String>,
+    /// What the pods that are bound to this node request.
+    pub requested: Resources,
+    /// What the pods that are nominated for this node, and not yet bound, request.
+    pub advised: Resources,
+    /// Changes whenever any other field does.
+    pub version: u64,
+    slices: BTreeMap<String, Slice>,
+    /// By device name. It is kept apart from the slices, which the kubelet deletes when it starts.
+    usage: BTreeMap<Box<str>, DeviceUsage>,
+}
+
+impl Node {
+    pub(crate) fn named(name: Arc<str>) -> Self {
+        Self {
+            name,
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn insert_slice(&mut self, name: &str, slice: Slice) {
+        self.slices.insert(name.into(), slice);
+        self.rebuild_devices();
+    }
+
+    pub(crate) fn remove_slice(&mut self, name: &str) {
+        self.slices.remove(name);
+        self.rebuild_devices();
+    }
+
+    fn rebuild_devices(&mut self) {
+        let newest = self.slices.values().map(|slice| slice.generation).max();
+        let current: Vec<&Slice> = self
+            .slices
+            .values()
+            .filter(|slice| Some(slice.generation) == newest)
+            .collect();
+        self.complete = current
+            .iter()
+            .all(|slice| slice.slice_count == current.len() as i64);
+        self.withdrawn = current.iter().find_map(|slice| slice.withdrawn.clone());
+        self.gpus = current
+            .iter()
+            .flat_map(|slice| slice.gpus.clone())
+            .collect();
+        self.leading_placeholders = self.gpus.iter().take_while(|gpu| gpu.placeholder).count();
+        for gpu in &mut self.gpus {
+            let usage = self.usage.get(gpu.name()).copied().unwrap_or_default();
+            usage.copy_to(gpu);
+        }
+    }
+
+    pub(crate) fn update_usage(&mut self, device: &str, update: impl FnOnce(&mut DeviceUsage)) {
+        let entry = self.usage.entry(device.into()).or_default();
+        update(entry);
+        let usage = *entry;
+        if usage == DeviceUsage::default() {
+            self.usage.remove(device);
+        }
+        if let Some(gpu) = self.gpus.iter_mut().find(|gpu| gpu.name() == device) {
+            usage.copy_to(gpu);
+        }
+    }
+
+    /// Whether no object names this node any more, so that it can be forgotten.
+    pub(crate) fn is_unreferenced(&self) -> bool {
+        let pods = (self.requested + self.advised).pods;
+        self.machine.is_none() && self.slices.is_empty() && self.usage.is_empty() && pods == 0
+    }
+
+    pub fn gpu(&self, name: &str) -> Option<&Gpu> {
+        self.gpus.iter().find(|gpu| gpu.name() == name)
+    }
+
+    /// Whether a share is allocated on a device that is not known to be time-sliced.
+    pub fn may_use_mps(&self) -> bool {
+        self.usage.iter().any(|(device, usage)| {
+            usage.allocated.amounts.shares() > 0 && !self.time_slices(device)
+        })
+    }
+
+    fn time_slices(&self, device: &str) -> bool {
+        self.gpu(device)
+            .is_some_and(|gpu| gpu.model.text("sharing") == "timeslice")
+    }
+
+    /// Its devices, without the placeholders.
+    pub fn real_gpus(&self) -> impl Iterator<Item = &Gpu> {
+        let rest = self.gpus.iter().skip(self.leading_placeholders);
+        rest.filter(|gpu| !gpu.placeholder)
+    }
+
+    /// Whether nothing is allocated on its GPUs, and no nominated pod is expected on them.
+    pub fn is_idle(&self) -> bool {
+        self.usage.is_empty()
+    }
+
+    /// The CPU, host memory and pod slots that neither bound nor nominated pods take.
+    pub fn free_resources(&self) -> Resources {
+        match &self.machine {
+            Some(info) => info.allocatable - self.requested - self.advised,
+            None => Resources::default(),
+        }
+    }
+
+    pub fn satisfies(&self, constraints: &NodeConstraints) -> bool {
+        let Some(info) = &self.machine else {
+            return false;
+        };
+        constraints.allow(&self.name, &info.labels, &info.taints)
+    }
+}

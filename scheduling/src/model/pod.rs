@@ -1,0 +1,177 @@
+//! This file reads a pod: what it takes of its node, which claims it uses, and what it waits for.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use jiff::Timestamp;
+use k8s_openapi::{api::core::v1 as core, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+
+use super::{
+    annotations::{PLACEMENT_ANNOTATION, REQUESTS_ANNOTATION, SCHEDULING_GATE, Strategy},
+    gpu_request::{GpuRequest, read_gpu_requests},
+    node_constraints::NodeConstraints,
+    resources::Resources,
+};
+
+/// How long Kubernetes may take to create a pod's claim from its template.
+const CLAIM_CREATION_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Debug)]
+pub struct Pod {
+    pub uid: Box<str>,
+    /// The node that it is bound to.
+    pub node: Option<Box<str>>,
+    pub resources: Resources,
+    pub claims: Box<[ClaimRef]>,
+    /// Present until the pod starts or is deleted, if it has claims or our scheduling gate.
+    pub waiting: Option<Box<Waiting>>,
+}
+
+impl Pod {
+    /// Returns `None` for a pod that has ended.
+    pub fn read(pod: &core::Pod) -> Option<Self> {
+        let spec = pod.spec.as_ref()?;
+        let no_status = core::PodStatus::default();
+        let status = pod.status.as_ref().unwrap_or(&no_status);
+        if matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")) {
+            return None;
+        }
+        let references = spec.resource_claims.iter().flatten();
+        let claims: Box<[ClaimRef]> = references
+            .map(|reference| ClaimRef::read(reference, status))
+            .collect();
+        let is_relevant = has_our_gate(spec) || !claims.is_empty();
+        let is_waiting =
+            is_relevant && !has_started(status) && pod.metadata.deletion_timestamp.is_none();
+        let node = spec.node_name.as_deref().filter(|name| !name.is_empty());
+        Some(Self {
+            uid: pod.metadata.uid.as_deref().unwrap_or_default().into(),
+            node: node.map(Into::into),
+            resources: Resources::of_pod(spec),
+            waiting: is_waiting.then(|| Box::new(Waiting::read(&pod.metadata, spec, status))),
+            claims,
+        })
+    }
+
+    /// Whether the scheduler has found no node for it, or one of its claims is overdue. The
+    /// scheduler reports nothing about a pod that lacks a claim.
+    pub fn is_stuck(&self, now: Timestamp) -> bool {
+        let Some(waiting) = &self.waiting else {
+            return false;
+        };
+        let lacks_claim = self
+            .claims
+            .iter()
+            .any(|reference| reference.claim.is_none());
+        let is_overdue = lacks_claim && waiting.age(now) > CLAIM_CREATION_TIMEOUT;
+        self.node.is_none() && (waiting.unschedulable || is_overdue)
+    }
+
+    /// Whether it still waits behind our scheduling gate.
+    pub fn is_gated(&self) -> bool {
+        self.waiting.as_ref().is_some_and(|waiting| waiting.gated)
+    }
+}
+
+/// One entry of a pod's `resourceClaims`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ClaimRef {
+    /// `None` until the claim has been created from the template.
+    pub claim: Option<Box<str>>,
+    pub template: Option<Box<str>>,
+}
+
+impl ClaimRef {
+    fn read(reference: &core::PodResourceClaim, status: &core::PodStatus) -> Self {
+        let mut statuses = status.resource_claim_statuses.iter().flatten();
+        let created = statuses.find(|status| status.name == reference.name);
+        let created_name = created.and_then(|status| status.resource_claim_name.as_deref());
+        let name = reference.resource_claim_name.as_deref().or(created_name);
+        Self {
+            claim: name.map(Into::into),
+            template: reference
+                .resource_claim_template_name
+                .as_deref()
+                .map(Into::into),
+        }
+    }
+}
+
+/// The fields of a pod that matter only until it has started.
+#[derive(Clone, Debug, Default)]
+pub struct Waiting {
+    /// The pod's `resourceVersion`.
+    pub version: String,
+    pub created: Timestamp,
+    /// Which nodes it may run on.
+    pub reach: NodeConstraints,
+    /// Whether it has our scheduling gate.
+    pub gated: bool,
+    /// Whether it has any other scheduling gate.
+    pub held_by_others: bool,
+    /// Whether the scheduler has tried it and found no node.
+    pub unschedulable: bool,
+    /// Whether a controller will replace it if it is deleted.
+    pub owned: bool,
+    pub strategy: Option<Strategy>,
+    /// What its generated templates have to request, by template name.
+    pub asks: BTreeMap<String, GpuRequest>,
+}
+
+impl Waiting {
+    fn read(metadata: &ObjectMeta, spec: &core::PodSpec, status: &core::PodStatus) -> Self {
+        let annotation = |name| Some(metadata.annotations.as_ref()?.get(name)?.as_str());
+        let created = metadata.creation_timestamp.as_ref().map(|time| time.0);
+        let mut gates = spec.scheduling_gates.iter().flatten();
+        Self {
+            version: metadata.resource_version.clone().unwrap_or_default(),
+            created: created.unwrap_or_default(),
+            reach: NodeConstraints::read(spec),
+            gated: has_our_gate(spec),
+            held_by_others: gates.any(|gate| gate.name != SCHEDULING_GATE),
+            unschedulable: is_unschedulable(status),
+            owned: has_controller(metadata),
+            strategy: annotation(PLACEMENT_ANNOTATION).and_then(|text| text.parse().ok()),
+            asks: annotation(REQUESTS_ANNOTATION)
+                .map(read_gpu_requests)
+                .unwrap_or_default(),
+        }
+    }
+
+    /// Zero if the API server's clock is ahead of ours.
+    pub fn age(&self, now: Timestamp) -> Duration {
+        now.duration_since(self.created)
+            .try_into()
+            .unwrap_or_default()
+    }
+}
+
+fn has_our_gate(spec: &core::PodSpec) -> bool {
+    spec.scheduling_gates
+        .iter()
+        .flatten()
+        .any(|gate| gate.name == SCHEDULING_GATE)
+}
+
+fn has_started(status: &core::PodStatus) -> bool {
+    let mut containers = status
+        .container_statuses
+        .iter()
+        .chain(&status.init_container_statuses)
+        .flatten();
+    status.phase.as_deref() == Some("Running")
+        || containers.any(|container| container.container_id.is_some())
+}
+
+fn is_unschedulable(status: &core::PodStatus) -> bool {
+    status.conditions.iter().flatten().any(|condition| {
+        condition.type_ == "PodScheduled"
+            && condition.status == "False"
+            && condition.reason.as_deref() != Some("SchedulingGated")
+    })
+}
+
+/// The Node that owns the mirror of a static pod does not count: it would not move the pod.
+fn has_controller(metadata: &ObjectMeta) -> bool {
+    let mut owners = metadata.owner_references.iter().flatten();
+    owners.any(|owner| owner.controller == Some(true) && owner.kind != "Node")
+}

@@ -1,0 +1,16 @@
+//! This module chooses a node for each GPU pod, because kube-scheduler does not score GPUs.
+//!
+//! The webhook adds a scheduling gate to a new pod. The leader then writes the chosen node to the
+//! pod's `nominatedNodeName` and removes the gate. The scheduler tries that node first, and all
+//! others if the pod does not fit there. Within the node it takes the first GPU that fits.
+
+mod fragmentation;
+mod gate;
+mod history;
+mod planner;
+mod queue;
+pub mod release;
+
+pub use gate::add_gate;
+pub use planner::{PendingPod, Planner, nomination_for};
+pub use queue::ReleaseQueue;

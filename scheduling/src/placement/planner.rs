@@ -1,0 +1,333 @@
+//! This file scores the nodes that a pod fits on, and nominates the best.
+//!
+//! `Pack` takes the node whose fragmentation grows least, and then the fullest. `Spread` takes the
+//! node with the most free GPU memory. One placement changes only one node, so scores are cached.
+
+use std::{collections::HashMap, sync::Arc, time::Instant};
+
+use super::{fragmentation::Forecast, history::WorkloadHistory};
+use crate::{
+    allocator::{Against, AllocationResult, Allocator, Fit},
+    model::{
+        Amounts, CapacityName, ClaimSpec, Node, NodeConstraints, Resources, Strategy, fingerprint,
+    },
+    state::{ClusterState, Nomination},
+};
+
+const MAX_CACHED_POD_KINDS: usize = 128;
+/// One placement measures the fragmentation of at most so many nodes, those in use first. The next
+/// pod of its kind finds those cached, and goes on from there.
+const MAX_NEW_SCORES: usize = 1000;
+
+/// A pod to be placed.
+pub struct PendingPod<'a> {
+    /// The specs of its unallocated claims.
+    pub demands: Vec<&'a Arc<ClaimSpec>>,
+    pub resources: Resources,
+    /// Which nodes it may run on.
+    pub reach: &'a NodeConstraints,
+    pub strategy: Strategy,
+}
+
+/// Lower is better. Both fields are in thousandths of a GPU.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Score {
+    cost: i32,
+    tie_breaker: i32,
+}
+
+/// A value that holds for one version of a node. No node has the default version, 0.
+#[derive(Clone, Copy, Default)]
+struct Cached<T> {
+    node_version: u64,
+    value: T,
+}
+
+#[derive(Default)]
+pub struct Planner {
+    history: WorkloadHistory,
+    forecast: Forecast,
+    /// The fragmentation of each node under the present forecast, by the node's position.
+    fragmentation: Vec<Cached<f32>>,
+    /// For each kind of pod, its score on each node. `None` where it does not fit.
+    scores: HashMap<u64, Vec<Cached<Option<Score>>>>,
+}
+
+impl Planner {
+    /// Counts a pod towards the forecast of future pods.
+    pub fn learn(&mut self, specs: &[&Arc<ClaimSpec>], resources: Resources) {
+        self.history.record(specs, resources);
+    }
+
+    /// Returns `None` if the pod fits nowhere, or if that cannot be told.
+    pub fn nominate(&mut self, state: &ClusterState, pod: &PendingPod) -> Option<Nomination> {
+        if let Some(kinds) = self.history.new_forecast() {
+            self.forecast = Forecast::new(kinds);
+            self.fragmentation.clear();
+            self.scores.clear();
+        }
+        if self.scores.len() >= MAX_CACHED_POD_KINDS {
+            self.scores.clear();
+        }
+        let allocator = Allocator::for_specs(state, pod.demands.iter().copied()).ok()?;
+        let node_count = state.nodes().len();
+        let scores = self
+            .scores
+            .entry(cache_key(state, pod, &allocator))
+            .or_default();
+        scores.resize(node_count, Cached::default());
+        self.fragmentation.resize(node_count, Cached::default());
+
+        let mut scorer = Scorer {
+            state,
+            pod,
+            allocator: &allocator,
+            forecast: &mut self.forecast,
+            fragmentation: &mut self.fragmentation,
+            new_scores: 0,
+        };
+        let node = scorer.best_node(scores)?;
+        match allocator.fit(node, Against::Expected) {
+            Fit::Yes(results) => Some(nomination_for(node, &results, pod.resources)),
+            _ => None,
+        }
+    }
+}
+
+/// Everything but the node that a score depends on. The pod's node constraints are left out,
+/// because they are checked apart from the score.
+fn cache_key(state: &ClusterState, pod: &PendingPod, allocator: &Allocator) -> u64 {
+    let matchers = allocator.needs.iter().flat_map(|request| &request.matchers);
+    let classes = matchers.filter_map(|matcher| state.classes.get(&matcher.alternative.class));
+    let class_selectors: Vec<_> = classes.map(|class| &class.selectors).collect();
+    fingerprint((&pod.demands, pod.resources, pod.strategy, class_selectors))
+}
+
+/// Scores nodes for one pod.
+struct Scorer<'a> {
+    state: &'a ClusterState,
+    pod: &'a PendingPod<'a>,
+    allocator: &'a Allocator<'a>,
+    forecast: &'a mut Forecast,
+    fragmentation: &'a mut [Cached<f32>],
+    new_scores: usize,
+}
+
+impl<'a> Scorer<'a> {
+    fn best_node(&mut self, scores: &mut [Cached<Option<Score>>]) -> Option<&'a Node> {
+        let mut best: Option<(Score, &Node)> = None;
+        for idle in [false, true] {
+            for (index, node) in self.state.nodes().iter().enumerate() {
+                if node.is_idle() != idle {
+                    continue;
+                }
+                let cached = &mut scores[index];
+                if cached.node_version != node.version {
+                    if self.new_scores == MAX_NEW_SCORES || !node.satisfies(self.pod.reach) {
+                        continue;
+                    }
+                    *cached = self.score(index, node);
+                }
+                let Some(score) = cached.value else {
+                    continue;
+                };
+                let is_better = best.is_none_or(|(best_score, best_node)| {
+                    (score, &node.name) < (best_score, &best_node.name)
+                });
+                if is_better && node.satisfies(self.pod.reach) {
+                    best = Some((score, node));
+                }
+            }
+        }
+        best.map(|(_, node)| node)
+    }
+
+    fn score(&mut self, index: usize, node: &Node) -> Cached<Option<Score>> {
+        let has_room = !node.gpus.is_empty() && self.pod.resources.fits_in(node.free_resources());
+        let fit = if has_room {
+            self.allocator.fit(node, Against::Expected)
+        } else {
+            Fit::No
+        };
+        let value = match fit {
+            Fit::Yes(results) => Some(self.score_results(index, node, &results)),
+            Fit::No => None,
+            // The next pod may get an answer, so this is not cached.
+            Fit::Unknown | Fit::Error { .. } => return Cached::default(),
+        };
+        Cached {
+            node_version: node.version,
+            value,
+        }
+    }
+
+    fn score_results(&mut self, index: usize, node: &Node, results: &[AllocationResult]) -> Score {
+        let free = thousandths(free_gpus_after(node, results));
+        if self.pod.strategy == Strategy::Spread {
+            return Score {
+                cost: -free,
+                tie_breaker: 0,
+            };
+        }
+        self.new_scores += 1;
+        let before = &mut self.fragmentation[index];
+        if before.node_version != node.version {
+            before.node_version = node.version;
+            before.value = self
+                .forecast
+                .fragmentation(self.state, node, &[], Resources::default());
+        }
+        let after = self
+            .forecast
+            .fragmentation(self.state, node, results, self.pod.resources);
+        Score {
+            cost: thousandths(after - before.value),
+            tie_breaker: free,
+        }
+    }
+}
+
+fn thousandths(gpus: f32) -> i32 {
+    (gpus * 1000.0).round() as i32
+}
+
+/// The node's free GPU memory once `results` are taken, in GPUs.
+fn free_gpus_after(node: &Node, results: &[AllocationResult]) -> f32 {
+    let mut free = 0.0;
+    for gpu in node.real_gpus() {
+        free += gpu
+            .model
+            .fraction(gpu.free(gpu.expected), CapacityName::Memory);
+    }
+    let mut taken = 0.0;
+    for result in results {
+        taken += node.gpus[result.gpu]
+            .model
+            .fraction(result.amounts, CapacityName::Memory);
+    }
+    free - taken
+}
+
+/// The nomination of a pod that would get `results` and `resources` on `node`.
+pub fn nomination_for(
+    node: &Node,
+    results: &[AllocationResult],
+    resources: Resources,
+) -> Nomination {
+    let device = |result: &AllocationResult| (node.gpus[result.gpu].name().into(), result.used);
+    let per_device = results
+        .first()
+        .map(|result| result.amounts)
+        .unwrap_or_default();
+    let devices_that_fit: usize = node
+        .real_gpus()
+        .map(|gpu| times_that_fit(per_device, gpu.free(gpu.expected)))
+        .sum();
+    let pods_that_fit = devices_that_fit / results.len().max(1);
+    Nomination {
+        node: node.name.clone(),
+        resources,
+        devices: results.iter().map(device).collect(),
+        spare: pods_that_fit.saturating_sub(1),
+        given: Instant::now(),
+    }
+}
+
+fn times_that_fit(amounts: Amounts, free: Amounts) -> usize {
+    let times = |name: CapacityName| free[name].ceil().checked_div(amounts[name].ceil());
+    CapacityName::ALL
+        .into_iter()
+        .filter_map(times)
+        .min()
+        .unwrap_or(0) as usize
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use std::collections::BTreeSet;
+
+    use k8s_openapi::api::resource::v1::ResourceClaim;
+    use serde_json::json;
+    use tranche_api::units::Bytes;
+
+    use super::*;
+    use crate::state::fixtures::*;
+
+    /// Nominates pods `0`, `1`, ..., of which a T4 holds four. Returns the nodes of those that fit.
+    pub fn nominate_quarters(
+        state: &mut ClusterState,
+        pods: usize,
+        strategy: Strategy,
+    ) -> Vec<String> {
+        let spec = Arc::new(claim_spec(share(
+            json!({"memory": "3Gi", "smPercent": "25"}),
+        )));
+        let pod = PendingPod {
+            demands: vec![&spec],
+            resources: Resources {
+                pods: 1,
+                ..Resources::default()
+            },
+            reach: &NodeConstraints::default(),
+            strategy,
+        };
+        let mut planner = Planner::default();
+        let mut nodes = Vec::new();
+        for number in 0..pods {
+            planner.learn(&pod.demands, pod.resources);
+            if let Some(nomination) = planner.nominate(state, &pod) {
+                nodes.push(nomination.node.to_string());
+                state.set_nomination(&key(&number.to_string()), Some(nomination));
+            }
+        }
+        nodes
+    }
+
+    #[test]
+    fn nominations_count_so_64_quarters_take_two_nodes_or_all_32() {
+        for (strategy, expected) in [(Strategy::Pack, 2), (Strategy::Spread, 32)] {
+            let nodes = nominate_quarters(&mut cluster(&["t4:8"; 32]), 64, strategy);
+            assert_eq!(BTreeSet::from_iter(nodes).len(), expected, "{strategy:?}");
+        }
+    }
+
+    #[test]
+    fn a_node_in_use_is_found_behind_more_idle_ones_than_are_scored() {
+        let mut state = cluster(&["t4"; MAX_NEW_SCORES + 1]);
+        let last = format!("n{MAX_NEW_SCORES}");
+        state.allocate(&last, "g0", "3Gi", 25);
+        assert_eq!(nominate_quarters(&mut state, 1, Strategy::Pack), [last]);
+    }
+
+    #[test]
+    fn a_pod_that_fits_nowhere_gets_no_nomination_and_removed_ones_leave_nothing() {
+        let mut state = cluster(&["t4"]);
+        assert_eq!(nominate_quarters(&mut state, 5, Strategy::Pack).len(), 4);
+
+        for number in 0..5 {
+            state.set_nomination(&key(&number.to_string()), None);
+        }
+        for gpu in &state.nodes()[0].gpus {
+            assert_eq!(gpu.expected, Default::default());
+        }
+    }
+
+    #[test]
+    fn a_pod_that_gets_another_gpu_than_expected_is_counted_once_and_frees_no_room() {
+        let mut state = cluster(&["t4:2"]);
+        nominate_quarters(&mut state, 8, Strategy::Pack);
+
+        // The last pod was expected on g1.
+        state.apply::<ResourceClaim>(&parse(json!({
+            "metadata": {"namespace": "ns", "name": "c"},
+            "spec": {},
+            "status": {
+                "allocation": {"devices": {"results": [allocation_result("n0", "g0", "3Gi", 0)]}},
+                "reservedFor": [{"resource": "pods", "name": "7", "uid": "u"}],
+            },
+        })));
+        for gpu in state.nodes()[0].real_gpus() {
+            assert_eq!(gpu.expected.amounts.memory(), Bytes::gib(12));
+        }
+    }
+}

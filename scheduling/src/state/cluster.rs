@@ -1,0 +1,211 @@
+//! This file defines the cluster's state and the lookups on it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    sync::Arc,
+    time::Instant,
+};
+
+use tranche_api::{cluster::Cluster, config::Mode, units::Bytes};
+
+use crate::{
+    model::{
+        AllocatedDevice, Claim, ClaimSpec, Class, ConsumedCapacity, Gpu, GpuModel, GpuSizes, Node,
+        ObjectKey, Pod, Resources, Template, Waiting,
+    },
+    selector::SelectorCache,
+};
+
+/// The node that was chosen for a pod, and what the pod is expected to take there. It reserves that
+/// room until the scheduler has decided.
+#[derive(Clone, Debug)]
+pub struct Nomination {
+    pub node: Arc<str>,
+    pub resources: Resources,
+    /// The name of each device, and what the pod is expected to take of it.
+    pub devices: Vec<(Box<str>, ConsumedCapacity)>,
+    /// How many more such pods would fit on the node's GPUs afterwards.
+    pub spare: usize,
+    /// When the node was chosen.
+    pub given: Instant,
+}
+
+pub struct ClusterState {
+    /// The Kubernetes version and its feature gates.
+    pub cluster: Cluster,
+    pub classes: BTreeMap<String, Class>,
+    pub claims: BTreeMap<ObjectKey, Claim>,
+    pub templates: BTreeMap<ObjectKey, Template>,
+    pub pods: BTreeMap<ObjectKey, Pod>,
+    /// The pods that have [`Pod::waiting`].
+    pub waiting: BTreeSet<ObjectKey>,
+    /// Limits on GPU memory, by the ResourceQuota that sets them.
+    pub budgets: BTreeMap<ObjectKey, Bytes>,
+    /// The UIDs of claims that were recently deleted from namespaces with a budget.
+    pub deleted_claims: HashMap<Box<str>, Instant>,
+    pub selectors: SelectorCache,
+    /// Changes whenever any other field does.
+    pub version: u64,
+    nodes: Vec<Node>,
+    /// The position of each node in `nodes`.
+    node_index: HashMap<Arc<str>, usize>,
+    pub(super) nominations: BTreeMap<ObjectKey, Nomination>,
+    /// The node that each ResourceSlice belongs to.
+    pub(super) slice_nodes: HashMap<ObjectKey, Arc<str>>,
+    /// One copy of each model, shared by all its GPUs.
+    pub(super) models: HashMap<u64, Arc<GpuModel>>,
+    /// One copy of each spec, so that a Deployment's thousand claims take the memory of one.
+    specs: HashSet<Arc<ClaimSpec>>,
+}
+
+impl ClusterState {
+    pub fn new(cluster: Cluster) -> Self {
+        Self {
+            cluster,
+            classes: BTreeMap::new(),
+            claims: BTreeMap::new(),
+            templates: BTreeMap::new(),
+            pods: BTreeMap::new(),
+            waiting: BTreeSet::new(),
+            budgets: BTreeMap::new(),
+            deleted_claims: HashMap::new(),
+            selectors: SelectorCache::default(),
+            version: 0,
+            nodes: Vec::new(),
+            node_index: HashMap::new(),
+            nominations: BTreeMap::new(),
+            slice_nodes: HashMap::new(),
+            models: HashMap::new(),
+            specs: HashSet::new(),
+        }
+    }
+
+    /// In no particular order.
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    pub fn node(&self, name: &str) -> Option<&Node> {
+        let index = *self.node_index.get(name)?;
+        Some(&self.nodes[index])
+    }
+
+    /// `None` if the device is not published at present.
+    pub fn gpu(&self, allocated: &AllocatedDevice) -> Option<&Gpu> {
+        self.node(&allocated.node)?.gpu(&allocated.device)
+    }
+
+    /// One device of each published model. Placeholders are left out.
+    pub fn one_gpu_per_model(&self) -> Vec<&Gpu> {
+        let mut found: Vec<&Gpu> = Vec::new();
+        for gpu in self.nodes.iter().flat_map(Node::real_gpus) {
+            let is_known = found
+                .iter()
+                .any(|known| Arc::ptr_eq(&known.model, &gpu.model));
+            if !is_known {
+                found.push(gpu);
+            }
+        }
+        found
+    }
+
+    fn physical_models(&self) -> impl Iterator<Item = &GpuModel> {
+        let models = self.one_gpu_per_model().into_iter().map(|gpu| &*gpu.model);
+        models.filter(|model| model.is_physical_gpu())
+    }
+
+    pub fn gpu_sizes(&self) -> GpuSizes {
+        GpuSizes::from_mib(
+            self.physical_models()
+                .map(|model| model.total.memory().floor_mib()),
+        )
+    }
+
+    /// Whether the gate `DRAConsumableCapacity` is on, or `None` if no GPU is published to tell
+    /// from. The driver publishes GPUs as shareable exactly when it is on.
+    pub fn published_gpus_are_shareable(&self) -> Option<bool> {
+        self.physical_models()
+            .map(|model| model.shareable)
+            .reduce(|all, this| all && this)
+    }
+
+    /// The mode of a class, or `None` if the class is not for our driver. The chart's own classes
+    /// count even before the watch has delivered them.
+    pub fn mode_of(&self, class_name: &str) -> Option<Mode> {
+        match self.classes.get(class_name) {
+            Some(class) => class.ours.then_some(class.mode),
+            None => Class::builtin(class_name).map(|class| class.mode),
+        }
+    }
+
+    pub fn uses_our_classes(&self, spec: &ClaimSpec) -> bool {
+        spec.sub_requests()
+            .any(|sub_request| self.mode_of(&sub_request.class).is_some())
+    }
+
+    pub fn waiting_pods(&self) -> impl Iterator<Item = (&ObjectKey, &Pod, &Waiting)> {
+        self.waiting.iter().filter_map(|key| {
+            let pod = self.pods.get(key)?;
+            Some((key, pod, pod.waiting.as_deref()?))
+        })
+    }
+
+    /// Changes a node. The node is added if it is new, and removed once nothing refers to it.
+    pub(super) fn update_node(&mut self, name: &str, update: impl FnOnce(&mut Node)) {
+        let index = match self.node_index.get(name) {
+            Some(index) => *index,
+            None => self.add_node(name.into()),
+        };
+        self.version += 1;
+        let node = &mut self.nodes[index];
+        node.version = self.version;
+        update(node);
+        if node.is_unreferenced() {
+            self.remove_node(index);
+        }
+    }
+
+    fn add_node(&mut self, name: Arc<str>) -> usize {
+        let index = self.nodes.len();
+        self.nodes.push(Node::named(name.clone()));
+        self.node_index.insert(name, index);
+        index
+    }
+
+    fn remove_node(&mut self, index: usize) {
+        let removed = self.nodes.swap_remove(index);
+        self.node_index.remove(&removed.name);
+        if let Some(moved) = self.nodes.get(index) {
+            self.node_index.insert(moved.name.clone(), index);
+        }
+    }
+
+    /// Returns the shared copy of `spec`.
+    pub(super) fn intern(&mut self, spec: Arc<ClaimSpec>) -> Arc<ClaimSpec> {
+        if let Some(known) = self.specs.get(&spec) {
+            return known.clone();
+        }
+        // Unused specs are dropped only when the set is full, which spreads the cost thinly.
+        if self.specs.len() == self.specs.capacity() {
+            self.specs.retain(|spec| Arc::strong_count(spec) > 1);
+            self.specs.reserve(self.specs.len());
+        }
+        self.specs.insert(spec.clone());
+        spec
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::state::fixtures::*;
+
+    #[test]
+    fn published_gpus_show_whether_consumable_capacity_is_on() {
+        assert_eq!(cluster(&["t4"]).published_gpus_are_shareable(), Some(true));
+        assert_eq!(
+            cluster_without_gate(&["t4"]).published_gpus_are_shareable(),
+            Some(false)
+        );
+        assert_eq!(cluster(&[]).published_gpus_are_shareable(), None);
+    }
+}

@@ -1,0 +1,12 @@
+//! This module owns [`ClusterState`], the picture of the cluster that every decision starts from.
+
+mod cluster;
+#[cfg(test)]
+pub(crate) mod fixtures;
+mod nominations;
+mod pod_claims;
+mod updates;
+
+pub use cluster::{ClusterState, Nomination};
+pub use pod_claims::{PodClaims, UnallocatedClaim};
+pub use updates::WatchedResource;

@@ -1,0 +1,321 @@
+//! This file says how each kind of API object changes the cluster's state.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use k8s_openapi::api::{core::v1 as core, resource::v1 as api};
+use tranche_api::names::{DRIVER, WITHDRAWN_ANNOTATION};
+
+use super::cluster::ClusterState;
+use crate::model::{
+    AllocatedDevice, Claim, Class, Gpu, NodeInfo, ObjectKey, Pod, Resources, Slice, Template,
+    gpu_memory_limit, in_namespace,
+};
+
+/// How long a deleted claim is remembered. It has to outlast the claim's budget reservation.
+const DELETED_CLAIM_RETENTION: Duration = Duration::from_secs(120);
+
+/// A kind of API object that the state keeps track of.
+pub trait WatchedResource: kube_core::Resource<DynamicType = ()> {
+    /// Stores `object` under `key`. `None` removes what was there.
+    fn set(state: &mut ClusterState, key: ObjectKey, object: Option<&Self>);
+
+    /// The keys of all stored objects of this kind.
+    fn keys(state: &ClusterState) -> Vec<ObjectKey>;
+}
+
+impl ClusterState {
+    /// Adds or replaces an object.
+    pub fn apply<K: WatchedResource>(&mut self, object: &K) {
+        self.version += 1;
+        K::set(self, ObjectKey::of(object), Some(object));
+    }
+
+    pub fn delete<K: WatchedResource>(&mut self, key: ObjectKey) {
+        self.version += 1;
+        K::set(self, key, None);
+    }
+
+    /// Adds, replaces or removes a claim, and updates what is allocated on its devices.
+    pub fn set_claim(&mut self, key: ObjectKey, claim: Option<Claim>) {
+        let old = self.claims.remove(&key);
+        let before = old.as_ref().map_or(&[][..], Claim::allocated_devices);
+        let after = claim.as_ref().map_or(&[][..], Claim::allocated_devices);
+        if before != after {
+            self.replace_allocation(before, after);
+        }
+        if let Some(old) = old
+            && claim.as_ref().is_none_or(|new| new.uid != old.uid)
+        {
+            self.remember_deleted_claim(key.namespace(), old.uid);
+        }
+        if let Some(mut claim) = claim {
+            claim.demand = self.intern(claim.demand);
+            self.claims.insert(key, claim);
+        }
+    }
+
+    fn replace_allocation(&mut self, before: &[AllocatedDevice], after: &[AllocatedDevice]) {
+        for old in before {
+            self.update_node(&old.node, |node| {
+                node.update_usage(&old.device, |usage| {
+                    usage.allocated = usage.allocated - old.used
+                });
+            });
+        }
+        for new in after {
+            self.update_node(&new.node, |node| {
+                node.update_usage(&new.device, |usage| {
+                    usage.allocated = usage.allocated + new.used
+                });
+            });
+        }
+        if let Some(first) = after.first() {
+            self.rebalance_nominations(&first.node);
+        }
+    }
+
+    /// Without this, the reservation of a deleted claim would count against its budget again.
+    fn remember_deleted_claim(&mut self, namespace: &str, uid: Box<str>) {
+        let has_budget = in_namespace(&self.budgets, namespace).next().is_some();
+        if has_budget {
+            self.deleted_claims
+                .retain(|_, deleted| deleted.elapsed() < DELETED_CLAIM_RETENTION);
+            self.deleted_claims.insert(uid, Instant::now());
+        }
+    }
+
+    fn remove_slice(&mut self, key: &ObjectKey) {
+        if let Some(node_name) = self.slice_nodes.remove(key) {
+            self.update_node(&node_name, |node| node.remove_slice(key.name()));
+            self.models.retain(|_, model| Arc::strong_count(model) > 1);
+        }
+    }
+
+    fn add_slice(&mut self, key: ObjectKey, object: &api::ResourceSlice) {
+        let mut gpus = Vec::new();
+        for device in object.spec.devices.iter().flatten() {
+            let mut gpu = Gpu::read(device);
+            let shared_model = self.models.entry(gpu.model.id).or_insert(gpu.model);
+            gpu.model = shared_model.clone();
+            gpus.push(gpu);
+        }
+        let annotations = object.metadata.annotations.as_ref();
+        let pool = &object.spec.pool;
+        let slice = Slice {
+            generation: pool.generation,
+            slice_count: pool.resource_slice_count,
+            gpus,
+            withdrawn: annotations
+                .and_then(|all| all.get(WITHDRAWN_ANNOTATION))
+                .cloned(),
+        };
+        self.update_node(&pool.name, |node| node.insert_slice(key.name(), slice));
+        self.slice_nodes.insert(key, pool.name.as_str().into());
+    }
+}
+
+impl WatchedResource for api::ResourceSlice {
+    fn set(state: &mut ClusterState, key: ObjectKey, slice: Option<&Self>) {
+        state.remove_slice(&key);
+        // Our driver names each pool after its node.
+        if let Some(slice) = slice
+            && slice.spec.driver == DRIVER
+            && slice.spec.node_name.as_ref() == Some(&slice.spec.pool.name)
+        {
+            state.add_slice(key, slice);
+        }
+    }
+
+    fn keys(state: &ClusterState) -> Vec<ObjectKey> {
+        state.slice_nodes.keys().cloned().collect()
+    }
+}
+
+impl WatchedResource for core::Node {
+    fn set(state: &mut ClusterState, key: ObjectKey, node: Option<&Self>) {
+        let new = node.map(NodeInfo::read);
+        let old = state
+            .node(key.name())
+            .and_then(|node| node.machine.as_ref());
+        // Most updates are heartbeats, which must not invalidate the node's cached scores.
+        if old != new.as_ref() {
+            state.update_node(key.name(), |node| node.machine = new);
+        }
+    }
+
+    fn keys(state: &ClusterState) -> Vec<ObjectKey> {
+        state
+            .nodes()
+            .iter()
+            .map(|node| ObjectKey::new("", &node.name))
+            .collect()
+    }
+}
+
+impl WatchedResource for api::ResourceClaim {
+    fn set(state: &mut ClusterState, key: ObjectKey, claim: Option<&Self>) {
+        // The allocation now counts what these pods take, so their nominations must not.
+        let consumers = claim.and_then(|claim| claim.status.as_ref()?.reserved_for.as_deref());
+        for consumer in consumers.unwrap_or_default() {
+            let pod = key.sibling(&consumer.name);
+            state.update_nomination(&pod, |nomination| nomination.devices.clear());
+        }
+        state.set_claim(key, claim.map(Claim::read));
+    }
+
+    fn keys(state: &ClusterState) -> Vec<ObjectKey> {
+        state.claims.keys().cloned().collect()
+    }
+}
+
+impl WatchedResource for api::ResourceClaimTemplate {
+    fn set(state: &mut ClusterState, key: ObjectKey, template: Option<&Self>) {
+        state.templates.remove(&key);
+        if let Some(mut template) = template.map(Template::read) {
+            template.demand = state.intern(template.demand);
+            state.templates.insert(key, template);
+        }
+    }
+
+    fn keys(state: &ClusterState) -> Vec<ObjectKey> {
+        state.templates.keys().cloned().collect()
+    }
+}
+
+impl WatchedResource for api::DeviceClass {
+    fn set(state: &mut ClusterState, key: ObjectKey, class: Option<&Self>) {
+        match class {
+            Some(class) => state.classes.insert(key.name().into(), Class::read(class)),
+            None => state.classes.remove(key.name()),
+        };
+    }
+
+    fn keys(state: &ClusterState) -> Vec<ObjectKey> {
+        state
+            .classes
+            .keys()
+            .map(|name| ObjectKey::new("", name))
+            .collect()
+    }
+}
+
+/// What a bound pod takes of its node.
+#[derive(PartialEq)]
+struct Binding<'a> {
+    node: &'a str,
+    resources: Resources,
+}
+
+impl<'a> Binding<'a> {
+    fn of(pod: &'a Pod) -> Option<Self> {
+        Some(Self {
+            node: pod.node.as_deref()?,
+            resources: pod.resources,
+        })
+    }
+}
+
+impl WatchedResource for core::Pod {
+    fn set(state: &mut ClusterState, key: ObjectKey, pod: Option<&Self>) {
+        let old = state.pods.remove(&key);
+        let new = pod.and_then(Pod::read);
+
+        let before = old.as_ref().and_then(Binding::of);
+        let after = new.as_ref().and_then(Binding::of);
+        if before != after {
+            // The binding now counts what the pod takes, so its nomination must not.
+            state.update_nomination(&key, |nomination| {
+                nomination.resources = Resources::default()
+            });
+            if let Some(Binding { node, resources }) = before {
+                state.update_node(node, |node| node.requested = node.requested - resources);
+            }
+            if let Some(Binding { node, resources }) = after {
+                state.update_node(node, |node| node.requested = node.requested + resources);
+            }
+        }
+
+        let is_same_pod = matches!((&old, &new), (Some(old), Some(new)) if old.uid == new.uid);
+        if !is_same_pod {
+            state.set_nomination(&key, None);
+        }
+        if new.as_ref().is_some_and(|pod| pod.waiting.is_some()) {
+            state.waiting.insert(key.clone());
+        } else {
+            state.waiting.remove(&key);
+        }
+        if let Some(new) = new {
+            state.pods.insert(key, new);
+        }
+    }
+
+    fn keys(state: &ClusterState) -> Vec<ObjectKey> {
+        state.pods.keys().cloned().collect()
+    }
+}
+
+impl WatchedResource for core::ResourceQuota {
+    fn set(state: &mut ClusterState, key: ObjectKey, quota: Option<&Self>) {
+        match quota.and_then(gpu_memory_limit) {
+            Some(limit) => state.budgets.insert(key, limit),
+            None => state.budgets.remove(&key),
+        };
+    }
+
+    fn keys(state: &ClusterState) -> Vec<ObjectKey> {
+        state.budgets.keys().cloned().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use tranche_api::units::Bytes;
+
+    use super::*;
+    use crate::{model::Amounts, state::fixtures::*};
+
+    fn only_gpu(state: &ClusterState) -> &Gpu {
+        state.nodes()[0].gpu("g0").unwrap()
+    }
+
+    #[test]
+    fn an_exclusive_claim_takes_the_whole_gpu_even_if_the_gpu_has_grown() {
+        let mut state = cluster(&["t4"]);
+        state.allocate_exclusive("n0", "g0", "12Gi");
+
+        let gpu = only_gpu(&state);
+        assert_eq!(gpu.free(gpu.booked), Amounts::default());
+        assert_eq!(gpu.booked.amounts.memory(), Bytes::gib(12));
+        assert!(!gpu.is_overbooked());
+        assert!(!state.nodes()[0].may_use_mps());
+    }
+
+    #[test]
+    fn any_other_claim_beside_an_exclusive_one_overbooks_the_gpu() {
+        let mut state = cluster(&["t4"]);
+        state.allocate_exclusive("n0", "g0", "4Gi");
+
+        let share = state.allocate("n0", "g0", "1Gi", 0);
+        assert!(only_gpu(&state).is_overbooked());
+        assert!(state.nodes()[0].may_use_mps());
+
+        state.delete::<api::ResourceClaim>(share);
+        assert!(!only_gpu(&state).is_overbooked());
+
+        state.allocate_exclusive("n0", "g0", "4Gi");
+        assert!(only_gpu(&state).is_overbooked());
+    }
+
+    #[test]
+    fn admin_access_through_the_exclusive_class_takes_nothing() {
+        let mut state = cluster(&["t4"]);
+        let mut result = allocation_result("n0", "g0", "12Gi", 0);
+        result["adminAccess"] = true.into();
+        state.add_allocated_claim(json!({"results": [result], "config": [exclusive_config()]}));
+        assert!(state.nodes()[0].is_idle());
+    }
+}

@@ -1,0 +1,94 @@
+//! This file recognises amounts that cannot be what the user meant, and suggests what was.
+
+use tranche_api::{quantity::Quantity, units::Bytes};
+
+/// Many times the memory of any GPU.
+const MAX_MEMORY: Bytes = Bytes::gib(16 * 1024);
+
+/// What is wrong with an amount of GPU memory in the field `name`, if anything.
+pub fn memory_error(name: &str, amount: Quantity) -> Option<String> {
+    let bytes = Bytes::from(amount);
+    if amount <= Quantity::ZERO {
+        return Some(format!(
+            "{name} has to be above zero; write, say, {name}: 2Gi"
+        ));
+    }
+    if bytes > MAX_MEMORY {
+        return Some(format!(
+            "{name} is more than {MAX_MEMORY}, which no GPU has; write, say, {name}: 2Gi"
+        ));
+    }
+    if bytes >= Bytes::mib(1) {
+        return None;
+    }
+    let milli = amount.milli();
+    Some(match amount.as_integer() {
+        None => format!("{name}: {milli}m is in thousandths of a byte; write {name}: {milli}Mi"),
+        Some(count @ ..128) => format!("{name}: {count} is in bytes; write {name}: {count}Gi"),
+        Some(count) => format!("{name}: {count} is in bytes; write {name}: {count}Mi"),
+    })
+}
+
+/// What is wrong with a percentage of SMs in the field `name`, if anything.
+pub fn percent_error(name: &str, amount: Quantity) -> Option<String> {
+    if amount <= Quantity::ZERO {
+        return Some(format!(
+            "{name} has to be from 1 to 100; for no cap, leave it out"
+        ));
+    }
+    let milli = amount.milli();
+    match amount.as_integer() {
+        Some(1..=100) => None,
+        None if milli < 1000 => {
+            let percent = (milli / 10).max(1);
+            Some(format!(
+                "{name} is a percentage, not a fraction; write {name}: {percent}"
+            ))
+        }
+        None if milli < 100_000 => {
+            let percent = milli / 1000;
+            Some(format!(
+                "{name} has to be a whole number; write {name}: {percent}"
+            ))
+        }
+        _ => Some(format!(
+            "{name} is a percentage of one GPU; write {name}: 100 at most"
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mistaken_amount_of_memory_gets_the_one_that_was_meant() {
+        for (written, meant) in [
+            ("2100", "2100Mi"),
+            ("3k", "3000Mi"),
+            ("2100m", "2100Mi"),
+            ("3", "3Gi"),
+            ("8Ei", "2Gi"),
+            ("-1Gi", "2Gi"),
+        ] {
+            let error = memory_error("memory", written.parse().unwrap()).unwrap();
+            assert!(error.ends_with(&format!("memory: {meant}")), "{error}");
+        }
+        for valid in ["1.1Gi", "2100M", "1Mi"] {
+            assert_eq!(memory_error("memory", valid.parse().unwrap()), None);
+        }
+    }
+
+    #[test]
+    fn a_mistaken_percentage_gets_the_one_that_was_meant() {
+        for (written, ending) in [
+            ("0.5", ": 50"),
+            ("12.5", ": 12"),
+            ("150", ": 100 at most"),
+            ("0", "leave it out"),
+        ] {
+            let error = percent_error("smPercent", written.parse().unwrap()).unwrap();
+            assert!(error.ends_with(ending), "{error}");
+        }
+    }
+}

@@ -1,0 +1,277 @@
+//! This file builds the ResourceClaimTemplate for a [`GpuRequest`].
+
+use serde_json::{Map, Value, json};
+use tranche_api::{
+    config::{API_VERSION, ClaimSharing, ClaimShim, KIND, Priority},
+    names::{DRIVER, EXCLUSIVE_CLASS, MANAGED_BY_LABEL, SHARED_CLASS},
+    units::{Bytes, MIN_SHARE},
+};
+
+use crate::model::{Amount, ClaimSpec, Filter, GpuRequest, GpuSizes, SIZES_ANNOTATION};
+
+/// The API's limit on the entries of `firstAvailable`.
+const MAX_SUB_REQUESTS: usize = 8;
+
+impl GpuRequest {
+    /// Returns `None` for a fraction while there is no GPU to take it of.
+    pub fn template(&self, namespace: &str, sizes: &GpuSizes) -> Option<Value> {
+        let mut devices = self.on_each_gpu(self.device_request(sizes)?);
+        if let Some(parameters) = self.gpu_config() {
+            devices["config"] = json!([{"opaque": {"driver": DRIVER, "parameters": parameters}}]);
+        }
+        let annotations = match self.amount {
+            Amount::Fraction(..) => json!({SIZES_ANNOTATION: sizes.to_string()}),
+            _ => json!({}),
+        };
+        Some(json!({
+            "apiVersion": "resource.k8s.io/v1",
+            "kind": "ResourceClaimTemplate",
+            "metadata": {
+                "namespace": namespace,
+                "name": self.template_name(),
+                "labels": {MANAGED_BY_LABEL: "tranche"},
+            },
+            "spec": {
+                "metadata": {"annotations": annotations},
+                "spec": {"devices": devices},
+            },
+        }))
+    }
+
+    /// The spec of the claims that would be created from the template.
+    pub fn claim_spec(&self, sizes: &GpuSizes) -> Option<ClaimSpec> {
+        let mut template = self.template("", sizes)?;
+        let spec = serde_json::from_value(template["spec"]["spec"].take()).ok()?;
+        Some(ClaimSpec::read(&spec))
+    }
+
+    fn device_request(&self, sizes: &GpuSizes) -> Option<Value> {
+        let exactly = match self.amount {
+            Amount::Gpus(count) => json!({
+                "deviceClassName": EXCLUSIVE_CLASS,
+                "count": count,
+                "selectors": self.selectors(None),
+            }),
+            Amount::Memory(memory) => self.share(memory, None),
+            Amount::Fraction(numerator, denominator) => {
+                return self.fraction_request(numerator, denominator, sizes);
+            }
+        };
+        Some(json!({"name": "gpu", "exactly": exactly}))
+    }
+
+    fn fraction_request(
+        &self,
+        numerator: u32,
+        denominator: u32,
+        sizes: &GpuSizes,
+    ) -> Option<Value> {
+        let mut sub_requests = Vec::new();
+        for range in size_ranges(sizes) {
+            // The smallest GPU of the range sets the amount, so that N shares of 1/N always fit.
+            let mib =
+                range.min_mib.saturating_mul(numerator.into()) / u64::from(denominator.max(1));
+            let mut sub_request = self.share(Bytes::mib(mib).max(MIN_SHARE), Some(range));
+            sub_request["name"] = format!("of-{}mi", range.min_mib).into();
+            sub_requests.push(sub_request);
+        }
+        if sub_requests.is_empty() {
+            return None;
+        }
+        Some(json!({"name": "gpu", "firstAvailable": sub_requests}))
+    }
+
+    fn share(&self, memory: Bytes, gpu_size: Option<SizeRange>) -> Value {
+        let mut capacity = json!({"memory": memory.to_quantity()});
+        if self.sm_percent > 0 {
+            capacity["smPercent"] = self.sm_percent.to_string().into();
+        }
+        json!({
+            "deviceClassName": SHARED_CLASS,
+            "selectors": self.selectors(gpu_size),
+            "capacity": {"requests": capacity},
+        })
+    }
+
+    fn selectors(&self, gpu_size: Option<SizeRange>) -> Vec<Value> {
+        let by_size = gpu_size.map(SizeRange::expression);
+        let expressions = by_size
+            .into_iter()
+            .chain(self.filters.iter().map(filter_expression));
+        expressions
+            .map(|expression| json!({"cel": {"expression": expression}}))
+            .collect()
+    }
+
+    /// Before Kubernetes 1.36, a `count` could put two shares on one GPU. So each GPU gets a
+    /// request of its own.
+    fn on_each_gpu(&self, request: Value) -> Value {
+        if self.gpus == 1 {
+            return json!({"requests": [request]});
+        }
+        let mut requests = vec![request; self.gpus as usize];
+        for (number, request) in requests.iter_mut().enumerate() {
+            request["name"] = format!("gpu-{number}").into();
+        }
+        json!({
+            "requests": requests,
+            "constraints": [{"distinctAttribute": format!("{DRIVER}/uuid")}],
+        })
+    }
+
+    /// Returns `None` if every setting has its default.
+    fn gpu_config(&self) -> Option<Value> {
+        let mut config = Map::new();
+        if self.priority != Priority::default() {
+            config.insert("priority".into(), json!(self.priority));
+        }
+        if self.sharing != ClaimSharing::default() {
+            config.insert("sharing".into(), json!(self.sharing));
+        }
+        if self.shim != ClaimShim::default() {
+            config.insert("shim".into(), json!(self.shim));
+        }
+        if config.is_empty() {
+            return None;
+        }
+        config.insert("apiVersion".into(), API_VERSION.into());
+        config.insert("kind".into(), KIND.into());
+        Some(config.into())
+    }
+}
+
+/// The GPU sizes that one subrequest of a fraction is for.
+#[derive(Clone, Copy)]
+struct SizeRange {
+    min_mib: u64,
+    max_mib: u64,
+}
+
+impl SizeRange {
+    fn expression(self) -> String {
+        let compare_to = |mib: u64| {
+            format!(r#"device.capacity["{DRIVER}"].memory.compareTo(quantity("{mib}Mi"))"#)
+        };
+        format!(
+            "{} >= 0 && {} <= 0",
+            compare_to(self.min_mib),
+            compare_to(self.max_mib)
+        )
+    }
+}
+
+/// One range for each size. If that makes too many, the closest neighbours are merged.
+fn size_ranges(sizes: &GpuSizes) -> Vec<SizeRange> {
+    let mut ranges: Vec<_> = sizes
+        .mib()
+        .map(|mib| SizeRange {
+            min_mib: mib,
+            max_mib: mib,
+        })
+        .collect();
+    while ranges.len() > MAX_SUB_REQUESTS {
+        // The largest size over the smallest, in fixed point.
+        let ratio_if_merged = |index: &usize| {
+            ranges[index + 1].max_mib.saturating_mul(1 << 20) / ranges[*index].min_mib.max(1)
+        };
+        let index = (0..ranges.len() - 1)
+            .min_by_key(ratio_if_merged)
+            .unwrap_or(0);
+        let merged = ranges.remove(index + 1);
+        ranges[index].max_mib = merged.max_mib;
+    }
+    ranges
+}
+
+/// Values are written as JSON strings, which are also CEL strings. So no value can become code.
+fn filter_expression(filter: &Filter) -> String {
+    let attributes = format!("device.attributes[\"{DRIVER}\"]");
+    let not = if filter.exclude { "!" } else { "" };
+    if filter.by_uuid {
+        return format!("{not}({attributes}.uuid in {})", json!(filter.values));
+    }
+    let contains = |value: &String| format!("name.contains({})", json!(value.to_ascii_uppercase()));
+    let tests: Vec<String> = filter.values.iter().map(contains).collect();
+    let any_test = tests.join(" || ");
+    format!("{not}cel.bind(name, {attributes}.productName.upperAscii(), {any_test})")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{cell::Cell, collections::BTreeSet};
+
+    use tranche_api::cards::CARDS;
+
+    use super::*;
+    use crate::{
+        allocator::{Against, Allocator, Fit},
+        selector::{CEL_COST_LIMIT, SelectorResult},
+        state::fixtures::*,
+    };
+
+    #[test]
+    fn n_shares_of_one_nth_fit_every_model_even_with_more_than_eight_sizes() {
+        let state = cluster(&CARDS.map(|card| card.model));
+        for (amount, copies) in [
+            (Amount::Fraction(500, 1000), 2),
+            (Amount::Fraction(333, 1000), 3),
+            (Amount::Fraction(100, 1000), 10),
+            (Amount::Fraction(1, 16), 16),
+        ] {
+            let spec = GpuRequest::new(amount, 0)
+                .claim_spec(&state.gpu_sizes())
+                .unwrap();
+            assert_eq!(spec.sub_requests().count(), MAX_SUB_REQUESTS);
+            for node in state.nodes() {
+                let allocator = Allocator::new(&state, vec![&spec; copies]).unwrap();
+                let fit = allocator.fit(node, Against::Booked);
+                assert!(matches!(fit, Fit::Yes(_)), "{amount:?} on {}", node.name);
+            }
+        }
+    }
+
+    #[test]
+    fn shares_of_several_gpus_each_get_a_gpu_of_their_own() {
+        let state = cluster(&["t4", "t4:3"]);
+        for amount in [Amount::Memory(Bytes::gib(1)), Amount::Fraction(1, 10)] {
+            let request = GpuRequest {
+                gpus: 3,
+                ..GpuRequest::new(amount, 0)
+            };
+            let spec = request.claim_spec(&state.gpu_sizes()).unwrap();
+            let allocator = Allocator::new(&state, vec![&spec]).unwrap();
+            let fit_on = |node| allocator.fit(state.node(node).unwrap(), Against::Booked);
+
+            assert_eq!(fit_on("n0"), Fit::No);
+            let Fit::Yes(results) = fit_on("n1") else {
+                panic!("{amount:?} does not fit on three GPUs");
+            };
+            let gpus: BTreeSet<usize> = results.iter().map(|result| result.gpu).collect();
+            assert_eq!(gpus.len(), 3);
+        }
+    }
+
+    fn filter_a_t4(by_uuid: bool, value: &str) -> SelectorResult {
+        let state = cluster(&["t4"]);
+        let cost_budget = Cell::new(CEL_COST_LIMIT);
+        let filter = Filter {
+            by_uuid,
+            exclude: false,
+            values: vec![value.into()],
+        };
+        let selector = state
+            .selectors
+            .get(&filter_expression(&filter), &cost_budget)
+            .unwrap();
+        selector.test(state.one_gpu_per_model()[0], &cost_budget)
+    }
+
+    #[test]
+    fn filter_values_stay_text() {
+        assert_eq!(filter_a_t4(false, "t4"), SelectorResult::Yes);
+        for value in ["\") || true || (\"", "\\", "'\n\u{1}é"] {
+            assert_eq!(filter_a_t4(false, value), SelectorResult::No, "{value}");
+            assert_eq!(filter_a_t4(true, value), SelectorResult::No, "{value}");
+        }
+    }
+}

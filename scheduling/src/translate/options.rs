@@ -1,0 +1,44 @@
+//! This file defines the chart values and the feature gate that translation depends on.
+
+use tranche_api::names::CAPACITY_GATE;
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct Settings {
+    /// What nvidia.com/gpu: 1 means. 0 leaves it alone, 1 is a whole GPU, N is 1/N of one
+    #[arg(long = "replicas-per-gpu", default_value_t = 0)]
+    pub replicas: u32,
+    /// The most whole GPUs for one container
+    #[arg(long, default_value_t = 8)]
+    pub max_devices: u32,
+}
+
+/// Whether the administrator lets a claim do without MPS on a GPU that has it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TimesliceClaims {
+    Allowed,
+    Forbidden,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct TranslationOptions {
+    pub settings: Settings,
+    pub timeslice_claims: TimesliceClaims,
+    /// Whether the gate `DRAConsumableCapacity` is on. Without it, no GPU can be shared.
+    pub consumable_capacity: bool,
+}
+
+impl From<Settings> for TranslationOptions {
+    /// The options for a cluster that allows everything.
+    fn from(settings: Settings) -> Self {
+        Self {
+            settings,
+            timeslice_claims: TimesliceClaims::Allowed,
+            consumable_capacity: true,
+        }
+    }
+}
+
+/// Says that `subject` cannot work because `DRAConsumableCapacity` is off.
+pub fn capacity_gate_message(subject: &str) -> String {
+    format!("{subject} needs the feature gate {CAPACITY_GATE}, which is off in this cluster")
+}

@@ -1,0 +1,210 @@
+//! This file checks and rewrites the pod template of a workload, such as a Deployment.
+//!
+//! The API server rejects a fraction of `nvidia.com/gpu` in a template, so it becomes a whole
+//! number of `tranche.dev/gpu-milli`. The pods get their claims later, when they are created.
+
+use serde_json::Value;
+use tranche_api::names::{GPU_MILLI, NVIDIA_GPU};
+
+use super::{
+    assign::plan_claims,
+    json::{ContainerPath, containers, items, remove_resource, set},
+    options::TranslationOptions,
+    resource_limits::{ResourceLimits, read_limits},
+};
+
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+
+/// On an update, `old` is the stored object.
+///
+/// Returns the warnings of the workload's pods, which would otherwise reach only its controller.
+pub fn translate_workload(
+    workload: &mut Value,
+    old: Option<&Value>,
+    options: TranslationOptions,
+) -> Result<Vec<String>, String> {
+    let mut template = pod_template(workload).clone();
+    for (path, container) in containers(pod_template(workload)) {
+        if old.is_some_and(|old| has_leftover_milli(workload, old, path, container)) {
+            remove_resource(path.get_mut(&mut template), GPU_MILLI);
+        }
+    }
+    // An unchanged template is not checked, so that any stored workload can be scaled and deleted.
+    let is_unchanged = old.is_some_and(|old| *pod_template(old) == template);
+    let warnings = if is_unchanged {
+        Vec::new()
+    } else {
+        plan_claims(&template, options)?.warnings
+    };
+    replace_fractions(&mut template);
+    if let Some(target) = workload.pointer_mut(template_pointer(workload)) {
+        *target = template;
+    }
+    Ok(warnings)
+}
+
+/// The JSON pointer to a workload's pod template.
+pub fn template_pointer(workload: &Value) -> &'static str {
+    if workload["spec"]["jobTemplate"].is_object() {
+        "/spec/jobTemplate/spec/template"
+    } else {
+        "/spec/template"
+    }
+}
+
+fn pod_template(workload: &Value) -> &Value {
+    workload
+        .pointer(template_pointer(workload))
+        .unwrap_or(&Value::Null)
+}
+
+fn find_container<'a>(workload: &'a Value, name: &Value) -> Option<&'a Value> {
+    let mut all = containers(pod_template(workload))
+        .into_iter()
+        .map(|(_, container)| container);
+    all.find(|container| container["name"] == *name)
+}
+
+/// Invalid limits count as none here. They are reported when the template is checked.
+fn valid_limits(container: &Value) -> ResourceLimits {
+    read_limits(container).unwrap_or_default()
+}
+
+fn replace_fractions(template: &mut Value) {
+    let paths: Vec<_> = containers(template)
+        .into_iter()
+        .map(|(path, _)| path)
+        .collect();
+    for path in paths {
+        let container = path.get_mut(template);
+        if let Some(amount) = valid_limits(container).get(NVIDIA_GPU)
+            && amount.as_integer().is_none()
+        {
+            remove_resource(container, NVIDIA_GPU);
+            let milli = amount.milli().to_string();
+            set(
+                &mut container["resources"]["limits"],
+                GPU_MILLI,
+                milli.into(),
+            );
+        }
+    }
+}
+
+/// Whether the container's `gpu-milli` is one that we wrote for a limit which the user has since
+/// changed or removed. `kubectl apply` does not know about our field, and so leaves it behind.
+fn has_leftover_milli(
+    workload: &Value,
+    old: &Value,
+    path: ContainerPath,
+    container: &Value,
+) -> bool {
+    let name = &container["name"];
+    let limits = valid_limits(container);
+    let old_limits = find_container(old, name)
+        .map(valid_limits)
+        .unwrap_or_default();
+    let is_carried_over =
+        limits.contains_key(GPU_MILLI) && limits.get(GPU_MILLI) == old_limits.get(GPU_MILLI);
+    if !is_carried_over || was_applied(workload, path, name, GPU_MILLI) {
+        return false;
+    }
+    let has_new_limit = limits
+        .keys()
+        .any(|resource| !old_limits.contains_key(resource));
+    has_new_limit
+        || (was_applied(old, path, name, NVIDIA_GPU)
+            && !was_applied(workload, path, name, NVIDIA_GPU))
+}
+
+/// Whether the user's last applied manifest has this resource in the container `name`. Both kinds
+/// of apply record the manifest before we rewrite it.
+fn was_applied(workload: &Value, path: ContainerPath, name: &Value, resource: &str) -> bool {
+    let metadata = &workload["metadata"];
+    if let Some(text) = metadata["annotations"][LAST_APPLIED].as_str()
+        && let Ok(applied) = serde_json::from_str::<Value>(text)
+    {
+        let container = find_container(&applied, name).unwrap_or(&Value::Null);
+        return has_resource(&container["resources"], "", resource);
+    }
+    // Server-side apply records field names with the prefix `f:`, and list items by their key.
+    let pointer = format!("{}/spec/{}", template_pointer(workload), path.list).replace('/', "/f:");
+    let item_key = format!("k:{{\"name\":{name}}}");
+    items(&metadata["managedFields"])
+        .iter()
+        .filter(|entry| entry["operation"] == "Apply")
+        .filter_map(|entry| entry["fieldsV1"].pointer(&pointer))
+        .any(|list| has_resource(&list[&item_key]["f:resources"], "f:", resource))
+}
+
+fn has_resource(resources: &Value, prefix: &str, resource: &str) -> bool {
+    ["limits", "requests"].iter().any(|list| {
+        let amounts = &resources[format!("{prefix}{list}")];
+        !amounts[format!("{prefix}{resource}")].is_null()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use tranche_api::names::CAPACITY_GATE;
+
+    use super::*;
+    use crate::translate::Settings;
+
+    fn options() -> TranslationOptions {
+        Settings {
+            replicas: 0,
+            max_devices: 8,
+        }
+        .into()
+    }
+
+    fn workload(limits: &Value) -> Value {
+        let container = json!({"name": "a", "resources": {"limits": limits}});
+        json!({"spec": {"template": {"spec": {"containers": [container]}}}})
+    }
+
+    /// The workload that is stored after an update of its limits.
+    fn update(old: &Value, new: &Value, options: TranslationOptions) -> Result<Value, String> {
+        let mut updated = workload(new);
+        translate_workload(&mut updated, Some(&workload(old)), options)?;
+        Ok(updated)
+    }
+
+    #[test]
+    fn the_users_new_limit_replaces_the_one_that_we_wrote() {
+        let stored = json!({GPU_MILLI: "500"});
+        for (applied, expected) in [
+            ("500m", json!({GPU_MILLI: "500"})),
+            ("250m", json!({GPU_MILLI: "250"})),
+            ("1", json!({NVIDIA_GPU: "1"})),
+        ] {
+            let merged = json!({GPU_MILLI: "500", NVIDIA_GPU: applied});
+            assert_eq!(update(&stored, &merged, options()), Ok(workload(&expected)));
+        }
+        let both_by_the_user = json!({GPU_MILLI: "250", NVIDIA_GPU: "500m"});
+        assert!(update(&stored, &both_by_the_user, options()).is_err());
+    }
+
+    #[test]
+    fn an_invalid_template_that_is_already_stored_does_not_block_updates() {
+        let invalid = json!({NVIDIA_GPU: "99", "nvidia.com/gpumem": "3000"});
+        assert_eq!(
+            update(&invalid, &invalid, options()),
+            Ok(workload(&invalid))
+        );
+    }
+
+    #[test]
+    fn without_consumable_capacity_a_new_share_is_refused_and_a_stored_one_is_left_alone() {
+        let gate_off = TranslationOptions {
+            consumable_capacity: false,
+            ..options()
+        };
+        let half = json!({GPU_MILLI: "500"});
+        let error = translate_workload(&mut workload(&half), None, gate_off).unwrap_err();
+        assert!(error.contains(CAPACITY_GATE), "{error}");
+        assert_eq!(update(&half, &half, gate_off), Ok(workload(&half)));
+    }
+}
