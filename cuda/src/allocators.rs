@@ -20,9 +20,9 @@ const ROW_SIZE: usize = 256 << 10;
 const ELEMENT_SIZE: usize = 16;
 const DEFAULT_STREAM: Handle = 0;
 
-/// A way to allocate GPU memory. [`Way::function`] names the function behind each.
+/// A way to allocate GPU memory. [`AllocationMethod::function`] names the function behind each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Way {
+pub enum AllocationMethod {
     Plain,
     Pitched,
     Managed,
@@ -35,7 +35,7 @@ pub enum Way {
     CapturedGraph,
 }
 
-impl Way {
+impl AllocationMethod {
     pub const ALL: [Self; 10] = [
         Self::Plain,
         Self::Pitched,
@@ -67,7 +67,7 @@ impl Way {
 }
 
 /// Memory that [`Context::release`] gives back.
-pub enum Held {
+pub enum Allocation {
     Block(Address),
     Mapped {
         address: Address,
@@ -108,62 +108,62 @@ impl Context {
 
     /// Allocates `size` bytes, which has to be a multiple of 2 MiB and at most 4 GiB.
     #[doc(hidden)]
-    pub fn hold(&self, way: Way, size: usize) -> Result<Held, Error> {
-        match way {
-            Way::Plain => self.hold_filled(self.allocate(size)?),
-            Way::Managed => self.hold_filled(self.allocate_managed(size)?),
-            Way::Pitched => self.hold_pitched(size),
-            Way::Virtual => self.hold_mapped(size),
-            Way::DefaultPool => self.hold_from_default_pool(size),
-            Way::OwnPool => self.hold_from_own_pool(size),
-            Way::Array => self.hold_array(size),
-            Way::MipmappedArray => self.hold_mipmapped_array(size),
-            Way::GraphNode => self.hold_from_graph_node(size),
-            Way::CapturedGraph => self.hold_from_capture(size),
+    pub fn allocate_by(&self, method: AllocationMethod, size: usize) -> Result<Allocation, Error> {
+        match method {
+            AllocationMethod::Plain => self.filled(self.allocate(size)?),
+            AllocationMethod::Managed => self.filled(self.allocate_managed(size)?),
+            AllocationMethod::Pitched => self.allocate_pitched(size),
+            AllocationMethod::Virtual => self.allocate_mapped(size),
+            AllocationMethod::DefaultPool => self.allocate_from_default_pool(size),
+            AllocationMethod::OwnPool => self.allocate_from_own_pool(size),
+            AllocationMethod::Array => self.allocate_array(size),
+            AllocationMethod::MipmappedArray => self.allocate_mipmapped_array(size),
+            AllocationMethod::GraphNode => self.allocate_from_graph_node(size),
+            AllocationMethod::CapturedGraph => self.allocate_from_capture(size),
         }
     }
 
     /// Managed memory comes to the GPU only when the GPU writes to it.
-    fn hold_filled(&self, block: Block) -> Result<Held, Error> {
+    fn filled(&self, block: Block) -> Result<Allocation, Error> {
         self.fill(block)?;
-        Ok(Held::Block(block.address))
+        Ok(Allocation::Block(block.address))
     }
 
-    fn hold_pitched(&self, size: usize) -> Result<Held, Error> {
+    fn allocate_pitched(&self, size: usize) -> Result<Allocation, Error> {
         let mut address = 0;
         let mut pitch = 0;
         let rows = size / ROW_SIZE;
         self.library
             .cuMemAllocPitch_v2(&mut address, &mut pitch, ROW_SIZE, rows, 4)?;
-        Ok(Held::Block(address))
+        Ok(Allocation::Block(address))
     }
 
-    fn hold_array(&self, size: usize) -> Result<Held, Error> {
+    fn allocate_array(&self, size: usize) -> Result<Allocation, Error> {
         let mut array = 0;
         self.library
             .cuArray3DCreate_v2(&mut array, &array_shape(size))?;
-        Ok(Held::Array(array))
+        Ok(Allocation::Array(array))
     }
 
-    fn hold_mipmapped_array(&self, size: usize) -> Result<Held, Error> {
+    fn allocate_mipmapped_array(&self, size: usize) -> Result<Allocation, Error> {
         let mut array = 0;
         self.library
             .cuMipmappedArrayCreate(&mut array, &array_shape(size), 1)?;
-        Ok(Held::MipmappedArray(array))
+        Ok(Allocation::MipmappedArray(array))
     }
 
-    fn hold_from_default_pool(&self, size: usize) -> Result<Held, Error> {
+    fn allocate_from_default_pool(&self, size: usize) -> Result<Allocation, Error> {
         let mut address = 0;
         self.library
             .cuMemAllocAsync(&mut address, size, DEFAULT_STREAM)?;
-        Ok(Held::FromPool {
+        Ok(Allocation::FromPool {
             address,
             own_pool: None,
         })
     }
 
     /// The handle is released at once, so only the mapping keeps the memory.
-    fn hold_mapped(&self, size: usize) -> Result<Held, Error> {
+    fn allocate_mapped(&self, size: usize) -> Result<Allocation, Error> {
         let mut handle = 0;
         let mut address = 0;
         self.library
@@ -172,10 +172,10 @@ impl Context {
             .cuMemAddressReserve(&mut address, size, 0, 0, 0)?;
         self.library.cuMemMap(address, size, 0, handle, 0)?;
         self.library.cuMemRelease(handle)?;
-        Ok(Held::Mapped { address, size })
+        Ok(Allocation::Mapped { address, size })
     }
 
-    fn hold_from_own_pool(&self, size: usize) -> Result<Held, Error> {
+    fn allocate_from_own_pool(&self, size: usize) -> Result<Allocation, Error> {
         let mut pool = 0;
         let mut address = 0;
         self.library
@@ -187,13 +187,13 @@ impl Context {
             self.library.cuMemPoolDestroy(pool)?;
             return Err(error);
         }
-        Ok(Held::FromPool {
+        Ok(Allocation::FromPool {
             address,
             own_pool: Some(pool),
         })
     }
 
-    fn hold_from_graph_node(&self, size: usize) -> Result<Held, Error> {
+    fn allocate_from_graph_node(&self, size: usize) -> Result<Allocation, Error> {
         let mut node = AllocationNode {
             properties: self.properties(),
             access: [0; 2],
@@ -207,7 +207,7 @@ impl Context {
         self.launch(graph, node.address)
     }
 
-    fn hold_from_capture(&self, size: usize) -> Result<Held, Error> {
+    fn allocate_from_capture(&self, size: usize) -> Result<Allocation, Error> {
         let mut stream = 0;
         let mut address = 0;
         let mut graph = 0;
@@ -222,13 +222,13 @@ impl Context {
         self.launch(graph, address)
     }
 
-    fn launch(&self, graph: Handle, address: Address) -> Result<Held, Error> {
+    fn launch(&self, graph: Handle, address: Address) -> Result<Allocation, Error> {
         let mut executable = 0;
         self.library
             .cuGraphInstantiateWithFlags(&mut executable, graph, 0)?;
         self.library.cuGraphLaunch(executable, DEFAULT_STREAM)?;
         self.synchronize()?;
-        Ok(Held::FromGraph {
+        Ok(Allocation::FromGraph {
             address,
             graph,
             executable,
@@ -236,16 +236,16 @@ impl Context {
     }
 
     #[doc(hidden)]
-    pub fn release(&self, held: Held) -> Result<(), Error> {
+    pub fn release(&self, held: Allocation) -> Result<(), Error> {
         match held {
-            Held::Block(address) => self.library.cuMemFree_v2(address),
-            Held::Array(array) => self.library.cuArrayDestroy(array),
-            Held::MipmappedArray(array) => self.library.cuMipmappedArrayDestroy(array),
-            Held::Mapped { address, size } => {
+            Allocation::Block(address) => self.library.cuMemFree_v2(address),
+            Allocation::Array(array) => self.library.cuArrayDestroy(array),
+            Allocation::MipmappedArray(array) => self.library.cuMipmappedArrayDestroy(array),
+            Allocation::Mapped { address, size } => {
                 self.library.cuMemUnmap(address, size)?;
                 self.library.cuMemAddressFree(address, size)
             }
-            Held::FromPool { address, own_pool } => {
+            Allocation::FromPool { address, own_pool } => {
                 self.library.cuMemFreeAsync(address, DEFAULT_STREAM)?;
                 self.synchronize()?;
                 match own_pool {
@@ -253,7 +253,7 @@ impl Context {
                     None => Ok(()),
                 }
             }
-            Held::FromGraph {
+            Allocation::FromGraph {
                 address,
                 graph,
                 executable,

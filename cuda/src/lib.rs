@@ -8,7 +8,7 @@ mod error;
 mod library;
 
 #[doc(hidden)]
-pub use self::allocators::{Held, Way};
+pub use self::allocators::{Allocation, AllocationMethod};
 pub use self::{
     context::{Block, Context, MemoryInfo},
     error::{Error, OUT_OF_MEMORY},

@@ -1,27 +1,33 @@
-//! The driver's settings: the chart's `driver.config` values, as a YAML file.
+//! Reads and checks the driver's settings. They are the chart's `driver.config` values, as a YAML
+//! file, and the chart's `values.yaml` describes each.
 
-use std::{fmt::Display, path::PathBuf, str::FromStr};
+use std::{fmt::Display, ops::RangeInclusive, path::PathBuf, str::FromStr};
 
 use anyhow::{Result, anyhow, ensure};
 use serde::{Deserialize, Deserializer, de::Error};
 use tranche_api::{device::PublishedDevice, text, units::Bytes};
 
+#[doc(hidden)]
+pub use crate::compat::Text;
+
+const SHARES_RANGE: RangeInclusive<u64> = 1..=1000;
+
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct Config {
-    /// On the host. Empty means that the usual places are searched.
+    /// Where on the host to look for NVIDIA's driver. If empty, the usual places are searched.
     pub driver_roots: Vec<PathBuf>,
-    /// Searched after those. The chart puts the simulator's root here.
+    /// This is searched last. The chart puts the simulator's root here.
     pub fallback_root: Option<PathBuf>,
     pub library_dir: Option<PathBuf>,
     pub binary_dir: Option<PathBuf>,
     pub device_root: Option<PathBuf>,
     pub sharing: SharingChoice,
-    pub mps_protocol: Text<u8>,
-    pub cgroup_limits: Text<bool>,
+    pub mps_protocol: Scalar<u8>,
+    pub cgroup_limits: Scalar<bool>,
     pub shim: ShimChoice,
     /// Whether a claim may do without MPS on a GPU that has it.
-    pub allow_timeslice_claims: Text<bool>,
+    pub allow_timeslice_claims: Scalar<bool>,
     pub watchdog: Watchdog,
     pub health: Health,
     pub gpus: Vec<Rule>,
@@ -36,10 +42,10 @@ impl Default for Config {
             binary_dir: None,
             device_root: None,
             sharing: SharingChoice::Auto,
-            mps_protocol: Text(2),
-            cgroup_limits: Text(true),
+            mps_protocol: Scalar(2),
+            cgroup_limits: Scalar(true),
             shim: ShimChoice::Auto,
-            allow_timeslice_claims: Text(true),
+            allow_timeslice_claims: Scalar(true),
             watchdog: Watchdog::default(),
             health: Health::default(),
             gpus: Vec::new(),
@@ -59,7 +65,7 @@ pub enum SharingChoice {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ShimChoice {
-    /// Once a trial on this node has passed.
+    /// The shim is used once a trial on this node has passed.
     Auto,
     #[serde(alias = "true")]
     On,
@@ -81,14 +87,14 @@ pub enum WatchdogMode {
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct Watchdog {
     pub mode: WatchdogMode,
-    pub grace_seconds: Text<u32>,
+    pub grace_seconds: Scalar<u32>,
 }
 
 impl Default for Watchdog {
     fn default() -> Self {
         Self {
             mode: WatchdogMode::Enforce,
-            grace_seconds: Text(2),
+            grace_seconds: Scalar(2),
         }
     }
 }
@@ -96,9 +102,9 @@ impl Default for Watchdog {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct Health {
-    pub application_xids: Vec<Text<u64>>,
-    pub fault_xids: Vec<Text<u64>>,
-    pub recover_seconds: Text<u32>,
+    pub application_xids: Vec<Scalar<u64>>,
+    pub fault_xids: Vec<Scalar<u64>>,
+    pub recover_seconds: Scalar<u32>,
 }
 
 impl Default for Health {
@@ -106,7 +112,7 @@ impl Default for Health {
         Self {
             application_xids: Vec::new(),
             fault_xids: Vec::new(),
-            recover_seconds: Text(60),
+            recover_seconds: Scalar(60),
         }
     }
 }
@@ -118,20 +124,26 @@ impl Default for Health {
 pub struct Rule {
     pub node: Option<String>,
     /// An index, a UUID or a device name.
-    pub gpu: Option<Text<String>>,
+    pub gpu: Option<Scalar<String>>,
     pub product_name: Option<String>,
-    pub exclude: Option<Text<bool>>,
+    pub exclude: Option<Scalar<bool>>,
     pub sharing: Option<SharingChoice>,
-    pub memory: Option<Text<Bytes>>,
-    pub reserved_memory: Option<Text<Bytes>>,
-    pub shares: Option<Text<u64>>,
+    pub memory: Option<Scalar<Bytes>>,
+    pub reserved_memory: Option<Scalar<Bytes>>,
+    pub shares: Option<Scalar<u64>>,
 }
 
 /// A scalar that means the same with and without quotes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Text<T>(pub T);
+pub struct Scalar<T>(pub T);
 
-impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Text<T> {
+impl<T: Copy> Scalar<T> {
+    pub(crate) fn get(self) -> T {
+        self.0
+    }
+}
+
+impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Scalar<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let text = match serde_json::Value::deserialize(deserializer)? {
             serde_json::Value::String(text) => text,
@@ -142,7 +154,7 @@ impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Text<T> {
         };
         text.trim()
             .parse()
-            .map(Text)
+            .map(Scalar)
             .map_err(|error| D::Error::custom(format!("{text:?}: {error}")))
     }
 }
@@ -150,45 +162,23 @@ impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Text<T> {
 impl Config {
     pub fn parse(file: &[u8]) -> Result<Self> {
         let text = text::decode(file).map_err(|error| anyhow!(error))?;
-        let config: Self = serde_saphyr::from_str::<Option<Self>>(&text)?.unwrap_or_default();
+        // A file with nothing but comments is YAML's null.
+        let config: Option<Self> = serde_saphyr::from_str(&text)?;
+        let config = config.unwrap_or_default();
+        let protocol = config.mps_protocol.get();
         ensure!(
-            matches!(config.mps_protocol.0, 2 | 3),
-            "mpsProtocol is {}; it can be 2 or 3",
-            config.mps_protocol.0
+            matches!(protocol, 2 | 3),
+            "mpsProtocol is {protocol}; it can be 2 or 3"
         );
-        for (at, rule) in config.gpus.iter().enumerate() {
-            for (field, size) in [
-                ("memory", rule.memory),
-                ("reservedMemory", rule.reserved_memory),
-            ] {
-                let size = size.map_or(0, |size| size.0.0);
-                ensure!(
-                    size == 0 || size >= 1 << 20,
-                    "gpus[{at}].{field} is {size} bytes; write {size}Mi"
-                );
-            }
-            let shares = rule.shares.map_or(1, |shares| shares.0);
-            ensure!(
-                (1..=1000).contains(&shares),
-                "gpus[{at}].shares is {shares}; it can be 1 to 1000"
-            );
+        for (index, rule) in config.gpus.iter().enumerate() {
+            rule.check(index)?;
         }
         Ok(config)
     }
 
+    /// Merges all rules that match one GPU.
     pub fn rule_for(&self, node: &str, gpu: &PublishedDevice) -> Rule {
-        let names = [gpu.index.to_string(), gpu.uuid.clone(), gpu.name.clone()];
-        let matching = self.gpus.iter().filter(|rule| {
-            rule.node.as_ref().is_none_or(|name| name == node)
-                && rule
-                    .gpu
-                    .as_ref()
-                    .is_none_or(|Text(id)| names.iter().any(|name| name.eq_ignore_ascii_case(id)))
-                && rule
-                    .product_name
-                    .as_ref()
-                    .is_none_or(|name| *name == gpu.product_name)
-        });
+        let matching = self.gpus.iter().filter(|rule| rule.matches(node, gpu));
         matching.fold(Rule::default(), |earlier, rule| Rule {
             exclude: rule.exclude.or(earlier.exclude),
             sharing: rule.sharing.or(earlier.sharing),
@@ -197,6 +187,48 @@ impl Config {
             shares: rule.shares.or(earlier.shares),
             ..earlier
         })
+    }
+}
+
+impl Rule {
+    pub(crate) fn is_excluded(&self) -> bool {
+        self.exclude == Some(Scalar(true))
+    }
+
+    fn matches(&self, node: &str, gpu: &PublishedDevice) -> bool {
+        let names = [&gpu.index.to_string(), &gpu.uuid, &gpu.name];
+        let is_this_gpu =
+            |Scalar(id): &Scalar<String>| names.iter().any(|name| name.eq_ignore_ascii_case(id));
+        self.node.as_ref().is_none_or(|name| name == node)
+            && self.gpu.as_ref().is_none_or(is_this_gpu)
+            && self
+                .product_name
+                .as_ref()
+                .is_none_or(|name| *name == gpu.product_name)
+    }
+
+    /// `index` is the rule's position in the list, for the error message.
+    fn check(&self, index: usize) -> Result<()> {
+        for (field, size) in [
+            ("memory", self.memory),
+            ("reservedMemory", self.reserved_memory),
+        ] {
+            let Some(Scalar(Bytes(size))) = size else {
+                continue;
+            };
+            // So small a size is a number of MiB that lacks its unit.
+            ensure!(
+                size == 0 || Bytes(size) >= Bytes::mib(1),
+                "gpus[{index}].{field} is {size} bytes; write {size}Mi"
+            );
+        }
+        if let Some(Scalar(shares)) = self.shares {
+            ensure!(
+                SHARES_RANGE.contains(&shares),
+                "gpus[{index}].shares is {shares}; it can be 1 to 1000"
+            );
+        }
+        Ok(())
     }
 }
 
@@ -212,7 +244,7 @@ mod tests {
         let clean = Config::parse(CLEAN.as_bytes()).unwrap();
         assert_eq!(
             (clean.watchdog.mode, clean.gpus[0].shares),
-            (WatchdogMode::Off, Some(Text(4)))
+            (WatchdogMode::Off, Some(Scalar(4)))
         );
         let quoted = ["3", "5", "0", "4", "true", "off"]
             .iter()
@@ -261,7 +293,7 @@ mod tests {
         );
         assert_eq!(
             (rule.shares, rule.sharing, rule.exclude),
-            (Some(Text(8)), Some(SharingChoice::Mps), None)
+            (Some(Scalar(8)), Some(SharingChoice::Mps), None)
         );
     }
 }

@@ -1,33 +1,33 @@
-//! The node side of Tranche.
+//! The node side of Tranche: the DRA plugin, the MPS keeper and the self-test.
+//!
+//! Each module imports only those before it in this list.
+//!
+//! 1. `config` reads the driver's settings, and `events` sends Kubernetes Events.
+//! 2. `host` speaks to the node: its files, its processes, NVML and NVIDIA's MPS tools.
+//! 3. `inventory` decides which GPUs the node has to offer, and publishes them.
+//! 4. `claims` prepares and unprepares claims, and keeps the ledger of them.
+//! 5. `enforce` holds each share to its size.
+//! 6. `selftest` checks a GPU without a cluster.
+//! 7. `serve` starts all tasks, and answers the kubelet and Prometheus.
+//!
+//! Modules that are hidden from this documentation are internal, and their API may change.
 
-pub mod cdi;
-mod client;
+#[doc(hidden)]
+pub mod claims;
+mod compat;
 pub mod config;
 #[doc(hidden)]
 pub mod enforce;
-mod failpoint;
-mod files;
-pub mod grant;
-mod health;
-pub mod hook;
-mod host;
-mod housekeeping;
-mod http;
+mod events;
+#[doc(hidden)]
+pub mod host;
 pub mod inventory;
-pub mod keeper;
-pub mod kubelet;
-pub mod ledger;
-mod metrics;
-pub mod monitor;
-pub mod mps;
-mod nvml;
-pub mod paths;
-pub mod plugin;
-mod prepare;
-pub mod publish;
-mod reconcile;
-pub mod report;
-pub mod root;
 pub mod selftest;
-mod setup;
-pub mod watchdog;
+#[doc(hidden)]
+pub mod serve;
+
+#[doc(hidden)]
+pub use compat::{
+    cdi, grant, hook, keeper, kubelet, ledger, monitor, mps, paths, plugin, publish, report, root,
+    watchdog,
+};

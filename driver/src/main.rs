@@ -1,18 +1,30 @@
-use std::{fs, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
+//! The command line of `tranche-driver`.
 
-use anyhow::{Context, Result, anyhow};
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
 use clap::Parser;
 use tranche_api::units::Bytes;
 use tranche_driver::{
     config::Config,
-    hook,
-    keeper::{self, protocol},
-    monitor::Monitor,
-    paths::Paths,
-    plugin,
-    root::Host,
+    enforce::{
+        cgroup::hook,
+        mps::{
+            keeper,
+            protocol::{Request, call_keeper},
+        },
+    },
+    host::{filesystem::Host, paths::Paths, tenant},
+    inventory::monitor,
     selftest,
+    serve::plugin,
 };
+
+const KEEPER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The node side of Tranche
 #[derive(Parser)]
@@ -50,8 +62,7 @@ enum Command {
     },
     /// Check sharing and limits on an idle GPU, with no cluster
     Selftest(selftest::Options),
-    /// Run the self-test, the shim's checks and the machine's own PyTorch, JAX, Triton and CuPy on
-    /// an idle GPU
+    /// Run the self-test, the shim's checks and the machine's own PyTorch, JAX, Triton and CuPy
     HardwareCheck(selftest::hardware::Options),
     /// Fail unless the container runtime has given this container a GPU. `kubectl tranche doctor`
     /// runs it
@@ -62,29 +73,33 @@ enum Command {
     LimitHook(hook::Options),
 }
 
-/// Returns whether it passed.
-fn print_report(report: &selftest::Report, json: bool) -> Result<bool> {
-    if json {
+fn read_config(path: &Path) -> Result<Config> {
+    let file = fs_err::read(path)?;
+    Config::parse(&file).with_context(|| path.display().to_string())
+}
+
+fn exit_code(has_passed: bool) -> ExitCode {
+    if has_passed {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
+}
+
+fn print_report(report: &selftest::Report, as_json: bool) -> Result<ExitCode> {
+    if as_json {
         println!("{}", serde_json::to_string_pretty(report)?);
     } else {
         print!("{report}");
     }
-    Ok(report.passed())
+    Ok(exit_code(report.passed()))
 }
 
-fn run(cli: Cli) -> Result<bool> {
-    let read = |path: &PathBuf| {
-        fs::read(path)
-            .map_err(Into::into)
-            .and_then(|file| Config::parse(&file))
-            .with_context(|| path.display().to_string())
+fn run(cli: Cli) -> Result<ExitCode> {
+    let mut config = match &cli.config {
+        Some(path) => read_config(path)?,
+        None => Config::default(),
     };
-    let mut config = cli
-        .config
-        .as_ref()
-        .map(read)
-        .transpose()?
-        .unwrap_or_default();
     if let Some(root) = cli.driver_root {
         config.driver_roots = vec![std::path::absolute(root)?];
     }
@@ -93,38 +108,37 @@ fn run(cli: Cli) -> Result<bool> {
         Command::Plugin(options) => plugin::run(cli.paths, config, options)?,
         Command::Keeper { shm_size } => keeper::run(cli.paths, shm_size)?,
         Command::KeeperStatus => {
-            let status = protocol::call::<serde_json::Value>(
-                &cli.paths,
-                &protocol::Request::Status,
-                Duration::from_secs(5),
-            );
-            println!("{}", status.map_err(|error| anyhow!(error))?);
+            let servers: serde_json::Value =
+                call_keeper(&cli.paths, &Request::Status, KEEPER_TIMEOUT)?;
+            println!("{servers}");
         }
         Command::Discover { node } => {
-            let inventory =
-                Monitor::new(&node, host, Arc::new(config), Default::default).discover();
+            let inventory = monitor::discover(&node, host, config);
             println!("{}", serde_json::to_string_pretty(&inventory)?);
         }
         Command::Selftest(options) => {
-            return print_report(&selftest::run(&host, config, &options)?, options.json);
+            let report = selftest::run(&host, config, &options)?;
+            return print_report(&report, options.json);
         }
         Command::HardwareCheck(options) => {
-            return print_report(
-                &selftest::hardware::run(&host, config, &options)?,
-                options.json,
-            );
+            let report = selftest::hardware::run(&host, config, &options)?;
+            return print_report(&report, options.json);
         }
         Command::CheckInjection => {
-            return Ok(std::env::var_os("TRANCHE_GPU_MEMORY_BYTES").is_some()
-                && fs::exists("/dev/nvidiactl")?);
+            let has_variables = std::env::var_os("TRANCHE_GPU_MEMORY_BYTES").is_some();
+            return Ok(exit_code(
+                has_variables && std::fs::exists("/dev/nvidiactl")?,
+            ));
         }
-        Command::SelftestTenant { library } => selftest::tenant::serve(&library)?,
-        // Any other status would keep the container from starting.
+        Command::SelftestTenant { library } => tenant::serve(&library)?,
         Command::LimitHook(options) => {
-            hook::run(&cli.paths, options).unwrap_or_else(|error| eprintln!("{error:#}"))
+            // A hook that fails would keep the container from starting.
+            if let Err(error) = hook::run(&cli.paths, options) {
+                eprintln!("{error:#}");
+            }
         }
     }
-    Ok(true)
+    Ok(ExitCode::SUCCESS)
 }
 
 fn main() -> ExitCode {
@@ -132,12 +146,8 @@ fn main() -> ExitCode {
         .with_writer(std::io::stderr)
         .with_max_level(tracing::Level::INFO)
         .init();
-    match run(Cli::parse()) {
-        Ok(true) => ExitCode::SUCCESS,
-        Ok(false) => ExitCode::FAILURE,
-        Err(error) => {
-            eprintln!("tranche-driver: {error:#}");
-            ExitCode::from(2)
-        }
-    }
+    run(Cli::parse()).unwrap_or_else(|error| {
+        eprintln!("tranche-driver: {error:#}");
+        ExitCode::from(2)
+    })
 }

@@ -4,9 +4,10 @@
 use std::path::{Path, PathBuf};
 
 use tranche_api::units::Bytes;
-use tranche_driver::{
+use tranche_driver::host::{
+    filesystem::Host,
     mps::{Error, Launch, Protocol},
-    root::{DriverRoot, Host},
+    root::DriverRoot,
 };
 
 use crate::prelude::*;
@@ -68,7 +69,7 @@ fn assert_keeps_contract(tool: PathBuf) {
     for size in [512, 1500, 14848] {
         control.set_ceiling(Bytes::mib(size)).unwrap();
     }
-    assert_eq!(control.server().unwrap(), None);
+    assert_eq!(control.server_info().unwrap(), None);
     // The tool exits with 0 after these errors, so the client has to read its reply.
     let zero_limit = control.set_ceiling(Bytes(0));
     assert!(matches!(zero_limit, Err(Error::Reply { .. })));

@@ -33,7 +33,8 @@ fn a_process_whose_pod_is_known_late_is_not_reported_as_unclaimed_and_is_still_s
         // This process starts later and so is reported later. Once it has its Event, the tenant's
         // process would have had one too.
         let host_process = cluster.spawn_host_gpu_process();
-        wait_text("uses 10", || cluster.node_events());
+        let report = format!("process {} uses", cluster.wait_host_gpu_pid());
+        wait_text(&report, || cluster.node_events());
         cluster.stop_host_gpu_process(host_process);
     });
     pod.wait_event("was stopped");

@@ -9,8 +9,12 @@ use std::{env, panic::catch_unwind};
 use fastrand::Rng;
 use serde_json::{Value, json};
 use tranche_api::{quantity::Quantity, text::stable_hash};
-use tranche_controller::translate::{Settings, translate_pod, translate_workload};
-use tranche_driver::{config::Config, ledger::Entry, mps::reply, watchdog::cgroup};
+use tranche_driver::{
+    claims::{cdi, ledger::PreparedClaim},
+    config::Config,
+    host::{mps::reply, process},
+};
+use tranche_scheduling::translate::{Settings, translate_pod, translate_workload};
 
 /// These are inserted into the input, because parsers tend to trip over them.
 const TOKENS: &[&str] = &[
@@ -128,12 +132,12 @@ fn fuzz_cgroup_paths() {
     let id = "ab12".repeat(16);
     let cgroup_v2 = format!("0::/kubepods.slice/cri-containerd-{id}.scope\n");
     let cgroup_v1 = format!("4:memory:/k8s.io/{id}\n0::/\n");
-    let stat = format!("7 (a) b) S {}", "1 ".repeat(20));
-    fuzz(&[&cgroup_v2, &cgroup_v1, &stat], |input| {
+    fuzz(&[&cgroup_v2, &cgroup_v1], |input| {
         let text = &String::from_utf8_lossy(input);
-        let ids: Vec<&str> = cgroup::container_ids(text).collect();
+        let path = process::cgroup_path(text).unwrap_or_default();
+        let ids: Vec<&str> = process::container_ids(path).collect();
         assert!(ids.iter().all(|id| id.len() == 64 && text.contains(id)));
-        !ids.is_empty() || cgroup::start_time(text).is_some()
+        !ids.is_empty()
     });
 }
 
@@ -143,16 +147,16 @@ fn fuzz_ledger() {
         .split_once('\n')
         .unwrap();
     fuzz(&[body], |input| {
-        assert!(Entry::decode(input).is_err());
+        assert!(PreparedClaim::parse(input).is_err());
         // The header gets the right checksum, so that the damage reaches the parser behind it.
         let body = String::from_utf8_lossy(input);
         let file = format!("tranche-ledger 1 {:016x}\n{body}", stable_hash(&body));
-        let Ok(entry) = Entry::decode(file.as_bytes()) else {
+        let Ok(claim) = PreparedClaim::parse(file.as_bytes()) else {
             return false;
         };
-        assert_eq!(Entry::decode(&entry.encode()).as_ref(), Ok(&entry));
+        assert_eq!(PreparedClaim::parse(&claim.encode()).unwrap(), claim);
         // Whatever decodes goes on into a CDI spec, which must not panic either.
-        tranche_driver::cdi::parts(&entry);
+        cdi::cdi_devices(&claim);
         true
     });
 }
@@ -194,7 +198,7 @@ fn fuzz_translation() {
             max_devices: 8,
         };
         let mut workload = json!({"spec": {"template": pod}});
-        let workload_is_accepted = translate_workload(&mut workload, None, settings).is_ok();
-        translate_pod(&mut pod, settings).is_ok() && workload_is_accepted
+        let workload_is_accepted = translate_workload(&mut workload, None, settings.into()).is_ok();
+        translate_pod(&mut pod, settings.into()).is_ok() && workload_is_accepted
     });
 }

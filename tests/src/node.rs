@@ -7,7 +7,7 @@ use std::{
     process::{Child, Stdio},
 };
 
-use crate::{Cluster, wait_eq};
+use crate::{Cluster, wait_eq, wait_for};
 
 /// The directory of the driver's ledger on the node.
 pub const LEDGER: &str = "/var/lib/kubelet/plugins/gpu.tranche.dev/ledger";
@@ -103,6 +103,14 @@ impl Cluster {
         let libraries = format!("LD_LIBRARY_PATH={SIM_ROOT}/usr/lib/{ARCH}-linux-gnu");
         let mut command = self.command(&["env", &libraries, "gpu-load", "--memory", "1001Mi"]);
         command.stdout(Stdio::null()).spawn().unwrap()
+    }
+
+    /// Returns the PID of that process, as the node sees it.
+    pub fn wait_host_gpu_pid(&self) -> u32 {
+        wait_for("the host's GPU process", || {
+            let pid = self.pids_of("gpu-load --memory 1001Mi").pop();
+            pid.ok_or_else(|| "it has not started".into())
+        })
     }
 
     pub fn stop_host_gpu_process(&self, mut process: Child) {

@@ -1,3 +1,10 @@
 //! The ways in which a share is held to its size. This module is internal, and its API may change.
+//!
+//! MPS, the cgroup limit and the shim refuse an allocation that would pass the limit. Each of them
+//! implements the `Enforcer` trait. The watchdog is the backstop: it measures every claim, and
+//! kills a process of one that has got past the others.
 
+pub mod cgroup;
+pub mod mps;
 pub mod shim;
+pub mod watchdog;

@@ -1,5 +1,5 @@
-//! A CUDA process that the driver starts and directs, to see what a tenant would see. The self-test
-//! and the shim's trial use it. The two sides exchange a line of JSON each way.
+//! Starts and directs a CUDA process, to see what a tenant would see. The self-test and the shim's
+//! trial use it. The two sides exchange a line of JSON each way.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -16,17 +16,23 @@ use std::{
 use anyhow::{Context as _, Result};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tranche_api::units::Bytes;
-use tranche_cuda::{Context, Lookup, Way};
+use tranche_cuda::{AllocationMethod, Context, Lookup};
 
-use crate::{mps, nvml};
+use super::{child, nvml};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
 enum Request {
-    Allocate { way: Way, size: Bytes },
+    Allocate {
+        method: AllocationMethod,
+        size: Bytes,
+    },
     ReleaseAll,
-    Memory { gpu_uuid: String },
+    Memory {
+        gpu_uuid: String,
+    },
 }
 
 /// Why CUDA turned the tenant down.
@@ -72,11 +78,8 @@ fn memory_seen(
 ) -> Result<MemorySeen, tranche_cuda::Error> {
     let info = context.memory_info()?;
     let nvml = nvml::Library::open(&libcuda.with_file_name("libnvidia-ml.so.1")).ok();
-    let processes = nvml
-        .as_ref()
-        .and_then(|nvml| nvml.sample(gpu_uuid).ok())
-        .unwrap_or_default()
-        .processes;
+    let sample = nvml.as_ref().and_then(|nvml| nvml.sample(gpu_uuid).ok());
+    let processes = sample.unwrap_or_default().processes;
     let own = processes
         .iter()
         .find(|process| process.pid == std::process::id());
@@ -93,7 +96,7 @@ fn reply(result: Result<impl Serialize, tranche_cuda::Error>) {
     println!("{}", serde_json::json!(result.map_err(CudaError::from)));
 }
 
-/// The tenant's side.
+/// Runs in the tenant's process, and answers requests until its input ends.
 pub fn serve(library: &Path) -> Result<()> {
     let context = match Context::open_device(library, 0, Lookup::GetProcAddress) {
         Ok(context) => context,
@@ -106,23 +109,22 @@ pub fn serve(library: &Path) -> Result<()> {
     let mut held = Vec::new();
     for line in std::io::stdin().lines() {
         match serde_json::from_str(&line?)? {
-            Request::Allocate { way, size } => reply(
-                context
-                    .hold(way, size.0 as usize)
-                    .map(|memory| held.push(memory)),
-            ),
-            Request::ReleaseAll => reply(
-                held.drain(..)
-                    .try_for_each(|memory| context.release(memory)),
-            ),
+            Request::Allocate { method, size } => {
+                let allocation = context.allocate_by(method, size.0 as usize);
+                reply(allocation.map(|allocation| held.push(allocation)));
+            }
+            Request::ReleaseAll => {
+                let release = |allocation| context.release(allocation);
+                reply(held.drain(..).try_for_each(release));
+            }
             Request::Memory { gpu_uuid } => reply(memory_seen(&context, library, &gpu_uuid)),
         }
     }
     Ok(())
 }
 
-/// This program again. It is reached through /proc, so that another UID needs no access to its
-/// directory.
+/// Builds a command that runs this program again. It is reached through /proc, so that another UID
+/// needs no access to its directory.
 fn own_program() -> Result<Command> {
     // When it was started as `ld.so OPTIONS PROGRAM`, /proc names the loader, and the loader's
     // arguments come first.
@@ -197,25 +199,22 @@ impl Tenant {
     }
 
     fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
-        writeln!(
-            self.child.stdin.as_mut().context("no input")?,
-            "{}",
-            serde_json::to_string(request)?
-        )?;
+        let input = self.child.stdin.as_mut().context("no input")?;
+        writeln!(input, "{}", serde_json::to_string(request)?)?;
         self.receive()
     }
 
     /// Whether it could allocate `size` more, and write to it.
     pub fn allocates(&mut self, size: Bytes) -> Result<bool> {
-        self.allocates_by(Way::Plain, size)
+        self.allocates_by(AllocationMethod::Plain, size)
     }
 
     pub fn allocates_managed(&mut self, size: Bytes) -> Result<bool> {
-        self.allocates_by(Way::Managed, size)
+        self.allocates_by(AllocationMethod::Managed, size)
     }
 
-    pub(crate) fn allocates_by(&mut self, way: Way, size: Bytes) -> Result<bool> {
-        match self.ask(&Request::Allocate { way, size }) {
+    pub(crate) fn allocates_by(&mut self, method: AllocationMethod, size: Bytes) -> Result<bool> {
+        match self.ask(&Request::Allocate { method, size }) {
             Err(error) if is_out_of_memory(&error) => Ok(false),
             result => result.map(|()| true),
         }
@@ -233,11 +232,9 @@ impl Tenant {
 
     /// Sends SIGKILL, and waits for its end.
     pub(crate) fn kill(mut self) -> Result<()> {
-        Ok(self
-            .child
-            .kill()
-            .and_then(|()| self.child.wait())
-            .map(drop)?)
+        self.child.kill()?;
+        self.child.wait()?;
+        Ok(())
     }
 }
 
@@ -249,13 +246,10 @@ impl Drop for Tenant {
     /// The end of its input lets it leave by itself, which is the safe way under MPS.
     fn drop(&mut self) {
         self.child.stdin = None;
-        let patience = Duration::from_secs(2);
-        if !matches!(mps::wait(&mut self.child, patience), Ok(Some(_))) {
+        let has_exited = matches!(child::wait(&mut self.child, EXIT_TIMEOUT), Ok(Some(_)));
+        if !has_exited && self.child.kill().is_ok() {
             // A process that hangs in NVIDIA's kernel module may not end even now.
-            let _ = self
-                .child
-                .kill()
-                .and_then(|()| mps::wait(&mut self.child, patience));
+            let _ = child::wait(&mut self.child, EXIT_TIMEOUT);
         }
     }
 }

@@ -15,7 +15,7 @@ use serde::Deserialize;
 use tranche_api::units::Bytes;
 
 use super::{report::CannotRun, shim_checks::Share};
-use crate::{enforce::shim::Standalone, mps};
+use crate::{enforce::shim::Standalone, host::child};
 
 const RUN_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -90,9 +90,10 @@ pub struct Runner<'a> {
 
 impl Runner<'_> {
     pub fn write_programs(&self) -> Result<()> {
-        Ok(FILES
-            .iter()
-            .try_for_each(|(name, text)| fs::write(self.dir.join(name), text))?)
+        for (name, text) in FILES {
+            fs::write(self.dir.join(name), text)?;
+        }
+        Ok(())
     }
 
     pub fn check(&self, framework: &Framework) -> Result<String> {
@@ -124,15 +125,16 @@ impl Runner<'_> {
         share: Option<Bytes>,
     ) -> Result<Measurement> {
         let timeout = RUN_TIMEOUT.min(self.deadline.saturating_duration_since(Instant::now()));
-        let (output, errors) = (self.dir.join("output"), self.dir.join("errors"));
+        let output = self.dir.join("output");
+        let errors = self.dir.join("errors");
         let inherited = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
         let library_dirs = [libraries.dir.clone()]
             .into_iter()
             .chain(env::split_paths(&inherited));
-        let mut child = Command::new(self.python)
+        let mut process = Command::new(self.python)
             .arg(self.dir.join(framework.program))
             .args(share.map(|size| size.0.to_string()))
-            .envs(self.share.route.environment.iter().cloned())
+            .envs(self.share.access.environment.iter().cloned())
             .envs(
                 framework
                     .allocator
@@ -149,8 +151,9 @@ impl Runner<'_> {
             .stderr(File::create(&errors)?)
             .spawn()
             .with_context(|| format!("cannot start {}", self.python.display()))?;
-        let Some(status) = mps::wait(&mut child, timeout)? else {
-            child.kill().and_then(|()| child.wait())?;
+        let Some(status) = child::wait(&mut process, timeout)? else {
+            process.kill()?;
+            process.wait()?;
             ensure!(
                 timeout == RUN_TIMEOUT,
                 CannotRun("the check's time is used up".into())
@@ -163,10 +166,7 @@ impl Runner<'_> {
 }
 
 fn last_line(file: &Path) -> Result<String> {
-    Ok(String::from_utf8_lossy(&fs::read(file)?)
-        .trim()
-        .lines()
-        .last()
-        .unwrap_or_default()
-        .into())
+    let bytes = fs::read(file)?;
+    let text = String::from_utf8_lossy(&bytes);
+    Ok(text.trim().lines().last().unwrap_or_default().into())
 }

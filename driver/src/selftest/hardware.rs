@@ -1,5 +1,5 @@
-//! The hardware check: the self-test, the shim's checks and real frameworks, in one report. It
-//! changes no setting of the GPU. This module is internal, and its API may change.
+//! The hardware check runs the self-test, the shim's checks and real frameworks, and writes one
+//! report. It changes no setting of the GPU. This module is internal, and its API may change.
 
 use std::{
     path::{Path, PathBuf},
@@ -9,12 +9,12 @@ use std::{
 use anyhow::{Result, ensure};
 use nix::{sys::utsname::uname, unistd::geteuid};
 use tranche_api::units::Bytes;
-use tranche_cuda::Way;
+use tranche_cuda::AllocationMethod;
 
 use super::{
     check_gpu,
-    checks::Bench,
     frameworks::{self, Runner},
+    mps_server::MpsServer,
     report::Report,
     shim_checks::Share,
     target::Target,
@@ -23,9 +23,9 @@ use crate::{
     config::Config,
     enforce::shim::{
         self, Libraries, Standalone,
-        trial::{self, Route},
+        trial::{self, GpuAccess},
     },
-    root::Host,
+    host::filesystem::Host,
 };
 
 /// The frameworks get what is left of this, so that the whole check ends within five minutes.
@@ -53,28 +53,20 @@ pub fn run(host: &Host, config: Config, options: &Options) -> Result<Report> {
     if let Err(busy) = &idle {
         ensure!(target.free_memory()? >= ROOM_BESIDE_OTHERS, "{busy}");
     }
-    let dir = tempfile::tempdir()?;
-    let bench = Bench::new(&target, dir.path());
     let mut report = Report::new(target.device.offer.simulated);
     report.note("machine", describe_machine(&target));
 
     match &idle {
         Ok(()) => {
             eprintln!("Running the self-test");
-            check_gpu(&target, &bench, &mut report);
+            check_gpu(&target, &mut report);
         }
         Err(busy) => report.skip("self-test", &busy.to_string()),
     }
     eprintln!("Checking the shim");
-    let checked = check_shim(&target, &bench, idle.is_ok(), &mut report).and_then(|share| {
-        check_frameworks(
-            &target,
-            &share,
-            dir.path(),
-            &options.python,
-            deadline,
-            &mut report,
-        )
+    let share = check_shim(&target, idle.is_ok(), &mut report);
+    let checked = share.and_then(|share| {
+        check_frameworks(&target, &share, &options.python, deadline, &mut report)
     });
     if let Err(error) = checked {
         report.check("shim: files", Err(error));
@@ -102,24 +94,20 @@ fn describe_trial(context: Option<Bytes>, sm_count: u32) -> String {
     }
 }
 
-fn check_shim<'a>(
-    target: &'a Target,
-    bench: &Bench,
-    is_idle: bool,
-    report: &mut Report,
-) -> Result<Share<'a>> {
-    let (gpu, dir) = (&target.device.offer, bench.dir);
+fn check_shim<'a>(target: &'a Target, is_idle: bool, report: &mut Report) -> Result<Share<'a>> {
+    let gpu = &target.device.offer;
+    let dir = target.scratch_dir();
     let libraries = Libraries::install(&dir.join("shim"), &target.host, &target.root)?;
-    let trial = |route: &Route| trial::run(dir, &target.host, &target.root, &libraries, route);
+    let trial =
+        |access: &GpuAccess| trial::run(dir, &target.host, &target.root, &libraries, access);
     let describe = |context| describe_trial(context, gpu.sm_count);
 
-    let without_mps = trial(&Route::without_mps(&gpu.uuid));
+    let without_mps = trial(&GpuAccess::without_mps(&gpu.uuid));
     let context = without_mps.as_ref().ok().copied().flatten();
     report.check("shim: trial", without_mps.map(describe));
     if is_idle && target.has_mps() {
-        let with_mps = bench
-            .mps("trial")
-            .and_then(|mps| trial(&mps.route(&gpu.uuid)));
+        let server = MpsServer::start(target, "trial");
+        let with_mps = server.and_then(|server| trial(&server.access()));
         report.check("shim: trial under MPS", with_mps.map(describe));
     }
 
@@ -128,10 +116,10 @@ fn check_shim<'a>(
     report.check("shim: nvidia-smi", share.nvidia_smi());
     report.check("shim: 90% of the total", share.ninety_percent());
     report.check("shim: second process", share.second_process());
-    for way in Way::ALL {
+    for method in AllocationMethod::ALL {
         report.check(
-            &format!("shim: {}", way.function()),
-            share.way_to_allocate(way),
+            &format!("shim: {}", method.function()),
+            share.allocation_method(method),
         );
     }
     Ok(share)
@@ -140,11 +128,11 @@ fn check_shim<'a>(
 fn check_frameworks(
     target: &Target,
     share: &Share,
-    dir: &Path,
     python: &Path,
     deadline: Instant,
     report: &mut Report,
 ) -> Result<()> {
+    let dir = target.scratch_dir();
     let without_shim =
         Standalone::create(&dir.join("without-shim"), &target.host, &target.root, None)?;
     let runner = Runner {

@@ -1,9 +1,12 @@
-//! Confirms on one GPU, with no cluster, what Tranche relies on.
+//! The self-test confirms what Tranche relies on, on one GPU and with no cluster. This file lists
+//! its checks in the order in which they run.
 
-mod checks;
 mod frameworks;
+mod gpu_checks;
 #[doc(hidden)]
 pub mod hardware;
+mod mps_checks;
+mod mps_server;
 mod report;
 mod shim_checks;
 mod target;
@@ -11,12 +14,10 @@ mod target;
 use anyhow::Result;
 
 pub use self::report::Report;
-use self::{
-    checks::{Bench, Mps},
-    target::Target,
-};
-pub use crate::host::tenant;
-use crate::{config::Config, root::Host};
+use self::{mps_server::MpsServer, target::Target};
+#[doc(hidden)]
+pub use crate::compat::tenant;
+use crate::{config::Config, host::filesystem::Host};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -33,14 +34,12 @@ pub struct Options {
 pub fn run(host: &Host, config: Config, options: &Options) -> Result<Report> {
     let target = Target::find(host, config, options.gpu.as_deref())?;
     target.ensure_idle()?;
-    let dir = tempfile::tempdir()?;
-    let bench = Bench::new(&target, dir.path());
     let mut report = Report::new(target.device.offer.simulated);
-    check_gpu(&target, &bench, &mut report);
+    check_gpu(&target, &mut report);
     if target.has_mps() {
         let question = "does an idle server keep others out?";
         if options.change_compute_mode {
-            report.note(question, bench.idle_server_keeps_others_out());
+            report.note(question, mps_checks::idle_server_keeps_others_out(&target));
         } else {
             report.skip(question, "needs --change-compute-mode");
         }
@@ -48,9 +47,10 @@ pub fn run(host: &Host, config: Config, options: &Options) -> Result<Report> {
     Ok(report)
 }
 
-/// The checks that change no setting of the GPU.
-fn check_gpu(target: &Target, bench: &Bench, report: &mut Report) {
-    let (device, gpu) = (&target.device, &target.device.offer);
+/// Runs the checks that change no setting of the GPU.
+fn check_gpu(target: &Target, report: &mut Report) {
+    let device = &target.device;
+    let gpu = &device.offer;
     let found = format!(
         "{}, {}, driver {}; {}: {}",
         gpu.product_name,
@@ -60,54 +60,55 @@ fn check_gpu(target: &Target, bench: &Bench, report: &mut Report) {
         device.sharing_reason
     );
     report.check("discovery", Ok(found));
-    report.check("CUDA", bench.cuda());
-    report.check("memory per process", bench.accounting());
-    report.note(
-        "cgroup memory limits",
-        Ok(device
-            .no_cgroup_limit
-            .clone()
-            .unwrap_or("NVML has the calls".into())),
-    );
+    report.check("CUDA", gpu_checks::cuda(target));
+    report.check("memory per process", gpu_checks::memory_per_process(target));
+    let cgroup_limits = device
+        .no_cgroup_limit
+        .as_deref()
+        .unwrap_or("NVML has the calls");
+    report.note("cgroup memory limits", Ok(cgroup_limits.into()));
     if !target.has_mps() {
         return report.skip("MPS", &device.sharing_reason);
     }
-    match bench.mps("main") {
-        Ok(mps) => with_mps(bench, mps, report),
+    match MpsServer::start(target, "main") {
+        Ok(server) => check_mps(server, report),
         Err(error) => report.check("MPS in use", Err(error)),
     }
 }
 
-fn with_mps(bench: &Bench, mps: Mps, report: &mut Report) {
-    report.check("MPS in use", bench.mps_in_use(&mps));
-    report.check("memory limit", bench.memory_limit(&mps));
-    report.check("SM cap", bench.sm_cap(&mps));
-    report.check("unequal tenants", bench.unequal_tenants(&mps));
-    if mps.multi_user {
-        report.check("second UID", bench.second_uid(&mps));
+fn check_mps(server: MpsServer, report: &mut Report) {
+    report.check("MPS in use", mps_checks::mps_in_use(&server));
+    report.check("memory limit", mps_checks::memory_limit(&server));
+    report.check("SM cap", mps_checks::sm_cap(&server));
+    report.check("unequal tenants", mps_checks::unequal_tenants(&server));
+    if server.is_multi_user {
+        report.check("second UID", mps_checks::second_uid(&server));
     } else {
         report.skip("second UID", "needs root, and NVIDIA driver 555 or later");
     }
-    report.check("terminate_client", bench.terminate_client(&mps));
+    report.check("terminate_client", mps_checks::terminate_client(&server));
     report.note(
         "does a bad limit entry lift the ceiling?",
-        bench.bad_entry_lifts_ceiling(&mps),
+        mps_checks::bad_entry_lifts_ceiling(&server),
     );
     report.note(
         "does managed memory count?",
-        bench.managed_memory_counts(&mps),
+        mps_checks::managed_memory_counts(&server),
     );
     report.note(
         "smallest limit that fits a context",
-        bench.smallest_limit(&mps),
+        mps_checks::smallest_limit(&server),
     );
-    report.note("per-server replies", bench.per_server_replies(&mps));
+    report.note(
+        "per-server replies",
+        mps_checks::per_server_replies(&server),
+    );
     report.note(
         "does a second daemon hold its own ceiling?",
-        bench.second_daemon_enforces(&mps),
+        mps_checks::second_daemon_enforces(&server),
     );
     report.note(
         "do clients survive the control daemon?",
-        bench.clients_survive_the_daemon(mps),
+        mps_checks::clients_survive_the_daemon(server),
     );
 }

@@ -1,4 +1,5 @@
-//! The result of a self-test or a hardware check: one line for each check, as text or as JSON.
+//! Collects the result of a self-test or a hardware check, and prints one line for each check, as
+//! text or as JSON.
 
 use std::fmt;
 

@@ -1,15 +1,15 @@
-//! What the hardware check tries through the shim. Each check returns what it saw, or fails with
-//! why.
+//! Checks that the shim shows a share as the whole GPU, and holds processes to it. Each check
+//! returns what it saw, or fails with the reason.
 
 use std::{path::Path, process::Command};
 
 use anyhow::{Context, Result, bail, ensure};
 use tranche_api::units::Bytes;
-use tranche_cuda::Way;
+use tranche_cuda::AllocationMethod;
 
 use super::{report::CannotRun, target::Target};
 use crate::{
-    enforce::shim::{self, Libraries, Limit, Standalone, trial::Route},
+    enforce::shim::{self, Libraries, Limit, Standalone, trial::GpuAccess},
     host::tenant::{CudaError, Tenant},
 };
 
@@ -20,11 +20,11 @@ const PAGE: Bytes = Bytes::mib(2);
 pub struct Share<'a> {
     target: &'a Target,
     pub size: Bytes,
-    pub route: Route,
+    pub access: GpuAccess,
     pub files: Standalone,
 }
 
-/// So many percent of `size`, in whole pages.
+/// Takes a percentage of `size`, rounded down to whole pages.
 fn percent_of(size: Bytes, percent: u64) -> Bytes {
     Bytes(size.0 / 100 * percent / PAGE.0 * PAGE.0)
 }
@@ -51,26 +51,17 @@ impl<'a> Share<'a> {
         Ok(Self {
             target,
             size,
-            route: Route::without_mps(&gpu.uuid),
+            access: GpuAccess::without_mps(&gpu.uuid),
             files,
         })
     }
 
     fn start(&self) -> Result<Tenant> {
-        self.route.start_tenant(&self.files)
-    }
-
-    fn used_on_card(&self) -> Result<Option<Bytes>> {
-        Ok(self
-            .target
-            .nvml
-            .sample(&self.route.gpu_uuid)?
-            .used
-            .memory_bytes)
+        self.access.start_tenant(&self.files)
     }
 
     pub fn totals(&self) -> Result<String> {
-        let seen = self.start()?.memory(&self.route.gpu_uuid)?;
+        let seen = self.start()?.memory(&self.access.gpu_uuid)?;
         let size = self.size;
         ensure!(
             seen.total <= size,
@@ -96,12 +87,9 @@ impl<'a> Share<'a> {
     }
 
     pub fn nvidia_smi(&self) -> Result<String> {
-        let smi = self
-            .target
-            .root
-            .smi
-            .as_ref()
-            .ok_or(CannotRun("the driver root has no nvidia-smi".into()))?;
+        let Some(smi) = &self.target.root.smi else {
+            bail!(CannotRun("the driver root has no nvidia-smi".into()));
+        };
         let output = Command::new(self.target.host.local(smi))
             .args(["--query-gpu=uuid,memory.total", "--format=csv,noheader"])
             .env("LD_LIBRARY_PATH", &self.files.dir)
@@ -110,7 +98,7 @@ impl<'a> Share<'a> {
             String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         let total = printed
             .lines()
-            .find_map(|line| line.strip_prefix(&self.route.gpu_uuid)?.strip_prefix(", "));
+            .find_map(|line| line.strip_prefix(&self.access.gpu_uuid)?.strip_prefix(", "));
         let total = total.with_context(|| format!("it prints {printed:?}"))?;
         ensure!(
             total == format!("{} MiB", self.size.floor_mib()),
@@ -121,9 +109,9 @@ impl<'a> Share<'a> {
     }
 
     pub fn ninety_percent(&self) -> Result<String> {
-        let before = self.used_on_card()?;
+        let before = self.target.used_memory()?;
         let mut tenant = self.start()?;
-        let seen = tenant.memory(&self.route.gpu_uuid)?;
+        let seen = tenant.memory(&self.access.gpu_uuid)?;
         let size = percent_of(seen.total, 90);
         // vLLM stops if less than its fraction of the total is free.
         ensure!(
@@ -137,7 +125,7 @@ impl<'a> Share<'a> {
             "{size} of {} does not fit",
             seen.total
         );
-        let Some((before, after)) = before.zip(self.used_on_card()?) else {
+        let Some((before, after)) = before.zip(self.target.used_memory()?) else {
             return Ok(format!("{size} fits"));
         };
         let taken = after - before;
@@ -151,28 +139,29 @@ impl<'a> Share<'a> {
         ))
     }
 
-    pub fn way_to_allocate(&self, way: Way) -> Result<String> {
+    pub fn allocation_method(&self, method: AllocationMethod) -> Result<String> {
         let mut tenant = self.start()?;
         // Most of the share is taken the plain way, since arrays have size limits of their own.
-        let (block, room) = (Bytes::mib(256), Bytes::mib(384));
-        let free = tenant.memory(&self.route.gpu_uuid)?.free;
+        let block = Bytes::mib(256);
+        let room = Bytes::mib(384);
+        let free = tenant.memory(&self.access.gpu_uuid)?.free;
         ensure!(
             tenant.allocates(free - room)?,
             "{} is reported as free, and does not fit",
             free - room
         );
-        match tenant.allocates_by(way, block) {
+        match tenant.allocates_by(method, block) {
             Err(error) if matches!(error.downcast_ref(), Some(CudaError::NotSupported(_))) => {
                 bail!(CannotRun(format!("this GPU or driver lacks it: {error}")));
             }
             fits => ensure!(fits?, "{block} does not fit in {room}"),
         }
         ensure!(
-            !tenant.allocates_by(way, block)?,
+            !tenant.allocates_by(method, block)?,
             "twice {block} was allocated in {room}"
         );
         tenant.release_all()?;
-        let free_again = tenant.memory(&self.route.gpu_uuid)?.free;
+        let free_again = tenant.memory(&self.access.gpu_uuid)?.free;
         ensure!(
             free_again == free,
             "{free} was free before, and {free_again} after all was freed"
@@ -182,7 +171,8 @@ impl<'a> Share<'a> {
 
     pub fn second_process(&self) -> Result<String> {
         let size = percent_of(self.size, 55);
-        let (mut first, mut second) = (self.start()?, self.start()?);
+        let mut first = self.start()?;
+        let mut second = self.start()?;
         ensure!(
             first.allocates(size)?,
             "{size} does not fit the first process"

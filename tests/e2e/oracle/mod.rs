@@ -9,9 +9,10 @@ use std::{collections::HashSet, env};
 use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim, ResourceSlice};
 use serde::de::DeserializeOwned;
 use tranche_api::cluster::Cluster as Version;
-use tranche_controller::{
-    eval::{Against, Evaluator, Fit},
-    world::{Amounts, Key, Tracked, World},
+use tranche_scheduling::{
+    allocator::{Against, Allocator, Fit},
+    model::{Amounts, ObjectKey},
+    state::{ClusterState, WatchedResource},
 };
 
 use self::cases::Case;
@@ -98,18 +99,18 @@ fn create_objects(cluster: &Cluster, case: &Case) {
 }
 
 /// Copies all objects of one kind from the cluster into our view of it.
-fn load<K: Tracked + DeserializeOwned>(cluster: &Cluster, state: &mut World) {
+fn load<K: WatchedResource + DeserializeOwned>(cluster: &Cluster, state: &mut ClusterState) {
     for object in cluster.list(&K::kind(&()), "", "") {
         state.apply(&serde_json::from_value::<K>(object).unwrap());
     }
 }
 
-fn our_outcome(state: &World, case: &Case) -> Outcome {
+fn our_outcome(state: &ClusterState, case: &Case) -> Outcome {
     let claims = (0..case.claims.len())
-        .map(|index| Key::new(NAMESPACE, &claim_name(case, index)))
+        .map(|index| ObjectKey::new(NAMESPACE, &claim_name(case, index)))
         .map(|key| &*state.claims[&key].demand)
         .collect();
-    let allocator = Evaluator::new(state, claims).unwrap();
+    let allocator = Allocator::new(state, claims).unwrap();
     let node = state.node(&case.node).unwrap();
     let results = match allocator.fit(node, Against::Booked) {
         Fit::Yes(results) => results,
@@ -156,7 +157,7 @@ fn read_allocations(cluster: &Cluster, case: &Case) -> Vec<Allocation> {
 /// Whether an allocation has equal values of an attribute that its claim wants distinct. The 1.34
 /// scheduler compares their addresses, and remembers only one device for each request
 /// (kubernetes/kubernetes#140600).
-fn breaks_distinct(state: &World, case: &Case, allocations: &[Allocation]) -> bool {
+fn breaks_distinct(state: &ClusterState, case: &Case, allocations: &[Allocation]) -> bool {
     let node = state.node(&case.node).unwrap();
     case.claims.iter().any(|claim| {
         let Some(attribute) = claim["constraints"][0]["distinctAttribute"].as_str() else {
@@ -187,7 +188,7 @@ fn breaks_distinct(state: &World, case: &Case, allocations: &[Allocation]) -> bo
 
 /// Whether an allocation with mode All gives out more than a device has. For that mode, the 1.34
 /// scheduler overlooks what the same pod's other requests take.
-fn overbooks_with_all(state: &World, case: &Case, allocations: &[Allocation]) -> bool {
+fn overbooks_with_all(state: &ClusterState, case: &Case, allocations: &[Allocation]) -> bool {
     if !json!(case.claims).to_string().contains("allocationMode") {
         return false;
     }
@@ -201,7 +202,7 @@ fn overbooks_with_all(state: &World, case: &Case, allocations: &[Allocation]) ->
     })
 }
 
-fn shows_upstream_bug(state: &World, case: &Case, outcome: &Outcome) -> bool {
+fn shows_upstream_bug(state: &ClusterState, case: &Case, outcome: &Outcome) -> bool {
     let Outcome::Allocated(allocations) = outcome else {
         return false;
     };
@@ -234,7 +235,7 @@ fn our_allocator_and_the_scheduler_agree() {
     for case in &all {
         create_objects(&cluster, case);
     }
-    let mut state = World::new(VERSION);
+    let mut state = ClusterState::new(VERSION);
     load::<DeviceClass>(&cluster, &mut state);
     load::<ResourceSlice>(&cluster, &mut state);
     load::<ResourceClaim>(&cluster, &mut state);

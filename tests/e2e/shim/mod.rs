@@ -12,7 +12,7 @@ use std::{
 
 use tranche_driver::{
     enforce::shim::{Libraries, Standalone},
-    root::{DriverRoot, Host},
+    host::{filesystem::Host, root::DriverRoot},
 };
 
 use crate::prelude::*;

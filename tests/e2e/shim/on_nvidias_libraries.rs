@@ -8,7 +8,10 @@ use std::{
     process::Command,
 };
 
-use tranche_driver::root::{DriverRoot, Host, Library};
+use tranche_driver::host::{
+    filesystem::Host,
+    root::{DriverRoot, Library},
+};
 
 use super::Installed;
 use crate::prelude::*;

@@ -6,7 +6,10 @@ use tranche_api::units::Bytes;
 use tranche_driver::{
     config::Config,
     enforce::shim::Limit,
-    root::{self, DriverRoot, Host},
+    host::{
+        filesystem::Host,
+        root::{self, DriverRoot},
+    },
 };
 
 use super::Installed;

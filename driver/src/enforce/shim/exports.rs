@@ -1,5 +1,4 @@
-//! Lets programs be linked against the shim as if it were NVIDIA's library. No I/O but the reading
-//! of one file.
+//! Lets programs be linked against the shim as if it were NVIDIA's library.
 //!
 //! At run time, the loader finds in NVIDIA's library whatever the shim does not define. A linker
 //! does not, so Triton and `nvcc` would fail on `cuLaunchKernel`. But the two read different parts
@@ -49,7 +48,7 @@ pub fn with_link_names(library: &[u8], names: &Names) -> Result<Vec<u8>> {
     let header = Header::parse(library)?;
     let sections = header.sections(LE, library)?;
     let table = sections.symbols(LE, library, elf::SHT_DYNSYM)?;
-    let model = *table
+    let template = *table
         .iter()
         .find(|symbol| is_exported_function(symbol))
         .context("the shim exports no function")?;
@@ -61,7 +60,7 @@ pub fn with_link_names(library: &[u8], names: &Names) -> Result<Vec<u8>> {
     for name in names.difference(&functions(library)?) {
         symbols.push(Symbol {
             st_name: U32::new(LE, strings.len().try_into()?),
-            ..model
+            ..template
         });
         strings.extend(name.iter().chain(&[0]));
     }

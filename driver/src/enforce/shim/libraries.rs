@@ -5,21 +5,19 @@
 //! have mapped.
 
 use std::{
-    fs::{self, File},
+    fs::{File, Permissions},
     hash::{DefaultHasher, Hash, Hasher},
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
+use fs_err as fs;
 use tranche_api::text::stable_hash;
 use tranche_shim::format::{REAL_CUDA, REAL_NVML};
 
 use super::exports;
-use crate::{
-    files,
-    root::{DriverRoot, Host},
-};
+use crate::host::{files, filesystem::Host, root::DriverRoot};
 
 /// One of the shim's libraries.
 pub struct Wrapper {
@@ -53,22 +51,41 @@ impl Wrapper {
             .with_context(|| format!("the driver root has no {}", self.soname))?;
         Ok(host.local(path))
     }
+
+    fn install(&self, dir: &Path, host: &Host, root: &DriverRoot) -> Result<()> {
+        let names = exports::functions_of(&self.real_path(host, root)?)?;
+        // The temporary name is unique, because during an upgrade two drivers can do this at once.
+        let file = tempfile::NamedTempFile::new_in(dir)?;
+        fs::write(&file, exports::with_link_names(self.code, &names)?)?;
+        fs::set_permissions(&file, Permissions::from_mode(0o755))?;
+        file.as_file().sync_data()?;
+        file.persist(dir.join(self.soname))?;
+        Ok(())
+    }
 }
 
-/// Changes whenever NVIDIA's two libraries are replaced.
+/// Returns a hash that changes whenever NVIDIA's two libraries are replaced.
 pub fn nvidia_stamp(host: &Host, root: &DriverRoot) -> Result<String> {
-    let mut files = String::new();
+    let mut listing = String::new();
     for wrapper in &WRAPPERS {
         let path = wrapper.real_path(host, root)?;
-        let metadata = files::at(&path, fs::metadata(&path))?;
-        files += &format!(
+        let metadata = fs::metadata(&path)?;
+        listing += &format!(
             "{} {} {}\n",
             path.display(),
             metadata.len(),
             metadata.mtime()
         );
     }
-    Ok(format!("{:016x}", stable_hash(&files)))
+    Ok(format!("{:016x}", stable_hash(&listing)))
+}
+
+fn hash_of_own_code() -> u64 {
+    let mut hasher = DefaultHasher::new();
+    for wrapper in &WRAPPERS {
+        wrapper.code.hash(&mut hasher);
+    }
+    hasher.finish()
 }
 
 /// An installed pair of libraries. No driver removes it while this value lives.
@@ -81,29 +98,14 @@ pub struct Libraries {
 impl Libraries {
     pub fn install(parent: &Path, host: &Host, root: &DriverRoot) -> Result<Self> {
         let nvidia_stamp = nvidia_stamp(host, root)?;
-        let mut release = DefaultHasher::new();
-        WRAPPERS
-            .iter()
-            .for_each(|wrapper| wrapper.code.hash(&mut release));
-        let dir = parent.join(format!("{:016x}-{nvidia_stamp}", release.finish()));
-        files::at(&dir, fs::create_dir_all(&dir))?;
-        let lock = files::at(&dir, File::open(&dir))?;
+        let dir = parent.join(format!("{:016x}-{nvidia_stamp}", hash_of_own_code()));
+        fs::create_dir_all(&dir)?;
+        let lock: File = fs::File::open(&dir)?.into();
         lock.lock_shared()?;
-        for wrapper in WRAPPERS
-            .iter()
-            .filter(|wrapper| !dir.join(wrapper.soname).exists())
-        {
-            let names = exports::functions_of(&wrapper.real_path(host, root)?)?;
-            // Under a name of its own, because two drivers can be at this during an upgrade.
-            let file = files::at(&dir, tempfile::NamedTempFile::new_in(&dir))?;
-            files::at(
-                file.path(),
-                fs::write(&file, exports::with_link_names(wrapper.code, &names)?),
-            )?;
-            file.as_file()
-                .set_permissions(fs::Permissions::from_mode(0o755))?;
-            file.as_file().sync_data()?;
-            file.persist(dir.join(wrapper.soname))?;
+        for wrapper in &WRAPPERS {
+            if !dir.join(wrapper.soname).exists() {
+                wrapper.install(&dir, host, root)?;
+            }
         }
         Ok(Self {
             dir,
@@ -113,14 +115,15 @@ impl Libraries {
     }
 }
 
-/// Removes the libraries that no claim names and no running driver has installed.
-pub fn remove_unused(parent: &Path, is_named: impl Fn(&Path) -> bool) -> Result<()> {
-    for dir in files::names(parent)?.iter().map(|name| parent.join(name)) {
+/// Removes the libraries that no claim uses and no running driver has installed.
+pub fn remove_unused(parent: &Path, is_used: impl Fn(&Path) -> bool) -> Result<()> {
+    for name in files::names(parent)? {
+        let dir = parent.join(name);
         // The lock comes first. A driver that has let go of its libraries prepares no more claims
         // with them.
-        let lock = files::at(&dir, File::open(&dir))?;
-        if lock.try_lock().is_ok() && !is_named(&dir) {
-            files::at(&dir, fs::remove_dir_all(&dir))?;
+        let lock: File = fs::File::open(&dir)?.into();
+        if lock.try_lock().is_ok() && !is_used(&dir) {
+            fs::remove_dir_all(&dir)?;
         }
     }
     Ok(())

@@ -3,16 +3,17 @@
 //! No allocating call shows these, but NVML's figure for the process includes them. The difference
 //! is written to the process's slot, where it ends with the process.
 
-use std::{collections::HashMap, fs, os::unix::fs::MetadataExt};
+use std::collections::HashMap;
 
 use tranche_api::units::Bytes;
 use tranche_shim::format;
 
 use super::share_files::{ShareFiles, Slot};
+use crate::host::process::NamespacedPid;
 
-/// NVML's sample is older than our look at the slots. After this many equal looks, it was surely
-/// taken between two.
-const EQUAL_LOOKS: u32 = 3;
+/// NVML's sample is older than our reading of the slots. After this many equal readings, it was
+/// surely taken between two of them.
+const EQUAL_READINGS: u32 = 3;
 
 /// A process as NVML shows it.
 pub struct Sampled {
@@ -43,43 +44,51 @@ impl Count {
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct History {
     count: Count,
-    equal_looks: u32,
+    equal_readings: u32,
 }
 
 impl History {
     fn next(last: Option<Self>, count: Count) -> Self {
         let before = last
             .filter(|last| last.count == count)
-            .map_or(0, |last| last.equal_looks);
+            .map_or(0, |last| last.equal_readings);
         Self {
             count,
-            equal_looks: before.saturating_add(1),
+            equal_readings: before.saturating_add(1),
         }
     }
 
     /// `None` while the two figures may be from different moments. Also where NVML shows less than
     /// was allocated, as it does for managed memory that lies on the host.
     fn overhead(self, used: Bytes) -> Option<Bytes> {
-        (self.equal_looks >= EQUAL_LOOKS && used > self.count.allocated)
+        (self.equal_readings >= EQUAL_READINGS && used > self.count.allocated)
             .then(|| used - self.count.allocated)
     }
 }
 
-/// The PID that a process knows itself by, and the inode of its PID namespace.
-fn own_identity(host_pid: u32) -> Option<(u64, u64)> {
-    let status = fs::read(format!("/proc/{host_pid}/status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    let pid = status
-        .lines()
-        .find_map(|line| line.strip_prefix("NSpid:"))?
-        .split_whitespace()
-        .last()?
-        .parse()
-        .ok()?;
-    Some((
-        pid,
-        fs::metadata(format!("/proc/{host_pid}/ns/pid")).ok()?.ino(),
-    ))
+/// A running process's slot, and where it is stored.
+struct StoredSlot<'a> {
+    share: &'a ShareFiles,
+    index: usize,
+    slot: Slot,
+}
+
+impl StoredSlot<'_> {
+    fn owner(&self) -> NamespacedPid {
+        NamespacedPid {
+            pid: self.slot.pid,
+            namespace: self.slot.pid_namespace,
+        }
+    }
+
+    fn write_overhead(&self, overhead: Bytes) {
+        let measured = format::measurement(overhead.0, self.slot.generation);
+        if measured != self.slot.measured
+            && let Err(error) = self.share.set_measured(self.index, measured)
+        {
+            tracing::warn!("writing a process's overhead: {error}");
+        }
+    }
 }
 
 /// What one round of samples leaves for the next, by device and host PID.
@@ -100,37 +109,27 @@ impl Measurer {
     ) -> bool {
         let mut slots = Vec::new();
         for share in shares {
-            slots.extend(
-                share
-                    .live_slots()
-                    .unwrap_or_default()
-                    .into_iter()
-                    .map(|(index, slot)| (share, index, slot)),
-            );
+            for (index, slot) in share.live_slots().unwrap_or_default() {
+                slots.push(StoredSlot { share, index, slot });
+            }
         }
         if slots.is_empty() {
             return false;
         }
         for Sampled { host_pid, used } in processes {
-            let identity = own_identity(host_pid);
-            let own = || {
-                slots
-                    .iter()
-                    .filter(|(.., slot)| identity == Some((slot.pid, slot.pid_namespace)))
-            };
+            let owner = NamespacedPid::of(host_pid);
+            let own_slots: Vec<_> = slots
+                .iter()
+                .filter(|stored| Some(stored.owner()) == owner)
+                .collect();
+            let count = Count::of(own_slots.iter().map(|stored| &stored.slot));
             let key = (device.to_owned(), host_pid);
-            let history = History::next(
-                self.last.get(&key).copied(),
-                Count::of(own().map(|(.., slot)| slot)),
-            );
+            let history = History::next(self.last.get(&key).copied(), count);
             self.next.insert(key, history);
-            if let Some(overhead) = history.overhead(used)
-                && let Some((share, index, slot)) = own().find(|(.., slot)| slot.contexts > 0)
-                && let measured = format::measurement(overhead.0, slot.generation)
-                && measured != slot.measured
-                && let Err(error) = share.set_measured(*index, measured)
-            {
-                tracing::warn!(host_pid, "writing to {}: {error}", share.usage.display());
+
+            let slot_with_context = own_slots.iter().find(|stored| stored.slot.contexts > 0);
+            if let (Some(stored), Some(overhead)) = (slot_with_context, history.overhead(used)) {
+                stored.write_overhead(overhead);
             }
         }
         true
@@ -146,11 +145,11 @@ impl Measurer {
 mod tests {
     use super::*;
 
-    /// What is written after each look at a process of which NVML shows 1500Mi. A look is its MiB
-    /// and its changes.
-    fn overheads(looks: &[(u64, u64)]) -> Vec<Option<u64>> {
+    /// What is written after each reading of a process of which NVML shows 1500Mi. A reading is its
+    /// MiB and its changes.
+    fn overheads(readings: &[(u64, u64)]) -> Vec<Option<u64>> {
         let mut last = None;
-        let look = |&(mib, changes): &(u64, u64)| {
+        let read = |&(mib, changes): &(u64, u64)| {
             let history = *last.insert(History::next(
                 last,
                 Count {
@@ -160,7 +159,7 @@ mod tests {
             ));
             history.overhead(Bytes::mib(1500)).map(Bytes::floor_mib)
         };
-        looks.iter().map(look).collect()
+        readings.iter().map(read).collect()
     }
 
     #[test]
@@ -172,7 +171,7 @@ mod tests {
     }
 
     #[test]
-    fn memory_that_was_allocated_and_freed_between_two_looks_is_not_taken_for_overhead() {
+    fn memory_that_was_allocated_and_freed_between_two_readings_is_not_taken_for_overhead() {
         assert_eq!(overheads(&[(0, 2), (0, 2), (0, 4), (0, 6)]), [None; 4]);
     }
 

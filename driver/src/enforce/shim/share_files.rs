@@ -4,20 +4,21 @@
 //! tenant's own count depends on what it reads there.
 
 use std::{
-    fs::{self, File},
+    fs::Permissions,
     io,
     mem::offset_of,
-    os::unix::fs::{FileExt, PermissionsExt},
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
+use fs_err::{self as fs, File, os::unix::fs::FileExt};
 use nix::{
     fcntl::{FcntlArg, fcntl},
     libc,
 };
 use tranche_shim::format::{self, LIMIT_SUFFIX, Limit, SLOTS, USAGE_SUFFIX, liveness_byte};
 
-use crate::files;
+use crate::host::files;
 
 pub type Slot = format::Slot<u64>;
 type Usage = format::Usage<u64>;
@@ -39,6 +40,30 @@ fn read_words<const N: usize>(file: &File, offset: u64) -> io::Result<[u64; N]> 
     Ok(words.map(u64::from_ne_bytes))
 }
 
+fn read_slot(file: &File, index: usize) -> io::Result<Slot> {
+    let [
+        allocated,
+        contexts,
+        generation,
+        measured,
+        changes,
+        pid,
+        pid_namespace,
+        unused,
+    ] = read_words(file, slot_offset(index))?;
+    Ok(Slot {
+        allocated,
+        contexts,
+        generation,
+        measured,
+        changes,
+        pid,
+        pid_namespace,
+        unused,
+    })
+}
+
+/// A process locks one byte of the file for as long as it has a slot.
 fn is_live(file: &File, index: usize) -> io::Result<bool> {
     let mut lock = libc::flock {
         l_type: libc::F_WRLCK as i16,
@@ -63,47 +88,22 @@ impl ShareFiles {
     pub fn create(&self, limit: &Limit) -> io::Result<()> {
         files::write(&self.limit, limit.encode().as_bytes())?;
         // A container can run as any UID.
-        fs::set_permissions(&self.limit, fs::Permissions::from_mode(0o644))?;
-        let usage = files::at(
-            &self.usage,
-            File::options()
-                .write(true)
-                .create(true)
-                .truncate(false)
-                .open(&self.usage),
-        )?;
+        fs::set_permissions(&self.limit, Permissions::from_mode(0o644))?;
+        let mut options = fs::OpenOptions::new();
+        options.write(true).create(true).truncate(false);
+        let usage = options.open(&self.usage)?;
         usage.set_len(size_of::<Usage>() as u64)?;
-        usage.set_permissions(fs::Permissions::from_mode(0o666))
+        usage.set_permissions(Permissions::from_mode(0o666))
     }
 
-    /// The slots of running processes, with their positions.
+    /// Lists the slots of running processes, each with its index.
     pub fn live_slots(&self) -> io::Result<Vec<(usize, Slot)>> {
         let file = File::open(&self.usage)?;
         let [taken] = read_words(&file, offset_of!(Usage, slots_taken) as u64)?;
         let mut slots = Vec::new();
         for index in (0..SLOTS).take(taken as usize) {
             if is_live(&file, index)? {
-                let [
-                    allocated,
-                    contexts,
-                    generation,
-                    measured,
-                    changes,
-                    pid,
-                    pid_namespace,
-                    unused,
-                ] = read_words(&file, slot_offset(index))?;
-                let slot = Slot {
-                    allocated,
-                    contexts,
-                    generation,
-                    measured,
-                    changes,
-                    pid,
-                    pid_namespace,
-                    unused,
-                };
-                slots.push((index, slot));
+                slots.push((index, read_slot(&file, index)?));
             }
         }
         Ok(slots)
@@ -111,9 +111,7 @@ impl ShareFiles {
 
     pub fn set_measured(&self, index: usize, measured: u64) -> io::Result<()> {
         let offset = slot_offset(index) + offset_of!(Slot, measured) as u64;
-        File::options()
-            .write(true)
-            .open(&self.usage)?
-            .write_all_at(&measured.to_ne_bytes(), offset)
+        let file = fs::OpenOptions::new().write(true).open(&self.usage)?;
+        file.write_all_at(&measured.to_ne_bytes(), offset)
     }
 }

@@ -4,23 +4,17 @@
 //! It is one directory of links, which stands for what CDI mounts. A process gets the share by
 //! loading its libraries from there.
 
-use std::{
-    fs,
-    os::unix::fs::symlink,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use fs_err::{self as fs, os::unix::fs::symlink};
 use tranche_shim::format::{Limit, SHARES_DIR};
 
 use super::{
     libraries::{Libraries, WRAPPERS},
     share_files::ShareFiles,
 };
-use crate::{
-    files,
-    root::{DriverRoot, Host},
-};
+use crate::host::{filesystem::Host, root::DriverRoot};
 
 pub struct Standalone {
     pub dir: PathBuf,
@@ -34,20 +28,19 @@ impl Standalone {
         root: &DriverRoot,
         shim: Option<&Libraries>,
     ) -> Result<Self> {
-        files::at(dir, fs::create_dir_all(dir.join(SHARES_DIR)))?;
+        fs::create_dir_all(dir.join(SHARES_DIR))?;
         for library in &root.libraries {
             let mut target = std::path::absolute(host.local(&library.path))?;
             let wrapper = WRAPPERS
                 .iter()
-                .find(|wrapper| library.names.iter().any(|name| name == wrapper.soname));
+                .find(|wrapper| library.has_name(wrapper.soname));
             if let Some((wrapper, shim)) = wrapper.zip(shim) {
                 symlink(&target, dir.join(wrapper.real_name()))?;
                 target = shim.dir.join(wrapper.soname);
             }
-            library
-                .names
-                .iter()
-                .try_for_each(|name| symlink(&target, dir.join(name)))?;
+            for name in &library.names {
+                symlink(&target, dir.join(name))?;
+            }
         }
         Ok(Self { dir: dir.into() })
     }

@@ -10,11 +10,7 @@ use tranche_api::units::Bytes;
 use tranche_shim::format::Limit;
 
 use super::{libraries::Libraries, standalone::Standalone};
-use crate::{
-    host::tenant::Tenant,
-    mps,
-    root::{DriverRoot, Host},
-};
+use crate::host::{child, filesystem::Host, root::DriverRoot, tenant::Tenant};
 
 const LIMIT: Bytes = Bytes::mib(16);
 /// One fits the limit, and two do not.
@@ -25,14 +21,14 @@ const BLOCK: Bytes = Bytes::mib(10);
 pub struct NoRoom;
 
 /// How a process gets to one GPU.
-pub struct Route {
+pub struct GpuAccess {
     pub gpu_uuid: String,
     pub environment: Vec<(&'static str, String)>,
     /// The MPS server's `/dev/shm`.
     pub shm: Option<PathBuf>,
 }
 
-impl Route {
+impl GpuAccess {
     pub fn without_mps(gpu_uuid: &str) -> Self {
         let environment = vec![
             ("CUDA_VISIBLE_DEVICES", gpu_uuid.into()),
@@ -50,7 +46,7 @@ impl Route {
         let mut command = Tenant::command(&standalone.libcuda(), &self.environment)?;
         command.env("LD_LIBRARY_PATH", &standalone.dir);
         if let Some(shm) = &self.shm {
-            mps::give_shm(&mut command, shm)?;
+            child::set_dev_shm(&mut command, shm)?;
         }
         Tenant::spawn(command)
     }
@@ -62,23 +58,21 @@ pub fn run(
     host: &Host,
     root: &DriverRoot,
     shim: &Libraries,
-    route: &Route,
+    access: &GpuAccess,
 ) -> Result<Option<Bytes>> {
     let dir = tempfile::tempdir_in(scratch)?;
     let standalone = Standalone::create(dir.path(), host, root, Some(shim))?;
     let limit = Limit {
-        gpu_uuid: route.gpu_uuid.clone(),
+        gpu_uuid: access.gpu_uuid.clone(),
         memory_bytes: LIMIT.0,
         context_bytes: 0,
     };
     let files = standalone.add_share("trial", &limit)?;
-    let mut tenant = route.start_tenant(&standalone)?;
+    let mut tenant = access.start_tenant(&standalone)?;
 
-    let seen = tenant.memory(&route.gpu_uuid)?;
-    for total in [seen.total, seen.device_total]
-        .into_iter()
-        .chain(seen.nvml_total)
-    {
+    let seen = tenant.memory(&access.gpu_uuid)?;
+    let totals = [Some(seen.total), Some(seen.device_total), seen.nvml_total];
+    for total in totals.into_iter().flatten() {
         ensure!(total == LIMIT, "a share of {LIMIT} is reported as {total}");
     }
     ensure!(seen.free >= BLOCK, NoRoom);

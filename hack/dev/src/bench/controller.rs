@@ -16,10 +16,11 @@ use k8s_openapi::{
 };
 use serde_json::{Value, from_value, json};
 use tranche_api::{cards, names::NVIDIA_GPU};
-use tranche_controller::{
+use tranche_scheduling::{
     explain::explain,
-    place::{Arrival, Planner, Strategy},
-    world::{Key, Reach, World},
+    model::{NodeConstraints, ObjectKey, Strategy},
+    placement::{PendingPod, Planner},
+    state::ClusterState,
 };
 use tranche_tests::{Cluster, manifest::*, text};
 
@@ -49,7 +50,7 @@ struct Location<'a> {
 
 /// A made-up cluster as the controller would see it.
 struct Model {
-    state: World,
+    state: ClusterState,
     planner: Planner,
     rng: Rng,
 }
@@ -88,7 +89,7 @@ impl Model {
 
     /// Adds a pod that asks for one to four CPUs, and a claim of the same name. The pod is running
     /// if it has a location, and pending if not.
-    fn add_pod(&mut self, memory: &str, location: Option<Location>) -> Result<Key> {
+    fn add_pod(&mut self, memory: &str, location: Option<Location>) -> Result<ObjectKey> {
         let name = format!("a-workload-of-some-team-{:010x}", self.state.pods.len());
         let uid = cards::made_up_uuid(&name);
         let metadata = json!({"metadata": {"namespace": "default", "uid": uid}});
@@ -110,7 +111,7 @@ impl Model {
         let pod = pod_using(&name, "", "resourceClaimName", &name);
         let pod: Pod = from_value(with(with(pod, details), metadata))?;
         self.state.apply(&pod);
-        Ok(Key::of(&pod))
+        Ok(ObjectKey::of(&pod))
     }
 
     /// Times the choice of a node for one new pod.
@@ -121,16 +122,16 @@ impl Model {
         let resources = self.state.pods[&key].resources;
         let (took, nomination) = timed(|| {
             self.planner.learn(&[&demand], resources);
-            let pod = Arrival {
+            let pod = PendingPod {
                 demands: vec![&demand],
                 resources,
-                reach: &Reach::default(),
+                reach: &NodeConstraints::default(),
                 strategy: Strategy::Pack,
             };
-            self.planner.advise(&self.state, &pod)
+            self.planner.nominate(&self.state, &pod)
         });
         let nomination = nomination.context("a pod got no nomination")?;
-        self.state.set_advice(&key, Some(nomination));
+        self.state.set_nomination(&key, Some(nomination));
         Ok(took)
     }
 

@@ -6,11 +6,12 @@ use std::{collections::HashMap, fs, path::Path, sync::Arc, thread};
 
 use anyhow::{Context, Result, anyhow};
 use fastrand::Rng;
-use tranche_controller::{
-    eval::{Against, Evaluator, Fit},
-    place::{self, Arrival, Planner, Strategy},
-    translate::{Settings, Sizes, translate_pod},
-    world::{self, Advice, Demand, Key, Reach, Resources, World},
+use tranche_scheduling::{
+    allocator::{Against, Allocator, Fit},
+    model::{self, ClaimSpec, GpuSizes, NodeConstraints, ObjectKey, Resources, Strategy},
+    placement::{PendingPod, Planner, nomination_for},
+    state::{ClusterState, Nomination},
+    translate::{Settings, translate_pod},
 };
 
 use super::{
@@ -100,7 +101,7 @@ pub fn simulate(
     let mut state = hollow::cluster_state(nodes)?;
     let mut planner = Planner::default();
     let mut rng = Rng::with_seed(seed);
-    let sizes = Sizes::of(&state);
+    let sizes = state.gpu_sizes();
     let mut translated = HashMap::new();
     let mut allocated_milli = 0;
     for (number, task) in arrivals.iter().enumerate() {
@@ -108,10 +109,10 @@ pub fn simulate(
             translated.insert(task, translate(task, &sizes)?);
         }
         let Requests { claim, resources } = &translated[task];
-        let pod = Arrival {
+        let pod = PendingPod {
             demands: claim.iter().collect(),
             resources: *resources,
-            reach: &Reach::default(),
+            reach: &NodeConstraints::default(),
             strategy: Strategy::Pack,
         };
         let left_to_scheduler = match policy {
@@ -125,33 +126,33 @@ pub fn simulate(
             if let Some(claim) = claim {
                 planner.learn(&[claim], *resources);
             }
-            planner.advise(&state, &pod)
+            planner.nominate(&state, &pod)
         };
         if nomination.is_some() {
             allocated_milli += task.gpu_milli;
         }
-        state.set_advice(&Key::new("", &number.to_string()), nomination);
+        state.set_nomination(&ObjectKey::new("", &number.to_string()), nomination);
     }
     Ok(trace::percent_of_gpus(allocated_milli, nodes))
 }
 
 /// What a pod asks for once the webhook has translated it.
 struct Requests {
-    claim: Option<Arc<Demand>>,
+    claim: Option<Arc<ClaimSpec>>,
     resources: Resources,
 }
 
-fn translate(task: &Task, sizes: &Sizes) -> Result<Requests> {
+fn translate(task: &Task, sizes: &GpuSizes) -> Result<Requests> {
     let settings = Settings {
         replicas: 0,
         max_devices: 8,
     };
     let mut manifest = task.pod("p");
-    translate_pod(&mut manifest, settings).map_err(|error| anyhow!(error))?;
-    let pod = world::Pod::read(&serde_json::from_value(manifest)?).context("no pod")?;
+    translate_pod(&mut manifest, settings.into()).map_err(|error| anyhow!(error))?;
+    let pod = model::Pod::read(&serde_json::from_value(manifest)?).context("no pod")?;
     let claim = pod
         .waiting
-        .and_then(|waiting| waiting.asks.values().next()?.demand(sizes));
+        .and_then(|waiting| waiting.asks.values().next()?.claim_spec(sizes));
     Ok(Requests {
         claim: claim.map(Arc::new),
         resources: pod.resources,
@@ -160,16 +161,16 @@ fn translate(task: &Task, sizes: &Sizes) -> Result<Requests> {
 
 /// Models kube-scheduler's default scoring. It picks the node with the most CPU and memory left,
 /// in whole percent, and breaks ties at random.
-fn least_allocated(state: &World, pod: &Arrival, rng: &mut Rng) -> Option<Advice> {
+fn least_allocated(state: &ClusterState, pod: &PendingPod, rng: &mut Rng) -> Option<Nomination> {
     let claims = pod.demands.iter().map(|claim| Arc::as_ref(claim)).collect();
-    let allocator = Evaluator::new(state, claims).ok()?;
+    let allocator = Allocator::new(state, claims).ok()?;
     let mut best = None;
     let mut best_score = None;
     for node in state.nodes() {
-        if !pod.resources.fits_in(node.room()) {
+        if !pod.resources.fits_in(node.free_resources()) {
             continue;
         }
-        let left = node.room() - pod.resources;
+        let left = node.free_resources() - pod.resources;
         let total = node.machine.as_ref()?.allocatable;
         let cpu_percent = left.milli_cpu * 100 / total.milli_cpu;
         let memory_percent = left.memory.0 * 100 / total.memory.0;
@@ -183,5 +184,5 @@ fn least_allocated(state: &World, pod: &Arrival, rng: &mut Rng) -> Option<Advice
         }
     }
     let (node, results) = best?;
-    Some(place::advice(node, &results, pod.resources))
+    Some(nomination_for(node, &results, pod.resources))
 }

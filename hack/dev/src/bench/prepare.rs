@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tonic::transport::{Channel, Endpoint};
-use tranche_driver::kubelet::dra::{self, dra_plugin_client::DraPluginClient};
+use tranche_driver::serve::kubelet::proto::dra::{self, dra_plugin_client::DraPluginClient};
 use tranche_tests::{Cluster, SIM_ROOT, SYSTEM_NAMESPACE, built, manifest::*, text, wait_eq};
 
 use super::report::{Report, percentile, resident_mib, timed};

@@ -15,7 +15,7 @@ use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use serde_json::{Value, json};
 use tranche_api::{cards, names::GPU_MEMORY, units::Capacity};
-use tranche_driver::ledger::Ledger;
+use tranche_driver::claims::ledger::Ledger;
 use tranche_tests::{Cluster, LEDGER, Pod, manifest::*, text, wait_eq, wait_for, wait_text};
 
 use super::report::{Report, resident_mib};
@@ -82,9 +82,10 @@ fn audit_ledger(cluster: &Cluster, done: &AtomicBool) -> Result<usize> {
     let mut audits = 0;
     while !done.load(Ordering::Relaxed) {
         let mut booked: HashMap<String, Capacity> = HashMap::new();
-        for grant in ledger.entries().iter().flat_map(|entry| &entry.grants) {
-            let sum = booked.entry(grant.device.clone()).or_default();
-            *sum = *sum + grant.booked;
+        let claims: Vec<_> = ledger.lock()?.claims().entries().cloned().collect();
+        for prepared in claims.iter().flat_map(|claim| &claim.grants) {
+            let sum = booked.entry(prepared.device.clone()).or_default();
+            *sum = *sum + prepared.booked;
         }
         ensure!(
             booked.values().all(|sum| sum.fits_in(capacity)),

@@ -17,21 +17,24 @@ use kube::{
 };
 use serde_json::{Value, json};
 use tranche_api::device::PublishedDevice;
-use tranche_controller::world::{self, Key};
-use tranche_driver::{grant, ledger::Book, paths::ClaimUid, report};
+use tranche_driver::{
+    claims::{allocation, api, ledger::PreparedClaims, status},
+    host::paths::ClaimUid,
+};
+use tranche_scheduling::model::{self, ObjectKey};
 
 use super::node::HollowNode;
 
 /// A write to the API server that a kubelet or a driver would make.
 pub enum Write {
-    MarkRunning { pod: Key },
-    FinishDeletion { pod: Key, uid: String },
+    MarkRunning { pod: ObjectKey },
+    FinishDeletion { pod: ObjectKey, uid: String },
     RefuseClaim { status: Value },
 }
 
 impl Write {
     pub async fn send(self, client: Client) -> Result<()> {
-        let pods = |pod: &Key| Api::<Pod>::namespaced(client.clone(), pod.namespace());
+        let pods = |pod: &ObjectKey| Api::<Pod>::namespaced(client.clone(), pod.namespace());
         match self {
             Self::MarkRunning { pod } => {
                 let patch = Patch::Strategic(running_status());
@@ -49,7 +52,7 @@ impl Write {
                     .preconditions(same_pod);
                 pods(&pod).delete(pod.name(), &options).await?;
             }
-            Self::RefuseClaim { status } => report::write_status(&client, &status).await?,
+            Self::RefuseClaim { status } => api::write_status(&client, &status).await?,
         }
         Ok(())
     }
@@ -64,7 +67,7 @@ fn running_status() -> Value {
 
 struct NodeState {
     devices: Vec<PublishedDevice>,
-    prepared: Book,
+    prepared: PreparedClaims,
 }
 
 struct RunningPod {
@@ -75,9 +78,9 @@ struct RunningPod {
 #[derive(Default)]
 pub struct Kubelets {
     nodes: HashMap<String, NodeState>,
-    claims: HashMap<Key, ResourceClaim>,
+    claims: HashMap<ObjectKey, ResourceClaim>,
     /// The pods that are bound to a hollow node and have not started.
-    waiting: BTreeMap<Key, world::Pod>,
+    waiting: BTreeMap<ObjectKey, model::Pod>,
     /// The pods that have started, by UID.
     running: HashMap<Box<str>, RunningPod>,
     /// The claims whose status already says that they do not fit, so that it is written only once.
@@ -90,7 +93,7 @@ impl Kubelets {
         for node in nodes {
             let state = NodeState {
                 devices: node.devices,
-                prepared: Book::default(),
+                prepared: PreparedClaims::default(),
             };
             kubelets.nodes.insert(node.name, state);
         }
@@ -98,11 +101,11 @@ impl Kubelets {
     }
 
     pub fn claim_changed(&mut self, claim: ResourceClaim) {
-        self.claims.insert(Key::of(&claim), claim);
+        self.claims.insert(ObjectKey::of(&claim), claim);
     }
 
     pub fn forget_claim(&mut self, claim: &ResourceClaim) {
-        self.claims.remove(&Key::of(claim));
+        self.claims.remove(&ObjectKey::of(claim));
     }
 
     pub fn pod_changed(&mut self, pod: &Pod) -> Option<Write> {
@@ -113,13 +116,13 @@ impl Kubelets {
         if pod.metadata.deletion_timestamp.is_some() {
             self.forget_pod(pod);
             return Some(Write::FinishDeletion {
-                pod: Key::of(pod),
+                pod: ObjectKey::of(pod),
                 uid: pod.uid()?,
             });
         }
-        match world::Pod::read(pod) {
+        match model::Pod::read(pod) {
             Some(live) if self.running.contains_key(&live.uid) => {}
-            Some(live) => drop(self.waiting.insert(Key::of(pod), live)),
+            Some(live) => drop(self.waiting.insert(ObjectKey::of(pod), live)),
             None => self.forget_pod(pod),
         }
         None
@@ -127,7 +130,7 @@ impl Kubelets {
 
     /// Forgets a pod that has ended, and unprepares the claims that no other pod uses.
     pub fn forget_pod(&mut self, pod: &Pod) {
-        self.waiting.remove(&Key::of(pod));
+        self.waiting.remove(&ObjectKey::of(pod));
         let uid = pod.uid().unwrap_or_default();
         let Some(ended) = self.running.remove(uid.as_str()) else {
             return;
@@ -141,7 +144,7 @@ impl Kubelets {
     }
 
     pub fn start_waiting_pods(&mut self) -> Vec<Write> {
-        let waiting: Vec<Key> = self.waiting.keys().cloned().collect();
+        let waiting: Vec<ObjectKey> = self.waiting.keys().cloned().collect();
         waiting
             .iter()
             .filter_map(|key| self.try_start(key))
@@ -150,7 +153,7 @@ impl Kubelets {
 
     /// Prepares all of a pod's claims or none. It returns `None` if there is nothing new to write,
     /// for example because the watch has not brought a claim's allocation yet.
-    fn try_start(&mut self, key: &Key) -> Option<Write> {
+    fn try_start(&mut self, key: &ObjectKey) -> Option<Write> {
         let pod = self.waiting.get(key)?;
         let node = pod.node.as_deref()?;
         let NodeState { devices, prepared } = self.nodes.get_mut(node)?;
@@ -162,7 +165,7 @@ impl Kubelets {
         for reference in &pod.claims {
             let claim = self.claims.get(&key.sibling(reference.claim.as_ref()?))?;
             let uid = ClaimUid::parse(&claim.uid()?)?;
-            let entry = Arc::new(grant::entry(&uid, claim, node, device, 0).ok()?);
+            let entry = Arc::new(allocation::to_prepared_claim(&uid, claim, node, device, 0).ok()?);
             if prepared.get(&uid).is_none() {
                 unprepared.push((claim, entry));
             }
@@ -175,7 +178,7 @@ impl Kubelets {
                 }
                 let is_first_refusal = self.refused.insert(entry.uid.clone());
                 return is_first_refusal.then(|| Write::RefuseClaim {
-                    status: report::refusal(claim, node, &no_room),
+                    status: status::refusal(claim, node, &no_room),
                 });
             }
             prepared.insert(entry.clone());

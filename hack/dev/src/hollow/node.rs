@@ -15,8 +15,8 @@ use tranche_api::{
     slices::slices,
     units::Bytes,
 };
-use tranche_controller::world::{Class, World};
-use tranche_driver::publish;
+use tranche_driver::inventory::publish;
+use tranche_scheduling::{model::Class, state::ClusterState};
 
 /// Every hollow node has this label. Tranche's own pods do not land on these nodes, because the
 /// nodes lack the label `kubernetes.io/os`.
@@ -67,7 +67,7 @@ impl HollowNode {
     }
 
     /// Adds the node and its slices to a controller's view of a cluster.
-    pub fn add_to(&self, state: &mut World) -> Result<()> {
+    pub fn add_to(&self, state: &mut ClusterState) -> Result<()> {
         state.apply(&serde_json::from_value::<Node>(self.manifest())?);
         for slice in slices(&self.name, &self.devices, state.cluster) {
             state.apply(&slice);
@@ -92,8 +92,8 @@ impl HollowNode {
 }
 
 /// Returns what a controller would know of an empty cluster with these nodes.
-pub fn cluster_state(nodes: &[HollowNode]) -> Result<World> {
-    let mut state = World::new(Cluster::CURRENT);
+pub fn cluster_state(nodes: &[HollowNode]) -> Result<ClusterState> {
+    let mut state = ClusterState::new(Cluster::CURRENT);
     for name in [SHARED_CLASS, EXCLUSIVE_CLASS] {
         if let Some(class) = Class::builtin(name) {
             state.classes.insert(name.to_owned(), class);

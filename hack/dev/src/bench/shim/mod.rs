@@ -7,7 +7,10 @@ use anyhow::{Result, bail, ensure};
 use tranche_api::units::Bytes;
 use tranche_driver::{
     enforce::shim::{Libraries, Limit, Standalone},
-    root::{DriverRoot, Host, Library},
+    host::{
+        filesystem::Host,
+        root::{DriverRoot, Library},
+    },
 };
 use tranche_tests::{CommandOutput, checkout};
 

@@ -1,0 +1,12 @@
+//! Builds a claim's spec for the Container Device Interface (CDI). The spec tells the container
+//! runtime which device nodes, mounts, variables and hooks to add to each container that names the
+//! claim. This module does no I/O.
+
+mod devices;
+mod edits;
+mod spec;
+
+pub use devices::{CdiDevice, cdi_devices};
+pub(crate) use edits::{ContainerEdits, MountMode};
+pub use spec::{COMMON_NODES, Spec};
+pub(crate) use spec::{DeviceSetup, REQUIRED_NODES, ReportedTotal, build_spec};

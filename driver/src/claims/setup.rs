@@ -1,0 +1,169 @@
+//! Puts on the node what a prepared claim needs, and takes it away again. Every step can be
+//! repeated, which is how the driver recovers from a crash at any point.
+
+use std::{collections::BTreeSet, io, sync::Arc};
+
+use anyhow::{Context, Result, bail, ensure};
+use tokio::sync::watch;
+
+use super::{
+    cdi::{self, COMMON_NODES, DeviceSetup, REQUIRED_NODES},
+    enforcer::{EnforcementStatus, Enforcer},
+    ledger::{Ledger, PreparedClaim, PreparedDevice},
+};
+use crate::{
+    host::{
+        failpoint, files,
+        paths::{ClaimUid, Paths},
+        root::DriverRoot,
+    },
+    inventory::Inventory,
+};
+
+pub struct NodeSetup {
+    pub paths: Paths,
+    pub ledger: Ledger,
+    /// They prepare in this order, and unprepare in the reverse order.
+    enforcers: Vec<Arc<dyn Enforcer>>,
+    changed: watch::Sender<()>,
+}
+
+impl NodeSetup {
+    pub fn new(paths: Paths, enforcers: Vec<Arc<dyn Enforcer>>) -> Self {
+        Self {
+            ledger: Ledger::new(&paths.plugin_dir(), &paths.run_dir),
+            paths,
+            enforcers,
+            changed: watch::Sender::default(),
+        }
+    }
+
+    /// The receiver is woken whenever work on a claim has ended.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
+    /// Runs work that blocks on a thread of its own. It finishes even if the kubelet hangs up.
+    pub async fn blocking<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let setup = self.clone();
+        tokio::task::spawn_blocking(move || work(&setup)).await?
+    }
+
+    /// Runs work that blocks under a claim's lock. [`Self::prepare_devices`] and [`Self::remove`]
+    /// must be called in this way.
+    pub async fn with_claim_lock<T: Send + 'static>(
+        self: &Arc<Self>,
+        uid: &ClaimUid,
+        work: impl FnOnce(&Self, &ClaimUid) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let uid = uid.clone();
+        self.blocking(move |setup| {
+            let _lock = setup.ledger.lock_claim(&uid)?;
+            let result = work(setup, &uid);
+            setup.changed.send_replace(());
+            result
+        })
+        .await
+    }
+
+    /// Looks a claim up in the ledger.
+    pub fn recorded(&self, uid: &ClaimUid) -> io::Result<Option<Arc<PreparedClaim>>> {
+        Ok(self.ledger.lock()?.claims().get(uid).cloned())
+    }
+
+    /// Runs each enforcer, and then writes the CDI spec.
+    pub fn prepare_devices(&self, claim: &PreparedClaim, inventory: &Inventory) -> Result<()> {
+        let Some(root) = &inventory.root else {
+            match inventory.problems.first() {
+                Some(problem) => bail!("{}", problem.message),
+                None => bail!("no NVIDIA driver was found"),
+            }
+        };
+        let mut devices = Vec::new();
+        for cdi_device in cdi::cdi_devices(claim) {
+            let name = &cdi_device.grant.device;
+            let gpu = inventory
+                .device(name)
+                .with_context(|| format!("this node offers no device {name} at present"))?;
+            for node in REQUIRED_NODES
+                .into_iter()
+                .chain(gpu.nodes.iter().map(String::as_str))
+            {
+                ensure!(
+                    self.has_device_node(root, node),
+                    "the node has no {}; run nvidia-modprobe -u -c=0 and nvidia-smi on it",
+                    root.dev.join(node).display()
+                );
+            }
+            devices.push(DeviceSetup::new(cdi_device, gpu));
+        }
+
+        for enforcer in &self.enforcers {
+            enforcer.prepare(claim, root, &mut devices)?;
+        }
+        failpoint::kill_at(&self.paths, "prepare-after-mps");
+
+        let mut common_nodes = COMMON_NODES.to_vec();
+        common_nodes.retain(|node| self.has_device_node(root, node));
+        let spec = cdi::build_spec(root, &common_nodes, devices);
+        files::write(
+            &self.paths.cdi_file(&claim.uid),
+            &serde_json::to_vec(&spec)?,
+        )?;
+        failpoint::kill_at(&self.paths, "prepare-after-cdi");
+        Ok(())
+    }
+
+    fn has_device_node(&self, root: &DriverRoot, name: &str) -> bool {
+        self.paths.host().local(&root.dev.join(name)).exists()
+    }
+
+    /// The ledger's record goes last, so that the room stays booked until it is really free.
+    pub fn remove(&self, uid: &ClaimUid) -> Result<()> {
+        files::remove(&self.paths.cdi_file(uid))?;
+        failpoint::kill_at(&self.paths, "unprepare-after-cdi");
+        for enforcer in self.enforcers.iter().rev() {
+            enforcer.unprepare(uid)?;
+        }
+        failpoint::kill_at(&self.paths, "unprepare-after-mps");
+        self.ledger.lock()?.remove(uid)?;
+        failpoint::kill_at(&self.paths, "unprepare-after-ledger");
+        Ok(())
+    }
+
+    /// Lists the claims that are in the ledger, or for which an enforcer has something on the node.
+    pub fn known_claims(&self) -> io::Result<BTreeSet<ClaimUid>> {
+        let mut uids = BTreeSet::new();
+        for claim in self.ledger.lock()?.claims().entries() {
+            uids.insert(claim.uid.clone());
+        }
+        for enforcer in &self.enforcers {
+            uids.extend(enforcer.claims()?);
+        }
+        Ok(uids)
+    }
+
+    pub fn remove_unused(&self) -> Result<()> {
+        self.enforcers
+            .iter()
+            .try_for_each(|enforcer| enforcer.remove_unused())
+    }
+
+    /// Asks each enforcer about one share. The one that is nearest to the program comes first.
+    pub fn enforcement(
+        &self,
+        claim: &ClaimUid,
+        share: &PreparedDevice,
+        inventory: &Inventory,
+    ) -> Vec<EnforcementStatus> {
+        let gpu = inventory.device(&share.device);
+        self.enforcers
+            .iter()
+            .rev()
+            .map(|enforcer| enforcer.status(claim, share, gpu))
+            .collect()
+    }
+}

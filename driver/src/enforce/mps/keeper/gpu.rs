@@ -1,0 +1,245 @@
+//! Keeps one GPU's MPS server, its `/dev/shm` and its compute mode in line with what its claims
+//! need.
+
+use std::{collections::BTreeSet, io, os::unix::fs::MetadataExt};
+
+use anyhow::{Context, Result};
+use fs_err as fs;
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use tranche_api::units::Bytes;
+
+use super::{
+    compute_mode::ComputeMode,
+    decisions::Claims,
+    record::{self, Record},
+    server::{Server, ServerHandle},
+};
+use crate::{
+    enforce::mps::protocol::{MpsRequest, MpsRestart, MpsServerStatus, TimesliceRequest},
+    host::{
+        files,
+        mps::Protocol,
+        nvml,
+        paths::{ClaimUid, Paths},
+    },
+};
+
+pub struct Gpu {
+    paths: Paths,
+    device: String,
+    shm_size: Bytes,
+    record: Record,
+    compute_mode: ComputeMode,
+    server: Option<Server>,
+    /// Why the server is down, if tenants were using it.
+    restart_cause: Option<&'static str>,
+}
+
+impl Gpu {
+    /// Starts from what an earlier keeper has recorded, if anything.
+    pub fn load(paths: &Paths, device: &str, shm_size: Bytes) -> Self {
+        let record = Record::load(&paths.daemons_dir().join(device));
+        Self {
+            paths: paths.clone(),
+            device: device.into(),
+            shm_size,
+            restart_cause: record
+                .server
+                .is_some()
+                .then_some("the MPS keeper was restarted"),
+            record,
+            compute_mode: ComputeMode::new(paths.host()),
+            server: None,
+        }
+    }
+
+    /// Returns `None` if no server runs.
+    pub fn status(&self) -> Option<MpsServerStatus> {
+        self.server.as_ref()?;
+        Some(MpsServerStatus {
+            default_mode: self.compute_mode.current() == Some(nvml::DEFAULT_MODE),
+            ..self.record.server.clone()?
+        })
+    }
+
+    pub fn server_handle(&self) -> Option<ServerHandle> {
+        self.server.as_ref().map(Server::handle)
+    }
+
+    /// Stops a server that fails. The next sync starts another.
+    pub fn check_server(&mut self) {
+        if let Some(cause) = self.server.as_mut().and_then(Server::check) {
+            tracing::warn!(device = self.device, cause, "restarting MPS");
+            self.server = None;
+            self.restart_cause = Some(cause);
+        }
+    }
+
+    pub fn sync(&mut self, added: Option<ClaimUid>) -> Result<()> {
+        if self.server.as_mut().is_some_and(Server::daemon_has_exited) {
+            self.check_server();
+        }
+        // Most calls add a tenant to a running server, and need no look at the other tenants.
+        if let Some(claim) = added.filter(|_| self.server.is_some()) {
+            self.add_namespaces(&claim);
+            return Ok(());
+        }
+
+        let claims = self.read_claims()?;
+        if claims.with_mps.is_empty() {
+            self.stop_server()?;
+        }
+        let Some(mode) = claims.compute_mode() else {
+            self.compute_mode.restore(&mut self.record)?;
+            return Ok(files::remove_dir(&self.record.dir)?);
+        };
+        if self.server.is_none() && !claims.with_mps.is_empty() {
+            let result = self.start_server(&claims.with_mps, mode);
+            if result.is_err() && claims.without_mps.is_empty() {
+                let _ = self.compute_mode.restore(&mut self.record);
+            }
+            result?;
+        } else if self.compute_mode.current() != Some(mode) {
+            self.identify_gpu(&claims.without_mps);
+            self.compute_mode.set(&mut self.record, mode)?;
+            // The directory shows the next check that there is something to undo.
+            self.record.save()?;
+        }
+
+        if let Some(server) = &mut self.server {
+            server.delete_namespaces_except(&claims.with_mps)?;
+        }
+        for claim in &claims.with_mps {
+            self.add_namespaces(claim);
+        }
+        Ok(())
+    }
+
+    /// For a keeper that ends. Directories that tenants have mounted stay for the next keeper, and
+    /// so does the default compute mode while tenants depend on it.
+    pub fn shut_down(&mut self) -> Result<()> {
+        self.server = None;
+        let claims = self.read_claims()?;
+        if claims.compute_mode().is_none() {
+            return self.sync(None);
+        }
+        if claims.without_mps.is_empty() {
+            self.compute_mode.restore(&mut self.record)?;
+        }
+        Ok(())
+    }
+
+    fn read_claims(&self) -> io::Result<Claims> {
+        let on_this_gpu = |requests: Vec<(String, ClaimUid)>| {
+            let own = requests
+                .into_iter()
+                .filter(|(device, _)| *device == self.device);
+            own.map(|(_, claim)| claim).collect()
+        };
+        Ok(Claims {
+            with_mps: on_this_gpu(MpsRequest::list(&self.paths)?),
+            without_mps: on_this_gpu(TimesliceRequest::list(&self.paths)?),
+        })
+    }
+
+    /// A GPU that has no holder file gets its UUID and its NVML from these claims.
+    fn identify_gpu(&mut self, without_mps: &BTreeSet<ClaimUid>) {
+        let read = |claim| TimesliceRequest::read(&self.paths, &self.device, claim);
+        if let Some(request) = without_mps.iter().find_map(read) {
+            self.record.uuid = request.uuid;
+            self.record.nvml = request.nvml;
+        }
+    }
+
+    fn add_namespaces(&mut self, claim: &ClaimUid) {
+        if let Some(server) = &mut self.server
+            && server.lacks_namespaces_of(claim)
+            && let Some(request) = MpsRequest::read(&self.paths, &self.device, claim)
+        {
+            server.add_namespaces(claim, request.namespaces);
+        }
+    }
+
+    fn start_server(&mut self, claims: &BTreeSet<ClaimUid>, compute_mode: u32) -> Result<()> {
+        let host = self.paths.host();
+        // After an upgrade of NVIDIA's driver, some holder files may still name the old one.
+        let request = claims
+            .iter()
+            .filter_map(|claim| MpsRequest::read(&self.paths, &self.device, claim))
+            .find(|request| host.local(&request.root.nvml).exists())
+            .context("NVIDIA's driver has gone")?;
+        self.mount_shm()?;
+        self.record.uuid.clone_from(&request.uuid);
+        self.record.nvml.clone_from(&request.root.nvml);
+        self.compute_mode.set(&mut self.record, compute_mode)?;
+
+        // Tenants have mounted the directories of the protocol that they started with, so only the
+        // first server can choose.
+        let may_choose_protocol = self.record.server.is_none();
+        let mut status = self.record.server.clone().unwrap_or(MpsServerStatus {
+            device: self.device.clone(),
+            protocol: request.protocol,
+            ..MpsServerStatus::default()
+        });
+        let start = |protocol| Server::start(&host, &self.record.dir, &request, protocol);
+        let server = match start(status.protocol) {
+            Err(error) if may_choose_protocol && status.protocol == Protocol::V3 => {
+                status.protocol = Protocol::V2;
+                status.fallback = Some(format!("protocol 3 is not available: {error:#}"));
+                start(Protocol::V2)?
+            }
+            result => result?,
+        };
+
+        status.server_pid = server.pid;
+        if let Some(cause) = self.restart_cause.take() {
+            status.incident = Some(MpsRestart {
+                at: jiff::Timestamp::now().strftime("%FT%TZ").to_string(),
+                cause: cause.into(),
+                claims: claims.iter().cloned().collect(),
+            });
+        }
+        self.record.server = Some(status);
+        self.server = Some(server);
+        Ok(self.record.save()?)
+    }
+
+    /// The server and its clients talk through this tmpfs, which no other GPU's tenants can see.
+    fn mount_shm(&self) -> Result<()> {
+        let shm = self.record.dir.join("shm");
+        fs::create_dir_all(&shm)?;
+        let is_mounted = fs::metadata(&shm)?.dev() != fs::metadata(&self.record.dir)?.dev();
+        if is_mounted {
+            return Ok(());
+        }
+        let options = format!("size={},mode=1777", self.shm_size.0);
+        let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+        mount(
+            Some("tranche-shm"),
+            &shm,
+            Some("tmpfs"),
+            flags,
+            Some(options.as_str()),
+        )
+        .with_context(|| format!("mounting a tmpfs with {options} on {}", shm.display()))
+    }
+
+    /// Removes all of the GPU's files but the record, which may still have a mode to restore.
+    fn stop_server(&mut self) -> Result<()> {
+        self.server = None;
+        self.restart_cause = None;
+        if self.record.server.take().is_some() {
+            self.record.save()?;
+            tracing::info!(device = self.device, "MPS is down");
+        }
+        let dir = &self.record.dir;
+        // This fails if nothing is mounted there.
+        let _ = umount2(&dir.join("shm"), MntFlags::MNT_DETACH);
+        for name in files::names(dir)? {
+            if !name.starts_with(record::FILE_NAME) {
+                files::remove_dir(&dir.join(name))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,16 @@
+//! Holds shares to their memory and their SMs through NVIDIA's Multi-Process Service (MPS).
+//!
+//! Each shared GPU has one MPS server, and every tenant's CUDA context lives in it. So the servers
+//! are run by the keeper, a pod that stays when the driver is upgraded. The driver tells the keeper
+//! what each claim needs, and mounts the server's sockets into the claim's containers.
+
+pub mod client;
+mod enforcer;
+pub mod keeper;
+pub mod protocol;
+mod servers;
+
+pub(crate) use self::{
+    enforcer::{Mps, server_status},
+    servers::MpsServers,
+};

@@ -1,0 +1,175 @@
+//! What the driver and the keeper exchange. A keeper outlives upgrades of the driver, so fields may
+//! be added here, but never changed or removed.
+//!
+//! The driver writes what it needs into files, one for each claim and GPU, and then asks the keeper
+//! over a socket to act on them. A keeper that was away catches up by reading the files.
+
+use std::{
+    fs,
+    io::{self, BufRead, BufReader, Write},
+    os::unix::net::UnixStream,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tranche_api::units::Bytes;
+
+use super::client::ClientDirs;
+use crate::host::{
+    files,
+    mps::{Namespace, Protocol, SERVER},
+    paths::{ClaimUid, Paths},
+    root::DriverRoot,
+};
+
+/// The content of a holder file, which says that a claim needs an MPS server on a GPU.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MpsRequest {
+    pub uuid: String,
+    pub root: DriverRoot,
+    /// The most memory that any client of the server may have.
+    pub ceiling: Bytes,
+    pub protocol: Protocol,
+    /// The limits of the claim's shares, for protocol 3.
+    pub namespaces: Vec<Namespace>,
+}
+
+impl MpsRequest {
+    pub fn path(paths: &Paths, device: &str, claim: &ClaimUid) -> PathBuf {
+        paths.holders_dir().join(format!("{device}_{claim}"))
+    }
+
+    pub fn read(paths: &Paths, device: &str, claim: &ClaimUid) -> Option<Self> {
+        read_json(&Self::path(paths, device, claim))
+    }
+
+    /// Lists the device and the claim of each holder file.
+    pub fn list(paths: &Paths) -> io::Result<Vec<(String, ClaimUid)>> {
+        list_devices_and_claims(&paths.holders_dir())
+    }
+}
+
+/// Says that a claim uses a GPU without MPS, and so needs it in the default compute mode.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct TimesliceRequest {
+    pub uuid: String,
+    pub nvml: PathBuf,
+}
+
+impl TimesliceRequest {
+    pub fn path(paths: &Paths, device: &str, claim: &ClaimUid) -> PathBuf {
+        paths.timesliced_dir().join(format!("{device}_{claim}"))
+    }
+
+    pub fn read(paths: &Paths, device: &str, claim: &ClaimUid) -> Option<Self> {
+        read_json(&Self::path(paths, device, claim))
+    }
+
+    pub fn list(paths: &Paths) -> io::Result<Vec<(String, ClaimUid)>> {
+        list_devices_and_claims(&paths.timesliced_dir())
+    }
+}
+
+fn read_json<T: DeserializeOwned>(path: &Path) -> Option<T> {
+    serde_json::from_slice(&fs::read(path).ok()?).ok()
+}
+
+fn list_devices_and_claims(dir: &Path) -> io::Result<Vec<(String, ClaimUid)>> {
+    let parse = |name: &String| {
+        let (device, claim) = name.split_once('_')?;
+        Some((device.into(), ClaimUid::parse(claim)?))
+    };
+    Ok(files::names(dir)?.iter().filter_map(parse).collect())
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Starts, adjusts or stops MPS on a GPU to suit the files. The answer is an
+    /// [`MpsServerStatus`], or null if no server runs.
+    Sync {
+        device: String,
+        /// The claim whose holder file is new. With it, the keeper need not read all the others.
+        added: Option<ClaimUid>,
+    },
+    /// Stops one client's GPU work, so that it can be killed safely.
+    TerminateClient { device: String, pid: u32 },
+    /// The answer is a list of [`MpsServerStatus`].
+    Status,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct MpsServerStatus {
+    pub device: String,
+    pub server_pid: u32,
+    pub protocol: Protocol,
+    /// Why protocol 3 is not in use although it was asked for.
+    pub fallback: Option<String>,
+    /// The last time that the server had to be restarted.
+    pub incident: Option<MpsRestart>,
+    /// Whether the GPU is in the default compute mode, for tenants that do without MPS.
+    pub default_mode: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MpsRestart {
+    /// A time in RFC 3339 form.
+    pub at: String,
+    pub cause: String,
+    /// The claims whose processes lost their CUDA contexts.
+    pub claims: Vec<ClaimUid>,
+}
+
+impl MpsServerStatus {
+    pub(crate) fn client_dirs(&self, paths: &Paths, namespace: &str) -> ClientDirs {
+        let dir = paths.daemons_dir().join(&self.device);
+        let pipe = match self.protocol {
+            Protocol::V2 => dir.join("pipe"),
+            // A client's namespace follows from the directory that it connects through.
+            Protocol::V3 => dir.join("pipe").join(SERVER).join(namespace),
+        };
+        ClientDirs {
+            pipe,
+            shm: dir.join("shm"),
+        }
+    }
+}
+
+/// Each message is one line of JSON.
+pub fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+    let line = serde_json::to_string(message)? + "\n";
+    stream.write_all(line.as_bytes())
+}
+
+pub fn receive<T: DeserializeOwned>(stream: &UnixStream) -> io::Result<T> {
+    let mut line = String::new();
+    BufReader::new(stream).read_line(&mut line)?;
+    Ok(serde_json::from_str(&line)?)
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum KeeperError {
+    #[error("the MPS keeper does not answer ({0}); see this node's tranche-mps pod")]
+    Unreachable(io::Error),
+    /// The keeper has answered with this error.
+    #[error("{0}")]
+    Failed(String),
+}
+
+pub fn call_keeper<T: DeserializeOwned>(
+    paths: &Paths,
+    request: &Request,
+    timeout: Duration,
+) -> Result<T, KeeperError> {
+    let exchange = || {
+        let stream = UnixStream::connect(paths.keeper_socket())?;
+        stream.set_read_timeout(Some(timeout))?;
+        send(&stream, request)?;
+        receive::<Result<T, String>>(&stream)
+    };
+    exchange()
+        .map_err(KeeperError::Unreachable)?
+        .map_err(KeeperError::Failed)
+}

@@ -1,0 +1,338 @@
+//! Decides for each claim whether its containers get the shim, and keeps the files that CDI mounts
+//! for it.
+//!
+//! The decision is made once and recorded, because containers keep the mounts that they started
+//! with. It is made again only when NVIDIA's libraries have been replaced.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::Result;
+use fs_err as fs;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tranche_api::units::Bytes;
+use tranche_shim::format::{CONTAINER_DIR, Limit, SHARES_DIR};
+
+use super::{
+    libraries::{self, Libraries, WRAPPERS},
+    share_files::ShareFiles,
+    trial::{self, GpuAccess},
+    trial_cache::{Outcome, TrialCache, TrialKey},
+};
+use crate::{
+    claims::{
+        cdi::{self, ContainerEdits, DeviceSetup, MountMode, ReportedTotal},
+        enforcer::{EnforcementStatus, Enforcer},
+        ledger::{PreparedClaim, PreparedDevice},
+    },
+    config::ShimChoice,
+    enforce::mps::client::{self, ClientDirs},
+    host::{
+        files,
+        paths::{ClaimUid, Paths},
+        root::DriverRoot,
+    },
+    inventory::Device,
+};
+
+/// The decision about one claim, which is stored in the claim's directory.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Record {
+    /// Identifies the libraries of NVIDIA's for which the decision was made.
+    nvidia_stamp: String,
+    /// The directory of the shim's libraries, or the reason why the claim does without them.
+    libraries: Result<PathBuf, String>,
+    /// For each device name, the memory that a CUDA context took in the trial.
+    contexts: BTreeMap<String, Bytes>,
+}
+
+impl Record {
+    fn still_holds(&self, nvidia_stamp: &str) -> bool {
+        let libraries_exist = self.libraries.as_deref().map_or(true, has_both_libraries);
+        self.nvidia_stamp == nvidia_stamp && libraries_exist
+    }
+}
+
+fn has_both_libraries(dir: &Path) -> bool {
+    WRAPPERS
+        .iter()
+        .all(|wrapper| dir.join(wrapper.soname).exists())
+}
+
+/// Estimates a CUDA context's memory, for a GPU on which NVML gives no figure for a process.
+/// Published figures run from 107Mi on 34 SMs to 555Mi on 188.
+pub fn estimated_context(sm_count: u32) -> Bytes {
+    Bytes::mib(64 + 3 * u64::from(sm_count))
+}
+
+pub struct Shim {
+    paths: Paths,
+    choice: ShimChoice,
+    installed: Mutex<Option<Arc<Libraries>>>,
+    trials: TrialCache,
+}
+
+impl Shim {
+    pub fn new(paths: Paths, choice: ShimChoice) -> Self {
+        Self {
+            paths,
+            choice,
+            installed: Mutex::default(),
+            trials: TrialCache::default(),
+        }
+    }
+
+    /// Lists the files of a claim's shares of one device.
+    pub fn share_files(&self, claim: &PreparedClaim, device: &str) -> Vec<ShareFiles> {
+        let dir = self.claim_dir(&claim.uid);
+        cdi::cdi_devices(claim)
+            .iter()
+            .filter(|share| share.grant.device == device && !share.is_sum)
+            .map(|share| ShareFiles::new(&dir, &share.name))
+            .collect()
+    }
+
+    /// The libraries are not in the run directory, which many systems mount `noexec`.
+    fn libraries_dir(&self) -> PathBuf {
+        self.paths.plugin_dir().join("shim")
+    }
+
+    fn claim_dir(&self, claim: &ClaimUid) -> PathBuf {
+        self.paths.shim_dir().join(claim.as_str())
+    }
+
+    fn record_path(&self, claim: &ClaimUid) -> PathBuf {
+        self.claim_dir(claim).join("record.json")
+    }
+
+    fn read_record(&self, claim: &ClaimUid) -> Option<Record> {
+        serde_json::from_slice(&fs::read(self.record_path(claim)).ok()?).ok()
+    }
+
+    fn decide(
+        &self,
+        claim: &PreparedClaim,
+        root: &DriverRoot,
+        shares: &[&mut DeviceSetup],
+    ) -> Record {
+        let nvidia_stamp = libraries::nvidia_stamp(&self.paths.host(), root).unwrap_or_default();
+        let mut contexts = BTreeMap::new();
+        let libraries = match self.read_record(&claim.uid) {
+            Some(record) if record.still_holds(&nvidia_stamp) => return record,
+            None if self.paths.cdi_file(&claim.uid).exists() => Err("the claim was prepared by a \
+                                                                     release without it; it \
+                                                                     comes with the next pod"
+                .into()),
+            _ => self.choose_libraries(claim, root, shares, &mut contexts),
+        };
+        Record {
+            nvidia_stamp,
+            libraries,
+            contexts,
+        }
+    }
+
+    /// Fills `contexts` with what the trials have measured.
+    fn choose_libraries(
+        &self,
+        claim: &PreparedClaim,
+        root: &DriverRoot,
+        shares: &[&mut DeviceSetup],
+        contexts: &mut BTreeMap<String, Bytes>,
+    ) -> Result<PathBuf, String> {
+        if self.choice == ShimChoice::Off {
+            return Err("driver.config.shim is off".into());
+        }
+        if claim
+            .grants
+            .iter()
+            .any(|prepared| prepared.opted_out_of_shim)
+        {
+            return Err("the claim has opted out".into());
+        }
+        let libraries = self
+            .install(root)
+            .map_err(|error| format!("it cannot be installed: {error:#}"))?;
+        for share in shares.iter().filter(|share| !share.cdi.is_sum) {
+            let gpu = &share.gpu.offer.name;
+            match self.run_trial(root, &libraries, share) {
+                Outcome::Passed { context } => {
+                    contexts.extend(context.map(|context| (gpu.clone(), context)))
+                }
+                Outcome::Failed { .. } if self.choice == ShimChoice::On => {}
+                Outcome::Failed { reason, .. } => {
+                    return Err(format!("its trial on {gpu} failed: {reason}"));
+                }
+            }
+        }
+        Ok(libraries.dir.clone())
+    }
+
+    fn install(&self, root: &DriverRoot) -> Result<Arc<Libraries>> {
+        let host = self.paths.host();
+        let mut installed = self.installed.lock();
+        if let Some(libraries) = &*installed
+            && libraries.nvidia_stamp == libraries::nvidia_stamp(&host, root)?
+            && has_both_libraries(&libraries.dir)
+        {
+            return Ok(libraries.clone());
+        }
+        let libraries = Libraries::install(&self.libraries_dir(), &host, root)?;
+        Ok(installed.insert(Arc::new(libraries)).clone())
+    }
+
+    fn run_trial(&self, root: &DriverRoot, libraries: &Libraries, share: &DeviceSetup) -> Outcome {
+        let prepared = &share.cdi.grant;
+        let mps_dirs = ClientDirs::find_in(&share.edits);
+        let key = TrialKey {
+            libraries: libraries.dir.clone(),
+            product_name: share.gpu.offer.product_name.clone(),
+            mps_sm_percent: mps_dirs.is_some().then_some(prepared.booked.sm_percent),
+        };
+        let access = match mps_dirs {
+            Some(dirs) => GpuAccess {
+                gpu_uuid: prepared.uuid.clone(),
+                environment: client::environment(prepared, &dirs.pipe),
+                shm: Some(dirs.shm),
+            },
+            None => GpuAccess::without_mps(&prepared.uuid),
+        };
+        self.trials.get_or_run(key, || {
+            let host = self.paths.host();
+            let result = trial::run(&std::env::temp_dir(), &host, root, libraries, &access);
+            tracing::info!(gpu = prepared.device, ?result, "the shim's trial has run");
+            result
+        })
+    }
+}
+
+impl Enforcer for Shim {
+    /// A shim that does not work is no error. The claim then does without it.
+    fn prepare(
+        &self,
+        claim: &PreparedClaim,
+        root: &DriverRoot,
+        devices: &mut [DeviceSetup],
+    ) -> Result<()> {
+        let shares: Vec<_> = devices
+            .iter_mut()
+            .filter(|device| device.cdi.grant.is_share())
+            .collect();
+        if shares.is_empty() {
+            return Ok(());
+        }
+        let dir = self.claim_dir(&claim.uid);
+        fs::create_dir_all(&dir)?;
+        let record = self.decide(claim, root, &shares);
+        files::write(&self.record_path(&claim.uid), &serde_json::to_vec(&record)?)?;
+
+        for share in shares {
+            let gpu = &share.gpu.offer;
+            let measured = record.contexts.get(&gpu.name).copied();
+            let context = measured.unwrap_or(estimated_context(gpu.sm_count));
+            if record.libraries.is_ok() {
+                share.reported_total = ReportedTotal::LimitLessContext(context);
+            }
+            if share.cdi.is_sum {
+                continue;
+            }
+            // The share's files are mounted even without the libraries. Another claim of the same
+            // container may bring those, and the shim then has to count this share too.
+            mount_share_files(&dir, share, context)?;
+            if let Ok(libraries) = &record.libraries {
+                mount_libraries(libraries, root, &mut share.edits);
+            }
+        }
+        Ok(())
+    }
+
+    fn unprepare(&self, claim: &ClaimUid) -> Result<()> {
+        Ok(files::remove_dir(&self.claim_dir(claim))?)
+    }
+
+    fn claims(&self) -> io::Result<Vec<ClaimUid>> {
+        let names = files::names(&self.paths.shim_dir())?;
+        Ok(names
+            .iter()
+            .filter_map(|name| ClaimUid::parse(name))
+            .collect())
+    }
+
+    fn status(
+        &self,
+        claim: &ClaimUid,
+        _: &PreparedDevice,
+        _: Option<&Device>,
+    ) -> EnforcementStatus {
+        match self.read_record(claim).map(|record| record.libraries) {
+            Some(Ok(_)) => EnforcementStatus::holding_memory("shim"),
+            Some(Err(reason)) => EnforcementStatus::inactive(format!("no shim: {reason}")),
+            None => EnforcementStatus::default(),
+        }
+    }
+
+    fn remove_unused(&self) -> Result<()> {
+        libraries::remove_unused(&self.libraries_dir(), |dir| {
+            // If the claims cannot be listed, any of them may be using the directory.
+            let Ok(claims) = self.claims() else {
+                return true;
+            };
+            let mut records = claims.iter().filter_map(|claim| self.read_record(claim));
+            records.any(|record| record.libraries.as_deref() == Ok(dir))
+        })
+    }
+}
+
+fn mount_share_files(claim_dir: &Path, share: &mut DeviceSetup, context: Bytes) -> Result<()> {
+    let prepared = &share.cdi.grant;
+    let on_host = ShareFiles::new(claim_dir, &share.cdi.name);
+    on_host.create(&Limit {
+        gpu_uuid: prepared.uuid.clone(),
+        memory_bytes: prepared.memory_limit().0,
+        context_bytes: context.0,
+    })?;
+    let container_dir = Path::new(CONTAINER_DIR).join(SHARES_DIR);
+    let in_container = ShareFiles::new(&container_dir, &share.cdi.name);
+    share
+        .edits
+        .mount(&on_host.limit, in_container.limit, MountMode::ReadOnly);
+    share
+        .edits
+        .mount(&on_host.usage, in_container.usage, MountMode::Writable);
+    Ok(())
+}
+
+/// Puts each of the shim's libraries in the place of NVIDIA's, and NVIDIA's where the shim looks
+/// for it. These are a device's own mounts, so only the containers of a share get them.
+fn mount_libraries(shim_dir: &Path, root: &DriverRoot, edits: &mut ContainerEdits) {
+    for wrapper in &WRAPPERS {
+        if let Some(real) = root
+            .libraries
+            .iter()
+            .find(|library| library.has_name(wrapper.soname))
+        {
+            edits.mount_library(root, real, &shim_dir.join(wrapper.soname));
+            let behind_shim = Path::new(CONTAINER_DIR).join(wrapper.real_name());
+            edits.mount(&real.path, behind_shim, MountMode::ReadOnly);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_of_the_first_format_opens_whole() {
+        let stored = include_str!("../../../fixtures/shim-record-v1");
+        let record: Record = serde_json::from_str(stored).unwrap();
+        assert_eq!(record.contexts["gpu-1f3a9c20"], Bytes::mib(104));
+        assert_eq!(serde_json::to_string(&record).unwrap(), stored.trim());
+    }
+}

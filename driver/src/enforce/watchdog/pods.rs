@@ -1,0 +1,164 @@
+//! Watches the pods on this node that have claims, and keeps of each only what shows which
+//! container was given which claim.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use futures::StreamExt;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1 as core;
+use kube::{
+    Api, Client, ResourceExt,
+    runtime::{WatchStreamExt, watcher},
+};
+use tokio::sync::watch;
+use tranche_api::event::InvolvedObject;
+
+use crate::claims::ledger::PreparedClaim;
+
+/// Small pages keep the driver's memory low while it lists a full node.
+const PAGE_SIZE: u32 = 25;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Pod {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+    /// When its grace period ends, if it is being deleted.
+    pub deadline: Option<Timestamp>,
+    /// The names of its ResourceClaims.
+    pub claims: Vec<String>,
+    /// For each container ID, the names of the ResourceClaims that the container was given.
+    pub containers: BTreeMap<String, Vec<String>>,
+}
+
+impl Pod {
+    pub(crate) fn involved_object(&self) -> InvolvedObject {
+        InvolvedObject::pod(&self.namespace, &self.name, &self.uid)
+    }
+
+    pub(crate) fn uses(&self, claim: &PreparedClaim) -> bool {
+        self.namespace == claim.namespace && self.claims.contains(&claim.name)
+    }
+
+    /// Returns `None` for a pod that has no claims.
+    fn read(pod: core::Pod) -> Option<Self> {
+        let spec = pod.spec?;
+        let status = pod.status.unwrap_or_default();
+        let claim_names = claim_names(spec.resource_claims.as_ref()?, &status);
+
+        let mut containers = BTreeMap::new();
+        let statuses = status
+            .container_statuses
+            .iter()
+            .chain(&status.init_container_statuses);
+        for container in statuses.flatten() {
+            // The ID has the form `containerd://<id>`.
+            if let Some((_, id)) = container
+                .container_id
+                .as_ref()
+                .and_then(|id| id.rsplit_once('/'))
+            {
+                let claims = container_claims(&spec, &container.name)
+                    .iter()
+                    .filter_map(|reference| claim_names.get(&reference.name).cloned());
+                containers.insert(id.into(), claims.collect());
+            }
+        }
+        Some(Self {
+            namespace: pod.metadata.namespace?,
+            name: pod.metadata.name?,
+            uid: pod.metadata.uid?,
+            deadline: pod.metadata.deletion_timestamp.map(|time| time.0),
+            containers,
+            claims: claim_names.into_values().collect(),
+        })
+    }
+}
+
+/// Maps the pod's own name for each claim to the name of the ResourceClaim. For a claim that was
+/// made from a template, that name is in the pod's status.
+fn claim_names(
+    claims: &[core::PodResourceClaim],
+    status: &core::PodStatus,
+) -> BTreeMap<String, String> {
+    let named = claims
+        .iter()
+        .map(|claim| (&claim.name, &claim.resource_claim_name));
+    let generated = status.resource_claim_statuses.iter().flatten();
+    let generated = generated.map(|claim| (&claim.name, &claim.resource_claim_name));
+    named
+        .chain(generated)
+        .filter_map(|(own_name, claim_name)| Some((own_name.clone(), claim_name.clone()?)))
+        .collect()
+}
+
+fn container_claims<'a>(spec: &'a core::PodSpec, name: &str) -> &'a [core::ResourceClaim] {
+    let mut containers = spec
+        .containers
+        .iter()
+        .chain(spec.init_containers.iter().flatten());
+    containers
+        .find(|container| container.name == name)
+        .and_then(|container| container.resources.as_ref()?.claims.as_deref())
+        .unwrap_or_default()
+}
+
+type PodsByUid = BTreeMap<String, Arc<Pod>>;
+
+#[derive(Clone, Default)]
+pub struct Pods {
+    /// This is `None` until the pods have been listed once.
+    by_uid: watch::Sender<Option<PodsByUid>>,
+}
+
+impl Pods {
+    /// Returns `None` until the pods have been listed once.
+    pub(crate) fn listed(&self) -> Option<Vec<Arc<Pod>>> {
+        Some(self.by_uid.borrow().as_ref()?.values().cloned().collect())
+    }
+
+    pub(crate) fn changes(&self) -> watch::Receiver<Option<PodsByUid>> {
+        self.by_uid.subscribe()
+    }
+
+    /// Keeps the pods up to date for as long as the driver runs.
+    pub async fn follow(self, client: Client, node: String) {
+        let on_node = watcher::Config::default()
+            .fields(&format!("spec.nodeName={node}"))
+            .page_size(PAGE_SIZE);
+        let mut events = watcher(Api::<core::Pod>::all(client), on_node)
+            .default_backoff()
+            .boxed();
+        let mut listing = PodsByUid::new();
+        while let Some(event) = events.next().await {
+            match event {
+                Ok(watcher::Event::Init) => listing.clear(),
+                Ok(watcher::Event::InitApply(pod)) => {
+                    if let Some(pod) = Pod::read(pod) {
+                        listing.insert(pod.uid.clone(), Arc::new(pod));
+                    }
+                }
+                Ok(watcher::Event::InitDone) => {
+                    self.by_uid.send_replace(Some(std::mem::take(&mut listing)));
+                }
+                Ok(watcher::Event::Apply(pod)) => self.set(pod.uid(), Pod::read(pod)),
+                Ok(watcher::Event::Delete(pod)) => self.set(pod.uid(), None),
+                Err(error) => tracing::warn!("watching pods: {error}"),
+            }
+        }
+    }
+
+    /// Most updates of a pod change nothing that is kept here, and those wake no other task.
+    fn set(&self, uid: Option<String>, pod: Option<Pod>) {
+        let uid = uid.unwrap_or_default();
+        let new = pod.map(Arc::new);
+        self.by_uid.send_if_modified(|pods| {
+            let pods = pods.get_or_insert_default();
+            let old = match &new {
+                Some(pod) => pods.insert(uid, pod.clone()),
+                None => pods.remove(&uid),
+            };
+            old != new
+        });
+    }
+}

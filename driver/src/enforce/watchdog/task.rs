@@ -1,0 +1,283 @@
+//! The watchdog's loop. For each sample it identifies the processes, has them attributed and
+//! judged, and carries out the resulting actions.
+
+use std::{collections::BTreeMap, io, sync::Arc, time::Instant};
+
+use jiff::Timestamp;
+use kube::Client;
+use tokio::sync::watch;
+use tranche_api::event::{EventSpec, InvolvedObject};
+
+use super::{
+    attribution::{self, Attribution, Process, Tenants},
+    decisions::{Action, Now, Violation, WatchdogState},
+    pods::Pods,
+    readings::{DeviceReading, Readings, WatchdogReport},
+};
+use crate::{
+    claims::{enforcer::EnforcementStatus, ledger::LedgerSnapshot},
+    config::{self, WatchdogMode},
+    enforce::{
+        mps::MpsServers,
+        shim::{Measurer, Sampled, Shim},
+    },
+    events,
+    host::{
+        gpu::{Sample, SampledProcess},
+        paths::ClaimUid,
+        process::{self, ProcessId},
+    },
+    inventory::monitor::Samples,
+};
+
+/// The watchdog's part in a share's status.
+pub fn enforcement_status(mode: WatchdogMode) -> EnforcementStatus {
+    match mode {
+        WatchdogMode::Enforce => EnforcementStatus::holding_memory("watchdog"),
+        WatchdogMode::Warn | WatchdogMode::Off => EnforcementStatus::default(),
+    }
+}
+
+pub struct Watchdog {
+    pub node: String,
+    pub config: config::Watchdog,
+    pub client: Client,
+    pub pods: Pods,
+    pub ledger: LedgerSnapshot,
+    pub mps_servers: MpsServers,
+    pub shim: Arc<Shim>,
+    pub report: watch::Sender<Arc<WatchdogReport>>,
+}
+
+/// What one round of samples leaves for the next.
+#[derive(Default)]
+struct History {
+    by_device: BTreeMap<String, WatchdogState>,
+    violations: BTreeMap<ClaimUid, u64>,
+    measurer: Measurer,
+}
+
+impl Watchdog {
+    pub async fn run(self, mut samples: watch::Receiver<Arc<Samples>>) {
+        let mut history = History::default();
+        while samples.changed().await.is_ok() {
+            let samples = samples.borrow_and_update().clone();
+            self.mps_servers.refresh().await;
+            let readings = self.check_devices(&samples, &mut history);
+            let violations = history.violations.clone();
+            self.report.send_replace(Arc::new(WatchdogReport {
+                readings,
+                violations,
+            }));
+        }
+    }
+
+    fn check_devices(&self, samples: &Samples, history: &mut History) -> Readings {
+        let pods = self.pods.listed();
+        let claims = self.ledger.claims();
+        let tenants = Tenants {
+            pods: pods.as_deref(),
+            claims: claims.as_deref(),
+        };
+        let now = Now {
+            instant: Instant::now(),
+            timestamp: Timestamp::now(),
+        };
+
+        let mut readings = Readings::default();
+        for (device, sample) in samples {
+            let processes = self.identify_processes(device, sample);
+            let mut attribution = attribution::attribute(device, processes, tenants);
+            self.measure_for_shim(device, &mut attribution, &mut history.measurer);
+            let state = history.by_device.entry(device.clone()).or_default();
+            for action in state.step(&attribution, &self.config, now) {
+                if let Action::Kill(violation) | Action::Warn(violation) = &action {
+                    for uid in violation.group.uids() {
+                        *history.violations.entry(uid).or_default() += 1;
+                    }
+                }
+                self.carry_out(device, action);
+            }
+            readings.devices.insert(
+                device.clone(),
+                DeviceReading::new(sample.used, &attribution),
+            );
+        }
+
+        history.measurer.end_round();
+        history
+            .by_device
+            .retain(|device, _| samples.contains_key(device));
+        let is_prepared = |uid: &ClaimUid| claims.iter().flatten().any(|claim| claim.uid == *uid);
+        history.violations.retain(|uid, _| is_prepared(uid));
+        readings
+    }
+
+    /// Leaves out the MPS server, which is neither a tenant nor an unclaimed process.
+    fn identify_processes(&self, device: &str, sample: &Sample) -> Vec<Process> {
+        let server = self.mps_servers.on(device).map(|server| server.server_pid);
+        sample
+            .processes
+            .iter()
+            .filter(|process| Some(process.pid) != server)
+            .filter_map(identify)
+            .collect()
+    }
+
+    fn measure_for_shim(
+        &self,
+        device: &str,
+        attribution: &mut Attribution,
+        measurer: &mut Measurer,
+    ) {
+        for group in &mut attribution.claimed {
+            let claims = group.claims.iter();
+            let shares: Vec<_> = claims
+                .flat_map(|claim| self.shim.share_files(claim, device))
+                .collect();
+            let processes = group.processes.iter().map(|tenant| Sampled {
+                host_pid: tenant.process.id.pid,
+                used: tenant.process.memory(),
+            });
+            group.has_shim = measurer.measure(device, &shares, processes);
+        }
+    }
+
+    fn carry_out(&self, device: &str, action: Action) {
+        match action {
+            Action::Warn(violation) => {
+                let outcome = "nothing was stopped, because the watchdog only warns";
+                ViolationEvent::new(device, &violation).send(&self.client, outcome);
+            }
+            Action::Kill(violation) => {
+                let event = ViolationEvent::new(device, &violation);
+                let client = self.client.clone();
+                self.in_background(device, &violation.offender.process, move |target| {
+                    let pid = target.process.id.pid;
+                    let memory = target.process.memory();
+                    let outcome = match target.kill() {
+                        Ok(()) => format!("its process {pid} (host PID, {memory}) was stopped"),
+                        Err(error) => format!("its process {pid} was not signalled: {error}"),
+                    };
+                    event.send(&client, &outcome);
+                });
+            }
+            Action::KillAgain(process) => self.in_background(device, process, |target| {
+                let result = target.kill();
+                tracing::warn!(
+                    pid = target.process.id.pid,
+                    ?result,
+                    "killed a process again"
+                );
+            }),
+            Action::TerminateClient(process) => {
+                self.in_background(device, process, Target::terminate_client)
+            }
+            Action::ReportUnclaimed(process) => {
+                let message = format!(
+                    "process {} uses {} of {device} outside any claim, and is left alone; if it \
+                     is meant to run, see that reservedMemory covers it",
+                    process.id.pid,
+                    process.memory()
+                );
+                let node = InvolvedObject::node(&self.node);
+                events::send(
+                    &self.client,
+                    EventSpec::warning(node, "UnclaimedGpuProcess", message),
+                );
+            }
+        }
+    }
+
+    /// A call to the keeper can take seconds, and must not hold up the next sample.
+    fn in_background(
+        &self,
+        device: &str,
+        process: &Process,
+        work: impl FnOnce(&Target) + Send + 'static,
+    ) {
+        let target = Target {
+            mps_servers: self.mps_servers.clone(),
+            device: device.into(),
+            process: process.clone(),
+        };
+        tokio::task::spawn_blocking(move || work(&target));
+    }
+}
+
+/// Returns `None` if the process has ended, or if its PID changed hands while it was being read.
+fn identify(sampled: &SampledProcess) -> Option<Process> {
+    let id = ProcessId::of(sampled.pid)?;
+    let cgroup = process::read_cgroup(sampled.pid).ok()?.unwrap_or_default();
+    id.exists().then_some(Process {
+        id,
+        cgroup,
+        used: sampled.used,
+        mps_client: sampled.mps_client,
+    })
+}
+
+/// A process that the watchdog acts on.
+struct Target {
+    mps_servers: MpsServers,
+    device: String,
+    process: Process,
+}
+
+impl Target {
+    fn terminate_client(&self) {
+        let id = self.process.id;
+        if self.process.mps_client
+            && id.exists()
+            && let Err(error) = self.mps_servers.terminate_client(&self.device, id.pid)
+        {
+            tracing::warn!(pid = id.pid, "terminate_client: {error}");
+        }
+    }
+
+    fn kill(&self) -> io::Result<()> {
+        self.terminate_client();
+        match self.process.id.kill() {
+            // A client often exits by itself once its GPU work has been stopped.
+            Err(_) if self.process.mps_client && !self.process.id.exists() => Ok(()),
+            result => result,
+        }
+    }
+}
+
+/// The Event for a violation, while its outcome is still open.
+struct ViolationEvent {
+    pod: InvolvedObject,
+    facts: String,
+}
+
+impl ViolationEvent {
+    fn new(device: &str, violation: &Violation) -> Self {
+        let names: Vec<&str> = violation
+            .group
+            .claims
+            .iter()
+            .map(|claim| claim.name.as_str())
+            .collect();
+        Self {
+            pod: violation.offender.pod.involved_object(),
+            facts: format!(
+                "claim {} used {} of {device}, over its limit of {}",
+                names.join(" and "),
+                violation.group.memory(),
+                violation.limit
+            ),
+        }
+    }
+
+    fn send(self, client: &Client, outcome: &str) {
+        let message = format!(
+            "{}; {outcome}; ask for more memory, or use less",
+            self.facts
+        );
+        events::send(
+            client,
+            EventSpec::warning(self.pod, "GpuMemoryExceeded", message),
+        );
+    }
+}

@@ -1,0 +1,83 @@
+//! The inventory and its devices, as plain values.
+
+use serde::Serialize;
+use tranche_api::{
+    device::{Kind, PublishedDevice},
+    status::Problem,
+    units::Bytes,
+};
+
+use crate::host::root::DriverRoot;
+
+/// A GPU or a MIG instance of this node.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Device {
+    /// What the ResourceSlice says about it.
+    pub offer: PublishedDevice,
+    /// Its own device nodes, relative to `/dev`.
+    pub nodes: Vec<String>,
+    /// What CUDA reports as its total memory.
+    pub total_memory: Bytes,
+    /// Why it is shared through MPS, or why not.
+    pub sharing_reason: String,
+    /// Why a container on it gets no cgroup memory limit, if it gets none.
+    pub no_cgroup_limit: Option<String>,
+}
+
+impl Device {
+    /// The UUID of the physical GPU, which for a MIG instance is its parent's.
+    pub(crate) fn gpu_uuid(&self) -> &str {
+        match self.offer.kind {
+            Kind::Mig => &self.offer.parent_uuid,
+            _ => &self.offer.uuid,
+        }
+    }
+
+    /// A device that is no longer offered stays in the inventory for as long as it has tenants, so
+    /// that they are still watched. It has no shares, and is left out of the ResourceSlices.
+    pub(crate) fn is_published(&self) -> bool {
+        self.offer.capacity.shares > 0
+    }
+
+    pub(super) fn unpublished(mut self) -> Self {
+        self.offer.capacity.shares = 0;
+        self
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Inventory {
+    pub root: Option<DriverRoot>,
+    pub devices: Vec<Device>,
+    /// The reasons why GPUs are missing from `devices`.
+    pub problems: Vec<Problem>,
+}
+
+pub fn problem(reason: &str, message: String) -> Problem {
+    Problem {
+        reason: reason.into(),
+        message,
+    }
+}
+
+impl Inventory {
+    pub fn empty(problems: Vec<Problem>) -> Self {
+        Self {
+            problems,
+            ..Self::default()
+        }
+    }
+
+    pub fn device(&self, name: &str) -> Option<&Device> {
+        self.devices.iter().find(|device| device.offer.name == name)
+    }
+
+    /// The devices that belong in the ResourceSlices.
+    pub(crate) fn published(&self) -> impl Iterator<Item = &PublishedDevice> {
+        self.devices
+            .iter()
+            .filter(|device| device.is_published())
+            .map(|device| &device.offer)
+    }
+}

@@ -1,0 +1,81 @@
+//! The driver's HTTP routes: the kubelet's probes, the metrics, and the status that `kubectl
+//! tranche` reads.
+
+use axum::{
+    Json, Router,
+    extract::State,
+    http::{StatusCode, header},
+    response::IntoResponse,
+    routing::get,
+};
+use tranche_api::status::{ClaimUsage, DeviceStatus, NodeStatus, STATUS_PATH};
+
+use super::{
+    metrics::{self, PrepareMetrics},
+    node_state::{NodeSources, NodeState},
+};
+use crate::inventory::Device;
+
+const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub fn router(sources: NodeSources, prepare_metrics: PrepareMetrics) -> Router {
+    let metrics = async move |State(sources): State<NodeSources>| {
+        let page = metrics::render(&sources.state(), &prepare_metrics);
+        ([(header::CONTENT_TYPE, OPENMETRICS)], page)
+    };
+    Router::new()
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(ready))
+        .route("/metrics", get(metrics))
+        .route(STATUS_PATH, get(status))
+        .with_state(sources)
+}
+
+/// An upgrade stops the old driver only when the kubelet knows the new one.
+async fn ready(State(sources): State<NodeSources>) -> impl IntoResponse {
+    if *sources.is_registered.borrow() {
+        return (StatusCode::OK, "ok\n");
+    }
+    let message = "the kubelet has not registered the driver; check kubeletDir\n";
+    (StatusCode::SERVICE_UNAVAILABLE, message)
+}
+
+async fn status(State(sources): State<NodeSources>) -> Json<NodeStatus> {
+    let keeper_running = sources.mps_servers.refresh().await;
+    let state = sources.state();
+    let root = state.inventory.root.as_ref();
+    Json(NodeStatus {
+        node: state.node.clone(),
+        registered: state.is_registered,
+        driver_root: root.map(|root| root.path.display().to_string()),
+        keeper_running,
+        problems: state.problems(),
+        devices: state
+            .inventory
+            .devices
+            .iter()
+            .map(|device| device_status(&state, device))
+            .collect(),
+    })
+}
+
+fn device_status(state: &NodeState, device: &Device) -> DeviceStatus {
+    let name = &device.offer.name;
+    let readings = &state.watchdog_report.readings;
+    let claims = state.claims.iter().filter(|claim| claim.uses(name));
+    DeviceStatus {
+        offer: device.offer.clone(),
+        sharing_reason: device.sharing_reason.clone(),
+        used: readings
+            .devices
+            .get(name)
+            .map(|reading| reading.used)
+            .unwrap_or_default(),
+        claims: claims
+            .map(|claim| ClaimUsage {
+                uid: claim.uid.to_string(),
+                used: readings.of(name, &claim.uid),
+            })
+            .collect(),
+    }
+}

@@ -1,0 +1,278 @@
+//! The driver's Prometheus metrics. The gauges are made afresh for each scrape, so a claim's series
+//! go when the claim goes.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use prometheus_client::{
+    encoding::text::encode,
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+use tranche_api::{
+    status::Usage,
+    units::{Bytes, Capacity},
+};
+
+use super::node_state::NodeState;
+use crate::{claims::ledger::PreparedClaim, inventory::Device};
+
+type Labels = Vec<(&'static str, String)>;
+
+#[derive(Clone, Copy)]
+pub enum PrepareOutcome {
+    Ok,
+    NoRoom,
+    Error,
+}
+
+impl PrepareOutcome {
+    fn labels(self) -> [(&'static str, &'static str); 1] {
+        let name = match self {
+            Self::Ok => "ok",
+            Self::NoRoom => "no_room",
+            Self::Error => "error",
+        };
+        [("outcome", name)]
+    }
+}
+
+/// All clones count into the same series.
+#[derive(Clone)]
+pub struct PrepareMetrics {
+    calls: Family<[(&'static str, &'static str); 1], Counter>,
+    duration: Histogram,
+}
+
+impl Default for PrepareMetrics {
+    fn default() -> Self {
+        let calls: Family<_, Counter> = Family::default();
+        // Each series exists from the start, so that the first failure shows as an increase.
+        for outcome in [
+            PrepareOutcome::Ok,
+            PrepareOutcome::NoRoom,
+            PrepareOutcome::Error,
+        ] {
+            calls.get_or_create(&outcome.labels()).inc_by(0);
+        }
+        Self {
+            calls,
+            duration: Histogram::new(exponential_buckets(0.001, 2.0, 16)),
+        }
+    }
+}
+
+impl PrepareMetrics {
+    pub fn record(&self, outcome: PrepareOutcome, duration: Duration) {
+        self.calls.get_or_create(&outcome.labels()).inc();
+        self.duration.observe(duration.as_secs_f64());
+    }
+}
+
+struct GaugeFamily {
+    help: &'static str,
+    series: Family<Labels, Gauge>,
+}
+
+/// The series of one scrape.
+#[derive(Default)]
+struct Page {
+    gauges: BTreeMap<String, GaugeFamily>,
+    violations: Family<Labels, Counter>,
+}
+
+fn with_labels<const N: usize>(labels: &Labels, more: [(&'static str, &str); N]) -> Labels {
+    let more = more.map(|(name, value)| (name, value.to_owned()));
+    labels.iter().cloned().chain(more).collect()
+}
+
+impl Page {
+    /// A value of `None` is a figure that is not known, and its series is left out.
+    fn set(
+        &mut self,
+        name: &str,
+        help: &'static str,
+        labels: &Labels,
+        value: impl Into<Option<u64>>,
+    ) {
+        let Some(value) = value.into() else { return };
+        let new = || GaugeFamily {
+            help,
+            series: Family::default(),
+        };
+        let family = self.gauges.entry(name.into()).or_insert_with(new);
+        family
+            .series
+            .get_or_create(labels)
+            .set(i64::try_from(value).unwrap_or(i64::MAX));
+    }
+
+    /// `prefix` is `gpu` or `claim`.
+    fn add_amounts(&mut self, prefix: &str, labels: &Labels, booked: Capacity, used: Usage) {
+        let used_memory = used.memory_bytes.map(|bytes| bytes.0);
+        let used_sms = used.sm_percent.map(u64::from);
+        for (name, help, value) in [
+            (
+                "memory_booked_bytes",
+                "GPU memory booked",
+                Some(booked.memory.0),
+            ),
+            (
+                "memory_used_bytes",
+                "GPU memory in use, by NVML",
+                used_memory,
+            ),
+            ("sm_booked_percent", "SMs booked", Some(booked.sm_percent)),
+            ("sm_used_percent", "SM utilisation, by NVML", used_sms),
+        ] {
+            self.set(&format!("{prefix}_{name}"), help, labels, value);
+        }
+    }
+
+    fn add_node(&mut self, state: &NodeState) {
+        let labels = vec![("node", state.node.clone())];
+        let help = "Whether the kubelet has registered the driver";
+        self.set(
+            "driver_registered",
+            help,
+            &labels,
+            u64::from(state.is_registered),
+        );
+        for problem in state.problems() {
+            let labels = with_labels(&labels, [("reason", &problem.reason)]);
+            self.set(
+                "node_problem",
+                "A reason why GPUs are missing or at risk",
+                &labels,
+                1,
+            );
+        }
+        for device in &state.inventory.devices {
+            self.add_gpu(
+                state,
+                device,
+                &with_labels(&labels, [("gpu", &device.offer.name)]),
+            );
+        }
+    }
+
+    fn add_gpu(&mut self, state: &NodeState, device: &Device, labels: &Labels) {
+        let gpu = &device.offer;
+        let info_labels = with_labels(
+            labels,
+            [
+                ("uuid", &gpu.uuid),
+                ("product", &gpu.product_name),
+                ("sharing", gpu.sharing.as_str()),
+                ("simulated", &gpu.simulated.to_string()),
+            ],
+        );
+        self.set("gpu_info", "What the GPU is", &info_labels, 1);
+        let is_healthy = u64::from(gpu.fault.is_none());
+        self.set(
+            "gpu_healthy",
+            "Whether the GPU is in service",
+            labels,
+            is_healthy,
+        );
+        let capacity = if device.is_published() {
+            gpu.capacity.memory
+        } else {
+            Bytes(0)
+        };
+        self.set(
+            "gpu_memory_capacity_bytes",
+            "GPU memory on offer",
+            labels,
+            capacity.0,
+        );
+
+        let mut tenants: u64 = 0;
+        let mut booked = Capacity::default();
+        for claim in &state.claims {
+            let on_gpu = claim
+                .booking()
+                .filter(|prepared| prepared.device == gpu.name);
+            if let Some(by_claim) = on_gpu.map(|prepared| prepared.booked).reduce(|a, b| a + b) {
+                self.add_claim(state, claim, &gpu.name, by_claim, labels);
+                tenants += 1;
+                booked = booked + by_claim;
+            }
+        }
+        self.set("gpu_tenants", "Claims prepared on the GPU", labels, tenants);
+
+        let reading = state.watchdog_report.readings.devices.get(&gpu.name);
+        let used = reading.map(|reading| reading.used).unwrap_or_default();
+        self.add_amounts("gpu", labels, booked, used);
+        let unclaimed = reading.and_then(|reading| reading.unclaimed_memory());
+        let help = "GPU memory in use outside any claim";
+        self.set(
+            "gpu_memory_unclaimed_used_bytes",
+            help,
+            labels,
+            unclaimed.map(|bytes| bytes.0),
+        );
+    }
+
+    fn add_claim(
+        &mut self,
+        state: &NodeState,
+        claim: &PreparedClaim,
+        gpu: &str,
+        booked: Capacity,
+        gpu_labels: &Labels,
+    ) {
+        // A claim that several pods use is shown under the first, so that sums stay right.
+        let pod = state.users_of(claim).map(|pod| pod.name.as_str()).min();
+        let labels = with_labels(
+            gpu_labels,
+            [
+                ("namespace", &claim.namespace),
+                ("claim", &claim.name),
+                ("pod", pod.unwrap_or_default()),
+            ],
+        );
+        let report = &state.watchdog_report;
+        self.add_amounts(
+            "claim",
+            &labels,
+            booked,
+            report.readings.of(gpu, &claim.uid),
+        );
+        let violations = report.violations.get(&claim.uid).copied().unwrap_or(0);
+        self.violations.get_or_create(&labels).inc_by(violations);
+    }
+}
+
+pub fn render(state: &NodeState, prepares: &PrepareMetrics) -> String {
+    let mut page = Page::default();
+    page.add_node(state);
+
+    let mut registry = Registry::with_prefix("tranche");
+    for (name, family) in page.gauges {
+        registry.register(name, family.help, family.series);
+    }
+    registry.register(
+        "claim_violations",
+        "Times that a claim stayed over its memory",
+        page.violations,
+    );
+    registry.register(
+        "prepares",
+        "Prepare calls for one claim",
+        prepares.calls.clone(),
+    );
+    registry.register(
+        "prepare_duration_seconds",
+        "Time to prepare one claim",
+        prepares.duration.clone(),
+    );
+    let mut text = String::new();
+    // Writing to a String cannot fail.
+    let _ = encode(&mut text, &registry);
+    text
+}

@@ -1,0 +1,12 @@
+//! Runs the driver: it starts all tasks, and answers the kubelet, the probes and Prometheus. This
+//! module is internal, and its API may change.
+
+mod claim_status;
+mod client;
+mod http;
+pub mod kubelet;
+mod metrics;
+mod node_events;
+mod node_state;
+pub mod plugin;
+mod tasks;

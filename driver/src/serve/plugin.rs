@@ -1,0 +1,323 @@
+//! The `plugin` command. It builds the driver's parts, gives each task those that it uses, and runs
+//! until it is told to stop or a task fails.
+
+use std::{fs::File, net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use kube::Client;
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+    sync::{oneshot, watch},
+};
+use tranche_api::device::Sharing;
+
+use super::{
+    claim_status::StatusWriter,
+    client, http,
+    kubelet::{self, KubeletService},
+    metrics::PrepareMetrics,
+    node_events,
+    node_state::{self, NodeSources},
+    tasks::Tasks,
+};
+use crate::{
+    claims::{
+        ledger::{Access, LedgerSnapshot},
+        prepare::Preparer,
+        rebuild::Rebuilder,
+        reconcile::Reconciler,
+        setup::NodeSetup,
+        stale::StaleClaims,
+    },
+    config::Config,
+    enforce::{
+        cgroup::CgroupLimit,
+        mps::{Mps, MpsServers},
+        shim::Shim,
+        watchdog::{Pods, Watchdog},
+    },
+    host::paths::Paths,
+    inventory::{
+        GpuTenants, Inventory, TenantsByUuid,
+        monitor::{GpuMonitor, Outputs},
+        publish,
+    },
+};
+
+const MAX_BLOCKING_THREADS: usize = 64;
+/// This lets a prepare that is under way finish. One that does not is recovered as after a crash.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
+const LEDGER_REFRESH_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[arg(long, env = "NODE_NAME")]
+    node: String,
+    /// Tells this instance's sockets from those of another that overlaps it in an upgrade
+    #[arg(long, env = "POD_UID", default_value = "")]
+    instance: String,
+    /// For probes, metrics and status
+    #[arg(long, default_value = "0.0.0.0:9420")]
+    listen: SocketAddr,
+}
+
+pub fn run(paths: Paths, config: Config, options: Options) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(MAX_BLOCKING_THREADS)
+        .build()?;
+    let result = runtime.block_on(async {
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        tokio::select! {
+            result = serve(paths, config, options) => result,
+            _ = terminate.recv() => Ok(()),
+            _ = interrupt.recv() => Ok(()),
+        }
+    });
+    runtime.shutdown_timeout(SHUTDOWN_TIMEOUT);
+    result
+}
+
+async fn serve(paths: Paths, config: Config, options: Options) -> Result<()> {
+    paths.create_plugin_dirs()?;
+    let client = client::connect()
+        .await
+        .context("connecting to Kubernetes")?;
+    let parts = Parts::new(&options.node, &paths, config, client);
+    let mut tasks = Tasks::default();
+
+    parts.start_monitor(&mut tasks).await;
+    let listener = TcpListener::bind(options.listen).await;
+    let listener = listener.with_context(|| format!("listening on {}", options.listen))?;
+    let router = http::router(parts.sources.clone(), parts.prepare_metrics.clone());
+    tasks.spawn("HTTP server", axum::serve(listener, router).into_future());
+    let _sockets = kubelet::serve(
+        parts.kubelet_service(),
+        &paths,
+        &options.instance,
+        &mut tasks,
+    )?;
+
+    // Two instances overlap during an upgrade. Both prepare claims, but only the one that has the
+    // lock publishes, watches and reports.
+    let _lock = tokio::select! {
+        lock = wait_for_driver_lock(&paths) => lock?,
+        error = tasks.first_to_end() => return Err(error),
+    };
+    parts.start_publishing_and_reconciling(&mut tasks);
+
+    // A node without a GPU has no reason to watch pods.
+    let mut inventory = parts.sources.inventory.receiver.clone();
+    let has_gpus =
+        |inventory: &Inventory| !inventory.devices.is_empty() || !inventory.problems.is_empty();
+    tokio::select! {
+        _ = inventory.wait_for(|inventory| inventory.as_deref().is_some_and(has_gpus)) => {}
+        error = tasks.first_to_end() => return Err(error),
+    }
+    parts.start_watching_and_reporting(&mut tasks);
+    Err(tasks.first_to_end().await)
+}
+
+/// The wait is on a thread of its own, because a blocking task would delay the shutdown.
+async fn wait_for_driver_lock(paths: &Paths) -> Result<File> {
+    let file = File::from(fs_err::File::create(paths.run_dir.join("driver.lock"))?);
+    let (sender, receiver) = oneshot::channel();
+    std::thread::spawn(move || sender.send(file.lock().map(|()| file)));
+    Ok(receiver.await??)
+}
+
+/// The parts from which the tasks are made. No task gets more of them than it uses.
+struct Parts {
+    config: Arc<Config>,
+    client: Client,
+    mps: Arc<Mps>,
+    shim: Arc<Shim>,
+    setup: Arc<NodeSetup>,
+    monitor_outputs: Arc<Outputs>,
+    rebuilder: Arc<Rebuilder>,
+    sources: NodeSources,
+    prepare_metrics: PrepareMetrics,
+    last_prepare: watch::Sender<Option<std::time::Instant>>,
+}
+
+impl Parts {
+    fn new(node: &str, paths: &Paths, config: Config, client: Client) -> Self {
+        let mps_servers = MpsServers::new(paths.clone());
+        let mps = Arc::new(Mps::new(paths.clone(), &config, mps_servers.clone()));
+        let cgroup_limit = Arc::new(CgroupLimit::new(paths.clone()));
+        let shim = Arc::new(Shim::new(paths.clone(), config.shim));
+        // The shim comes last, because its trial joins MPS just as the containers will.
+        let setup = Arc::new(NodeSetup::new(
+            paths.clone(),
+            vec![mps.clone(), cgroup_limit, shim.clone()],
+        ));
+
+        let monitor_outputs = Arc::new(Outputs::new());
+        let inventory = monitor_outputs.inventory();
+        let rebuilder = Rebuilder::new(node, client.clone(), setup.clone(), inventory.clone());
+        let sources = NodeSources {
+            node: node.into(),
+            inventory,
+            ledger: setup.ledger.snapshot(),
+            pods: Pods::default(),
+            mps_servers,
+            watchdog_report: watch::Sender::default(),
+            is_registered: watch::Sender::default(),
+            has_device_plugin: watch::Sender::default(),
+        };
+        Self {
+            config: Arc::new(config),
+            client,
+            mps,
+            shim,
+            setup,
+            monitor_outputs,
+            rebuilder: Arc::new(rebuilder),
+            sources,
+            prepare_metrics: PrepareMetrics::default(),
+            last_prepare: watch::Sender::default(),
+        }
+    }
+
+    async fn start_monitor(&self, tasks: &mut Tasks) {
+        // What the node offers depends on its tenants, so the ledger is read first.
+        refresh_ledger(&self.setup).await;
+        tasks.spawn("ledger reader", keep_refreshing_ledger(self.setup.clone()));
+
+        let ledger = self.sources.ledger.clone();
+        let mps = self.mps.clone();
+        let paths = &self.setup.paths;
+        let tenants = move || gpu_tenants(&ledger, &mps);
+        let monitor = GpuMonitor::new(
+            &self.sources.node,
+            paths.host(),
+            self.config.clone(),
+            tenants,
+        );
+        let outputs = self.monitor_outputs.clone();
+        tasks.spawn("NVML thread", monitor.spawn(outputs.clone(), paths.clone()));
+        tasks.spawn(
+            "check for a hanging NVML",
+            outputs.withdraw_while_nvml_hangs(),
+        );
+    }
+
+    fn stale_claims(&self) -> StaleClaims {
+        let report = self.sources.watchdog_report.subscribe();
+        StaleClaims {
+            node: self.sources.node.clone(),
+            client: self.client.clone(),
+            setup: self.setup.clone(),
+            is_in_use: Arc::new(move |claim| report.borrow().readings.may_be_active(claim)),
+        }
+    }
+
+    fn kubelet_service(&self) -> KubeletService {
+        KubeletService {
+            preparer: Preparer {
+                node: self.sources.node.clone(),
+                client: self.client.clone(),
+                setup: self.setup.clone(),
+                inventory: self.sources.inventory.clone(),
+                rebuilder: self.rebuilder.clone(),
+                stale_claims: self.stale_claims(),
+                allow_timeslice_claims: self.config.allow_timeslice_claims.get(),
+            },
+            metrics: self.prepare_metrics.clone(),
+            last_prepare: self.last_prepare.clone(),
+            is_registered: self.sources.is_registered.clone(),
+        }
+    }
+
+    fn start_publishing_and_reconciling(&self, tasks: &mut Tasks) {
+        let inventory = self.sources.inventory.clone();
+        let node = self.sources.node.clone();
+        let publisher =
+            publish::keep_published(self.client.clone(), node, inventory.receiver.clone());
+        tasks.spawn("publisher of ResourceSlices", publisher);
+        let reconciler = Reconciler {
+            setup: self.setup.clone(),
+            inventory,
+            rebuilder: self.rebuilder.clone(),
+            stale_claims: self.stale_claims(),
+        };
+        tasks.spawn("reconciler", reconciler.run());
+    }
+
+    fn start_watching_and_reporting(&self, tasks: &mut Tasks) {
+        let sources = &self.sources;
+        let client = || self.client.clone();
+        let node = || sources.node.clone();
+        tasks.spawn("pod watch", sources.pods.clone().follow(client(), node()));
+        let has_device_plugin = sources.has_device_plugin.clone();
+        tasks.spawn(
+            "node watch",
+            node_state::watch_for_device_plugin(client(), node(), has_device_plugin),
+        );
+
+        let watchdog = Watchdog {
+            node: node(),
+            config: self.config.watchdog.clone(),
+            client: client(),
+            pods: sources.pods.clone(),
+            ledger: sources.ledger.clone(),
+            mps_servers: sources.mps_servers.clone(),
+            shim: self.shim.clone(),
+            report: sources.watchdog_report.clone(),
+        };
+        tasks.spawn("watchdog", watchdog.run(self.monitor_outputs.samples()));
+
+        let status_writer = StatusWriter {
+            client: client(),
+            setup: self.setup.clone(),
+            sources: sources.clone(),
+            watchdog_mode: self.config.watchdog.mode,
+            last_prepare: self.last_prepare.subscribe(),
+        };
+        tasks.spawn("writer of claim status", status_writer.run());
+        let kubelet_dir = self.setup.paths.kubelet_dir.clone();
+        tasks.spawn(
+            "sender of Events",
+            node_events::run(client(), sources.clone(), kubelet_dir),
+        );
+    }
+}
+
+/// Taking the lock brings the snapshot up to date.
+async fn refresh_ledger(setup: &Arc<NodeSetup>) {
+    let result = setup
+        .blocking(|setup| Ok(setup.ledger.lock().map(drop)?))
+        .await;
+    if let Err(error) = result {
+        tracing::warn!("reading the ledger: {error:#}");
+    }
+}
+
+/// Takes in what the other driver prepares during an upgrade. This polls one small file, because
+/// busy nodes often have no inotify instance left.
+async fn keep_refreshing_ledger(setup: Arc<NodeSetup>) {
+    loop {
+        tokio::time::sleep(LEDGER_REFRESH_INTERVAL).await;
+        refresh_ledger(&setup).await;
+    }
+}
+
+fn gpu_tenants(ledger: &LedgerSnapshot, mps: &Mps) -> TenantsByUuid {
+    let mut tenants = TenantsByUuid::new();
+    for claim in ledger.claims().unwrap_or_default() {
+        for prepared in claim.booking() {
+            let is_exclusive = prepared.access == Access::Exclusive;
+            let of_gpu = GpuTenants {
+                sharing: prepared.gpu_sharing().unwrap_or(Sharing::None),
+                exclusive_memory: is_exclusive.then_some(prepared.booked.memory),
+            };
+            tenants.insert(prepared.uuid.clone(), of_gpu);
+        }
+    }
+    for uuid in mps.gpus_in_use() {
+        tenants.insert(uuid, Sharing::Mps.into());
+    }
+    tenants
+}
