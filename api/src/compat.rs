@@ -1,5 +1,5 @@
-//! Keeps the names that three types had in the first release, so that older programs still compile.
-//! The modules `device` and `event` export them.
+//! Keeps the names that three types had in the first release, so that Rust code written against it
+//! still compiles. The modules `device` and `event` export them.
 
 pub type Offer = crate::device::PublishedDevice;
 pub type Notice = crate::event::EventSpec;

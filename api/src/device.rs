@@ -1,5 +1,5 @@
 //! Describes a device that a node publishes, and turns it into the attributes, capacities and
-//! taints of a ResourceSlice.
+//! taints of a ResourceSlice. It also gives devices their names, and parses their versions.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -32,7 +32,8 @@ pub enum Kind {
     #[default]
     Gpu,
     Mig,
-    /// An entry with no GPU behind it. See [`Cluster::placeholders`] for why a slice has them.
+    /// A published device with no GPU behind it. See [`Cluster::placeholders`] for why a slice has
+    /// them.
     Placeholder,
 }
 
@@ -79,8 +80,8 @@ impl Version {
         self.1
     }
 
-    /// NVIDIA's versions, such as `580.65.06`, are not semver. A missing or unreadable part is
-    /// zero.
+    /// Parses a version that need not be semver, such as NVIDIA's `580.65.06`. A missing or
+    /// unreadable part becomes zero.
     pub fn lenient(text: &str) -> Self {
         let mut parts = text.trim().split('.').map(|part| part.parse().unwrap_or(0));
         let major = parts.next().unwrap_or(0);
@@ -100,13 +101,14 @@ impl fmt::Display for Version {
 /// The compute capability from which MPS limits work.
 pub const VOLTA: Version = Version(7, 0, 0);
 
-/// By default a GPU has as many shares as an MPS server takes clients.
+/// The default limit on the number of shares of one GPU, which is the number of clients that an MPS
+/// server accepts.
 pub fn default_shares(compute_capability: Version) -> u64 {
     if compute_capability >= VOLTA { 48 } else { 16 }
 }
 
-/// A device's name in its slice. It comes from the UUID, because an index shifts when a GPU drops
-/// out.
+/// A device's name in its slice. It comes from the UUID, because a GPU's index can change when
+/// another GPU disappears.
 pub fn device_name(kind: Kind, uuid: &str) -> String {
     let without_prefix = uuid.split_once('-').map_or(uuid, |(_, rest)| rest);
     let digits: String = without_prefix.chars().take(8).collect();
@@ -144,6 +146,8 @@ pub struct PublishedDevice {
     pub capacity: Capacity,
     /// Why the device is out of service, as a label value such as `xid-79`.
     pub fault: Option<String>,
+    /// Whether an administrator has closed the device to new claims.
+    pub cordoned: bool,
 }
 
 impl PublishedDevice {
@@ -163,13 +167,20 @@ impl PublishedDevice {
         if !cluster.device_taints {
             return None;
         }
-        let fault = self.fault.clone()?;
-        Some(vec![DeviceTaint {
-            key: names::UNHEALTHY_TAINT.into(),
-            value: Some(fault),
+        let taint = |key: &str, value| DeviceTaint {
+            key: key.into(),
+            value,
             effect: "NoSchedule".into(),
             time_added: None,
-        }])
+        };
+        let mut taints = Vec::new();
+        if self.fault.is_some() {
+            taints.push(taint(names::UNHEALTHY_TAINT, self.fault.clone()));
+        }
+        if self.cordoned {
+            taints.push(taint(names::CORDONED_TAINT, None));
+        }
+        (!taints.is_empty()).then_some(taints)
     }
 
     fn attributes(&self) -> BTreeMap<String, DeviceAttribute> {
@@ -249,7 +260,7 @@ const SM_PERCENT_RANGE: RequestRange = RequestRange {
     max: "100",
 };
 
-/// Every request takes exactly one of the GPU's shares.
+/// Each request uses 1 of the capacity `shares`, which limits how many a GPU serves at once.
 const SHARES_RANGE: RequestRange = RequestRange {
     min: "1",
     default: "1",
@@ -263,8 +274,8 @@ impl RequestRange<'_> {
             valid_range: Some(CapacityRequestPolicyRange {
                 min: Quantity(self.min.into()),
                 max: Some(Quantity(self.max.into())),
-                // Rounding `8Ei` up to a step overflows in the scheduler, which then stops
-                // counting what the GPU has given out.
+                // The scheduler rounds a request up to the step, which overflows for a huge one
+                // such as `8Ei`. It then loses count of what is allocated on the GPU.
                 step: None,
             }),
             valid_values: None,

@@ -9,6 +9,8 @@ pub mod device;
 pub mod event;
 pub mod names;
 pub mod quantity;
+#[doc(hidden)]
+pub mod service;
 pub mod slices;
 pub mod status;
 pub mod text;

@@ -24,8 +24,11 @@ pub const NVIDIA_GPU: &str = "nvidia.com/gpu";
 pub const BUDGET: &str = "requests.tranche.dev/gpu-memory";
 
 pub const UNHEALTHY_TAINT: &str = "gpu.tranche.dev/unhealthy";
-/// Where the cluster has no device taints, an unhealthy GPU is left out of its slice and listed in
-/// this annotation.
+pub const CORDONED_TAINT: &str = "gpu.tranche.dev/cordoned";
+/// A Node has an annotation with this prefix and the device's name for each cordoned device.
+pub const CORDON_ANNOTATION_PREFIX: &str = "cordon.tranche.dev/";
+/// Where the cluster has no device taints, a GPU that is out of service is left out of its slice
+/// and listed in this annotation.
 pub const WITHDRAWN_ANNOTATION: &str = "tranche.dev/withdrawn";
 pub const COMPONENT_LABEL: &str = "app.kubernetes.io/component";
 pub const MANAGED_BY_LABEL: &str = "app.kubernetes.io/managed-by";

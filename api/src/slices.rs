@@ -12,18 +12,20 @@ use crate::{
     cluster::Cluster,
     device::{Kind, PublishedDevice},
     names,
+    service::OutOfService,
     text::stable_hash,
     units::{Bytes, Capacity},
 };
 
 /// The slices that publish `devices`, at generation 1. A node with no device has no slice.
 ///
-/// Where the cluster has no device taints, an unhealthy device is withdrawn: it is left out, and
-/// named in an annotation of the first slice.
+/// A device that is out of service is withdrawn if the cluster has no device taints, or if it has
+/// no capacity to publish. It is then left out, and named in an annotation of the first slice.
 pub fn slices(node: &str, devices: &[PublishedDevice], cluster: Cluster) -> Vec<ResourceSlice> {
-    let (listed, withdrawn): (Vec<_>, Vec<_>) = devices
-        .iter()
-        .partition(|device| device.fault.is_none() || cluster.device_taints);
+    let is_listed = |device: &&PublishedDevice| {
+        OutOfService::of(device).is_none() || (cluster.device_taints && device.capacity.shares > 0)
+    };
+    let (listed, withdrawn): (Vec<_>, Vec<_>) = devices.iter().partition(is_listed);
     let entries: Vec<Device> = placeholders(&listed, cluster)
         .iter()
         .chain(listed.iter().copied())
@@ -68,8 +70,8 @@ fn withdrawn_annotation(withdrawn: &[&PublishedDevice]) -> Option<BTreeMap<Strin
     }
     let mut entries = Vec::new();
     for device in withdrawn {
-        let fault = device.fault.as_deref().unwrap_or_default();
-        entries.push(format!("{}={fault}", device.name));
+        let reasons = OutOfService::of(device).unwrap_or_default();
+        entries.push(format!("{}={reasons}", device.name));
     }
     let key = names::WITHDRAWN_ANNOTATION.to_owned();
     Some(BTreeMap::from([(key, entries.join(","))]))

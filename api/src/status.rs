@@ -16,7 +16,20 @@ pub struct NodeStatus {
     pub driver_root: Option<String>,
     pub keeper_running: bool,
     pub problems: Vec<Problem>,
+    /// What an administrator should know, although no GPU is missing or at risk.
+    pub notices: Vec<Problem>,
     pub devices: Vec<DeviceStatus>,
+    /// The rules of `driver.config.gpus`.
+    pub gpu_rules: Vec<RuleStatus>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct RuleStatus {
+    /// The rule's position, and what it matches on.
+    pub rule: String,
+    /// Whether it matches any GPU of this node.
+    pub matches: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,6 +45,8 @@ pub struct DeviceStatus {
     pub offer: PublishedDevice,
     /// Why the device's `sharing` attribute has its value.
     pub sharing_reason: String,
+    /// Whether the driver has let go of the GPU, so that it can be reset.
+    pub released: bool,
     pub used: Usage,
     pub claims: Vec<ClaimUsage>,
 }

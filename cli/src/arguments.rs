@@ -1,8 +1,8 @@
 //! This module defines the command line. Its doc comments are the text of `--help`.
 
-use crate::{connect::Connection, doctor, output::Format, plan, top};
+use crate::{connect::Connection, cordon, doctor, drain, output::Format, plan, top};
 
-/// See and rehearse a GPU cluster
+/// See, rehearse and maintain a GPU cluster
 #[derive(clap::Parser)]
 #[command(name = "kubectl-tranche", bin_name = "kubectl tranche", version)]
 #[command(
@@ -28,6 +28,12 @@ pub enum Command {
     Plan(plan::Options),
     /// Check the cluster, before or after installing
     Doctor(doctor::Options),
+    /// Keep new claims off GPUs
+    Cordon(cordon::Options),
+    /// Cordon GPUs and evict their pods, so that they can be reset or replaced
+    Drain(drain::Options),
+    /// Let GPUs take new claims again
+    Uncordon(cordon::Options),
     /// Print a completion script for kubectl-tranche
     Completion { shell: clap_complete::Shell },
 }

@@ -9,6 +9,7 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
 };
 
+const NO_CLUSTER: &str = "no cluster is configured; set KUBECONFIG, or pass --kubeconfig";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A request fails if the API server sends nothing for this long. That includes a quiet watch.
 pub const READ_TIMEOUT: Duration = Duration::from_secs(30);
@@ -38,13 +39,23 @@ pub struct Connection {
 
 impl Connection {
     pub async fn client(&self) -> Result<Client> {
-        self.try_client()
-            .await?
-            .context("no cluster is configured; set KUBECONFIG, or pass --kubeconfig")
+        self.try_client().await?.context(NO_CLUSTER)
+    }
+
+    /// The usual client retries status 429 for minutes, and that is how a disruption budget
+    /// refuses.
+    pub async fn client_without_retries(&self) -> Result<Client> {
+        let mut config = self.config().await?.context(NO_CLUSTER)?;
+        config.default_retry = false;
+        Ok(config.try_into()?)
     }
 
     /// Returns `None` if no cluster is configured.
     pub async fn try_client(&self) -> Result<Option<Client>> {
+        Ok(self.config().await?.map(Client::try_from).transpose()?)
+    }
+
+    async fn config(&self) -> Result<Option<Config>> {
         let Some(mut config) = self.load_config().await? else {
             return Ok(None);
         };
@@ -56,7 +67,7 @@ impl Connection {
         }
         config.connect_timeout = Some(CONNECT_TIMEOUT);
         config.read_timeout = Some(READ_TIMEOUT);
-        Ok(Some(config.try_into()?))
+        Ok(Some(config))
     }
 
     /// Tries the flag `--kubeconfig`, then the default kubeconfig, then a pod's service account.

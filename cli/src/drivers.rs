@@ -3,10 +3,10 @@
 
 use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Client, ResourceExt};
+use kube::{Api, Client, ResourceExt, api::ListParams};
 use tranche_api::{
     names::COMPONENT_LABEL,
     status::{DRIVER_PORT, NodeStatus, STATUS_PATH},
@@ -51,6 +51,17 @@ pub async fn statuses<'a>(client: &Client, drivers: &DriverPods<'a>) -> Statuses
         .buffer_unordered(CONCURRENT_REQUESTS)
         .collect()
         .await
+}
+
+pub async fn status_of_node(client: &Client, node: &str) -> Result<NodeStatus> {
+    let params = ListParams::default()
+        .labels(&format!("{NAME_LABEL}=tranche"))
+        .fields(&format!("spec.nodeName={node}"));
+    let pods = Api::<Pod>::all(client.clone()).list(&params).await?.items;
+    let driver = find(&pods)
+        .remove(node)
+        .context("it has no tranche-driver pod")?;
+    status(client, driver).await
 }
 
 async fn status(client: &Client, pod: &Pod) -> Result<NodeStatus> {

@@ -1,17 +1,21 @@
 //! This program is the plugin `kubectl tranche`. This file runs the chosen command and turns its
 //! result into an exit status.
 //!
-//! The commands `top`, `why`, `plan` and `doctor` each have a module. They reach the cluster
-//! through `connect`, read it through `snapshot` and `drivers`, and print through `output`.
+//! The commands `top`, `why`, `plan`, `doctor`, `cordon` and `drain` each have a module. They reach
+//! the cluster through `connect`, read it through `snapshot` and `drivers`, and print through
+//! `output`.
 
 mod arguments;
 mod complete;
 mod connect;
+mod cordon;
 mod doctor;
+mod drain;
 mod drivers;
 mod output;
 mod plan;
 mod snapshot;
+mod target;
 mod top;
 mod why;
 
@@ -51,6 +55,11 @@ async fn run(cli: Cli) -> Result<ExitCode> {
         Command::Why { pod } => why::run(connection, &pod, cli.output).await,
         Command::Plan(options) => plan::run(connection, options, cli.output).await,
         Command::Doctor(options) => doctor::run(connection, options, cli.output).await,
+        Command::Cordon(options) => cordon::run(connection, options, cordon::Action::Cordon).await,
+        Command::Drain(options) => drain::run(connection, options).await,
+        Command::Uncordon(options) => {
+            cordon::run(connection, options, cordon::Action::Uncordon).await
+        }
         Command::Completion { shell } => print_completion_script(shell),
     }
 }

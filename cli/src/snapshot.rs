@@ -17,7 +17,10 @@ use tranche_api::{
     cluster::{Cluster, OLDEST_MINOR, capacity_probe_claim, kept_capacity, parse_minor},
     names::{COMPONENT_LABEL, DRIVER},
 };
-use tranche_scheduling::state::{ClusterState, WatchedResource};
+use tranche_scheduling::{
+    model::Node,
+    state::{ClusterState, WatchedResource},
+};
 
 /// The chart sets this label to `tranche` on everything that it installs.
 pub const NAME_LABEL: &str = "app.kubernetes.io/name";
@@ -164,6 +167,20 @@ where
         items: own.items,
         complete: false,
     })
+}
+
+/// Reads only the devices that one node publishes.
+pub async fn published_devices(client: &Client, node: &str) -> Result<Node> {
+    let params =
+        ListParams::default().fields(&format!("spec.driver={DRIVER},spec.nodeName={node}"));
+    let mut state = ClusterState::new(Cluster::CURRENT);
+    for slice in Api::<api::ResourceSlice>::all(client.clone())
+        .list(&params)
+        .await?
+    {
+        state.apply(&slice);
+    }
+    Ok(state.node(node).cloned().unwrap_or_default())
 }
 
 /// Returns `None` if the controller is not installed, or the user may not see it.

@@ -34,7 +34,7 @@ use tranche_scheduling::{
 
 use crate::{
     context::{CONTROLLER_NAME, Cache},
-    leader::{self, keepers, placing},
+    leader::{self, keepers, lost_gpus::Evictor, placing},
     metrics::Metrics,
     watch,
     webhook::{self, TlsListener, WebhookConfig, certificates},
@@ -55,6 +55,9 @@ pub struct Options {
     /// Refuse claims that would do without MPS on a GPU that has it
     #[arg(long)]
     forbid_timeslice_claims: bool,
+    /// Evict the pods of a GPU that has been lost for this long, if an owner will replace them
+    #[arg(long)]
+    evict_from_lost_gpus_after_seconds: Option<u32>,
     /// How long each webhook certificate is valid
     #[arg(long, default_value_t = 7_776_000)]
     certificate_seconds: u32,
@@ -152,11 +155,15 @@ impl Replica {
             options.placement,
         );
         tasks.spawn(placer.run(leading.subscribe()));
+        let evict_after = options
+            .evict_from_lost_gpus_after_seconds
+            .map(|seconds| Duration::from_secs(seconds.into()));
         tasks.spawn(leader::reconcile(
             client.clone(),
             cache.clone(),
             leading.subscribe(),
             metrics.clone(),
+            Evictor::new(evict_after).await?,
         ));
         tasks.spawn(keepers::run(
             client.clone(),

@@ -13,6 +13,7 @@ mod leader;
 mod metrics;
 #[doc(hidden)]
 pub mod uninstall;
+mod uninstall_guard;
 mod watch;
 mod webhook;
 

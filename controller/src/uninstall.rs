@@ -1,8 +1,11 @@
 //! This module implements the two Helm hooks that run before and after `helm uninstall`.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use k8s_openapi::api::{
     coordination::v1::Lease,
     core::v1::Pod,
@@ -12,15 +15,13 @@ use kube::{
     Api, Client, ResourceExt,
     api::{DeleteParams, ListParams},
 };
-use tranche_api::{
-    names::{DRIVER, MANAGED_BY_LABEL},
-    text::{clip, plural},
-};
+use tranche_api::names::{DRIVER, MANAGED_BY_LABEL};
 use tranche_scheduling::model::{Claim, ObjectKey, SCHEDULING_GATE};
 
 use crate::{
     context::{CONTROLLER_NAME, ignore_conflict_or_not_found},
     leader::placing::remove_gate,
+    uninstall_guard::{self, GUARD_NAME},
 };
 
 const OWN_PODS_TIMEOUT: Duration = Duration::from_secs(90);
@@ -28,22 +29,24 @@ const OWN_PODS_TIMEOUT: Duration = Duration::from_secs(90);
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Fails while a claim holds a GPU. Without the driver, the claim's pod could never end.
+///
+/// With a claim, Helm gets as far as this hook only if the controller is down.
 pub async fn check_unused() -> Result<()> {
-    let claims = Api::<ResourceClaim>::all(Client::try_default().await?);
-    let mut holders = Vec::new();
-    for claim in claims.list(&ListParams::default()).await? {
-        if !Claim::read(&claim).allocated_devices().is_empty() {
-            holders.push(ObjectKey::of(&claim).to_string());
-        }
-    }
-    ensure!(
-        holders.is_empty(),
-        "GPUs are still held by {} ({}), whose pods could not end without the driver; delete \
-         those pods first, or pass --no-hooks",
-        plural(holders.len(), "claim"),
-        clip(&holders.join(", "), 300)
-    );
-    Ok(())
+    let client = Client::try_default().await?;
+    let claims = Api::<ResourceClaim>::all(client.clone())
+        .list(&ListParams::default())
+        .await?;
+    let claims: BTreeMap<_, _> = claims
+        .iter()
+        .map(|claim| (ObjectKey::of(claim), Claim::read(claim)))
+        .collect();
+    let Some(refusal) = uninstall_guard::refusal(&claims) else {
+        return Ok(());
+    };
+    let Ok(rollback) = std::env::var("ROLLBACK_COMMAND") else {
+        bail!(refusal);
+    };
+    bail!("{refusal}. To keep Tranche instead, run: {rollback}")
 }
 
 /// Removes what Tranche made at run time, which Helm does not know about.
@@ -55,10 +58,10 @@ pub async fn clean_up() -> Result<()> {
     all_removed &= remove_all_gates(&client).await?;
 
     let leases = Api::<Lease>::default_namespaced(client);
-    let result = leases
-        .delete(CONTROLLER_NAME, &DeleteParams::default())
-        .await;
-    all_removed &= ignore_conflict_or_not_found("deleting the lease", result);
+    for name in [CONTROLLER_NAME, GUARD_NAME] {
+        let result = leases.delete(name, &DeleteParams::default()).await;
+        all_removed &= ignore_conflict_or_not_found("deleting a lease", result);
+    }
     ensure!(
         all_removed,
         "some objects could not be removed; see the lines above"

@@ -1,3 +1,5 @@
+# Set the operator's driver.upgradePolicy.drain.enable=true. It does not evict Tranche's tenants
+# otherwise, and its upgrades fail while they run.
 nodeSelector:
   nvidia.com/gpu.present: "true"
 driver:

@@ -33,11 +33,12 @@ pub mod cdi {
     use tranche_api::units::Bytes;
 
     pub use crate::{
-        claims::cdi::{COMMON_NODES, CdiDevice as Part, Spec, cdi_devices as parts},
+        claims::cdi::{CdiDevice as Part, Spec, cdi_devices as parts},
         enforce::mps::client::PIPE_DIR,
+        host::device_nodes::COMMON_NODES,
     };
     use crate::{
-        claims::cdi::{DeviceSetup, build_spec},
+        claims::cdi::{CompatLibraries, DeviceSetup, build_spec},
         enforce::mps::client::ClientDirs,
         host::root::DriverRoot,
         inventory::Device,
@@ -71,7 +72,7 @@ pub mod cdi {
             devices.push(device);
         }
         let common_nodes: Vec<&str> = common_nodes.iter().map(String::as_str).collect();
-        build_spec(root, &common_nodes, devices)
+        build_spec(root, &common_nodes, CompatLibraries::Covered, devices)
     }
 }
 
@@ -149,6 +150,7 @@ pub mod inventory {
             node: with.node,
             config: with.config,
             root: with.root,
+            has_cgroup_v2: true,
             no_mps: with.mps.clone().err(),
             tenants: &super::to_tenants(with.in_use.clone()),
             mig_minors: with.mig_minors,
@@ -215,11 +217,11 @@ pub mod monitor {
     use crate::{
         config::Config,
         host::filesystem::Host,
-        inventory::{Inventory, monitor::GpuMonitor},
+        inventory::{Inventory, look_once},
     };
 
     #[deprecated]
-    pub struct Monitor(GpuMonitor);
+    pub struct Monitor(Box<dyn FnMut() -> Inventory + Send>);
 
     impl Monitor {
         pub fn new(
@@ -228,13 +230,19 @@ pub mod monitor {
             config: Arc<Config>,
             in_use: impl Fn() -> BTreeMap<String, Sharing> + Send + 'static,
         ) -> Self {
-            Self(GpuMonitor::new(node, host, config, move || {
-                super::to_tenants(in_use())
+            let node = node.to_owned();
+            Self(Box::new(move || {
+                look_once(
+                    &node,
+                    host.clone(),
+                    config.clone(),
+                    &super::to_tenants(in_use()),
+                )
             }))
         }
 
         pub fn discover(&mut self) -> Inventory {
-            self.0.discover()
+            (self.0)()
         }
     }
 }

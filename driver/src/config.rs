@@ -195,7 +195,25 @@ impl Rule {
         self.exclude == Some(Scalar(true))
     }
 
-    fn matches(&self, node: &str, gpu: &PublishedDevice) -> bool {
+    /// Names the rule at position `index` as its author wrote it.
+    pub(crate) fn describe(&self, index: usize) -> String {
+        let gpu = self.gpu.as_ref().map(|Scalar(gpu)| gpu);
+        let fields = [
+            ("node", self.node.as_ref()),
+            ("gpu", gpu),
+            ("productName", self.product_name.as_ref()),
+        ];
+        let given: Vec<String> = fields
+            .iter()
+            .filter_map(|(name, value)| Some(format!("{name}: {}", (*value)?)))
+            .collect();
+        if given.is_empty() {
+            return format!("driver.config.gpus[{index}]");
+        }
+        format!("driver.config.gpus[{index}] ({})", given.join(", "))
+    }
+
+    pub(crate) fn matches(&self, node: &str, gpu: &PublishedDevice) -> bool {
         let names = [&gpu.index.to_string(), &gpu.uuid, &gpu.name];
         let is_this_gpu =
             |Scalar(id): &Scalar<String>| names.iter().any(|name| name.eq_ignore_ascii_case(id));

@@ -17,12 +17,14 @@
 //! | [`placement`] | The node to nominate for a pod, and when to release the pod |
 //! | [`explain`] | Why a pod's claims cannot be allocated |
 //! | [`repair`] | What to do about a pod that its node refused |
+//! | [`lost_gpus`] | What to do about the tenants of a GPU that is lost |
 
 pub mod admission;
 pub mod allocator;
 pub mod budget;
 mod compat;
 pub mod explain;
+pub mod lost_gpus;
 pub mod model;
 pub mod placement;
 pub mod repair;

@@ -24,6 +24,7 @@ use tranche_api::cards::DEFAULT_DRIVER;
 
 use crate::{
     hardware,
+    kernel::Kernel,
     layout::{Installation, Layout},
     machine::{Caller, Machine},
     process,
@@ -61,6 +62,7 @@ struct Daemon {
     /// Wakes the NVML requests that [`Fault::Hang`] has blocked.
     fault_injected: Condvar,
     installation: Mutex<Installation>,
+    kernel: Kernel,
 }
 
 /// Installs a driver root in `dir`, and serves it until SIGTERM or SIGINT.
@@ -88,7 +90,9 @@ pub fn serve(dir: &Path, options: Options) -> Result<()> {
 
     let mut installation = Installation::new(dir, options.layout)?;
     let listener = listen(&installation.system.join(SOCKET))?;
-    installation.install(&options.driver_version, &gpus)?;
+    let kernel = Kernel::new(&installation.system);
+    kernel.load(&options.driver_version, &gpus)?;
+    installation.install(&options.driver_version)?;
     println!("simulating {} GPUs in {}", gpus.len(), dir.display());
 
     let machine = Mutex::new(Machine::new(
@@ -100,10 +104,12 @@ pub fn serve(dir: &Path, options: Options) -> Result<()> {
         machine,
         fault_injected: Condvar::new(),
         installation: Mutex::new(installation),
+        kernel,
     });
     accept_in_background(daemon.clone(), listener);
     stop_signals.wait()?;
     daemon.installation.lock().uninstall();
+    daemon.kernel.unload();
     empty_dir(dir)
 }
 
@@ -205,23 +211,35 @@ impl Daemon {
                 .wait_while(&mut machine, |machine| machine.hanging);
         }
         let reply = machine.handle(caller, request.clone(), Instant::now())?;
-        if let Request::Inject(fault) = request {
+        if matches!(request, Request::Inject(_)) {
             self.fault_injected.notify_all();
-            if let Err(error) = self.update_files(&fault, &machine) {
-                eprintln!("{error:#}");
-                return Err(nvml_error::DRIVER_NOT_LOADED);
-            }
+        }
+        if let Err(error) = self.update_files(&request, &machine) {
+            eprintln!("{error:#}");
+            return Err(nvml_error::DRIVER_NOT_LOADED);
         }
         Ok(reply)
     }
 
-    /// Makes the changes to the driver root that go with a fault.
-    fn update_files(&self, fault: &Fault, machine: &Machine) -> Result<()> {
+    /// Makes the changes to the driver root that go with a request.
+    fn update_files(&self, request: &Request, machine: &Machine) -> Result<()> {
         let mut installation = self.installation.lock();
-        match fault {
-            Fault::Uninstall => installation.uninstall(),
-            Fault::Driver { .. } | Fault::Reboot => {
-                installation.install(&machine.driver, &machine.gpus)?
+        match request {
+            Request::LoadUvm => self.kernel.load_uvm()?,
+            Request::Inject(Fault::Uninstall) => {
+                installation.uninstall();
+                self.kernel.unload();
+            }
+            Request::Inject(Fault::Driver { version }) => {
+                installation.uninstall();
+                self.kernel.load(version, &machine.gpus)?;
+                installation.install(version)?;
+            }
+            Request::Inject(Fault::UpgradePackages { version }) => installation.install(version)?,
+            Request::Inject(Fault::Reboot) => {
+                installation.uninstall();
+                self.kernel.boot(&machine.driver, &machine.gpus)?;
+                installation.install(&machine.driver)?;
             }
             _ => {}
         }

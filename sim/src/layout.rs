@@ -1,17 +1,15 @@
-//! Creates and removes the files of a simulated driver root: the libraries, tools and device nodes,
-//! each where the chosen platform has it.
+//! Creates and removes the files of NVIDIA's packages in a simulated driver root, each where the
+//! chosen platform has it.
 
 use std::{
-    fmt::Write,
     fs, io,
-    os::unix::fs::{PermissionsExt, symlink},
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
-use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
-use crate::hardware::Gpu;
+use crate::version;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Layout {
@@ -27,22 +25,25 @@ pub enum Layout {
 
 /// This file tells Tranche's driver to mark the root's devices as simulated.
 const SIMULATED_MARKER: &str = ".simulated";
-const TOOLS: [&str; 3] = [
+const TOOLS: [&str; 4] = [
     "nvidia-smi",
+    "nvidia-modprobe",
     "nvidia-cuda-mps-control",
     "nvidia-cuda-mps-server",
 ];
-
-const GPU_MAJOR: u64 = 195;
-const CAPABILITY_MAJOR: u64 = 508;
-const UVM_MAJOR: u64 = 509;
-const CONTROL_MINOR: u32 = 255;
+/// Through these, Vulkan and OpenCL find NVIDIA's libraries. The simulated ones are empty.
+const ICD_FILES: [&str; 2] = [
+    "usr/share/vulkan/icd.d/nvidia_icd.json",
+    "etc/OpenCL/vendors/nvidia.icd",
+];
 
 /// The files of one driver root. It remembers what it has created, so that it can remove it again.
 pub struct Installation {
     /// The root that holds `dev` and `run`.
     pub system: PathBuf,
     root: PathBuf,
+    /// The directory that holds `usr` and `etc`.
+    base: PathBuf,
     libraries: PathBuf,
     programs: PathBuf,
     created: Vec<PathBuf>,
@@ -89,25 +90,34 @@ impl Installation {
             root,
             libraries: base.join(libraries),
             programs: base.join(programs),
+            base,
             created: Vec::new(),
         })
     }
 
     /// Replaces whatever was installed. NVML comes last, so that Tranche's driver finds all the
     /// other files once it has found NVML.
-    pub fn install(&mut self, version: &str, gpus: &[Gpu]) -> Result<()> {
+    pub fn install(&mut self, version: &str) -> Result<()> {
         self.uninstall();
         self.create(self.root.join(SIMULATED_MARKER), |path| fs::write(path, ""))?;
-        self.create_device_nodes(gpus)?;
+        for file in ICD_FILES {
+            self.create(self.base.join(file), |path| fs::write(path, ""))?;
+        }
+        let graphics_library = self
+            .libraries
+            .join(format!("libnvidia-glcore.so.{version}"));
+        self.create(graphics_library, |path| fs::write(path, ""))?;
         let program = std::env::current_exe()?;
         for tool in TOOLS {
-            self.create(self.programs.join(tool), |path| copy_file(&program, path))?;
+            self.create(self.programs.join(tool), |path| {
+                copy_file(&program, path, version)
+            })?;
         }
         let library = program.with_file_name("libtranche_sim.so");
         for name in ["libcuda", "libnvidia-ml"] {
             let versioned = format!("{name}.so.{version}");
             self.create(self.libraries.join(&versioned), |path| {
-                copy_file(&library, path)
+                copy_file(&library, path, version)
             })?;
             self.create(self.libraries.join(format!("{name}.so.1")), |path| {
                 symlink(&versioned, path)
@@ -120,35 +130,6 @@ impl Installation {
         for path in self.created.drain(..).rev() {
             let _ = fs::remove_file(path);
         }
-    }
-
-    fn create_device_nodes(&mut self, gpus: &[Gpu]) -> Result<()> {
-        self.create_device_node("nvidiactl", GPU_MAJOR, CONTROL_MINOR)?;
-        self.create_device_node("nvidia-uvm", UVM_MAJOR, 0)?;
-        let mut mig_minors = String::new();
-        for gpu in gpus {
-            self.create_device_node(&format!("nvidia{}", gpu.minor), GPU_MAJOR, gpu.minor)?;
-            for instance in &gpu.instances {
-                let [gi_minor, ci_minor] = instance.capabilities(gpu.minor);
-                let instance_path = format!("gpu{}/gi{}", gpu.minor, instance.id);
-                writeln!(mig_minors, "{instance_path}/access {gi_minor}")?;
-                writeln!(mig_minors, "{instance_path}/ci0/access {ci_minor}")?;
-                for minor in [gi_minor, ci_minor] {
-                    let name = format!("nvidia-caps/nvidia-cap{minor}");
-                    self.create_device_node(&name, CAPABILITY_MAJOR, minor)?;
-                }
-            }
-        }
-        let path = self.system.join("proc/driver/nvidia-caps/mig-minors");
-        self.create(path, |path| fs::write(path, &mig_minors))
-    }
-
-    fn create_device_node(&mut self, name: &str, major: u64, minor: u32) -> Result<()> {
-        let device = makedev(major, minor.into());
-        self.create(self.system.join("dev").join(name), |path| {
-            mknod(path, SFlag::S_IFCHR, Mode::empty(), device)?;
-            fs::set_permissions(path, fs::Permissions::from_mode(0o666))
-        })
     }
 
     /// Creates one file with `make`, and remembers it for [`Self::uninstall`].
@@ -165,7 +146,7 @@ impl Installation {
 
 /// Files are copied and not linked, because the loader would take two links to one file for one
 /// library.
-fn copy_file(from: &Path, to: &Path) -> io::Result<()> {
+fn copy_file(from: &Path, to: &Path, driver_version: &str) -> io::Result<()> {
     fs::copy(from, to)?;
-    Ok(())
+    version::stamp(to, driver_version)
 }

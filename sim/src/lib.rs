@@ -8,12 +8,16 @@
 mod cuda;
 pub mod daemon;
 mod ffi;
+#[doc(hidden)]
+pub mod graphics;
 pub mod hardware;
+mod kernel;
 pub mod layout;
 mod machine;
 pub mod mps;
 mod nvml;
 mod process;
 pub mod smi;
+mod version;
 mod visible;
 pub mod wire;

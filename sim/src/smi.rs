@@ -10,6 +10,7 @@ use tranche_api::{text::clip, units::Bytes};
 use crate::{
     hardware::{cuda_version, pci_bus_id},
     process::pid_namespace,
+    version,
     wire::{GpuView, Node, Process, Request, Role, Root},
 };
 
@@ -60,14 +61,13 @@ impl Memory {
     }
 }
 
-impl Row {
-    fn compute_mode(&self) -> &'static str {
-        match self.view.compute_mode % 4 {
-            0 => "Default",
-            1 => "Exclusive_Thread",
-            2 => "Prohibited",
-            _ => "Exclusive_Process",
-        }
+/// The name of an `nvmlComputeMode_t`.
+pub fn compute_mode_name(mode: u32) -> &'static str {
+    match mode % 4 {
+        0 => "Default",
+        1 => "Exclusive_Thread",
+        2 => "Prohibited",
+        _ => "Exclusive_Process",
     }
 }
 
@@ -95,6 +95,9 @@ fn visible_processes(processes: &[Process], host_namespace: &str) -> Vec<Process
 pub fn run(arguments: &[String]) -> Result<String> {
     let root = Root::own().context(NO_DRIVER)?;
     let node: Node = root.call(&Request::Node).map_err(|_| anyhow!(NO_DRIVER))?;
+    if !version::matches_kernel_module(&node) {
+        bail!("Failed to initialize NVML: Driver/library version mismatch");
+    }
     let rows = read_rows(&root, &node)?;
     if rows.is_empty() {
         bail!("No devices were found");
@@ -118,8 +121,7 @@ pub fn run(arguments: &[String]) -> Result<String> {
         [] => Ok(table(&node.driver, &rows)),
         [flag] if flag == "-L" || flag == "--list-gpus" => list(&root, &rows),
         _ => bail!(
-            "The simulated nvidia-smi takes no option, -L, --query-gpu= or \
-             --query-compute-apps=."
+            "The simulated nvidia-smi takes no option, -L, --query-gpu= or --query-compute-apps=."
         ),
     }
 }
@@ -194,7 +196,7 @@ fn gpu_cell(row: &Row, driver: &str, field: &str) -> Option<Cell> {
             let version = gpu.compute_capability;
             Cell::plain(format!("{}.{}", version.major(), version.minor()))
         }
-        "compute_mode" => Cell::plain(row.compute_mode()),
+        "compute_mode" => Cell::plain(compute_mode_name(row.view.compute_mode)),
         "memory.total" => memory(row.memory.total),
         "memory.reserved" => memory(row.memory.reserved),
         "memory.used" => memory(row.memory.used),
@@ -309,7 +311,7 @@ fn gpu_lines(rows: &[Row]) -> Vec<String> {
             &row.bus_id,
             &memory,
             &format!("{}%", row.view.utilization()),
-            row.compute_mode(),
+            compute_mode_name(row.view.compute_mode),
         ]));
     }
     lines
@@ -326,6 +328,7 @@ fn process_lines(rows: &[Row]) -> Vec<String> {
             let kind = match process.role {
                 Role::Client { .. } => "M+C",
                 Role::Plain | Role::Server => "C",
+                Role::Graphics => "G",
             };
             lines.push(columns([
                 &row.index.to_string(),

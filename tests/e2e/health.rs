@@ -48,24 +48,24 @@ fn a_hardware_fault_keeps_pods_off_until_recovery_and_an_application_fault_chang
 #[test]
 fn without_nvml_the_driver_registers_unprepares_and_says_why() {
     let cluster = TestCluster::new("t4");
-    for (fault, repair, reason) in [
-        ("hang", "clear", "NvmlHanging"),
-        ("uninstall", "driver 580.65.06", "NoNvidiaDriver"),
-    ] {
-        let pod = cluster
-            .launch(&format!("before-{fault}"), whole(1), IDLE)
-            .running();
-        cluster.inject(fault);
-        if fault == "hang" {
-            cluster.restart_driver();
-        }
-        wait_text(reason, || cluster.node_events());
-        wait_eq("published GPUs", 0, || cluster.devices("node-a").len());
-        pod.delete();
-        assert_eq!(cluster.list_dir(LEDGER), [""; 0]);
-        cluster.inject(repair);
-        wait_eq("published GPUs", 1, || cluster.devices("node-a").len());
-    }
+    let pod = cluster.launch("p", whole(1), IDLE).running();
+    cluster.inject("hang");
+    cluster.restart_driver();
+    wait_text("NvmlHanging", || cluster.node_events());
+    cluster.wait_in_service(0);
+    pod.delete();
+    assert_eq!(cluster.list_dir(LEDGER), [""; 0]);
+    cluster.inject("clear");
+    cluster.wait_in_service(1);
+
+    let pod = cluster.launch("q", whole(1), IDLE).running();
+    cluster.while_operator_pauses(|| cluster.inject_when_unused("uninstall"));
+    wait_text("NoNvidiaDriver", || cluster.node_events());
+    cluster.wait_in_service(0);
+    pod.delete();
+    assert_eq!(cluster.list_dir(LEDGER), [""; 0]);
+    cluster.inject("driver 580.65.06");
+    cluster.wait_in_service(1);
     cluster.tenant("afterwards");
 }
 

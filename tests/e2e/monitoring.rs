@@ -80,10 +80,11 @@ fn the_alerts_fire_when_they_should_and_the_chart_ships_them() {
 
 #[test]
 fn three_pods_show_three_figures_and_every_dashboard_query_has_data() {
-    let cluster = TestCluster::new("t4");
-    let pods = [(1, 20), (2, 60), (3, 100)].map(|(gib, busy)| {
-        let script = format!("exec gpu-load --memory {gib}Gi --busy {busy}");
-        cluster.launch(&format!("uses-{gib}"), share("4Gi", 30), &script)
+    // NVML tells the SM use of each process only where there is no MPS.
+    let cluster = TestCluster::new("m4000");
+    let pods = [(512, 5), (1024, 25), (1536, 60)].map(|(mib, busy)| {
+        let script = format!("exec gpu-load --memory {mib}Mi --busy {busy}");
+        cluster.launch(&format!("uses-{mib}"), share("2Gi", 30), &script)
     });
     let figures = |name| {
         let of_pod = |pod: &Pod| {
@@ -93,14 +94,12 @@ fn three_pods_show_three_figures_and_every_dashboard_query_has_data() {
         pods.iter().flat_map(of_pod).collect::<Vec<_>>()
     };
     // Each figure includes 104Mi for the CUDA context.
-    wait_eq(
-        "memory in use",
-        [1128 << 20, 2152 << 20, 3176 << 20],
-        || figures("claim_memory_used_bytes"),
-    );
+    wait_eq("memory in use", [616 << 20, 1128 << 20, 1640 << 20], || {
+        figures("claim_memory_used_bytes")
+    });
     wait_for("three SM figures", || {
         match figures("claim_sm_used_percent")[..] {
-            [low, middle, high] if 0 < low && low < middle && middle < high && high <= 30 => Ok(()),
+            [low, middle, high] if 0 < low && low < middle && middle < high => Ok(()),
             ref other => Err(format!("{other:?}")),
         }
     });
@@ -130,4 +129,21 @@ fn three_pods_show_three_figures_and_every_dashboard_query_has_data() {
             .metric("driver", &["claim_memory_booked_bytes"])
             .len()
     });
+}
+
+#[test]
+fn under_mps_a_busy_claim_has_no_sm_figure_instead_of_zero() {
+    let cluster = TestCluster::new("t4");
+    cluster.launch(
+        "p",
+        share("3Gi", 50),
+        "exec gpu-load --memory 1Gi --busy 100",
+    );
+    wait_eq("its memory", [1128 << 20], || {
+        cluster.metric("driver", &["claim_memory_used_bytes"])
+    });
+    wait_eq("the GPU being busy", true, || {
+        cluster.metric("driver", &["gpu_sm_used_percent"]) > vec![0]
+    });
+    assert_eq!(cluster.metric("driver", &["claim_sm_used_percent"]), [0; 0]);
 }

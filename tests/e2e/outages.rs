@@ -103,61 +103,30 @@ fn an_upgrade_and_a_rollback_keep_the_daemons_while_pods_come_and_go() {
 }
 
 #[test]
-fn after_a_reboot_and_after_an_nvidia_upgrade_the_node_puts_itself_right() {
-    let cluster = TestCluster::dedicated(&["--gpus=t4:2"]);
-    cluster.add(template("share", one(on_gpu(0, share("3Gi", 25)))));
-    let restarts = json!({"spec": {"restartPolicy": "Always"}});
-    let pod = cluster
-        .add_pod(with(pod_from("p", HOLD_1GI, "share"), restarts))
-        .loaded()
-        .running();
-    let wait_until_pod_has = |device_node: &str, library: &str| {
-        let script =
-            "ls /dev/nvidia[0-9] /usr/local/nvidia/lib64; gpu-load --memory 1Gi --seconds 0";
-        wait_for("a working share", || {
-            let seen = pod.exec(script).out;
-            if seen.contains(device_node) && seen.contains(library) && seen.contains("10 SMs") {
-                Ok(())
-            } else {
-                Err(seen)
-            }
-        });
-    };
-    wait_until_pod_has("/dev/nvidia0", "libcuda.so.580.65.06");
-
-    // This imitates a reboot. The simulator stands for the hardware, so it alone stays up.
-    cluster.stop("kubelet");
-    let processes = [
-        cluster.pids_of("tranche-driver"),
-        cluster.pids_of("gpu-load"),
-    ]
-    .concat();
-    cluster.signal("KILL", &processes);
-    wait_eq("MPS processes", 0, || cluster.mps_pids().len());
-    cluster
-        .sh("umount /run/tranche/mps/*/shm; rm -r /run/tranche/* /run/cdi/*")
-        .ok();
-    cluster.inject("reboot");
-    cluster.start("kubelet");
-    wait_until_pod_has("/dev/nvidia1", "libcuda.so.580.65.06");
-
-    // A container keeps the libraries that it started with, and gets the new ones when it starts
-    // again.
-    cluster.inject("driver 595.45.04");
-    wait_text("595.45.04", || cluster.sh("cat /run/cdi/*").out);
-    cluster.signal("KILL", &cluster.pids_of("gpu-load"));
-    wait_until_pod_has("/dev/nvidia1", "libcuda.so.595.45.04");
-    cluster.clear();
-}
-
-#[test]
-fn uninstalling_waits_for_the_last_claim_and_leaves_nothing() {
+fn uninstalling_is_refused_harmlessly_until_the_last_claim_has_gone_and_then_leaves_nothing() {
     let cluster = TestCluster::dedicated(&["--gpus=t4"]);
     let pod = cluster
         .add_pod(pod("p", HOLD_1GI, json!({"limits": {GPU_MEMORY: "2Gi"}})))
         .loaded();
     let uninstall = || cluster.sh("helm uninstall tranche -n tranche-system --timeout=120s");
     assert_has(&uninstall().failed(), "GPUs are still held by 1 claim");
+    let status = || {
+        cluster
+            .sh("helm status tranche -n tranche-system -o json")
+            .json()["info"]["status"]
+            .clone()
+    };
+    assert_eq!(status(), "deployed");
+    cluster.helm(&[]).ok();
+
+    // Without a controller, the refusal comes later, and names the step that undoes it.
+    cluster.scale_controller(0);
+    let step = "helm rollback tranche 2 --namespace tranche-system";
+    assert_has(&uninstall().failed(), step);
+    cluster.sh(step).ok();
+    assert_eq!(status(), "deployed");
+    pod.assert_undisturbed();
+
     pod.delete();
     cluster.wait_clean();
     uninstall().ok();
@@ -188,26 +157,4 @@ fn uninstalling_waits_for_the_last_claim_and_leaves_nothing() {
         cluster.list_dir("/var/lib/kubelet/plugins_registry"),
         [""; 0]
     );
-}
-
-#[test]
-fn an_mps_server_runs_on_when_nvidias_files_are_replaced() {
-    let cluster = TestCluster::new("t4");
-    let wait_for_version = |version: &str| {
-        wait_eq("the published driver version", [version], || {
-            cluster.device_fields("/attributes/driverVersion/version")
-        });
-    };
-    let tenant = cluster.tenant("tenant");
-    let daemons = cluster.mps_pids();
-    cluster.inject("driver 595.45.04");
-    wait_for_version("595.45.4");
-    cluster.tenant("later").delete();
-    assert_eq!(cluster.mps_pids(), daemons);
-    tenant.assert_undisturbed();
-
-    // The keeper still restores the compute mode, although the NVML file that it opened has gone.
-    cluster.clear();
-    cluster.inject("driver 580.65.06");
-    wait_for_version("580.65.6");
 }

@@ -118,25 +118,56 @@ fn gpus_can_be_left_out_or_have_memory_set_aside_and_a_gb10_takes_a_configured_s
 }
 
 #[test]
-fn a_device_plugin_for_the_same_gpus_and_a_missing_device_node_are_reported() {
-    let cluster = TestCluster::new("t4");
+fn a_device_plugin_is_reported_only_if_it_has_a_gpu_that_tranche_offers() {
+    let rules = json!([{"gpu": 0, "exclude": true}]);
+    let cluster = TestCluster::with_values("t4:2", json!({"driver": {"config": {"gpus": rules}}}));
+    cluster.wait_in_service(1);
     let advertise = |count: Value| {
         let gpus = json!({NVIDIA_GPU: count});
         let status = json!({"status": {"capacity": gpus, "allocatable": gpus}});
         cluster.patch("Node", "", "node-a/status", status);
     };
-    advertise("1".into());
+
+    advertise("2".into());
     wait_text("RivalDevicePlugin", || cluster.node_events());
     assert_has(
         &cluster.kubectl("tranche doctor --no-probe", "").failed(),
         "a device plugin also advertises nvidia.com/gpu",
     );
-    advertise(Value::Null);
 
-    let dev = format!("{SIM_ROOT}/dev");
-    cluster.sh(&format!("mv {dev}/nvidia-uvm {dev}/aside")).ok();
-    cluster
-        .launch("p", share("1Gi", 0), IDLE)
-        .wait_event("nvidia-uvm; run nvidia-modprobe");
-    cluster.sh(&format!("mv {dev}/aside {dev}/nvidia-uvm")).ok();
+    advertise("1".into());
+    wait_eq("the problems", json!([]), || {
+        cluster.driver_status()["problems"].clone()
+    });
+    advertise(Value::Null);
+}
+
+#[test]
+fn a_rule_that_matches_nothing_a_sharing_that_waits_and_an_overbooked_gpu_are_reported() {
+    let mut cluster = TestCluster::new("t4");
+    let device = cluster.tenant("tenant").device();
+    let rules = json!([{"sharing": "timeslice"}, {"node": "node-a", "gpu": 3, "exclude": true}, {"productName": "Tesla T44", "shares": 2}]);
+    cluster.reconfigure(json!({"driver": {"config": {"gpus": rules}}}));
+    wait_text("GpuRuleUnused: driver.config.gpus[1]", || {
+        cluster.node_events()
+    });
+    wait_text("SharingChangePending", || cluster.node_events());
+
+    let doctor = || cluster.kubectl("tranche doctor --no-probe", "");
+    let warnings = doctor().ok();
+    assert_has(
+        &warnings,
+        "driver.config.gpus[2] (productName: Tesla T44) matches no GPU",
+    );
+    assert_has(&warnings, "changes to timeslice");
+    assert!(!warnings.contains("gpus[0]"), "{warnings}");
+
+    cluster.add(claim("surplus", one(share("14Gi", 0))));
+    cluster.patch(
+        "ResourceClaim",
+        &cluster.ns,
+        "surplus/status",
+        allocation("node-a", &device, "14Gi", 0),
+    );
+    assert_has(&doctor().failed(), &format!("{device} is overbooked: 17Gi"));
 }

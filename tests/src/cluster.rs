@@ -88,8 +88,13 @@ impl Cluster {
 
     /// Injects a fault into the simulated GPUs. `hack/cluster fault help` lists the faults.
     pub fn inject(&self, fault: &str) {
+        self.try_inject(fault).ok();
+    }
+
+    /// Some faults are refused while a process has NVML or a GPU open.
+    pub fn try_inject(&self, fault: &str) -> CommandOutput {
         let mut command = hack_cluster(&self.dir, "fault");
-        CommandOutput::of(command.args(fault.split(' ')), "").ok();
+        CommandOutput::of(command.args(fault.split(' ')), "")
     }
 
     /// Installs or upgrades the chart, with the cluster's own values and these options of Helm.
@@ -110,10 +115,9 @@ impl Cluster {
     }
 
     fn print_diagnostics(&self) {
-        let script = "kubectl get pods -A | head -40; \
-                      kubectl events -A --types Warning | tail -25; \
-                      kubectl -n tranche-system logs -l app.kubernetes.io/name=tranche --prefix \
-                      --tail 25 --max-log-requests 20";
+        let script = "kubectl get pods -A | head -40; kubectl events -A --types Warning | tail \
+                      -25; kubectl -n tranche-system logs -l app.kubernetes.io/name=tranche \
+                      --prefix --tail 25 --max-log-requests 20";
         let output = self.run(&["bash", "-c", script]);
         eprintln!("{}{}", output.out, output.err);
     }

@@ -11,6 +11,7 @@ mod command;
 mod compat;
 mod components;
 mod json;
+mod maintenance;
 pub mod manifest;
 mod node;
 mod paths;

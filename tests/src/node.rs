@@ -120,8 +120,7 @@ impl Cluster {
 
     /// Returns each GPU's compute mode, as `nvidia-smi` names it.
     pub fn compute_modes(&self) -> Vec<String> {
-        let smi = format!("{SIM_ROOT}/usr/bin/nvidia-smi");
-        let output = self.run(&[&smi, "--query-gpu=compute_mode", "--format=csv,noheader"]);
+        let output = self.run(&["tranche-sim", "compute-modes"]);
         output.out.lines().map(Into::into).collect()
     }
 

@@ -84,9 +84,19 @@ async fn check_cluster(client: &Client, options: &Options) -> Result<Vec<Check>>
 
     let mut driver_pods = drivers::find(&snapshot.pods);
     driver_pods.retain(|name, _| nodes.iter().any(|node| node.name_any() == *name));
-    for (name, status) in drivers::statuses(client, &driver_pods).await {
-        let of_driver = node::check_driver(&status);
+    let statuses = drivers::statuses(client, &driver_pods).await;
+    for (name, status) in &statuses {
+        let of_driver = node::check_driver(status);
         checks.extend(of_driver.into_iter().map(|check| check.on_node(name)));
+    }
+    if options.node.is_empty() {
+        checks.extend(node::check_rules(&statuses));
+    }
+    for node in nodes
+        .iter()
+        .filter_map(|node| snapshot.state.node(&node.name_any()))
+    {
+        checks.extend(node::check_bookings(node));
     }
     checks.extend(probe_gpu_nodes(client, &snapshot.state, &driver_pods, options).await);
     checks.sort_by(|a, b| a.node.cmp(&b.node));

@@ -1,5 +1,7 @@
 //! This file checks one node, from its Node object or from its driver's status. It does no I/O.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
@@ -10,8 +12,10 @@ use tranche_api::{
     text::plural,
 };
 
-use super::check::Check;
-use crate::connect::describe;
+use tranche_scheduling::model;
+
+use super::check::{Check, Outcome};
+use crate::{connect::describe, drivers::Statuses};
 
 pub const ENABLE_CDI: &str = "set enable_cdi = true under [plugins.\"io.containerd.grpc.v1.cri\"] \
                               in containerd's configuration and restart it, and check that the \
@@ -89,8 +93,68 @@ pub fn check_driver(status: &Result<NodeStatus>) -> Vec<Check> {
             checks.push(Check::ok("MPS", message));
         }
     }
+    for device in status.devices.iter().filter(|device| device.offer.cordoned) {
+        let name = &device.offer.name;
+        let fix = format!(
+            "when it is ready, run kubectl tranche uncordon {}/{name}",
+            status.node
+        );
+        checks.push(Check::warning("GPUs", format!("{name} is cordoned"), fix));
+    }
     checks.extend(status.problems.iter().map(problem_as_check));
+    checks.extend(status.notices.iter().map(|notice| Check {
+        outcome: Outcome::Warning,
+        ..problem_as_check(notice)
+    }));
     checks
+}
+
+/// Finds the GPUs of which the scheduler has allocated more than they have.
+pub fn check_bookings(node: &model::Node) -> impl Iterator<Item = Check> {
+    node.real_gpus()
+        .filter(|gpu| gpu.is_overbooked())
+        .map(|gpu| {
+            let message = format!(
+                "{} is overbooked: {} is booked, and it has {}",
+                gpu.name(),
+                gpu.booked.amounts.rounded(),
+                gpu.model.total.rounded()
+            );
+            let fix = "find its claims with kubectl tranche top, and delete the pods or claims \
+                       that do not fit";
+            Check::failed("GPUs", message, fix).on_node(&node.name)
+        })
+}
+
+/// Finds the rules that match on no node. That can be told only if every driver has answered.
+pub fn check_rules(statuses: &Statuses) -> Vec<Check> {
+    let Ok(nodes) = statuses
+        .values()
+        .map(Result::as_ref)
+        .collect::<Result<Vec<_>, _>>()
+    else {
+        return Vec::new();
+    };
+    let mut is_unused = BTreeMap::new();
+    for status in nodes {
+        for rule in &status.gpu_rules {
+            // A node has its own notice for a rule that names it.
+            let has_notice = status
+                .notices
+                .iter()
+                .any(|notice| notice.message.starts_with(&rule.rule));
+            *is_unused.entry(&rule.rule).or_insert(true) &= !rule.matches && !has_notice;
+        }
+    }
+    is_unused.retain(|_, is_unused| *is_unused);
+    let warning = |rule| {
+        Check::warning(
+            "GPU rules",
+            format!("{rule} matches no GPU"),
+            "correct the rule, or remove it",
+        )
+    };
+    is_unused.into_keys().map(warning).collect()
 }
 
 fn check_registration(status: &NodeStatus) -> Check {
@@ -136,7 +200,10 @@ fn check_keeper(status: &NodeStatus) -> Option<Check> {
 fn problem_as_check(problem: &Problem) -> Check {
     let name = match problem.reason.as_str() {
         "RivalDevicePlugin" => "device plugin",
-        "NoNvidiaDriver" | "NvmlFailed" | "NvmlHanging" => "driver root",
+        "NoNvidiaDriver" | "NoDeviceNodes" | "NvmlFailed" | "NvmlHanging" | "RebootNeeded" => {
+            "driver root"
+        }
+        "GpuRuleUnused" => "GPU rules",
         _ => "GPUs",
     };
     // The status of every released driver has one message for a problem, which ends with the fix.
@@ -149,7 +216,6 @@ fn problem_as_check(problem: &Problem) -> Check {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::doctor::check::Outcome;
 
     #[test]
     fn runtimes_are_judged_by_their_version() {

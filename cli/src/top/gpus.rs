@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use tranche_api::{
-    names::UNHEALTHY_TAINT,
     status::{DeviceStatus, Usage},
     units::Capacity,
 };
@@ -95,9 +94,8 @@ impl GpusByNode {
             node.real_gpus()
                 .map(|gpu| GpuEntry::published(&node.name, gpu)),
         );
-        let withdrawn = node.withdrawn.as_deref().unwrap_or_default().split(',');
-        for (name, fault) in withdrawn.filter_map(|entry| entry.split_once('=')) {
-            gpus.push(GpuEntry::unpublished(&node.name, name, fault));
+        for (name, why) in node.withdrawn_devices() {
+            gpus.push(GpuEntry::unpublished(&node.name, name, &why.to_string()));
         }
     }
 
@@ -137,7 +135,7 @@ impl GpuEntry {
             product_name: product_name.trim().into(),
             sharing: sharing.into(),
             simulated: gpu.attribute("simulated") == Some(&Attribute::Bool(true)),
-            health: health(gpu).into(),
+            health: health(gpu),
             capacity: Some(gpu.model.total.rounded()),
             ..Self::default()
         }
@@ -163,12 +161,12 @@ impl GpuEntry {
     }
 }
 
-fn health(gpu: &Gpu) -> &str {
-    match gpu.card.taints.first() {
-        Some(taint) if taint.key == UNHEALTHY_TAINT => &taint.value,
-        Some(_) => "tainted",
-        None if gpu.is_overbooked() => "overbooked",
-        None => HEALTHY,
+fn health(gpu: &Gpu) -> String {
+    match gpu.out_of_service() {
+        Some(why) => why.to_string(),
+        None if gpu.tainted => "tainted".into(),
+        None if gpu.is_overbooked() => "overbooked".into(),
+        None => HEALTHY.into(),
     }
 }
 

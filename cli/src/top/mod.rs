@@ -79,7 +79,7 @@ async fn statuses_of_gpu_nodes<'a>(client: &Client, snapshot: &'a Snapshot) -> S
         snapshot
             .state
             .node(name)
-            .is_some_and(|node| !node.gpus.is_empty())
+            .is_some_and(|node| !node.gpus.is_empty() || node.withdrawn.is_some())
     });
     drivers::statuses(client, &pods).await
 }

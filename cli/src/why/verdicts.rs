@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 
 use serde::Serialize;
-use tranche_api::{text::clip, units::Capacity};
+use tranche_api::{names::CORDONED_TAINT, text::clip, units::Capacity};
 use tranche_scheduling::{
     allocator::{Allocator, Matcher, RequestMatchers},
     explain::{DeviceFit, device_fit},
@@ -86,6 +86,7 @@ fn obstacle(allocator: &Allocator, matcher: &Matcher, gpu: &Gpu) -> Option<Strin
     Some(match device_fit(allocator, matcher, gpu) {
         DeviceFit::Open(needed, free) if needed.fits_in(free) => return None,
         DeviceFit::Open(needed, free) => describe_shortfall(needed.rounded() - free.rounded()),
+        DeviceFit::Tainted(taint, _) if taint.key == CORDONED_TAINT => "cordoned".into(),
         DeviceFit::Tainted(taint, _) => format!("tainted {}={}", taint.key, taint.value),
         DeviceFit::TooSmall => format!("too small: it has {} in all", gpu.model.total.memory()),
         DeviceFit::Undecided => "a selector cannot be evaluated".into(),

@@ -3,6 +3,7 @@
 
 mod explain;
 pub mod keepers;
+pub mod lost_gpus;
 pub mod placing;
 mod repair;
 mod templates;
@@ -14,12 +15,16 @@ use std::{
 };
 
 use kube::Client;
-use tranche_scheduling::{repair::Repairs, translate::templates::TemplateTimers};
+use tranche_scheduling::{
+    lost_gpus::LostGpus, repair::Repairs, translate::templates::TemplateTimers,
+};
 
+use self::lost_gpus::Evictor;
 use crate::{
     context::{Cache, Leading},
     events::EventRecorder,
     metrics::Metrics,
+    uninstall_guard::UninstallGuard,
 };
 
 const MIN_PAUSE: Duration = Duration::from_millis(50);
@@ -32,11 +37,20 @@ const CHANGE_TIMEOUT: Duration = Duration::from_secs(1);
 struct LeaderState {
     templates: TemplateTimers,
     repairs: Repairs,
+    lost_gpus: LostGpus,
+    uninstall_guard: UninstallGuard,
     events: EventRecorder,
 }
 
-/// Keeps the generated templates, repairs pods, and explains why pods wait.
-pub async fn reconcile(client: Client, cache: Arc<Cache>, leading: Leading, metrics: Arc<Metrics>) {
+/// Keeps the generated templates, repairs pods, moves them off lost GPUs, and explains why pods
+/// wait.
+pub async fn reconcile(
+    client: Client,
+    cache: Arc<Cache>,
+    leading: Leading,
+    metrics: Arc<Metrics>,
+    evictor: Evictor,
+) {
     let mut leader = LeaderState::default();
     let mut changes = cache.subscribe();
     loop {
@@ -48,6 +62,12 @@ pub async fn reconcile(client: Client, cache: Arc<Cache>, leading: Leading, metr
 
             let repairs = leader.repairs.step(&cache.read(), Instant::now());
             let mut events = repair::carry_out(&client, &metrics, repairs).await;
+
+            let tenants = leader
+                .lost_gpus
+                .step(&cache.read(), evictor.evict_after, Instant::now());
+            events.extend(evictor.carry_out(tenants).await);
+            leader.uninstall_guard.keep(&client, &cache).await;
 
             let stuck = tokio::task::block_in_place(|| explain::examine_waiting_pods(&cache));
             metrics.set_unmet(stuck.unmet);

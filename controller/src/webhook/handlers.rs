@@ -23,7 +23,7 @@ use super::{
     budgets::Budgets,
     review::{Answer, Review},
 };
-use crate::context::Cache;
+use crate::{context::Cache, uninstall_guard};
 
 /// Room for an object and its old version, both of the largest size that the API allows.
 const BODY_LIMIT: usize = 7 << 20;
@@ -48,6 +48,7 @@ pub fn router(client: Client, cache: Arc<Cache>, config: WebhookConfig) -> Route
         .route("/translate", post(translate))
         .route("/place", post(place))
         .route("/validate", post(validate))
+        .route("/uninstall", post(uninstall))
         .route("/budget", post(budget).with_state(budgets))
         .layer(DefaultBodyLimit::max(BODY_LIMIT))
         .with_state(Arc::new(Webhooks {
@@ -88,6 +89,14 @@ async fn validate(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Answ
         _ => webhooks.check_pod(&review).await,
     };
     review.answer(findings.unwrap_or_default())
+}
+
+async fn uninstall(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Answer {
+    let mut findings = Findings::default();
+    findings
+        .errors
+        .extend(uninstall_guard::refusal(&webhooks.cache.read().claims));
+    review.answer(findings)
 }
 
 async fn budget(State(budgets): State<Arc<Budgets>>, review: Review) -> Answer {

@@ -48,7 +48,8 @@ impl Review {
             response: AdmissionResponse::from(&request),
             namespace: request.namespace.unwrap_or_default(),
             dry_run: request.dry_run,
-            object: json!(request.object),
+            // A request to delete an object has only its old version.
+            object: json!(request.object.as_ref().or(request.old_object.as_ref())),
             old_object: request.old_object.map(|old| json!(old)),
         })
     }

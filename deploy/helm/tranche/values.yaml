@@ -26,6 +26,12 @@ translate:
   # and with N it is 1/N of a GPU.
   replicas: 0
 
+lostGpus:
+  # Whether to evict the pods of a GPU that no longer answers, if an owner will replace them.
+  evict: true
+  # How long the GPU has to stay lost before that.
+  evictAfterSeconds: 300
+
 # These four apply to the driver and the MPS keeper.
 nodeSelector: {}
 affinity: {}

@@ -5,14 +5,17 @@ use std::{collections::BTreeSet, io, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
 use tokio::sync::watch;
+use tranche_api::device::Kind;
 
 use super::{
-    cdi::{self, COMMON_NODES, DeviceSetup, REQUIRED_NODES},
+    cdi::{self, CompatLibraries, DeviceSetup},
     enforcer::{EnforcementStatus, Enforcer},
     ledger::{Ledger, PreparedClaim, PreparedDevice},
 };
 use crate::{
     host::{
+        cdi_hook::HookProbe,
+        device_nodes::{COMMON_NODES, REQUIRED_NODES},
         failpoint, files,
         paths::{ClaimUid, Paths},
         root::DriverRoot,
@@ -25,6 +28,7 @@ pub struct NodeSetup {
     pub ledger: Ledger,
     /// They prepare in this order, and unprepare in the reverse order.
     enforcers: Vec<Arc<dyn Enforcer>>,
+    hook_probe: HookProbe,
     changed: watch::Sender<()>,
 }
 
@@ -34,6 +38,7 @@ impl NodeSetup {
             ledger: Ledger::new(&paths.plugin_dir(), &paths.run_dir),
             paths,
             enforcers,
+            hook_probe: HookProbe::default(),
             changed: watch::Sender::default(),
         }
     }
@@ -87,6 +92,7 @@ impl NodeSetup {
             let name = &cdi_device.grant.device;
             let gpu = inventory
                 .device(name)
+                .filter(|gpu| !gpu.nodes.is_empty())
                 .with_context(|| format!("this node offers no device {name} at present"))?;
             for node in REQUIRED_NODES
                 .into_iter()
@@ -94,11 +100,18 @@ impl NodeSetup {
             {
                 ensure!(
                     self.has_device_node(root, node),
-                    "the node has no {}; run nvidia-modprobe -u -c=0 and nvidia-smi on it",
+                    "the node has no {}; the driver is making it again",
                     root.dev.join(node).display()
                 );
             }
-            devices.push(DeviceSetup::new(cdi_device, gpu));
+            let mut device = DeviceSetup::new(cdi_device, gpu);
+            // A MIG instance cannot draw, and these nodes would reach its whole GPU.
+            if gpu.offer.kind == Kind::Gpu {
+                for node in root.drm_nodes(&self.paths.host(), &gpu.offer.pci_bus_id) {
+                    device.edits.add_device_node(root, &node);
+                }
+            }
+            devices.push(device);
         }
 
         for enforcer in &self.enforcers {
@@ -108,13 +121,30 @@ impl NodeSetup {
 
         let mut common_nodes = COMMON_NODES.to_vec();
         common_nodes.retain(|node| self.has_device_node(root, node));
-        let spec = cdi::build_spec(root, &common_nodes, devices);
+        let spec = cdi::build_spec(
+            root,
+            &common_nodes,
+            self.compat_libraries(claim, root),
+            devices,
+        );
         files::write(
             &self.paths.cdi_file(&claim.uid),
             &serde_json::to_vec(&spec)?,
         )?;
         failpoint::kill_at(&self.paths, "prepare-after-cdi");
         Ok(())
+    }
+
+    fn compat_libraries(&self, claim: &PreparedClaim, root: &DriverRoot) -> CompatLibraries {
+        let has_share = claim.grants.iter().any(PreparedDevice::is_share);
+        match &root.cdi_hook {
+            Some(hook)
+                if !has_share && self.hook_probe.has_cuda_compat(&self.paths.host(), hook) =>
+            {
+                CompatLibraries::LeftToHook
+            }
+            _ => CompatLibraries::Covered,
+        }
     }
 
     fn has_device_node(&self, root: &DriverRoot, name: &str) -> bool {

@@ -4,20 +4,24 @@
 use std::{
     ffi::CString,
     fs::File,
-    io,
+    io::{self, Read, Seek},
     os::unix::{ffi::OsStrExt, process::CommandExt},
     path::Path,
-    process::{Child, Command, ExitStatus},
+    process::{Child, Command, ExitStatus, Stdio},
     thread,
     time::{Duration, Instant},
 };
 
+use anyhow::{Context, Result, bail, ensure};
 use nix::{
     mount::{MsFlags, mount},
     sched::{CloneFlags, unshare},
     sys::memfd::{MFdFlags, memfd_create},
+    unistd::{chdir, chroot},
 };
 
+/// This is shorter than the time after which the NVML thread counts as hanging.
+const RUN_TIMEOUT: Duration = Duration::from_secs(6);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
@@ -61,4 +65,43 @@ pub(crate) fn set_dev_shm(command: &mut Command, dir: &Path) -> io::Result<()> {
     // SAFETY: between fork and exec the closure makes only system calls, and allocates nothing.
     unsafe { command.pre_exec(enter_mount_namespace) };
     Ok(())
+}
+
+/// Runs a program with `root` as its `/`, so that it finds its own libraries and helpers. Returns
+/// all that it has printed.
+pub(crate) fn run_in_root(root: &Path, program: &Path, argument: &str) -> Result<String> {
+    let mut output = scratch_file()?;
+    let mut command = Command::new(program);
+    command
+        .arg(argument)
+        .env_clear()
+        .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
+        .stdin(Stdio::null())
+        .stdout(output.try_clone()?)
+        .stderr(output.try_clone()?);
+    let root = CString::new(root.as_os_str().as_bytes())?;
+    let enter_root = move || Ok(chroot(root.as_c_str()).and_then(|()| chdir(c"/"))?);
+    // SAFETY: between fork and exec the closure makes only system calls, and allocates nothing.
+    unsafe { command.pre_exec(enter_root) };
+
+    let line = format!("{} {argument}", program.display());
+    let mut child = command
+        .spawn()
+        .with_context(|| format!("starting {line}"))?;
+    let Some(status) = wait(&mut child, RUN_TIMEOUT)? else {
+        child.kill()?;
+        // A process that hangs in the kernel may take long to end.
+        thread::spawn(move || child.wait());
+        bail!("{line} did not end within {RUN_TIMEOUT:?}");
+    };
+    let mut printed = Vec::new();
+    output.rewind()?;
+    output.read_to_end(&mut printed)?;
+    let printed = String::from_utf8_lossy(&printed);
+    ensure!(
+        status.success(),
+        "{line} failed with {status}: {:?}",
+        printed.trim()
+    );
+    Ok(printed.into())
 }

@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    os::unix::fs::MetadataExt,
     path::{Component, Path, PathBuf},
 };
 
@@ -22,6 +23,18 @@ impl Host {
     pub fn local(&self, host_path: &Path) -> PathBuf {
         self.0
             .join(host_path.strip_prefix("/").unwrap_or(host_path))
+    }
+
+    /// The driver's container has the host's `/` mounted read-only. The root of the host's first
+    /// process is the same directory, and can be written to.
+    pub(crate) fn writable(&self) -> Self {
+        let of_init = Path::new("/proc/1/root/");
+        let identity = |dir| fs::metadata(dir).ok().map(|dir| (dir.dev(), dir.ino()));
+        if identity(of_init) == identity(&self.0) {
+            Self(of_init.into())
+        } else {
+            self.clone()
+        }
     }
 
     /// Returns the host path of `path` under `root`, if it exists. Links are followed as if `root`

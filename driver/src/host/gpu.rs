@@ -1,5 +1,7 @@
 //! What NVML says about the node's GPUs, as plain values.
 
+use std::collections::BTreeSet;
+
 use tranche_api::{device::Version, status::Usage, units::Bytes};
 
 /// All of the node's GPUs at one moment.
@@ -10,6 +12,31 @@ pub struct NvmlSnapshot {
     pub cards: Vec<PhysicalGpu>,
     /// The index and the error of each GPU that did not answer.
     pub unreadable: Vec<(u32, String)>,
+    /// The indexes of those among them that answered only that they need a reset.
+    pub reset_required: BTreeSet<u32>,
+}
+
+impl NvmlSnapshot {
+    pub(crate) fn indexes(&self) -> BTreeSet<u32> {
+        let unreadable = self.unreadable.iter().map(|(index, _)| *index);
+        self.cards
+            .iter()
+            .map(|gpu| gpu.index)
+            .chain(unreadable)
+            .collect()
+    }
+
+    /// Whether a GPU or a MIG instance with this UUID has answered.
+    pub(crate) fn has_device(&self, uuid: &str) -> bool {
+        self.cards.iter().any(|gpu| {
+            gpu.uuid == uuid
+                || gpu
+                    .instances
+                    .iter()
+                    .flatten()
+                    .any(|instance| instance.uuid == uuid)
+        })
+    }
 }
 
 /// One GPU. A field that NVML cannot fill is empty or zero.
@@ -30,10 +57,25 @@ pub struct PhysicalGpu {
     /// This is `Some` in MIG mode, even if the GPU has no instance.
     pub instances: Option<Vec<MigInstance>>,
     pub compute_processes: usize,
-    /// Whether it has memory pages that only a reset can retire.
+    /// Whether it has memory pages or rows that only a reset can take out of use. That alone is no
+    /// fault.
     pub awaits_reset: bool,
-    /// Whether NVIDIA's driver can limit a cgroup's memory on it.
+    /// Whether it had no spare row left for a bad one. The card has to be replaced.
+    pub remap_failed: bool,
+    pub recovery_action: RecoveryAction,
+    /// Whether NVIDIA's driver has the calls that limit a cgroup's memory.
     pub cgroup_limits: bool,
+}
+
+/// What NVIDIA's driver says that a GPU needs.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum RecoveryAction {
+    #[default]
+    None,
+    Reset,
+    Reboot,
+    /// Only its links to other GPUs need attention, and it still works by itself.
+    RecoverLinks,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -52,6 +94,10 @@ pub struct MigInstance {
 pub struct Sample {
     pub used: Usage,
     pub processes: Vec<SampledProcess>,
+    /// Whether NVML gave no list of the processes, so that there may be more than these.
+    pub lacks_processes: bool,
+    /// Whether it gave no list of the MPS clients.
+    pub lacks_mps_clients: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]

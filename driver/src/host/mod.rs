@@ -1,11 +1,15 @@
 //! Everything that the driver reads from or runs on its node: files, processes, NVML and NVIDIA's
 //! MPS tools. Nothing here speaks to Kubernetes. This module is internal, and its API may change.
 
+pub(crate) mod cdi_hook;
 pub mod child;
+pub(crate) mod device_nodes;
+pub(crate) mod driver_files;
 pub(crate) mod failpoint;
 pub(crate) mod files;
 pub mod filesystem;
 pub mod gpu;
+mod kernel;
 pub mod mps;
 pub(crate) mod nvml;
 pub mod paths;

@@ -10,7 +10,8 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::filesystem::Host;
+pub use super::driver_files::{DriverFile, Library};
+use super::{driver_files::Search, filesystem::Host};
 use crate::config::Config;
 
 const NVML: &str = "libnvidia-ml.so.1";
@@ -40,24 +41,8 @@ const SOCKETS: [&str; 2] = [
     "run/nvidia-fabricmanager/socket",
 ];
 
-/// NVIDIA's compute and video libraries, each with the version in its soname. Programs open those
-/// that have no soname by the driver's full version.
-const LIBRARIES: [(&str, Option<&str>); 14] = [
-    ("libcuda", Some("1")),
-    ("libnvidia-ml", Some("1")),
-    ("libnvidia-ptxjitcompiler", Some("1")),
-    ("libnvidia-nvvm", Some("4")),
-    ("libnvidia-nvvm70", Some("4")),
-    ("libcudadebugger", Some("1")),
-    ("libnvcuvid", Some("1")),
-    ("libnvidia-encode", Some("1")),
-    ("libnvidia-opticalflow", Some("1")),
-    ("libnvidia-opencl", Some("1")),
-    ("libnvidia-gpucomp", None),
-    ("libnvidia-tileiras", None),
-    ("libnvidia-pkcs11", None),
-    ("libnvidia-pkcs11-openssl3", None),
-];
+/// A container gets these beside `nvidia-smi`. It gets no MPS tool, which could change its limits.
+const OTHER_TOOLS: [&str; 2] = ["nvidia-debugdump", "nvidia-xconfig"];
 
 /// The name of Debian's and Ubuntu's library directory for this processor.
 pub fn triplet() -> String {
@@ -86,19 +71,6 @@ fn library_dirs(config: &Config) -> Vec<PathBuf> {
         .collect()
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Library {
-    pub path: PathBuf,
-    /// Its versioned name comes first, then the other names that programs open it by.
-    pub names: Vec<String>,
-}
-
-impl Library {
-    pub(crate) fn has_name(&self, name: &str) -> bool {
-        self.names.iter().any(|own| own == name)
-    }
-}
-
 /// One installation of NVIDIA's driver. All paths are the host's.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -106,7 +78,11 @@ pub struct DriverRoot {
     pub path: PathBuf,
     pub nvml: PathBuf,
     pub libraries: Vec<Library>,
+    /// What graphics and OpenCL need besides libraries, the firmware, and some tools.
+    pub files: Vec<DriverFile>,
     pub smi: Option<PathBuf>,
+    /// `nvidia-modprobe`, which loads the kernel modules.
+    pub modprobe: Option<PathBuf>,
     pub mps_control: Option<PathBuf>,
     pub mps_server: Option<PathBuf>,
     /// `nvidia-cdi-hook` from NVIDIA's container toolkit, which updates a container's ld cache.
@@ -125,6 +101,21 @@ pub struct Location {
     nvml: PathBuf,
     inode: u64,
     modified: SystemTime,
+}
+
+impl Location {
+    /// The driver's version, if the name of NVML's file has it.
+    pub(crate) fn version(&self) -> Option<&str> {
+        version_in_name(&self.nvml)
+    }
+}
+
+fn version_in_name(nvml: &Path) -> Option<&str> {
+    let suffix = nvml
+        .file_name()?
+        .to_str()?
+        .strip_prefix("libnvidia-ml.so.")?;
+    suffix.contains('.').then_some(suffix)
 }
 
 /// Lists the directories in which [`locate`] looks, in order.
@@ -165,7 +156,8 @@ impl DriverRoot {
         let root = location.root.as_path();
         let host_root = Path::new("/");
         let simulated = host.local(&root.join(".simulated")).exists();
-        let has_own_device_nodes = host.local(&root.join("dev/nvidiactl")).exists();
+        // The directory decides, as it does for NVIDIA's toolkit, because a reboot leaves it empty.
+        let has_own_device_nodes = host.local(&root.join("dev")).is_dir();
         let device_root = match &config.device_root {
             Some(configured) => configured,
             None if has_own_device_nodes => root,
@@ -182,18 +174,38 @@ impl DriverRoot {
                 .or_else(|| host.resolve(host_root, path))?;
             Some((on_host, host_root.join(path)))
         };
+        // The host's toolkit belongs to the host's own driver, and not to a simulated one beside
+        // it.
+        let toolkit_root = if simulated { root } else { host_root };
         let cdi_hook = CDI_HOOK_DIRS
             .iter()
-            .find_map(|dir| host.resolve(host_root, &Path::new(dir).join("nvidia-cdi-hook")));
+            .find_map(|dir| host.resolve(toolkit_root, &Path::new(dir).join("nvidia-cdi-hook")));
+
+        let nvml_dir = location.nvml.parent().unwrap_or(root);
+        let search = Search {
+            host,
+            root,
+            library_dir: nvml_dir.strip_prefix(root).unwrap_or(Path::new("")),
+            version: location.version(),
+        };
+        let mut files = search.other_files();
+        for tool in OTHER_TOOLS {
+            let in_container = Path::new("/usr/bin").join(tool);
+            files.extend(find_binary(tool).map(|on_host| DriverFile {
+                on_host,
+                in_container,
+            }));
+        }
         Self {
             path: root.into(),
-            libraries: find_libraries(host, location),
+            libraries: search.libraries(),
+            files,
+            modprobe: find_binary("nvidia-modprobe"),
             nvml: location.nvml.clone(),
             smi: find_binary("nvidia-smi"),
             mps_control: find_binary(MPS_CONTROL),
             mps_server: find_binary(MPS_SERVER),
-            // The toolkit belongs to the host's own driver, and not to a simulated one beside it.
-            cdi_hook: cdi_hook.filter(|_| !simulated || root == host_root),
+            cdi_hook,
             dev: device_root.join("dev"),
             sockets: SOCKETS
                 .iter()
@@ -213,54 +225,7 @@ impl DriverRoot {
         Some(&library.path)
     }
 
-    /// Reads NVIDIA's `mig-minors` file, which names the device nodes of MIG instances.
-    pub fn mig_minors(&self, host: &Host) -> String {
-        let file = "proc/driver/nvidia-caps/mig-minors";
-        let on_host = Path::new("/").join(file);
-        [
-            host.local(&self.path.join(file)),
-            host.local(&on_host),
-            on_host,
-        ]
-        .iter()
-        .find_map(|path| fs::read_to_string(path).ok())
-        .unwrap_or_default()
+    pub(crate) fn version(&self) -> Option<&str> {
+        version_in_name(&self.nvml)
     }
-}
-
-/// Finds the libraries that lie beside NVML and are of its version.
-fn find_libraries(host: &Host, location: &Location) -> Vec<Library> {
-    let nvml_name = location
-        .nvml
-        .file_name()
-        .unwrap_or_default()
-        .to_string_lossy();
-    let version = nvml_name.strip_prefix("libnvidia-ml.so.").unwrap_or("1");
-    let nvml_dir = location.nvml.parent().unwrap_or(&location.root);
-    let nvml_dir = nvml_dir
-        .strip_prefix(&location.root)
-        .unwrap_or(Path::new(""));
-    let mut dirs = vec![nvml_dir];
-    // Debian keeps the libraries that have no soname in the directory above `nvidia/current`.
-    if nvml_dir.ends_with("nvidia/current") {
-        dirs.extend(nvml_dir.ancestors().nth(2));
-    }
-
-    let mut libraries = Vec::new();
-    for (stem, soname_version) in LIBRARIES {
-        let mut names = vec![format!("{stem}.so.{version}")];
-        names.extend(soname_version.map(|version| format!("{stem}.so.{version}")));
-        names.dedup();
-        let found = dirs
-            .iter()
-            .flat_map(|dir| names.iter().map(|name| dir.join(name)))
-            .find_map(|path| host.resolve(&location.root, &path));
-        let Some(path) = found else { continue };
-        // Programs that are compiled in the container link against this name.
-        if stem == "libcuda" {
-            names.push("libcuda.so".into());
-        }
-        libraries.push(Library { path, names });
-    }
-    libraries
 }

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use tranche_api::{
     cards,
     device::{Kind, MPS_HEADROOM, PublishedDevice, Sharing, VOLTA, default_shares, device_name},
+    status::RuleStatus,
     units::{Bytes, Capacity, MIN_SHARE},
 };
 
@@ -42,6 +43,7 @@ pub struct InventoryInputs<'a> {
     pub node: &'a str,
     pub config: &'a Config,
     pub root: &'a DriverRoot,
+    pub has_cgroup_v2: bool,
     /// Why MPS cannot be used on this node, if it cannot.
     pub no_mps: Option<String>,
     pub tenants: &'a TenantsByUuid,
@@ -66,6 +68,7 @@ pub fn decide_inventory(
             format!("GPU {index} does not answer ({error}); see the kernel log for an XID");
         inventory.problems.push(problem("GpuUnreadable", message));
     }
+    let mut gpus = Vec::new();
     for gpu in &snapshot.cards {
         let decision = GpuDecision {
             snapshot,
@@ -74,8 +77,33 @@ pub fn decide_inventory(
             is_busy: busy_gpus.contains(&gpu.uuid),
         };
         decision.add_to(&mut inventory);
+        gpus.push(decision.attributes());
     }
+    check_rules(inputs, &gpus, &mut inventory);
     inventory
+}
+
+/// Only a rule that names this node has to match here. Any other may be meant for other nodes.
+fn check_rules(inputs: &InventoryInputs, gpus: &[PublishedDevice], inventory: &mut Inventory) {
+    for (index, rule) in inputs.config.gpus.iter().enumerate() {
+        let status = RuleStatus {
+            rule: rule.describe(index),
+            matches: gpus.iter().any(|gpu| rule.matches(inputs.node, gpu)),
+        };
+        if !status.matches && rule.node.as_deref() == Some(inputs.node) {
+            let present: Vec<String> = gpus
+                .iter()
+                .map(|gpu| format!("{} ({})", gpu.index, gpu.product_name))
+                .collect();
+            let message = format!(
+                "{} matches no GPU of this node, which has {}; correct the rule, or remove it",
+                status.rule,
+                present.join(", ")
+            );
+            inventory.notices.push(problem("GpuRuleUnused", message));
+        }
+        inventory.gpu_rules.push(status);
+    }
 }
 
 fn add_device(inventory: &mut Inventory, device: Device) {
@@ -103,7 +131,10 @@ impl GpuDecision<'_> {
             .config
             .rule_for(self.inputs.node, &self.attributes());
         let mut is_fully_offered = !rule.is_excluded();
-        if !rule.is_excluded() {
+        if rule.is_excluded() {
+            inventory.excluded_gpus += 1;
+        } else {
+            self.note_pending_sharing(&rule, inventory);
             for result in self.devices(&rule) {
                 match result {
                     Ok(device) => add_device(inventory, device),
@@ -118,6 +149,21 @@ impl GpuDecision<'_> {
         }
         if !is_fully_offered {
             self.add_devices_with_tenants(rule, inventory);
+        }
+    }
+
+    fn note_pending_sharing(&self, rule: &Rule, inventory: &mut Inventory) {
+        let (present, reason) = self.sharing(rule);
+        if present != self.wanted_sharing(rule).0 {
+            let name = device_name(Kind::Gpu, &self.gpu.uuid);
+            let node = self.inputs.node;
+            let message = format!(
+                "the sharing of {name} {reason}; wait for that, or run kubectl tranche drain \
+                 {node}/{name}"
+            );
+            inventory
+                .notices
+                .push(problem("SharingChangePending", message));
         }
     }
 
@@ -183,7 +229,8 @@ impl GpuDecision<'_> {
     fn whole_gpu(&self, rule: &Rule, minor: u32) -> Result<Device, String> {
         let usable = self.usable_memory(rule)?;
         let (sharing, sharing_reason) = self.sharing(rule);
-        let mut memory = usable - rule.reserved_memory.map_or(Bytes(0), Scalar::get);
+        let reserved_memory = rule.reserved_memory.map_or(Bytes(0), Scalar::get);
+        let mut memory = usable - reserved_memory;
         if sharing == Sharing::Mps {
             memory = memory - MPS_HEADROOM;
         }
@@ -215,6 +262,8 @@ impl GpuDecision<'_> {
             total_memory: self.gpu.total_memory.max(usable),
             sharing_reason,
             no_cgroup_limit: self.no_cgroup_limit(),
+            reserved_memory,
+            is_released: false,
         })
     }
 
@@ -235,13 +284,14 @@ impl GpuDecision<'_> {
         if !self.inputs.config.cgroup_limits.get() {
             return Some("cgroupLimits is off".into());
         }
-        let version = self.snapshot.driver_version;
-        (!self.gpu.cgroup_limits).then(|| {
-            format!(
-                "NVIDIA driver {version} has no cgroup memory limit here; that needs 615 and \
-                 cgroup v2"
-            )
-        })
+        if !self.gpu.cgroup_limits {
+            let version = self.snapshot.driver_version;
+            return Some(format!(
+                "NVIDIA driver {version} has no cgroup memory limit; that needs 615 and cgroup v2"
+            ));
+        }
+        (!self.inputs.has_cgroup_v2)
+            .then(|| "the cgroup memory limit needs cgroup v2, and this node has v1".into())
     }
 
     /// Returns how the GPU is shared, and the reason.
@@ -312,7 +362,7 @@ impl GpuDecision<'_> {
             ],
             total_memory: instance.memory,
             sharing_reason: "a MIG instance has one tenant".into(),
-            no_cgroup_limit: None,
+            ..Device::default()
         })
     }
 
@@ -366,6 +416,7 @@ mod tests {
             node: "n",
             config: &Config::parse(case.config.as_bytes()).unwrap(),
             root: &DriverRoot::default(),
+            has_cgroup_v2: true,
             no_mps: case.no_mps.then(|| "the driver is too old".into()),
             tenants: &tenants.into_iter().collect(),
             mig_minors: "gpu2/gi1/access 12\ngpu2/gi1/ci0/access 13\ngpu2/gi11/access 99\n",
@@ -517,5 +568,30 @@ mod tests {
                 "nvidia-caps/nvidia-cap13"
             ]
         );
+    }
+
+    #[test]
+    fn a_rule_for_this_node_that_matches_nothing_and_a_sharing_that_waits_are_noted() {
+        let config = "gpus: [{sharing: timeslice}, {node: n, gpu: 3}, {node: other}]";
+        let tenants = Some(Sharing::Mps.into());
+        let inventory = decide(
+            t4(),
+            Case {
+                tenants,
+                ..configured(config)
+            },
+        );
+        let matches: Vec<_> = inventory
+            .gpu_rules
+            .iter()
+            .map(|rule| rule.matches)
+            .collect();
+        assert_eq!(matches, [true, false, false]);
+        let reasons: Vec<_> = inventory
+            .notices
+            .iter()
+            .map(|notice| &notice.reason)
+            .collect();
+        assert_eq!(reasons, ["SharingChangePending", "GpuRuleUnused"]);
     }
 }

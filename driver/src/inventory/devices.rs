@@ -3,7 +3,7 @@
 use serde::Serialize;
 use tranche_api::{
     device::{Kind, PublishedDevice},
-    status::Problem,
+    status::{Problem, RuleStatus},
     units::Bytes,
 };
 
@@ -23,6 +23,10 @@ pub struct Device {
     pub sharing_reason: String,
     /// Why a container on it gets no cgroup memory limit, if it gets none.
     pub no_cgroup_limit: Option<String>,
+    /// What is set aside for processes outside any claim.
+    pub reserved_memory: Bytes,
+    /// Whether the driver has let go of the GPU, so that it can be reset.
+    pub is_released: bool,
 }
 
 impl Device {
@@ -52,6 +56,16 @@ pub struct Inventory {
     pub devices: Vec<Device>,
     /// The reasons why GPUs are missing from `devices`.
     pub problems: Vec<Problem>,
+    /// What an administrator should know, although no GPU is missing.
+    pub notices: Vec<Problem>,
+    #[serde(skip)]
+    pub gpu_rules: Vec<RuleStatus>,
+    /// How many GPUs the configuration leaves to others.
+    #[serde(skip)]
+    pub excluded_gpus: u64,
+    /// Whether the Node has yet to be read, so that cordons may be missing.
+    #[serde(skip)]
+    pub is_provisional: bool,
 }
 
 pub fn problem(reason: &str, message: String) -> Problem {
@@ -73,7 +87,20 @@ impl Inventory {
         self.devices.iter().find(|device| device.offer.name == name)
     }
 
-    /// The devices that belong in the ResourceSlices.
+    /// The devices that belong in the ResourceSlices. One that is out of service is named there
+    /// even if it is no longer offered, so that the controller can tell that it is lost.
+    pub(crate) fn for_slices(&self) -> Vec<PublishedDevice> {
+        let is_named = |device: &&Device| {
+            device.is_published() || device.offer.fault.is_some() || device.offer.cordoned
+        };
+        self.devices
+            .iter()
+            .filter(is_named)
+            .map(|device| device.offer.clone())
+            .collect()
+    }
+
+    /// The devices on which a new claim can be prepared.
     pub(crate) fn published(&self) -> impl Iterator<Item = &PublishedDevice> {
         self.devices
             .iter()

@@ -1,22 +1,31 @@
 //! The inventory is the list of devices that this node offers. This module keeps it up to date from
 //! NVML, and publishes it as ResourceSlices.
 
+mod controls;
 mod decision;
 mod devices;
 mod health;
+mod installation;
 #[doc(hidden)]
 pub mod monitor;
 mod mps_probe;
+mod outputs;
 #[doc(hidden)]
 pub mod publish;
 mod tracker;
+mod unavailable;
 mod watch;
+mod xid_file;
 
 pub use self::devices::{Device, Inventory, problem};
 #[doc(hidden)]
 pub use self::watch::InventoryReceiver;
 pub(crate) use self::{
+    controls::NodeControls,
     decision::{GpuTenants, InventoryInputs, TenantsByUuid, decide_inventory},
+    health::remedy,
+    installation::look_once,
+    outputs::{Outputs, Samples},
     watch::InventoryWatch,
 };
 #[doc(hidden)]

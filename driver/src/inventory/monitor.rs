@@ -1,8 +1,8 @@
-//! The thread that watches the GPUs through NVML. It sends out the inventory and a sample of each
-//! GPU's processes.
+//! The thread that watches the GPUs through NVML, which has to be polled. It sends out the
+//! inventory and a sample of each GPU's processes.
 //!
-//! NVML has to be polled, and a call to it can hang. So the driver's other tasks read only these
-//! results, and a task beside the thread withdraws all GPUs when the thread stops making progress.
+//! It runs three nested loops. The outer one finds an installation of NVIDIA's driver. The middle
+//! one opens NVML anew whenever other GPUs are to be released. The inner one ticks once a second.
 
 use std::{
     collections::BTreeMap,
@@ -11,310 +11,334 @@ use std::{
     time::{Duration, Instant},
 };
 
-use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
-use tranche_api::status::Problem;
 
 use super::{
-    decision::{InventoryInputs, TenantsByUuid},
+    controls::NodeControls,
+    decision::TenantsByUuid,
     devices::{Inventory, problem},
-    mps_probe::{self, MpsProbe},
-    tracker::Tracker,
-    watch::InventoryWatch,
+    installation::{self, Files, Installation},
+    mps_probe::MpsProbe,
+    outputs::{Outputs, Samples},
+    tracker::{GpuIndexes, Observation, Tracker},
+    unavailable::Unavailable,
+    xid_file::XidFile,
 };
 use crate::{
     config::Config,
     host::{
-        failpoint,
+        device_nodes, failpoint,
         filesystem::Host,
-        gpu::Sample,
-        mps,
+        gpu::NvmlSnapshot,
         nvml::{self, Library, XidWatch},
         paths::Paths,
-        root::{self, DriverRoot, Location},
     },
 };
 
 const TICK: Duration = Duration::from_secs(1);
-/// This is long enough for NVML to start on eight GPUs without persistence mode.
-const HANG_TIMEOUT: Duration = Duration::from_secs(15);
+/// For failures that write to the kernel log, the pauses double up to this many ticks.
+const MAX_PAUSE_TICKS: u32 = 60;
+/// After a reboot the API server may itself wait for this node, so the GPUs cannot wait for it.
+const FIRST_NODE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A program can cause XIDs without end, and must not keep the thread from sampling.
 const MAX_QUEUED_XIDS: usize = 256;
 
-/// The latest sample of each device, by device name.
-pub(crate) type Samples = BTreeMap<String, Sample>;
-
-/// Why the node has no inventory at present.
-#[derive(Debug)]
-enum Unavailable {
-    /// The node has no NVIDIA GPU, which is not a problem.
-    NoGpu,
-    Problem(Problem),
-}
-
-impl From<nvml::Error> for Unavailable {
-    fn from(error: nvml::Error) -> Self {
-        let message = format!(
-            "NVML fails ({error}), so no GPU is offered; check that nvidia-smi works on the node"
-        );
-        Self::Problem(problem("NvmlFailed", message))
-    }
-}
-
-impl From<Unavailable> for Inventory {
-    fn from(unavailable: Unavailable) -> Self {
-        match unavailable {
-            Unavailable::NoGpu => Self::default(),
-            Unavailable::Problem(problem) => Self::empty(vec![problem]),
-        }
-    }
-}
-
-/// The channels through which the monitor's results reach the other tasks.
-pub(crate) struct Outputs {
-    inventory: watch::Sender<Option<Arc<Inventory>>>,
-    samples: watch::Sender<Arc<Samples>>,
-    /// When the thread last made progress.
-    heartbeat: Mutex<Instant>,
-}
-
-impl Outputs {
-    pub fn new() -> Self {
-        Self {
-            inventory: watch::Sender::default(),
-            samples: watch::Sender::default(),
-            heartbeat: Mutex::new(Instant::now()),
-        }
-    }
-
-    pub fn inventory(&self) -> InventoryWatch {
-        InventoryWatch {
-            receiver: self.inventory.subscribe(),
-        }
-    }
-
-    pub fn samples(&self) -> watch::Receiver<Arc<Samples>> {
-        self.samples.subscribe()
-    }
-
-    /// Records progress, and returns whether the GPUs may have been withdrawn for the lack of it.
-    fn beat(&self) -> bool {
-        let previous = std::mem::replace(&mut *self.heartbeat.lock(), Instant::now());
-        previous.elapsed() > HANG_TIMEOUT
-    }
-
-    fn send_inventory(&self, inventory: Inventory) {
-        self.inventory.send_if_modified(|current| {
-            if current.as_deref() == Some(&inventory) {
-                return false;
-            }
-            let devices = inventory.devices.len();
-            tracing::info!(devices, problems = ?inventory.problems, "inventory changed");
-            *current = Some(Arc::new(inventory));
-            true
-        });
-    }
-
-    fn withdraw_all(&self, reason: Unavailable) {
-        self.send_inventory(reason.into());
-        self.samples.send_replace(Arc::default());
-    }
-
-    pub async fn withdraw_while_nvml_hangs(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(TICK).await;
-            // Under the lock, so that this cannot overwrite the results of a thread that recovers.
-            let heartbeat = self.heartbeat.lock();
-            if heartbeat.elapsed() > HANG_TIMEOUT {
-                let message = format!(
-                    "NVML has not answered for {HANG_TIMEOUT:?}, so no GPU is offered; see the \
-                     kernel log"
-                );
-                self.withdraw_all(Unavailable::Problem(problem("NvmlHanging", message)));
-            }
-        }
-    }
-}
-
-/// One installation of NVIDIA's driver, with its NVML opened.
-struct Installation {
-    library: Library,
-    location: Location,
-}
-
-pub struct GpuMonitor {
-    node: String,
-    host: Host,
-    config: Arc<Config>,
-    tenants: Box<dyn Fn() -> TenantsByUuid + Send>,
-    tracker: Tracker,
-    has_seen_driver: bool,
-}
-
 /// Takes one look at this machine's GPUs, as if none had tenants.
 pub fn discover(node: &str, host: Host, config: Config) -> Inventory {
-    GpuMonitor::new(node, host, Arc::new(config), TenantsByUuid::new).discover()
+    installation::look_once(node, host, Arc::new(config), &TenantsByUuid::new())
+}
+
+pub(crate) struct GpuMonitor {
+    pub node: String,
+    pub paths: Paths,
+    pub config: Arc<Config>,
+    pub tenants: Box<dyn Fn() -> TenantsByUuid + Send>,
+    /// The value is `None` until the Node has been read.
+    pub controls: watch::Receiver<Option<NodeControls>>,
+    pub outputs: Arc<Outputs>,
 }
 
 impl GpuMonitor {
-    pub(crate) fn new(
-        node: &str,
-        host: Host,
-        config: Arc<Config>,
-        tenants: impl Fn() -> TenantsByUuid + Send + 'static,
-    ) -> Self {
-        Self {
-            node: node.into(),
-            host,
-            config,
-            tenants: Box::new(tenants),
-            tracker: Tracker::default(),
-            has_seen_driver: false,
-        }
-    }
-
-    /// Takes one look, on the calling thread.
-    pub(crate) fn discover(&mut self) -> Inventory {
-        let result = self.open().and_then(|installation| {
-            let probe = self.probe_mps(&installation);
-            self.take_snapshot(&installation, &probe)
-        });
-        result.unwrap_or_else(Inventory::from)
-    }
-
-    /// Starts the thread. The returned future completes only if the thread has panicked.
-    pub(crate) fn spawn(mut self, outputs: Arc<Outputs>, paths: Paths) -> impl Future<Output = ()> {
+    /// Starts the thread, and completes only if that has panicked.
+    pub async fn run(mut self) {
+        let _ =
+            tokio::time::timeout(FIRST_NODE_TIMEOUT, self.controls.wait_for(Option::is_some)).await;
         let (is_alive, has_ended) = oneshot::channel::<()>();
         thread::spawn(move || {
             let _is_alive = is_alive;
-            loop {
-                outputs.beat();
-                let result = self
-                    .open()
-                    .and_then(|installation| self.follow(&installation, &outputs, &paths));
-                if let Err(reason) = result {
-                    outputs.withdraw_all(reason);
-                    thread::sleep(TICK);
-                }
-            }
+            MonitorThread::new(self).run()
         });
-        async {
-            let _ = has_ended.await;
+        let _ = has_ended.await;
+    }
+}
+
+/// Why the inner loop has ended.
+#[derive(PartialEq)]
+enum Next {
+    ReopenNvml,
+    FindInstallation,
+}
+
+struct MonitorThread {
+    monitor: GpuMonitor,
+    host: Host,
+    tracker: Tracker,
+    xid_file: XidFile,
+    had_driver: bool,
+    /// What the Node asked for at the start of this tick.
+    controls: Option<NodeControls>,
+}
+
+impl MonitorThread {
+    fn new(monitor: GpuMonitor) -> Self {
+        let xid_file = XidFile::load(&monitor.paths);
+        let mut tracker = Tracker::default();
+        tracker.restore_xids(xid_file.saved(), Instant::now());
+        Self {
+            host: monitor.paths.host(),
+            monitor,
+            tracker,
+            xid_file,
+            had_driver: false,
+            controls: None,
         }
     }
 
-    fn open(&mut self) -> Result<Installation, Unavailable> {
-        let location = root::locate(&self.host, &self.config).ok_or_else(|| self.no_driver())?;
-        self.has_seen_driver = true;
-        let root = DriverRoot::read(&self.host, &self.config, &location);
-        let library = Library::open(&self.host.local(&root.nvml))?;
-        Ok(Installation { library, location })
-    }
-
-    fn no_driver(&self) -> Unavailable {
-        if !self.has_seen_driver && !self.host.has_nvidia_card() {
-            return Unavailable::NoGpu;
+    fn run(mut self) -> ! {
+        let mut pause_ticks = 1;
+        loop {
+            self.monitor.outputs.beat();
+            let Err(reason) = self.follow_installation() else {
+                pause_ticks = 1;
+                continue;
+            };
+            pause_ticks = match reason {
+                Unavailable::DeviceNodes(_) | Unavailable::Outdated(_) => {
+                    (2 * pause_ticks).min(MAX_PAUSE_TICKS)
+                }
+                _ => 1,
+            };
+            self.monitor.outputs.withdraw_all(reason);
+            for _ in 0..pause_ticks {
+                thread::sleep(TICK);
+                self.monitor.outputs.beat();
+                // The watchdog may have started since, and acts only when a sample comes.
+                self.monitor.outputs.send_samples(Samples::new());
+            }
         }
-        let roots = root::searched_roots(&self.config);
-        let roots: Vec<_> = roots.iter().map(|root| root.to_string_lossy()).collect();
-        let message = format!(
-            "no libnvidia-ml.so.1 under {}, so no GPU is offered; install NVIDIA's driver, or set \
-             driver.config.driverRoots",
-            roots.join(", ")
-        );
-        Unavailable::Problem(problem("NoNvidiaDriver", message))
     }
 
-    fn probe_mps(&self, installation: &Installation) -> MpsProbe {
-        let host = self.host.clone();
-        let config = self.config.clone();
-        let location = installation.location.clone();
-        MpsProbe::start(mps_probe::BACKOFF, move || {
-            // The root is read each time, because the MPS tools can be installed after NVML.
-            mps::check_multi_user(&host, &DriverRoot::read(&host, &config, &location))
-        })
+    /// Fails while the GPU Operator has paused its clients.
+    fn read_controls(&mut self) -> Result<(), Unavailable> {
+        let latest = self.monitor.controls.borrow().clone();
+        if latest != self.controls {
+            self.controls = latest;
+            self.tracker.request_snapshot();
+        }
+        match &self.controls {
+            Some(controls) if controls.is_paused => Err(Unavailable::Paused),
+            _ => Ok(()),
+        }
     }
 
-    fn take_snapshot(
+    /// Runs until NVIDIA's driver is replaced, or cannot be used.
+    fn follow_installation(&mut self) -> Result<(), Unavailable> {
+        self.read_controls()?;
+        let GpuMonitor { node, config, .. } = &self.monitor;
+        let installation = Installation::find(node, &self.host, config, self.had_driver)?;
+        self.had_driver = true;
+        self.ensure_device_nodes(&installation)?;
+        self.tracker.start_over();
+        let mut library = Some(installation.open_except(&GpuIndexes::new())?);
+        self.monitor.outputs.beat();
+        let mut probe = installation.probe_mps();
+        self.monitor.outputs.beat();
+
+        while self.follow_gpus(&installation, library.as_ref(), &mut probe)? == Next::ReopenNvml {
+            // NVML lets go of its GPUs only when it is closed altogether.
+            drop(library.take());
+            if !self.tracker.releases_all_gpus() {
+                library = Some(installation.open_except(self.tracker.gpus_to_release())?);
+            }
+        }
+        Ok(())
+    }
+
+    fn ensure_device_nodes(&self, installation: &Installation) -> Result<(), Unavailable> {
+        let root = installation.root();
+        // A node without a card can still have NVIDIA's packages, from its machine image.
+        if !root.simulated && !self.host.has_nvidia_card() {
+            return Ok(());
+        }
+        device_nodes::ensure_for_driver(&self.host, &root).map_err(Unavailable::DeviceNodes)
+    }
+
+    /// `library` is `None` while all GPUs are released.
+    fn follow_gpus(
         &mut self,
         installation: &Installation,
-        probe: &MpsProbe,
-    ) -> Result<Inventory, Unavailable> {
-        let snapshot = installation.library.snapshot()?;
-        let root = DriverRoot::read(&self.host, &self.config, &installation.location);
-        let inputs = InventoryInputs {
-            node: &self.node,
-            config: &self.config,
-            root: &root,
-            no_mps: probe.error().map(ToString::to_string),
-            tenants: &(self.tenants)(),
-            mig_minors: &root.mig_minors(&self.host),
-            pcie_root: &|bus_id| self.host.pcie_root(bus_id),
-        };
-        Ok(self
-            .tracker
-            .observe_snapshot(&snapshot, &inputs, Instant::now()))
-    }
-
-    /// Runs until NVIDIA's files are replaced or NVML fails.
-    fn follow(
-        &mut self,
-        installation: &Installation,
-        outputs: &Outputs,
-        paths: &Paths,
-    ) -> Result<(), Unavailable> {
-        let library = &installation.library;
-        outputs.beat();
-        let mut probe = self.probe_mps(installation);
-        outputs.beat();
+        library: Option<&Library>,
+        probe: &mut MpsProbe,
+    ) -> Result<Next, Unavailable> {
+        let released = self.tracker.gpus_to_release().clone();
         let mut xids = XidWatch::default();
         let mut watched_gpus = BTreeMap::new();
-        self.tracker.request_snapshot();
-
-        while root::locate(&self.host, &self.config).as_ref() == Some(&installation.location) {
-            failpoint::panic_at(paths, "monitor-panics");
+        let mut was_outdated = false;
+        loop {
+            failpoint::panic_at(&self.monitor.paths, "monitor-panics");
             let tick_end = Instant::now() + TICK;
-            if probe.update() || self.tracker.is_snapshot_due(Instant::now()) {
-                let inventory = self.take_snapshot(installation, &probe)?;
+            self.read_controls()?;
+            let files = installation.files();
+            if matches!(files, Files::Replaced) && !self.is_left_to_administrator(library) {
+                self.read_queued_xids(&xids);
+                return Ok(Next::FindInstallation);
+            }
+            let is_outdated = matches!(files, Files::Outdated(_));
+            let has_changed = probe.update() || is_outdated != was_outdated;
+            was_outdated = is_outdated;
+
+            if has_changed || self.tracker.is_snapshot_due(Instant::now()) {
+                let snapshot = library
+                    .map(Library::snapshot)
+                    .transpose()
+                    .map_err(Unavailable::Nvml)?;
+                if let Some(fresh) = &snapshot
+                    && self
+                        .tracker
+                        .detect_renumbering(fresh, &released, Instant::now())
+                {
+                    return Ok(Next::FindInstallation);
+                }
+                let inventory =
+                    self.take_inventory(installation, snapshot, &released, files, probe)?;
                 // A GPU that was lost has to be registered again when it returns.
                 let gpus = self.health_by_uuid();
-                if gpus != watched_gpus {
+                if let Some(library) = library
+                    && gpus != watched_gpus
+                {
                     let uuids: Vec<String> = gpus.keys().cloned().collect();
                     let earlier = std::mem::replace(&mut xids, library.watch_xids(&uuids));
                     self.read_queued_xids(&earlier);
                     watched_gpus = gpus;
                 }
-                outputs.beat();
-                outputs.send_inventory(inventory);
+                self.monitor.outputs.beat();
+                // A GPU that comes back from its release is offered only after a fresh look at it.
+                if released.is_subset(self.tracker.gpus_to_release()) {
+                    self.monitor.outputs.send_inventory(inventory);
+                }
             }
-            self.sample(library, outputs);
+            self.sample(library);
+            if *self.tracker.gpus_to_release() != released {
+                self.read_queued_xids(&xids);
+                return Ok(Next::ReopenNvml);
+            }
             self.wait_for_xids(&xids, tick_end);
             // Sampling can use up the whole tick, and XIDs still have to be read then.
             self.read_queued_xids(&xids);
         }
-        Ok(())
     }
 
-    /// Tells for each physical GPU whether it is in service.
+    /// With all GPUs drained, someone may be reinstalling NVIDIA's driver. To load its modules in
+    /// the middle of that would make it fail.
+    fn is_left_to_administrator(&self, library: Option<&Library>) -> bool {
+        let is_cordoned = |name| {
+            self.controls
+                .as_ref()
+                .is_some_and(|controls| controls.cordoned.contains(name))
+        };
+        library.is_none()
+            && self
+                .tracker
+                .devices()
+                .iter()
+                .all(|device| is_cordoned(&device.offer.name))
+    }
+
+    fn take_inventory(
+        &mut self,
+        installation: &Installation,
+        snapshot: Option<NvmlSnapshot>,
+        released: &GpuIndexes,
+        files: Files,
+        probe: &MpsProbe,
+    ) -> Result<Inventory, Unavailable> {
+        let can_prepare = snapshot.is_some() && matches!(files, Files::Unchanged);
+        if can_prepare {
+            self.ensure_device_nodes(installation)?;
+        }
+        let observation = Observation {
+            snapshot,
+            released,
+            cordoned: &self.controls.clone().unwrap_or_default().cordoned,
+            is_outdated: matches!(files, Files::Outdated(_)),
+        };
+        let tenants = (self.monitor.tenants)();
+        let mut inventory =
+            installation.take_inventory(&mut self.tracker, observation, probe, &tenants);
+        inventory.is_provisional = self.controls.is_none();
+        if let Err(error) = self.xid_file.save(self.tracker.xids()) {
+            tracing::warn!("saving the XIDs: {error}");
+        }
+        if can_prepare {
+            self.make_nodes_of_devices(&mut inventory);
+        }
+        if let Files::Outdated(mismatch) = files {
+            // Without a root nothing is prepared, and the tenants' CDI specs are left alone.
+            inventory.root = None;
+            let outdated = Inventory::from(Unavailable::Outdated(mismatch));
+            inventory.problems.splice(..0, outdated.problems);
+        }
+        Ok(inventory)
+    }
+
+    /// A MIG instance has device nodes of its own. A device that lacks one is not offered.
+    fn make_nodes_of_devices(&self, inventory: &mut Inventory) {
+        let Some(root) = &inventory.root else { return };
+        for device in inventory
+            .devices
+            .iter_mut()
+            .filter(|device| device.offer.fault.is_none())
+        {
+            if let Err(error) = device_nodes::ensure(&self.host, root, &device.nodes) {
+                let message = format!("{} is not offered: {error:#}", device.offer.name);
+                inventory.problems.push(problem("GpuNotOffered", message));
+                *device = device.clone().unpublished();
+            }
+        }
+    }
+
+    /// Tells for each physical GPU that is not released whether it is healthy.
     fn health_by_uuid(&self) -> BTreeMap<String, bool> {
-        let devices = self.tracker.devices().iter();
-        devices
-            .map(|device| (device.gpu_uuid().into(), device.offer.fault.is_none()))
+        let open = self
+            .tracker
+            .devices()
+            .iter()
+            .filter(|device| !device.is_released);
+        open.map(|device| (device.gpu_uuid().into(), device.offer.fault.is_none()))
             .collect()
     }
 
-    fn sample(&mut self, library: &Library, outputs: &Outputs) {
+    fn sample(&mut self, library: Option<&Library>) {
         let mut samples = Samples::new();
-        for device in self.tracker.devices() {
-            if let Ok(sample) = library.sample(&device.offer.uuid) {
-                samples.insert(device.offer.name.clone(), sample);
+        let mut has_failed = false;
+        for device in self
+            .tracker
+            .devices()
+            .iter()
+            .filter(|device| !device.is_released)
+        {
+            match library.map(|library| library.sample(&device.offer.uuid)) {
+                Some(Ok(sample)) => {
+                    samples.insert(device.offer.name.clone(), sample);
+                }
+                Some(Err(_)) | None => has_failed = true,
             }
         }
-        let has_hung = outputs.beat();
-        if has_hung || samples.len() < self.tracker.devices().len() {
+        let has_hung = self.monitor.outputs.beat();
+        if has_hung || has_failed {
             self.tracker.request_snapshot();
         }
-        outputs.samples.send_replace(Arc::new(samples));
+        self.monitor.outputs.send_samples(samples);
     }
 
     /// Returns at `deadline`, or earlier if a GPU goes out of service.
@@ -335,7 +359,7 @@ impl GpuMonitor {
 
     /// Returns whether the XID takes its GPU out of service.
     fn observe_xid(&mut self, xid: &nvml::Xid) -> bool {
-        let health = &self.config.health;
+        let health = &self.monitor.config.health;
         let fault = self
             .tracker
             .observe_xid(&xid.gpu_uuid, xid.code, health, Instant::now());

@@ -110,8 +110,8 @@ pub async fn keep_published(client: Client, node: String, mut inventory: Invento
     let mut pauses = BACKOFF.build();
     loop {
         let latest = inventory.borrow_and_update().clone();
-        if let Some(latest) = latest {
-            let devices: Vec<_> = latest.published().cloned().collect();
+        if let Some(latest) = latest.filter(|latest| !latest.is_provisional) {
+            let devices = latest.for_slices();
             let attempt = sync(&client, &node, &devices, &mut cluster);
             let result = tokio::time::timeout(SYNC_TIMEOUT, attempt).await;
             if let Err(error) = result.context("the API server does not answer").flatten() {

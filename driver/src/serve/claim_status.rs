@@ -88,10 +88,15 @@ impl StatusWriter {
         let node = self.sources.node.clone();
         let inventory = self.sources.inventory.current();
         let watchdog_mode = self.watchdog_mode;
+        let unwatched_devices = self.sources.unwatched_devices.borrow().clone();
         let build = move |setup: &NodeSetup| {
             Ok(status::prepared(&claim, &node, |share| {
                 let mut enforcement = setup.enforcement(&claim.uid, share, &inventory);
-                enforcement.push(watchdog::enforcement_status(watchdog_mode));
+                enforcement.push(if unwatched_devices.contains(&share.device) {
+                    watchdog::blind_status()
+                } else {
+                    watchdog::enforcement_status(watchdog_mode)
+                });
                 enforcement
             }))
         };

@@ -50,6 +50,8 @@ async fn status(State(sources): State<NodeSources>) -> Json<NodeStatus> {
         driver_root: root.map(|root| root.path.display().to_string()),
         keeper_running,
         problems: state.problems(),
+        notices: state.inventory.notices.clone(),
+        gpu_rules: state.inventory.gpu_rules.clone(),
         devices: state
             .inventory
             .devices
@@ -66,6 +68,7 @@ fn device_status(state: &NodeState, device: &Device) -> DeviceStatus {
     DeviceStatus {
         offer: device.offer.clone(),
         sharing_reason: device.sharing_reason.clone(),
+        released: device.is_released,
         used: readings
             .devices
             .get(name)

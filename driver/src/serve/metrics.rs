@@ -175,9 +175,15 @@ impl Page {
         let is_healthy = u64::from(gpu.fault.is_none());
         self.set(
             "gpu_healthy",
-            "Whether the GPU is in service",
+            "Whether the GPU has no fault",
             labels,
             is_healthy,
+        );
+        self.set(
+            "gpu_cordoned",
+            "Whether the GPU is cordoned",
+            labels,
+            u64::from(gpu.cordoned),
         );
         let capacity = if device.is_published() {
             gpu.capacity.memory

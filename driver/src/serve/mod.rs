@@ -8,5 +8,6 @@ pub mod kubelet;
 mod metrics;
 mod node_events;
 mod node_state;
+mod node_watch;
 pub mod plugin;
 mod tasks;

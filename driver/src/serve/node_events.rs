@@ -1,4 +1,5 @@
-//! Sends an Event when the node gets a problem, and tells pods when their MPS server was restarted.
+//! Sends an Event when the node gets a problem or a notice, and tells pods when their MPS server
+//! was restarted.
 
 use std::{
     collections::HashSet,
@@ -38,8 +39,10 @@ pub async fn run(client: Client, sources: NodeSources, kubelet_dir: PathBuf) {
         current.extend(
             problems
                 .iter()
-                .map(|problem| problem_event(&state.node, problem)),
+                .map(|problem| node_event(&state.node, "GpuProblem", problem)),
         );
+        let notices = state.inventory.notices.iter();
+        current.extend(notices.map(|notice| node_event(&state.node, "GpuNotice", notice)));
         for event in current.difference(&sent) {
             events::send(&client, event.clone());
         }
@@ -60,9 +63,9 @@ fn not_registered(kubelet_dir: &Path) -> Problem {
     problem("NotRegistered", message)
 }
 
-fn problem_event(node: &str, problem: &Problem) -> EventSpec {
+fn node_event(node: &str, reason: &'static str, problem: &Problem) -> EventSpec {
     let message = format!("{}: {}", problem.reason, problem.message);
-    EventSpec::warning(InvolvedObject::node(node), "GpuProblem", message)
+    EventSpec::warning(InvolvedObject::node(node), reason, message)
 }
 
 fn mps_restart_events(state: &NodeState) -> HashSet<EventSpec> {

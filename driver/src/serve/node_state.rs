@@ -1,24 +1,19 @@
 //! A read-only view of the node, for the tasks that report on it. Reading it never waits for the
 //! disk, for NVML or for the API server.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
-use futures::StreamExt;
-use k8s_openapi::api::core::v1::Node;
-use kube::{
-    Api, Client,
-    runtime::{WatchStreamExt, watcher},
-};
 use tokio::sync::watch;
 use tranche_api::{names::NVIDIA_GPU, status::Problem};
 
+use super::node_watch::DevicePlugin;
 use crate::{
     claims::ledger::{LedgerSnapshot, PreparedClaim},
     enforce::{
         mps::{MpsServers, protocol::MpsServerStatus},
         watchdog::{Pod, Pods, WatchdogReport},
     },
-    inventory::{Inventory, InventoryWatch, problem},
+    inventory::{Inventory, InventoryWatch, problem, remedy},
 };
 
 /// The channels on which the driver's tasks keep their latest results.
@@ -32,8 +27,9 @@ pub struct NodeSources {
     pub watchdog_report: watch::Sender<Arc<WatchdogReport>>,
     /// Whether the kubelet has registered the driver.
     pub is_registered: watch::Sender<bool>,
-    /// Whether a device plugin advertises `nvidia.com/gpu` on this node.
-    pub has_device_plugin: watch::Sender<bool>,
+    /// The names of the devices that have shares which the watchdog cannot measure.
+    pub unwatched_devices: watch::Sender<BTreeSet<String>>,
+    pub device_plugin: watch::Sender<DevicePlugin>,
 }
 
 /// The node at one moment.
@@ -45,7 +41,8 @@ pub struct NodeState {
     pub mps_servers: Vec<MpsServerStatus>,
     pub watchdog_report: Arc<WatchdogReport>,
     pub is_registered: bool,
-    pub has_device_plugin: bool,
+    pub unwatched_devices: BTreeSet<String>,
+    pub device_plugin: DevicePlugin,
 }
 
 impl NodeSources {
@@ -58,7 +55,8 @@ impl NodeSources {
             mps_servers: self.mps_servers.latest(),
             watchdog_report: self.watchdog_report.borrow().clone(),
             is_registered: *self.is_registered.borrow(),
-            has_device_plugin: *self.has_device_plugin.borrow(),
+            unwatched_devices: self.unwatched_devices.borrow().clone(),
+            device_plugin: self.device_plugin.borrow().clone(),
         }
     }
 
@@ -71,7 +69,8 @@ impl NodeSources {
         let mut pods = self.pods.changes();
         let mut mps_servers = self.mps_servers.changes();
         let mut is_registered = self.is_registered.subscribe();
-        let mut has_device_plugin = self.has_device_plugin.subscribe();
+        let mut unwatched_devices = self.unwatched_devices.subscribe();
+        let mut device_plugin = self.device_plugin.subscribe();
         async move {
             tokio::select! {
                 _ = inventory.changed() => {}
@@ -79,7 +78,8 @@ impl NodeSources {
                 _ = pods.changed() => {}
                 _ = mps_servers.changed() => {}
                 _ = is_registered.changed() => {}
-                _ = has_device_plugin.changed() => {}
+                _ = unwatched_devices.changed() => {}
+                _ = device_plugin.changed() => {}
             }
         }
     }
@@ -94,44 +94,32 @@ impl NodeState {
     pub fn problems(&self) -> Vec<Problem> {
         let mut problems = self.inventory.problems.clone();
         for device in &self.inventory.devices {
+            let name = &device.offer.name;
             if let Some(fault) = &device.offer.fault {
+                let remedy = remedy(fault, &format!("{}/{name}", self.node));
+                problems.push(problem(
+                    "GpuUnhealthy",
+                    format!("{name} is out of service ({fault}); {remedy}"),
+                ));
+            }
+            // A GPU that gives no sample at all has a problem of its own.
+            let is_sampled = self.watchdog_report.readings.devices.contains_key(name);
+            if is_sampled && self.unwatched_devices.contains(name) {
                 let message = format!(
-                    "{} is out of service ({fault}); it returns by itself when it has recovered",
-                    device.offer.name
+                    "NVML does not say how much memory the processes on {name} use, so the \
+                     watchdog cannot hold its shares to their size; see heldBy in their claims' \
+                     status for what still does"
                 );
-                problems.push(problem("GpuUnhealthy", message));
+                problems.push(problem("WatchdogBlind", message));
             }
         }
-        if self.has_device_plugin && !self.inventory.devices.is_empty() {
+        if self.device_plugin.overlaps(&self.inventory) {
             let message = format!(
                 "a device plugin also advertises {NVIDIA_GPU} on this node, so both can hand out \
-                 the same GPU; turn it off here. If driver.config.gpus excludes all of its GPUs, \
-                 this does no harm"
+                 the same GPU; turn it off here, or exclude its GPUs in driver.config.gpus"
             );
             problems.push(problem("RivalDevicePlugin", message));
         }
         problems
-    }
-}
-
-pub async fn watch_for_device_plugin(
-    client: Client,
-    node: String,
-    has_device_plugin: watch::Sender<bool>,
-) {
-    let own_node = watcher::Config::default().fields(&format!("metadata.name={node}"));
-    let mut updates = watcher(Api::<Node>::all(client), own_node)
-        .default_backoff()
-        .applied_objects()
-        .boxed();
-    while let Some(update) = updates.next().await {
-        let Ok(node) = update else { continue };
-        let advertised = node
-            .status
-            .and_then(|status| status.allocatable?.remove(NVIDIA_GPU));
-        let is_advertised = advertised.is_some_and(|count| count.0 != "0");
-        if *has_device_plugin.borrow() != is_advertised {
-            has_device_plugin.send_replace(is_advertised);
-        }
     }
 }

@@ -18,7 +18,8 @@ use super::{
     kubelet::{self, KubeletService},
     metrics::PrepareMetrics,
     node_events,
-    node_state::{self, NodeSources},
+    node_state::NodeSources,
+    node_watch::NodeWatch,
     tasks::Tasks,
 };
 use crate::{
@@ -38,11 +39,7 @@ use crate::{
         watchdog::{Pods, Watchdog},
     },
     host::paths::Paths,
-    inventory::{
-        GpuTenants, Inventory, TenantsByUuid,
-        monitor::{GpuMonitor, Outputs},
-        publish,
-    },
+    inventory::{GpuTenants, Inventory, Outputs, TenantsByUuid, monitor::GpuMonitor, publish},
 };
 
 const MAX_BLOCKING_THREADS: usize = 64;
@@ -165,7 +162,8 @@ impl Parts {
             mps_servers,
             watchdog_report: watch::Sender::default(),
             is_registered: watch::Sender::default(),
-            has_device_plugin: watch::Sender::default(),
+            unwatched_devices: watch::Sender::default(),
+            device_plugin: watch::Sender::default(),
         };
         Self {
             config: Arc::new(config),
@@ -182,22 +180,33 @@ impl Parts {
     }
 
     async fn start_monitor(&self, tasks: &mut Tasks) {
+        let paths = &self.setup.paths;
+        let (controls_sender, controls) = watch::channel(None);
+        let node_watch = NodeWatch {
+            client: self.client.clone(),
+            node: self.sources.node.clone(),
+            host: paths.host(),
+            controls: controls_sender,
+            device_plugin: self.sources.device_plugin.clone(),
+        };
+        tasks.spawn("node watch", node_watch.run());
+
         // What the node offers depends on its tenants, so the ledger is read first.
         refresh_ledger(&self.setup).await;
         tasks.spawn("ledger reader", keep_refreshing_ledger(self.setup.clone()));
 
         let ledger = self.sources.ledger.clone();
         let mps = self.mps.clone();
-        let paths = &self.setup.paths;
-        let tenants = move || gpu_tenants(&ledger, &mps);
-        let monitor = GpuMonitor::new(
-            &self.sources.node,
-            paths.host(),
-            self.config.clone(),
-            tenants,
-        );
         let outputs = self.monitor_outputs.clone();
-        tasks.spawn("NVML thread", monitor.spawn(outputs.clone(), paths.clone()));
+        let monitor = GpuMonitor {
+            node: self.sources.node.clone(),
+            paths: paths.clone(),
+            config: self.config.clone(),
+            tenants: Box::new(move || gpu_tenants(&ledger, &mps)),
+            controls,
+            outputs: outputs.clone(),
+        };
+        tasks.spawn("NVML thread", monitor.run());
         tasks.spawn(
             "check for a hanging NVML",
             outputs.withdraw_while_nvml_hangs(),
@@ -251,11 +260,6 @@ impl Parts {
         let client = || self.client.clone();
         let node = || sources.node.clone();
         tasks.spawn("pod watch", sources.pods.clone().follow(client(), node()));
-        let has_device_plugin = sources.has_device_plugin.clone();
-        tasks.spawn(
-            "node watch",
-            node_state::watch_for_device_plugin(client(), node(), has_device_plugin),
-        );
 
         let watchdog = Watchdog {
             node: node(),
@@ -266,6 +270,8 @@ impl Parts {
             mps_servers: sources.mps_servers.clone(),
             shim: self.shim.clone(),
             report: sources.watchdog_report.clone(),
+            inventory: sources.inventory.clone(),
+            unwatched_devices: sources.unwatched_devices.clone(),
         };
         tasks.spawn("watchdog", watchdog.run(self.monitor_outputs.samples()));
 

@@ -1,7 +1,7 @@
 //! This file words the explanation for one subrequest, from the summary of how the devices fit it.
 
 use tranche_api::{
-    names::{CAPACITIES, UNHEALTHY_TAINT},
+    names::{CAPACITIES, CORDONED_TAINT, UNHEALTHY_TAINT},
     quantity::Quantity,
     text::{clip, plural},
     units::{Bytes, Capacity, MIN_SHARE},
@@ -62,6 +62,14 @@ fn describe_request(sub_request: &SubRequest, memory: Bytes, count: usize) -> St
     }
 }
 
+/// Finds a healthy device that is withdrawn for its cordon, and returns it as `NODE/DEVICE`.
+fn withdrawn_by_cordon(node: &Node) -> Option<String> {
+    let (device, _) = node
+        .withdrawn_devices()
+        .find(|(_, why)| why.fault.is_none())?;
+    Some(format!("{}/{device}", node.name))
+}
+
 struct Diagnosis<'a> {
     summary: &'a FitSummary<'a>,
     matcher: &'a Matcher<'a>,
@@ -78,6 +86,12 @@ impl Diagnosis<'_> {
         let has_usable_device = self.summary.most_free.is_some();
         let obstacle = match self.summary.tainted {
             Some(tainted) if tainted.has_room || !has_usable_device => {
+                if tainted.taint.key == CORDONED_TAINT {
+                    let target = tainted.candidate.name();
+                    return Some(
+                        self.cordoned(&format!("{target} matches, but is cordoned"), &target),
+                    );
+                }
                 let condition = if tainted.taint.key == UNHEALTHY_TAINT {
                     format!("unhealthy ({})", tainted.taint.value)
                 } else {
@@ -87,6 +101,10 @@ impl Diagnosis<'_> {
             }
             _ if has_usable_device => return None,
             _ => {
+                if let Some(target) = nodes.iter().find_map(|node| withdrawn_by_cordon(node)) {
+                    let obstacle = format!("no GPU in service suits it, and {target} is cordoned");
+                    return Some(self.cordoned(&obstacle, &target));
+                }
                 let node = nodes.iter().find(|node| node.withdrawn.is_some())?;
                 let withdrawn = node.withdrawn.as_ref()?;
                 format!(
@@ -97,6 +115,11 @@ impl Diagnosis<'_> {
         };
         let remedy = "wait for the GPU to recover, or add one";
         Some(self.explanation(Reason::Unhealthy, &obstacle, remedy))
+    }
+
+    fn cordoned(&self, obstacle: &str, target: &str) -> Explanation {
+        let remedy = format!("run kubectl tranche uncordon {target}, or add a GPU");
+        self.explanation(Reason::Unhealthy, obstacle, &remedy)
     }
 
     fn no_usable_device(&self) -> Explanation {

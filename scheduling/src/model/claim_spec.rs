@@ -1,4 +1,5 @@
-//! This file reads what a ResourceClaim or a ResourceClaimTemplate requests.
+//! This file owns the model of a claim's requests and constraints, and reads it from a
+//! ResourceClaim or a ResourceClaimTemplate.
 
 use std::collections::BTreeMap;
 
@@ -76,21 +77,22 @@ impl Request {
 /// One way to satisfy a request.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct SubRequest {
-    /// `request`, or `request/subrequest`.
+    /// `<request>` for `exactly`, or `<request>/<subrequest>` for an entry of `firstAvailable`.
     pub name: String,
     pub class: String,
     pub selectors: Vec<String>,
     /// `None` for `allocationMode: All`.
     pub count: Option<usize>,
+    /// The requested amount of each capacity, indexed by [`CapacityName`].
     pub capacity: [Option<Quantity>; 3],
-    /// The requested capacities that none of our devices has.
+    /// The names of requested capacities that Tranche does not publish.
     pub unknown_capacities: Vec<String>,
     /// Whether it has `adminAccess`.
     pub admin: bool,
     pub tolerations: Vec<Toleration>,
-    /// Set by the claim's own `GpuConfig`.
+    /// What the claim's `GpuConfig` says, without regard to that of the class.
     pub sharing: Option<ClaimSharing>,
-    /// Set by the claim's own `GpuConfig`.
+    /// What the claim's `GpuConfig` says, without regard to that of the class.
     pub shim: Option<ClaimShim>,
 }
 
@@ -156,7 +158,7 @@ impl SubRequest {
         self.requested(CapacityName::Memory).map(Bytes::from)
     }
 
-    /// Whether it requests any capacity that our devices have.
+    /// Whether it requests any capacity that Tranche publishes.
     pub fn requests_capacity(&self) -> bool {
         self.capacity.iter().any(Option::is_some)
     }
@@ -186,7 +188,8 @@ impl Constraint {
     }
 }
 
-/// Both `exactly` and the entries of `firstAvailable` as one API type, each with its full name.
+/// Converts a request's `exactly`, or each entry of its `firstAvailable`, to one API type, and
+/// gives each with its full name.
 pub fn api_sub_requests(request: &api::DeviceRequest) -> Vec<(String, api::DeviceSubRequest)> {
     let mut all = Vec::new();
     if let Some(exact) = request.exactly.clone() {

@@ -4,7 +4,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use k8s_openapi::api::resource::v1 as api;
-use tranche_api::{names, quantity::Quantity};
+use tranche_api::{names, quantity::Quantity, service::OutOfService};
 
 use super::{
     capacity::{Amounts, CapacityName, ConsumedCapacity, RequestPolicy, parse_quantity},
@@ -188,6 +188,13 @@ impl Gpu {
         } else {
             self.model.total - used.amounts
         }
+    }
+
+    /// Reads the taints that the driver sets. It returns `None` if the device has neither.
+    pub fn out_of_service(&self) -> Option<OutOfService<'_>> {
+        let taint = |key| self.card.taints.iter().find(|taint| taint.key == key);
+        let fault = taint(names::UNHEALTHY_TAINT).map(|taint| taint.value.as_str());
+        OutOfService::new(fault, taint(names::CORDONED_TAINT).is_some())
     }
 
     /// Whether the scheduler has allocated more than the device can serve.

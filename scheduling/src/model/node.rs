@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use k8s_openapi::api::core::v1 as core;
+use tranche_api::service::{OutOfService, parse_withdrawn};
 
 use super::{
     capacity::ConsumedCapacity, device::Gpu, node_constraints::NodeConstraints,
@@ -86,7 +87,7 @@ pub struct Node {
     leading_placeholders: usize,
     /// Whether all slices of the newest generation are present.
     pub complete: bool,
-    /// The unhealthy devices that the driver left out of its slices, as `name=fault,...`.
+    /// The devices that the driver left out of its slices, as `name=reason,...`.
     pub withdrawn: Option<String>,
     /// What the pods that are bound to this node request.
     pub requested: Resources,
@@ -159,6 +160,19 @@ impl Node {
 
     pub fn gpu(&self, name: &str) -> Option<&Gpu> {
         self.gpus.iter().find(|gpu| gpu.name() == name)
+    }
+
+    pub fn withdrawn_devices(&self) -> impl Iterator<Item = (&str, OutOfService<'_>)> {
+        parse_withdrawn(self.withdrawn.as_deref().unwrap_or_default())
+    }
+
+    /// Lists the names of the devices that are unhealthy or cordoned, whether they are tainted or
+    /// withdrawn.
+    pub fn out_of_service(&self) -> impl Iterator<Item = (&str, OutOfService<'_>)> {
+        let tainted = self.real_gpus().filter(|gpu| gpu.tainted);
+        tainted
+            .filter_map(|gpu| Some((gpu.name(), gpu.out_of_service()?)))
+            .chain(self.withdrawn_devices())
     }
 
     /// Whether a share is allocated on a device that is not known to be time-sliced.

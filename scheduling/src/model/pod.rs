@@ -22,6 +22,9 @@ pub struct Pod {
     pub node: Option<Box<str>>,
     pub resources: Resources,
     pub claims: Box<[ClaimRef]>,
+    /// Whether a controller will replace it if it is deleted.
+    pub is_owned: bool,
+    pub is_terminating: bool,
     /// Present until the pod starts or is deleted, if it has claims or our scheduling gate.
     pub waiting: Option<Box<Waiting>>,
 }
@@ -47,6 +50,8 @@ impl Pod {
             uid: pod.metadata.uid.as_deref().unwrap_or_default().into(),
             node: node.map(Into::into),
             resources: Resources::of_pod(spec),
+            is_owned: has_controller(&pod.metadata),
+            is_terminating: pod.metadata.deletion_timestamp.is_some(),
             waiting: is_waiting.then(|| Box::new(Waiting::read(&pod.metadata, spec, status))),
             claims,
         })

@@ -8,10 +8,11 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Parser;
+use tranche_api::units::Bytes;
 use tranche_sim::{
-    daemon, mps, smi,
+    daemon, graphics, mps, smi,
     wire::{Fault, Request, Root, nvml_error},
 };
 
@@ -32,10 +33,18 @@ enum Command {
     /// Inject a fault. GPUs count from 0
     #[command(subcommand)]
     Inject(Fault),
+    /// Hold GPU memory as a graphics program does, until stopped
+    Draw {
+        /// A quantity such as 2Gi
+        #[arg(long)]
+        memory: Bytes,
+    },
+    /// Print each GPU's compute mode, even when nvidia-smi does not work
+    ComputeModes,
 }
 
 fn inject(root: PathBuf, fault: Fault) -> Result<()> {
-    if let Fault::Driver { version } = &fault {
+    if let Fault::Driver { version } | Fault::UpgradePackages { version } = &fault {
         ensure!(
             daemon::is_version(version),
             "{version:?} is not a driver version such as 615.71.09"
@@ -46,8 +55,27 @@ fn inject(root: PathBuf, fault: Fault) -> Result<()> {
         .map_err(|code| match code {
             nvml_error::INVALID_ARGUMENT => anyhow!("this node has no such GPU; they count from 0"),
             nvml_error::NO_PERMISSION => anyhow!("only root may inject faults"),
+            nvml_error::IN_USE => anyhow!("it is in use: a process has NVML or a GPU open"),
             _ => anyhow!("no simulator answers in {}", root.display()),
         })
+}
+
+fn print_compute_modes(root: PathBuf) -> Result<()> {
+    let modes: Result<Vec<u32>, _> = Root(root.clone()).call(&Request::ComputeModes);
+    for mode in modes.map_err(|_| anyhow!("no simulator answers in {}", root.display()))? {
+        println!("{}", smi::compute_mode_name(mode));
+    }
+    Ok(())
+}
+
+/// Only `-u` does anything, and loads `nvidia-uvm`.
+fn run_modprobe(arguments: &[String]) -> Result<()> {
+    if arguments.iter().any(|argument| argument == "-u") {
+        let root = Root::own().context("no driver")?;
+        root.call::<()>(&Request::LoadUvm)
+            .map_err(|code| anyhow!("driver error {code}"))?;
+    }
+    Ok(())
 }
 
 fn run_cli() -> Result<()> {
@@ -55,6 +83,8 @@ fn run_cli() -> Result<()> {
     match cli.command {
         Command::Serve(options) => daemon::serve(&cli.root, options),
         Command::Inject(fault) => inject(cli.root, fault),
+        Command::Draw { memory } => graphics::draw(memory, Root(cli.root)),
+        Command::ComputeModes => print_compute_modes(cli.root),
     }
 }
 
@@ -73,6 +103,7 @@ fn main() -> ExitCode {
     let result = match name {
         Some("nvidia-cuda-mps-control") => return mps::run_control(&arguments[1..]),
         Some("nvidia-cuda-mps-server") => mps::run_server(),
+        Some("nvidia-modprobe") => run_modprobe(&arguments[1..]),
         Some("nvidia-smi") => run_smi(&arguments[1..]),
         _ => run_cli(),
     };

@@ -13,10 +13,14 @@ use super::{
 };
 use crate::{
     hardware::context_size,
+    version,
     visible::{CudaDevice, cuda_devices},
     wire::{
         Code, Connection, Node, Request, Role, Root,
-        cuda_error::{INVALID_CONTEXT, INVALID_DEVICE, NO_DEVICE, NOT_INITIALIZED, UNKNOWN},
+        cuda_error::{
+            INVALID_CONTEXT, INVALID_DEVICE, NO_DEVICE, NOT_INITIALIZED, SYSTEM_DRIVER_MISMATCH,
+            UNKNOWN,
+        },
     },
 };
 
@@ -79,6 +83,9 @@ impl Driver {
             .filter(|root| root.has_device_node("nvidiactl"))
             .ok_or(NO_DEVICE)?;
         let node: Node = root.call(&Request::Node).map_err(|_| NO_DEVICE)?;
+        if !version::matches_kernel_module(&node) {
+            return Err(SYSTEM_DRIVER_MISMATCH);
+        }
         let mut devices = cuda_devices(&root, &node.gpus);
         if devices.is_empty() {
             return Err(NO_DEVICE);

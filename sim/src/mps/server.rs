@@ -8,13 +8,14 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::limits::Limits;
 use crate::{
     ffi::to_status,
+    version,
     visible::cuda_devices,
-    wire::{Code, Node, Request, Role, Root, ServerView},
+    wire::{Code, Node, Request, Role, Root, ServerView, cuda_error::SYSTEM_DRIVER_MISMATCH},
 };
 
 /// The name of a server's file in `/dev/shm`.
@@ -28,6 +29,10 @@ pub fn run() -> Result<()> {
     let node: Node = root
         .call(&Request::Node)
         .map_err(|code| anyhow!("driver error {code}"))?;
+    ensure!(
+        version::matches_kernel_module(&node),
+        "CUDA error {SYSTEM_DRIVER_MISMATCH}"
+    );
     let devices = cuda_devices(&root, &node.gpus);
     let device = devices
         .first()

@@ -11,6 +11,7 @@ use super::{
         query_node, visible_gpus,
     },
     output::{write_out, write_text},
+    session,
 };
 use crate::{
     ffi::{exports, read_string},
@@ -58,12 +59,15 @@ exports!(
             .ok_or(INVALID_ARGUMENT)?;
         // A lost GPU is counted, but it has no handle.
         query(handle, "")?;
+        session::attach(gpu_position(handle));
         write_out(out, handle)
     }
 
     fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, out: *mut Handle) -> Result<(), Code> {
         let uuid = read_string(uuid).ok_or(INVALID_ARGUMENT)?;
         let handle = find_by_uuid(&query_node()?.gpus, &uuid).ok_or(NOT_FOUND)?;
+        // The search attaches every GPU that it passes.
+        (0..=gpu_position(handle)).for_each(session::attach);
         write_out(out, handle)
     }
 

@@ -5,8 +5,10 @@
 mod devices;
 mod events;
 mod handles;
+mod health;
 mod memory;
 mod mig;
 mod output;
+mod session;
 mod system;
 mod usage;

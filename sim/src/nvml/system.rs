@@ -2,32 +2,35 @@
 
 use std::ffi::c_char;
 
+use nvml_wrapper_sys::bindings::NVML_INIT_FLAG_NO_ATTACH;
+
 use super::{
     handles::query_node,
     output::{write_out, write_text},
+    session::{self, Attach},
 };
 use crate::{ffi::exports, hardware::cuda_version, wire::Code};
 
-/// The library keeps no state, so starting it only checks that the daemon answers.
-fn initialise() -> Result<(), Code> {
-    query_node()?;
-    Ok(())
-}
-
 exports!(
     fn nvmlInit() -> Result<(), Code> {
-        initialise()
+        session::open(Attach::AllGpus)
     }
 
     fn nvmlInit_v2() -> Result<(), Code> {
-        initialise()
+        session::open(Attach::AllGpus)
     }
 
-    fn nvmlInitWithFlags(_flags: u32) -> Result<(), Code> {
-        initialise()
+    fn nvmlInitWithFlags(flags: u32) -> Result<(), Code> {
+        let attaches_all = flags & NVML_INIT_FLAG_NO_ATTACH == 0;
+        session::open(if attaches_all {
+            Attach::AllGpus
+        } else {
+            Attach::OnDemand
+        })
     }
 
     fn nvmlShutdown() -> Result<(), Code> {
+        session::close();
         Ok(())
     }
 

@@ -11,6 +11,7 @@ pub const INVALID_DEVICE: Code = 101;
 pub const INVALID_CONTEXT: Code = 201;
 pub const NOT_FOUND: Code = 500;
 pub const NOT_PERMITTED: Code = 800;
+pub const SYSTEM_DRIVER_MISMATCH: Code = 803;
 pub const MPS_CONNECTION_FAILED: Code = 805;
 pub const MPS_RPC_FAILURE: Code = 806;
 pub const MPS_SERVER_NOT_READY: Code = 807;

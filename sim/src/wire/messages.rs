@@ -25,6 +25,14 @@ pub enum Request {
     },
     /// Answered with the GPU and the XID of the event with this number, if it has happened.
     Event(usize),
+    /// Keeps the kernel module in use, for as long as the connection lasts.
+    OpenNvml,
+    /// Also keeps this GPU in use.
+    Attach(usize),
+    /// Answered with the compute mode of each GPU, whatever state the node is in.
+    ComputeModes,
+    /// Loads the module `nvidia-uvm`.
+    LoadUvm,
     /// Starts to use a device, for as long as the connection lasts. Answered with the SMs that it
     /// may use.
     Open {
@@ -54,10 +62,11 @@ pub enum Request {
     Inject(Fault),
 }
 
-/// Whether a process uses a GPU directly, as an MPS server, or as a client of one.
+/// Whether a process computes on a GPU directly, draws on it, or is an MPS server or client.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Role {
     Plain,
+    Graphics,
     Server,
     Client {
         server: u32,
@@ -70,33 +79,46 @@ pub enum Role {
 pub enum Fault {
     /// Report an XID. 79 also takes the GPU off the bus
     Xid { gpu: usize, xid: u64 },
-    /// Bring back a GPU that fell off the bus
+    /// Make a GPU well again, as if it had been repaired
     Recover { gpu: usize },
+    /// Give a GPU a memory row that waits for a reset to be remapped
+    RemapPending { gpu: usize },
+    /// Make a GPU's row remapping fail, which neither a reset nor a reboot cures
+    RemapFailure { gpu: usize },
+    /// Make a GPU ask for one of NVML's recovery actions, such as 1 for a reset
+    RecoveryAction { gpu: usize, action: u32 },
+    /// Reset a GPU, as nvidia-smi -r does. It fails while any process has the GPU open
+    Reset { gpu: usize },
     /// Put a GPU's MPS server in FAULT
     MpsFault { gpu: usize },
     /// Make every NVML call block
     Hang,
     /// Make every NVML query of a GPU take this long
     Slow { millis: u64 },
+    /// Make NVML show this much more for each process than the process was charged
+    Skew { size: Bytes },
     /// Let allocations and SM use exceed every limit of NVIDIA's driver
     IgnoreLimits,
     /// Make cuGetProcAddress hand out a way to allocate that the shim does not know
     BypassShim,
     /// Make NVML answer "not supported" for a field, such as name, minor, pci or cores
     Unsupported { field: String },
-    /// End hang, slow, ignore-limits, bypass-shim and unsupported
+    /// End hang, slow, skew, ignore-limits, bypass-shim and unsupported
     Clear,
-    /// Replace the driver with another version
+    /// Replace NVIDIA's files, and leave the old kernel module loaded
+    UpgradePackages { version: String },
+    /// Replace the files and the kernel module. It fails while any process has NVML or a GPU open
     Driver { version: String },
-    /// Remove the driver's files until the next driver fault
+    /// Remove the driver until the next driver fault. It fails in the same case
     Uninstall,
-    /// Lose all state, and change the device minors
+    /// Lose all state, load the installed version, and leave no nvidia-uvm and no device nodes
     Reboot,
 }
 
 /// The node's driver version and GPUs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Node {
+    /// The version of the loaded kernel module.
     pub driver: String,
     pub gpus: Vec<Gpu>,
     /// How many XID events have happened so far.
@@ -121,6 +143,17 @@ pub struct GpuView {
     /// The fields that [`Fault::Unsupported`] has turned off.
     pub unsupported: Vec<String>,
     pub processes: Vec<Process>,
+    pub condition: Condition,
+    /// What NVML adds to each process's memory.
+    pub skew: Bytes,
+}
+
+/// What a GPU reports about the state of its hardware.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Condition {
+    pub remap_pending: bool,
+    pub remap_failed: bool,
+    pub recovery_action: u32,
 }
 
 impl GpuView {

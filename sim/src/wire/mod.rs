@@ -10,5 +10,5 @@ pub mod nvml_error;
 pub use self::{
     code::Code,
     connection::{Connection, Root, SOCKET},
-    messages::{Fault, GpuView, MemoryInfo, Node, Process, Request, Role, ServerView},
+    messages::{Condition, Fault, GpuView, MemoryInfo, Node, Process, Request, Role, ServerView},
 };

@@ -11,3 +11,5 @@ pub const DRIVER_NOT_LOADED: Code = 9;
 pub const TIMEOUT: Code = 10;
 pub const FUNCTION_NOT_FOUND: Code = 13;
 pub const GPU_IS_LOST: Code = 15;
+pub const LIB_RM_VERSION_MISMATCH: Code = 18;
+pub const IN_USE: Code = 19;

@@ -41,6 +41,11 @@ spec:
         {{- if eq (toString .Values.driver.config.allowTimesliceClaims) "false" }}
         - --forbid-timeslice-claims
         {{- end }}
+        {{- /* A release that is upgraded with --reuse-values may lack these values. */}}
+        {{- $lostGpus := .Values.lostGpus | default dict }}
+        {{- if include "tranche.on" (dig "evict" true $lostGpus) }}
+        - --evict-from-lost-gpus-after-seconds={{ int (dig "evictAfterSeconds" 300 $lostGpus) }}
+        {{- end }}
         - --certificate-seconds={{ int .Values.controller.certificateSeconds }}
         env:
         - name: POD_NAME

@@ -1,8 +1,9 @@
 {{- /*
-This file defines the two jobs that run around helm uninstall.
+This file defines the hooks that run around helm uninstall.
 
-check-unused runs first. It stops the uninstall while claims hold GPUs, because their pods could
-never end without the driver. clean-up runs last, and removes the objects that Helm does not own.
+The uninstall has to stop while claims hold GPUs, because their pods could never end without the
+driver. The guard does that before Helm has changed anything, and the job check-unused does it if
+the controller is down. clean-up runs last, and removes the objects that Helm does not own.
 */ -}}
 
 {{- /* The metadata of the objects that give both jobs their rights. */}}
@@ -12,6 +13,17 @@ annotations:
   helm.sh/hook: pre-delete,post-delete
   helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
 {{- end }}
+# Helm starts by deleting the controller's Lease of this name, which a webhook can refuse.
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  name: tranche-uninstall-guard
+  namespace: {{ .Release.Namespace }}
+  annotations:
+    helm.sh/hook: pre-delete
+    helm.sh/hook-weight: "-1"
+    helm.sh/hook-delete-policy: before-hook-creation
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -33,7 +45,7 @@ rules:
   verbs: [list, patch]
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
-  resourceNames: [tranche-controller]
+  resourceNames: [tranche-controller, tranche-uninstall-guard]
   verbs: [delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -71,5 +83,9 @@ spec:
       - name: {{ $command }}
         {{- include "tranche.image" $ | nindent 8 }}
         command: [tranche-controller, {{ $command }}]
+        env:
+        # A failed job leaves the release in the state uninstalling, and this ends that state.
+        - name: ROLLBACK_COMMAND
+          value: helm rollback {{ $.Release.Name }} {{ $.Release.Revision }} --namespace {{ $.Release.Namespace }}
         securityContext: {{- include "tranche.unprivileged" $ | nindent 10 }}
 {{- end }}

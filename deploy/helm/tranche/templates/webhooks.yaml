@@ -1,6 +1,7 @@
 {{- /*
 This file registers the controller's admission webhooks. The mutating ones translate GPU limits into
-claims and advise on placement. The validating ones check claims, classes, pods and budgets.
+claims and advise on placement. The validating ones check claims, classes, pods and budgets, and
+guard the uninstall.
 
 The match conditions keep every object that does not concern Tranche away from the controller.
 */ -}}
@@ -160,6 +161,20 @@ webhooks:
   matchConditions:
   - name: has-claims
     expression: has(object.spec.resourceClaims)
+- name: uninstall.tranche.dev
+  {{- include "tranche.webhook" (dict "namespace" .Release.Namespace "path" "uninstall") | nindent 2 }}
+  failurePolicy: Ignore
+  sideEffects: None
+  namespaceSelector:
+    matchLabels: {kubernetes.io/metadata.name: {{ quote .Release.Namespace }}}
+  rules:
+  - apiGroups: [coordination.k8s.io]
+    apiVersions: [v1]
+    operations: [DELETE]
+    resources: [leases]
+  matchConditions:
+  - name: is-the-guard
+    expression: oldObject.metadata.name == 'tranche-uninstall-guard'
 {{- /*
 Budgets have two webhooks. In a namespace labelled tranche.dev/budget=strict, a claim is refused
 while the controller is down. In any other namespace it is let through.

@@ -11,6 +11,17 @@ use crate::host::root::{self, DriverRoot, Library};
 
 /// NVIDIA's CUDA images have this directory on their library path.
 pub const LIBRARY_DIR: &str = "/usr/local/nvidia/lib64";
+/// Those images also have newer builds of some of the driver's libraries in the first of these
+/// directories. NVIDIA's framework images use the second.
+const COMPAT_DIRS: [&str; 2] = ["/usr/local/cuda/compat", "/usr/local/cuda/compat/lib.real"];
+const COMPAT_LIBRARIES: [&str; 4] = [
+    "libcuda",
+    "libcudadebugger",
+    "libnvidia-nvvm",
+    "libnvidia-ptxjitcompiler",
+];
+/// Mesa's GBM loads NVIDIA's allocator under this path, from the system's library directory.
+const GBM_BACKEND: &str = "gbm/nvidia-drm_gbm.so";
 const HOOK_TIMEOUT_SECONDS: u32 = 30;
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -27,6 +38,8 @@ pub struct ContainerEdits {
 struct DeviceNode {
     path: PathBuf,
     host_path: PathBuf,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    file_mode: Option<u32>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -52,6 +65,24 @@ pub enum MountMode {
     Writable,
 }
 
+/// What becomes of the CUDA forward compatibility libraries that an image may have.
+#[derive(Clone, Copy, PartialEq)]
+pub enum CompatLibraries {
+    /// The host's are mounted over them. They would get around the shim, and on most GPUs and
+    /// drivers they do not work.
+    Covered,
+    /// NVIDIA's hook chooses them if they suit the host's driver.
+    LeftToHook,
+}
+
+/// The directories in which the loaders of the usual distributions look by themselves.
+pub fn system_library_dirs() -> [PathBuf; 2] {
+    [
+        Path::new("/usr/lib").join(root::triplet()),
+        "/usr/lib64".into(),
+    ]
+}
+
 impl ContainerEdits {
     pub fn set_env(&mut self, name: &str, value: impl Display) {
         self.env.push(format!("{name}={value}"));
@@ -62,6 +93,8 @@ impl ContainerEdits {
         self.device_nodes.push(DeviceNode {
             path: Path::new("/dev").join(name),
             host_path: root.dev.join(name),
+            // On the host only one group may open a DRM node, and a container's user is not in it.
+            file_mode: name.starts_with("dri/").then_some(0o666),
         });
     }
 
@@ -77,18 +110,31 @@ impl ContainerEdits {
         });
     }
 
-    /// Mounts `file` under each name of `library`, wherever the container will look for it.
-    pub fn mount_library(&mut self, root: &DriverRoot, library: &Library, file: &Path) {
-        let mut dirs = vec![PathBuf::from(LIBRARY_DIR)];
-        // Without the hook that updates the ld cache, the library has to lie where the image's
-        // loader looks by itself, and that depends on the image.
-        if root.cdi_hook.is_none() {
-            dirs.push(Path::new("/usr/lib").join(root::triplet()));
-            dirs.push("/usr/lib64".into());
+    /// Mounts `file` under each name of `library`, wherever any image will look for it. The ld
+    /// cache alone is not enough, because a distroless image has no configuration to build one
+    /// from.
+    pub fn mount_library(&mut self, library: &Library, file: &Path, compat: CompatLibraries) {
+        let mut mount = |path: PathBuf| self.mount(file, path, MountMode::ReadOnly);
+        let has_compat_build = COMPAT_LIBRARIES.contains(&library.stem());
+        let mut dirs = system_library_dirs().to_vec();
+        // The library path comes before the ld cache, and would overrule the hook's choice.
+        if !has_compat_build || compat == CompatLibraries::Covered {
+            dirs.push(LIBRARY_DIR.into());
         }
         for dir in dirs {
             for name in &library.names {
-                self.mount(file, dir.join(name), MountMode::ReadOnly);
+                mount(dir.join(name));
+            }
+            if library.stem() == "libnvidia-allocator" {
+                mount(dir.join(GBM_BACKEND));
+            }
+        }
+        if has_compat_build
+            && compat == CompatLibraries::Covered
+            && let Some(soname) = library.soname()
+        {
+            for dir in COMPAT_DIRS {
+                mount(Path::new(dir).join(soname));
             }
         }
     }

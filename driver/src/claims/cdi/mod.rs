@@ -7,6 +7,6 @@ mod edits;
 mod spec;
 
 pub use devices::{CdiDevice, cdi_devices};
-pub(crate) use edits::{ContainerEdits, MountMode};
-pub use spec::{COMMON_NODES, Spec};
-pub(crate) use spec::{DeviceSetup, REQUIRED_NODES, ReportedTotal, build_spec};
+pub(crate) use edits::{CompatLibraries, ContainerEdits, MountMode};
+pub use spec::Spec;
+pub(crate) use spec::{DeviceSetup, ReportedTotal, build_spec};

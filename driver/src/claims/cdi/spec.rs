@@ -1,5 +1,7 @@
 //! Puts a claim's CDI spec together from NVIDIA's files and from what the enforcers have added.
 
+use std::path::Path;
+
 use serde::Serialize;
 use tranche_api::{
     names::DRIVER,
@@ -8,19 +10,13 @@ use tranche_api::{
 
 use super::{
     devices::CdiDevice,
-    edits::{ContainerEdits, LIBRARY_DIR, MountMode},
+    edits::{CompatLibraries, ContainerEdits, LIBRARY_DIR, MountMode, system_library_dirs},
 };
-use crate::{claims::ledger::Access, host::root::DriverRoot, inventory::Device};
-
-/// The device nodes that belong to no one GPU. A container gets those that the node has.
-pub const COMMON_NODES: [&str; 4] = [
-    "nvidiactl",
-    "nvidia-uvm",
-    "nvidia-uvm-tools",
-    "nvidia-modeset",
-];
-/// CUDA does not work without these.
-pub const REQUIRED_NODES: [&str; 2] = ["nvidiactl", "nvidia-uvm"];
+use crate::{
+    claims::ledger::Access,
+    host::{cdi_hook::ENABLE_CUDA_COMPAT, root::DriverRoot},
+    inventory::Device,
+};
 
 /// What CUDA tells a program about the total memory of its GPU.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -105,7 +101,12 @@ struct SpecDevice {
     container_edits: ContainerEdits,
 }
 
-pub fn build_spec(root: &DriverRoot, common_nodes: &[&str], devices: Vec<DeviceSetup>) -> Spec {
+pub fn build_spec(
+    root: &DriverRoot,
+    common_nodes: &[&str],
+    compat: CompatLibraries,
+    devices: Vec<DeviceSetup>,
+) -> Spec {
     Spec {
         cdi_version: "0.5.0",
         kind: format!("{DRIVER}/claim"),
@@ -113,12 +114,16 @@ pub fn build_spec(root: &DriverRoot, common_nodes: &[&str], devices: Vec<DeviceS
             .into_iter()
             .map(|device| device.into_spec_device(root))
             .collect(),
-        container_edits: driver_edits(root, common_nodes),
+        container_edits: driver_edits(root, common_nodes, compat),
     }
 }
 
-/// Gives a container NVIDIA's libraries, `nvidia-smi` and the common device nodes.
-fn driver_edits(root: &DriverRoot, common_nodes: &[&str]) -> ContainerEdits {
+/// Gives a container NVIDIA's libraries, tools and other files, and the common device nodes.
+fn driver_edits(
+    root: &DriverRoot,
+    common_nodes: &[&str],
+    compat: CompatLibraries,
+) -> ContainerEdits {
     let mut edits = ContainerEdits::default();
     // CUDA images ask for all GPUs in this variable, and NVIDIA's runtime would add them.
     edits.set_env("NVIDIA_VISIBLE_DEVICES", "void");
@@ -131,23 +136,43 @@ fn driver_edits(root: &DriverRoot, common_nodes: &[&str]) -> ContainerEdits {
     for (on_host, in_container) in &root.sockets {
         edits.mount(on_host, in_container, MountMode::ReadOnly);
     }
+    for file in &root.files {
+        edits.mount(&file.on_host, &file.in_container, MountMode::ReadOnly);
+    }
     for library in &root.libraries {
-        edits.mount_library(root, library, &library.path);
+        edits.mount_library(library, &library.path, compat);
     }
     match &root.cdi_hook {
-        Some(hook) => {
-            let command = [
-                &hook.to_string_lossy(),
-                "update-ldcache",
-                "--folder",
-                LIBRARY_DIR,
-            ];
-            edits.add_hook("createContainer", command.map(Into::into).into());
-        }
+        Some(hook) => add_nvidia_hooks(&mut edits, hook, root, compat),
         // Triton, which torch.compile and vLLM use, would look for libcuda in the ld cache.
         None => edits.set_env("TRITON_LIBCUDA_PATH", LIBRARY_DIR),
     }
     edits
+}
+
+fn add_nvidia_hooks(
+    edits: &mut ContainerEdits,
+    hook: &Path,
+    root: &DriverRoot,
+    compat: CompatLibraries,
+) {
+    let command = |name: &str| vec![hook.to_string_lossy().into_owned(), name.into()];
+    let mut library_dirs = vec![LIBRARY_DIR.into()];
+    if compat == CompatLibraries::LeftToHook {
+        let mut enable_compat = command(ENABLE_CUDA_COMPAT);
+        enable_compat.extend(
+            root.version()
+                .map(|version| format!("--host-driver-version={version}")),
+        );
+        edits.add_hook("createContainer", enable_compat);
+        // Only these have the host's libcuda then.
+        library_dirs.extend(system_library_dirs());
+    }
+    let mut update_cache = command("update-ldcache");
+    for dir in library_dirs {
+        update_cache.extend(["--folder".into(), dir.to_string_lossy().into_owned()]);
+    }
+    edits.add_hook("createContainer", update_cache);
 }
 
 #[cfg(test)]
@@ -194,7 +219,12 @@ mod tests {
                 ..DeviceSetup::new(cdi, &gpu)
             };
 
-            let spec = json!(build_spec(&root(None), &[], vec![device]));
+            let spec = json!(build_spec(
+                &root(None),
+                &[],
+                CompatLibraries::Covered,
+                vec![device]
+            ));
             let expected = [
                 "TRANCHE_GPU_MEMORY_BYTES=3221225472".to_owned(),
                 format!("TRANCHE_GPU_MEMORY_FRACTION={fraction}"),
@@ -204,21 +234,18 @@ mod tests {
     }
 
     #[test]
-    fn libraries_go_through_the_hook_where_there_is_one_and_to_every_loader_directory_where_not() {
-        let hook = "/usr/bin/nvidia-cdi-hook";
-        let with_hook = json!(driver_edits(&root(Some(hook)), &[]));
-        let command = [
-            hook,
-            "update-ldcache",
-            "--folder",
-            "/usr/local/nvidia/lib64",
-        ];
-        assert_eq!(with_hook["hooks"][0]["args"], json!(command));
-        assert_eq!(with_hook["mounts"].as_array().unwrap().len(), 2);
-
-        let without_hook = driver_edits(&root(None), &[]);
-        assert!(without_hook.mounted_at("/usr/lib64/libcuda.so.1").is_some());
-        assert_eq!(json!(without_hook)["mounts"].as_array().unwrap().len(), 6);
-        assert_eq!(json!(without_hook)["hooks"], json!([]));
+    fn the_hosts_libcuda_is_everywhere_unless_the_hook_may_choose_the_images() {
+        let root = root(Some("/usr/bin/nvidia-cdi-hook"));
+        for (compat, is_everywhere, first_hook) in [
+            (CompatLibraries::Covered, true, "update-ldcache"),
+            (CompatLibraries::LeftToHook, false, "enable-cuda-compat"),
+        ] {
+            let edits = driver_edits(&root, &[], compat);
+            let has_libcuda = |dir| edits.mounted_at(&format!("{dir}/libcuda.so.1")).is_some();
+            assert!(has_libcuda("/usr/lib64"));
+            assert_eq!(has_libcuda("/usr/local/nvidia/lib64"), is_everywhere);
+            assert_eq!(has_libcuda("/usr/local/cuda/compat"), is_everywhere);
+            assert_eq!(json!(edits)["hooks"][0]["args"][1], first_hook);
+        }
     }
 }

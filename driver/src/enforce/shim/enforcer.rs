@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     claims::{
-        cdi::{self, ContainerEdits, DeviceSetup, MountMode, ReportedTotal},
+        cdi::{self, CompatLibraries, ContainerEdits, DeviceSetup, MountMode, ReportedTotal},
         enforcer::{EnforcementStatus, Enforcer},
         ledger::{PreparedClaim, PreparedDevice},
     },
@@ -317,7 +317,11 @@ fn mount_libraries(shim_dir: &Path, root: &DriverRoot, edits: &mut ContainerEdit
             .iter()
             .find(|library| library.has_name(wrapper.soname))
         {
-            edits.mount_library(root, real, &shim_dir.join(wrapper.soname));
+            edits.mount_library(
+                real,
+                &shim_dir.join(wrapper.soname),
+                CompatLibraries::Covered,
+            );
             let behind_shim = Path::new(CONTAINER_DIR).join(wrapper.real_name());
             edits.mount(&real.path, behind_shim, MountMode::ReadOnly);
         }

@@ -23,7 +23,8 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 const REPORT_DELAY: Duration = Duration::from_secs(10);
 /// This is two samples' worth, so that one of them falls before the end of a pod's grace period.
 const BEFORE_DEADLINE: SignedDuration = SignedDuration::from_secs(2);
-const MAX_SHIM_MARGIN: Bytes = Bytes::mib(512);
+const MARGIN_PER_PROCESS: Bytes = Bytes::mib(64);
+const MAX_MARGIN: Bytes = Bytes::mib(512);
 
 #[derive(Clone, Copy)]
 pub struct Now {
@@ -48,7 +49,12 @@ pub enum Action<'a> {
     /// The kubelet is about to kill this MPS client. If it dies with work in flight, the server's
     /// other clients can hang or get wrong results, so its work is stopped first.
     TerminateClient(&'a Process),
-    ReportUnclaimed(&'a Process),
+    /// `total` is what all unclaimed processes use, and `reserved` what was set aside for them.
+    ReportUnclaimed {
+        process: &'a Process,
+        total: Bytes,
+        reserved: Bytes,
+    },
 }
 
 /// Each thing that is done to a process is remembered apart, so that none stands in for another.
@@ -74,9 +80,11 @@ pub struct WatchdogState {
 }
 
 impl WatchdogState {
+    /// `reserved` is the memory that is set aside for processes outside any claim.
     pub fn step<'a>(
         &mut self,
         sample: &'a Attribution,
+        reserved: Bytes,
         config: &config::Watchdog,
         now: Now,
     ) -> Vec<Action<'a>> {
@@ -92,8 +100,21 @@ impl WatchdogState {
         for process in &sample.undecided {
             self.history(process, now);
         }
+        let total = sample.unclaimed.iter().map(Process::memory).sum();
+        let is_provided_for = reserved > Bytes(0) && total <= reserved;
         for process in &sample.unclaimed {
-            actions.extend(self.report_unclaimed(process, now));
+            let history = self.history(process, now);
+            if !is_provided_for
+                && !history.was_reported
+                && now.instant - history.first_seen >= REPORT_DELAY
+            {
+                history.was_reported = true;
+                actions.push(Action::ReportUnclaimed {
+                    process,
+                    total,
+                    reserved,
+                });
+            }
         }
         actions
     }
@@ -205,25 +226,16 @@ impl WatchdogState {
         history.was_terminated = true;
         Some(Action::TerminateClient(&tenant.process))
     }
-
-    fn report_unclaimed<'a>(&mut self, process: &'a Process, now: Now) -> Option<Action<'a>> {
-        let history = self.history(process, now);
-        if history.was_reported || now.instant - history.first_seen < REPORT_DELAY {
-            return None;
-        }
-        history.was_reported = true;
-        Some(Action::ReportUnclaimed(process))
-    }
 }
 
-/// The shim cannot refuse a module or a stack, so a program that it holds to the limit can still
-/// pass that limit a little.
+/// NVML may show a process with a little more than MPS has charged it. The shim cannot refuse a
+/// module or a stack, so a program that it holds to the limit can pass that limit by more.
 fn margin(group: &ClaimProcesses, limit: Bytes) -> Bytes {
+    let most = MAX_MARGIN.min(Bytes(limit.0 / 4));
     if group.has_shim {
-        MAX_SHIM_MARGIN.min(Bytes(limit.0 / 4))
-    } else {
-        Bytes(0)
+        return most;
     }
+    most.min(Bytes(MARGIN_PER_PROCESS.0 * group.processes.len() as u64))
 }
 
 /// Chooses the newest process whose end is enough, because it has the least work to lose. If no one
@@ -247,6 +259,8 @@ mod tests {
     use super::{super::attribution::example::*, *};
     use crate::enforce::watchdog::pods::Pod;
 
+    const RESERVED: Bytes = Bytes::gib(2);
+
     /// Takes one sample each second, and describes the actions as `<second>: <action> <PID>`.
     fn run(
         mode: WatchdogMode,
@@ -266,13 +280,13 @@ mod tests {
                 instant: start + elapsed,
                 timestamp: Timestamp::UNIX_EPOCH + elapsed,
             };
-            for action in state.step(&sample_at(second), &config, now) {
+            for action in state.step(&sample_at(second), RESERVED, &config, now) {
                 let (name, process) = match action {
                     Action::Kill(violation) => ("kill", &violation.offender.process),
                     Action::Warn(violation) => ("warn", &violation.offender.process),
                     Action::KillAgain(process) => ("kill again", process),
                     Action::TerminateClient(process) => ("terminate", process),
-                    Action::ReportUnclaimed(process) => ("report", process),
+                    Action::ReportUnclaimed { process, .. } => ("report", process),
                 };
                 log.push(format!("{second}: {name} {}", process.id.pid));
             }
@@ -315,18 +329,30 @@ mod tests {
     }
 
     #[test]
-    fn the_shim_earns_a_margin() {
-        let over_by = |mib: u64| {
+    fn each_process_has_a_margin_and_the_shim_earns_a_larger_one() {
+        for (has_shim, over_mib, expected) in [
+            (false, 64, &[][..]),
+            (false, 65, &["2: kill 1"]),
+            (true, 512, &[]),
+            (true, 513, &["2: kill 1"]),
+        ] {
             let mut sample = holding(&[3]);
-            sample.claimed[0].has_shim = true;
-            sample.claimed[0].processes[0].process.used.memory_bytes = Some(Bytes::mib(3072 + mib));
-            sample
-        };
-        assert_eq!(run(WatchdogMode::Enforce, 3, |_| over_by(512)), [""; 0]);
-        assert_eq!(
-            run(WatchdogMode::Enforce, 3, |_| over_by(513)),
-            ["2: kill 1"]
-        );
+            sample.claimed[0].has_shim = has_shim;
+            sample.claimed[0].processes[0].process.used.memory_bytes =
+                Some(Bytes::mib(3072 + over_mib));
+            assert_eq!(
+                run(WatchdogMode::Enforce, 3, |_| sample.clone()),
+                expected,
+                "{over_mib}"
+            );
+        }
+    }
+
+    #[test]
+    fn host_processes_are_reported_only_once_they_pass_the_reserved_memory() {
+        let sample =
+            |second| attribution(&[host_process(1, if second < 20 { 2 } else { 3 })], None);
+        assert_eq!(run(WatchdogMode::Enforce, 30, sample), ["20: report 1"]);
     }
 
     #[test]

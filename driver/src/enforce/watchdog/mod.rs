@@ -14,5 +14,5 @@ pub use self::{
 };
 pub(crate) use self::{
     readings::WatchdogReport,
-    task::{Watchdog, enforcement_status},
+    task::{Watchdog, blind_status, enforcement_status},
 };

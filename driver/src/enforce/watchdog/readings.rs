@@ -30,10 +30,14 @@ pub struct DeviceReading {
     is_unattributed_partial: bool,
     /// Whether a container of no known claim is on the device, as after a force delete.
     has_unknown_container: bool,
+    /// Whether NVML gave no list of the processes.
+    lacks_processes: bool,
+    /// Whether NVML gave no memory figure for a tenant's process.
+    lacks_tenant_memory: bool,
 }
 
 impl DeviceReading {
-    pub(super) fn new(used: Usage, attribution: &Attribution) -> Self {
+    pub(super) fn new(used: Usage, attribution: &Attribution, lacks_processes: bool) -> Self {
         let Attribution {
             claimed,
             unclaimed,
@@ -46,7 +50,7 @@ impl DeviceReading {
             for claim in &group.claims {
                 claims.insert(claim.uid.clone(), usage);
                 usage = Usage {
-                    memory_bytes: Some(Bytes(0)),
+                    memory_bytes: usage.memory_bytes.map(|_| Bytes(0)),
                     sm_percent: None,
                 };
             }
@@ -54,9 +58,13 @@ impl DeviceReading {
         let lacks_figure = |process: &Process| process.used.memory_bytes.is_none();
         Self {
             used,
+            lacks_processes,
+            lacks_tenant_memory: claims.values().any(|usage| usage.memory_bytes.is_none()),
             claims,
             unattributed: unclaimed.iter().map(Process::memory).sum(),
-            is_unattributed_partial: !undecided.is_empty() || unclaimed.iter().any(lacks_figure),
+            is_unattributed_partial: lacks_processes
+                || !undecided.is_empty()
+                || unclaimed.iter().any(lacks_figure),
             has_unknown_container: unclaimed
                 .iter()
                 .chain(undecided)
@@ -71,6 +79,13 @@ impl DeviceReading {
 }
 
 impl Readings {
+    /// Whether a tenant of the device could use any amount of memory unseen.
+    pub(crate) fn is_blind_on(&self, device: &str) -> bool {
+        self.devices
+            .get(device)
+            .is_none_or(|reading| reading.lacks_processes || reading.lacks_tenant_memory)
+    }
+
     /// Tells whether a process of the claim may be on one of its devices.
     pub fn may_be_active(&self, claim: &PreparedClaim) -> bool {
         claim
@@ -83,7 +98,11 @@ impl Readings {
     /// Returns what a claim uses of a device. With no process, that is zero for each figure that
     /// the device gives at all.
     pub fn of(&self, device: &str, claim: &ClaimUid) -> Usage {
-        let Some(reading) = self.devices.get(device) else {
+        let Some(reading) = self
+            .devices
+            .get(device)
+            .filter(|reading| !reading.lacks_processes)
+        else {
             return Usage::default();
         };
         let idle = Usage {
@@ -102,7 +121,7 @@ mod tests {
     fn unclaimed_memory_is_left_out_when_it_is_not_known() {
         let unclaimed = |process: Process| {
             let attribution = attribution(&[host_process(1, 1), process], Some(pod()));
-            DeviceReading::new(Usage::default(), &attribution).unclaimed_memory()
+            DeviceReading::new(Usage::default(), &attribution, false).unclaimed_memory()
         };
         assert_eq!(unclaimed(process(2, OF_B, 2)), Some(Bytes::gib(1)));
         assert_eq!(unclaimed(process(2, NOT_IN_STATUS, 2)), None);

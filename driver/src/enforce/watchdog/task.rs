@@ -1,12 +1,20 @@
 //! The watchdog's loop. For each sample it identifies the processes, has them attributed and
 //! judged, and carries out the resulting actions.
 
-use std::{collections::BTreeMap, io, sync::Arc, time::Instant};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    sync::Arc,
+    time::Instant,
+};
 
 use jiff::Timestamp;
 use kube::Client;
 use tokio::sync::watch;
-use tranche_api::event::{EventSpec, InvolvedObject};
+use tranche_api::{
+    event::{EventSpec, InvolvedObject},
+    units::Bytes,
+};
 
 use super::{
     attribution::{self, Attribution, Process, Tenants},
@@ -27,7 +35,7 @@ use crate::{
         paths::ClaimUid,
         process::{self, ProcessId},
     },
-    inventory::monitor::Samples,
+    inventory::{InventoryWatch, Samples},
 };
 
 /// The watchdog's part in a share's status.
@@ -36,6 +44,13 @@ pub fn enforcement_status(mode: WatchdogMode) -> EnforcementStatus {
         WatchdogMode::Enforce => EnforcementStatus::holding_memory("watchdog"),
         WatchdogMode::Warn | WatchdogMode::Off => EnforcementStatus::default(),
     }
+}
+
+/// The same, for a share of a device that the watchdog cannot measure.
+pub fn blind_status() -> EnforcementStatus {
+    EnforcementStatus::inactive(
+        "the watchdog is blind, because NVML gives no figures for the GPU's processes".into(),
+    )
 }
 
 pub struct Watchdog {
@@ -47,6 +62,9 @@ pub struct Watchdog {
     pub mps_servers: MpsServers,
     pub shim: Arc<Shim>,
     pub report: watch::Sender<Arc<WatchdogReport>>,
+    pub inventory: InventoryWatch,
+    /// The names of the devices that have shares which it cannot measure.
+    pub unwatched_devices: watch::Sender<BTreeSet<String>>,
 }
 
 /// What one round of samples leaves for the next.
@@ -64,12 +82,31 @@ impl Watchdog {
             let samples = samples.borrow_and_update().clone();
             self.mps_servers.refresh().await;
             let readings = self.check_devices(&samples, &mut history);
+            let unwatched = self.find_unwatched_devices(&readings);
             let violations = history.violations.clone();
             self.report.send_replace(Arc::new(WatchdogReport {
                 readings,
                 violations,
             }));
+            if *self.unwatched_devices.borrow() != unwatched {
+                self.unwatched_devices.send_replace(unwatched);
+            }
         }
+    }
+
+    fn find_unwatched_devices(&self, readings: &Readings) -> BTreeSet<String> {
+        if self.config.mode == WatchdogMode::Off {
+            return BTreeSet::new();
+        }
+        let claims = self.ledger.claims().unwrap_or_default();
+        let shares = claims
+            .iter()
+            .flat_map(|claim| &claim.grants)
+            .filter(|prepared| prepared.is_share());
+        shares
+            .filter(|share| readings.is_blind_on(&share.device))
+            .map(|share| share.device.clone())
+            .collect()
     }
 
     fn check_devices(&self, samples: &Samples, history: &mut History) -> Readings {
@@ -84,13 +121,22 @@ impl Watchdog {
             timestamp: Timestamp::now(),
         };
 
+        let inventory = self.inventory.current();
         let mut readings = Readings::default();
         for (device, sample) in samples {
             let processes = self.identify_processes(device, sample);
+            // Some drivers show MPS clients only in a list of their own.
+            let may_hide_clients =
+                sample.lacks_mps_clients && self.mps_servers.on(device).is_some();
+            let lacks_processes =
+                sample.lacks_processes || (may_hide_clients && processes.is_empty());
             let mut attribution = attribution::attribute(device, processes, tenants);
             self.measure_for_shim(device, &mut attribution, &mut history.measurer);
             let state = history.by_device.entry(device.clone()).or_default();
-            for action in state.step(&attribution, &self.config, now) {
+            let reserved = inventory
+                .device(device)
+                .map_or(Bytes(0), |gpu| gpu.reserved_memory);
+            for action in state.step(&attribution, reserved, &self.config, now) {
                 if let Action::Kill(violation) | Action::Warn(violation) = &action {
                     for uid in violation.group.uids() {
                         *history.violations.entry(uid).or_default() += 1;
@@ -100,7 +146,7 @@ impl Watchdog {
             }
             readings.devices.insert(
                 device.clone(),
-                DeviceReading::new(sample.used, &attribution),
+                DeviceReading::new(sample.used, &attribution, lacks_processes),
             );
         }
 
@@ -173,10 +219,15 @@ impl Watchdog {
             Action::TerminateClient(process) => {
                 self.in_background(device, process, Target::terminate_client)
             }
-            Action::ReportUnclaimed(process) => {
+            Action::ReportUnclaimed {
+                process,
+                total,
+                reserved,
+            } => {
                 let message = format!(
-                    "process {} uses {} of {device} outside any claim, and is left alone; if it \
-                     is meant to run, see that reservedMemory covers it",
+                    "process {} uses {} of {device} outside any claim, and is left alone; such \
+                     processes use {total} in all, and reservedMemory is {reserved}; raise that \
+                     if they are meant to run",
                     process.id.pid,
                     process.memory()
                 );

@@ -5,14 +5,14 @@ use anyhow::{Context, Result, ensure};
 use super::record::Record;
 use crate::host::{
     filesystem::Host,
-    nvml::{self, Library},
+    nvml::{self, Library, Loaded},
 };
 
 pub struct ComputeMode {
     host: Host,
-    /// NVML stays open until the mode is restored. A package upgrade removes its file while the
-    /// old kernel module stays loaded, and the new NVML does not work with that module.
-    nvml: Option<Library>,
+    /// NVML stays loaded until the mode is restored, because a package upgrade can delete its file
+    /// in between. It is open only for a moment, so that other GPUs can be reset.
+    nvml: Option<Loaded>,
     /// The mode that this keeper has set.
     current: Option<u32>,
 }
@@ -30,18 +30,23 @@ impl ComputeMode {
         self.current
     }
 
-    /// Takes the open NVML, or opens it. A caller puts it back only if it has worked.
-    fn take_nvml(&mut self, record: &Record) -> Result<Library> {
-        if let Some(nvml) = self.nvml.take() {
-            return Ok(nvml);
+    fn open_nvml(&mut self, record: &Record) -> Result<Library> {
+        if let Some(library) = self.nvml.as_ref().and_then(|loaded| loaded.open().ok()) {
+            return Ok(library);
         }
+        // The kernel module may have been replaced since, and then so has the file.
+        self.nvml = None;
         let path = self.host.local(&record.nvml);
         let successor = path.with_file_name("libnvidia-ml.so.1");
-        Library::open(if path.exists() { &path } else { &successor }).context("opening NVML")
+        let loaded =
+            Loaded::load(if path.exists() { &path } else { &successor }).context("loading NVML")?;
+        let library = loaded.open().context("opening NVML")?;
+        self.nvml = Some(loaded);
+        Ok(library)
     }
 
     pub fn set(&mut self, record: &mut Record, wanted: u32) -> Result<()> {
-        let nvml = self.take_nvml(record)?;
+        let nvml = self.open_nvml(record)?;
         match nvml.compute_mode(&record.uuid) {
             Err(nvml::Error::NotSupported) => {}
             Err(error) => return Err(error).context("reading the compute mode"),
@@ -58,7 +63,6 @@ impl ComputeMode {
                 );
             }
         }
-        self.nvml = Some(nvml);
         self.current = Some(wanted);
         Ok(())
     }
@@ -71,13 +75,14 @@ impl ComputeMode {
             return Ok(());
         };
         match self
-            .take_nvml(record)?
+            .open_nvml(record)?
             .set_compute_mode(&record.uuid, former)
         {
             // A GPU that has gone took its mode with it.
             Ok(()) | Err(nvml::Error::NotFound) => {}
             Err(error) => return Err(error).context("restoring the compute mode"),
         }
+        self.nvml = None;
         record.former_mode = None;
         Ok(record.save()?)
     }

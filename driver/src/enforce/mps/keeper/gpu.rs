@@ -17,7 +17,7 @@ use super::{
 use crate::{
     enforce::mps::protocol::{MpsRequest, MpsRestart, MpsServerStatus, TimesliceRequest},
     host::{
-        files,
+        device_nodes, files,
         mps::Protocol,
         nvml,
         paths::{ClaimUid, Paths},
@@ -168,6 +168,7 @@ impl Gpu {
             .filter_map(|claim| MpsRequest::read(&self.paths, &self.device, claim))
             .find(|request| host.local(&request.root.nvml).exists())
             .context("NVIDIA's driver has gone")?;
+        device_nodes::update_own_container(&host, &request.root);
         self.mount_shm()?;
         self.record.uuid.clone_from(&request.uuid);
         self.record.nvml.clone_from(&request.root.nvml);

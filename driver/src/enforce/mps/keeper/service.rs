@@ -24,7 +24,7 @@ use crate::{
     },
 };
 
-/// MPS announces no failure, so it has to be polled.
+/// MPS does not report its failures, so the keeper polls it.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 struct Keeper {
@@ -45,7 +45,7 @@ fn spawn_or_log(work: impl FnOnce() + Send + 'static) {
 
 impl Keeper {
     fn gpu(&self, device: &str) -> Result<Arc<Mutex<Gpu>>> {
-        // The name becomes a part of paths.
+        // The name is used in file paths, so it must have no `/` or `.`.
         let is_safe = device
             .chars()
             .all(|c| c.is_ascii_alphanumeric() || c == '-');
@@ -62,6 +62,8 @@ impl Keeper {
             .clone())
     }
 
+    /// Brings a GPU's MPS server and compute mode in line with what its claims need. `added` is a
+    /// claim whose holder file is new.
     fn sync(&self, device: &str, gpu: &mut Gpu, added: Option<ClaimUid>) -> Result<()> {
         let result = gpu.sync(added).with_context(|| format!("MPS on {device}"));
         match gpu.status() {
@@ -110,7 +112,8 @@ impl Keeper {
         }
     }
 
-    /// Lists the GPUs that have a directory here, or that a claim needs something of.
+    /// Lists the GPUs that have a directory under `daemons_dir`, or for which a claim needs MPS or
+    /// the default compute mode.
     fn devices_in_use(&self) -> Result<BTreeSet<String>> {
         let mut devices = BTreeSet::from_iter(files::names(&self.paths.daemons_dir())?);
         for requests in [
@@ -150,7 +153,8 @@ impl Keeper {
         }
     }
 
-    /// The locks are never released, so that nothing starts a daemon again before the process ends.
+    /// Shuts MPS down on every GPU. The locks stay held, so that nothing starts a daemon again
+    /// before the process ends.
     fn shut_down(&self) {
         let gpus = MutexGuard::leak(self.gpus.lock());
         thread::scope(|scope| {
@@ -165,7 +169,8 @@ impl Keeper {
     }
 }
 
-/// Runs until SIGTERM or SIGINT. `shm_size` is the size of each GPU's `/dev/shm`.
+/// Runs until SIGTERM or SIGINT. `shm_size` is the size of the `/dev/shm` that each MPS server
+/// shares with its clients.
 pub fn run(paths: Paths, shm_size: Bytes) -> Result<()> {
     ensure!(
         shm_size >= Bytes::mib(1),

@@ -1,6 +1,8 @@
 //! Holds the state of one node's GPUs, and applies the rules of NVIDIA's driver to each request. It
 //! does no I/O.
 
+mod faults;
+
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     time::{Duration, Instant},
@@ -16,7 +18,7 @@ use tranche_api::{
 use crate::{
     hardware::Gpu,
     wire::{
-        Code, Fault, GpuView, MemoryInfo, Node, Process, Request, Role, ServerView, cuda_error,
+        Code, Condition, GpuView, MemoryInfo, Node, Process, Request, Role, ServerView, cuda_error,
         nvml_error,
     },
 };
@@ -27,7 +29,7 @@ const EXCLUSIVE_PROCESS: u32 = 3;
 const SERVER_CONTEXT: Bytes = Bytes::mib(28);
 /// Utilization is the part of this period in which a process kept the GPU busy.
 const LOAD_WINDOW: Duration = Duration::from_secs(2);
-const XID_FALLEN_OFF_THE_BUS: u64 = 79;
+const ROOT_CGROUP: &str = "/sys/fs/cgroup";
 const FIRST_BRANCH_WITH_CGROUP_LIMITS: u32 = 615;
 
 /// The process at the other end of a connection.
@@ -65,10 +67,6 @@ struct Work {
 impl Context {
     fn is_server(&self, pid: u32) -> bool {
         self.role == Role::Server && self.owner.pid == pid
-    }
-
-    fn is_client(&self) -> bool {
-        matches!(self.role, Role::Client { .. })
     }
 
     fn is_client_of(&self, pid: u32) -> bool {
@@ -135,7 +133,10 @@ struct XidEvent {
 /// A node's GPUs, the processes that use them, and the faults that have been injected.
 #[derive(Default)]
 pub struct Machine {
+    /// The version of the loaded kernel module.
     pub driver: String,
+    /// The version of the installed files, which the next reboot loads.
+    installed: String,
     pub gpus: Vec<Gpu>,
     pub hanging: bool,
     /// How long NVML takes to answer a query of a GPU.
@@ -146,6 +147,10 @@ pub struct Machine {
     unsupported: Vec<String>,
     /// The GPUs that have fallen off the bus.
     lost: BTreeSet<usize>,
+    conditions: BTreeMap<usize, Condition>,
+    skew: Bytes,
+    /// For each connection that has NVML open, the GPUs that it has attached.
+    nvml_users: BTreeMap<u64, BTreeSet<usize>>,
     compute_modes: BTreeMap<usize, u32>,
     cgroup_limits: BTreeMap<CgroupOnGpu, Bytes>,
     /// The key is the ID of the connection.
@@ -160,6 +165,7 @@ fn reply(value: impl Serialize) -> Result<Value, Code> {
 impl Machine {
     pub fn new(driver: String, gpus: Vec<Gpu>, pid_namespace: String) -> Self {
         Self {
+            installed: driver.clone(),
             driver,
             gpus,
             pid_namespace,
@@ -186,6 +192,25 @@ impl Machine {
                 let event = self.events.get(number);
                 reply(event.map(|event| (event.gpu, event.xid)))
             }
+            Request::OpenNvml => {
+                self.nvml_users.entry(caller.connection).or_default();
+                reply(())
+            }
+            Request::Attach(gpu) => {
+                self.nvml_users
+                    .entry(caller.connection)
+                    .or_default()
+                    .insert(gpu);
+                reply(())
+            }
+            Request::ComputeModes => {
+                let modes: Vec<_> = (0..self.gpus.len())
+                    .map(|gpu| self.compute_mode(gpu))
+                    .collect();
+                reply(modes)
+            }
+            // Only the files change, and the daemon writes those.
+            Request::LoadUvm => reply(()),
             Request::Open { device, role } => reply(self.open(caller, device, role)?),
             Request::Allocate(size) => reply(self.allocate(caller.connection, size)?),
             Request::Free(size) => {
@@ -223,6 +248,7 @@ impl Machine {
 
     /// Ends the context of a process whose connection has closed.
     pub fn close(&mut self, connection: u64) {
+        self.nvml_users.remove(&connection);
         let Some(closed) = self.contexts.remove(&connection) else {
             return;
         };
@@ -307,11 +333,17 @@ impl Machine {
         }
     }
 
+    fn compute_mode(&self, gpu: usize) -> u32 {
+        self.compute_modes.get(&gpu).copied().unwrap_or(0)
+    }
+
     fn view(&self, gpu: usize, now: Instant) -> Result<GpuView, Code> {
         let contexts = self.contexts.values().filter(|context| context.gpu == gpu);
         Ok(GpuView {
             gpu: self.gpu_on_bus(gpu)?.clone(),
-            compute_mode: self.compute_modes.get(&gpu).copied().unwrap_or(0),
+            compute_mode: self.compute_mode(gpu),
+            condition: self.conditions.get(&gpu).copied().unwrap_or_default(),
+            skew: self.skew,
             unsupported: self.unsupported.clone(),
             processes: contexts.map(|context| context.to_process(now)).collect(),
         })
@@ -349,7 +381,7 @@ impl Machine {
                 thread_percent,
                 ..
             } => self.admit_client(&device, server, thread_percent)?,
-            _ if self.is_held_exclusively(device.gpu) => {
+            Role::Plain | Role::Server if self.is_held_exclusively(device.gpu) => {
                 return Err(cuda_error::DEVICE_UNAVAILABLE);
             }
             _ => device.sm_count,
@@ -408,7 +440,10 @@ impl Machine {
     fn is_held_exclusively(&self, gpu: usize) -> bool {
         let is_exclusive = self.compute_modes.get(&gpu) == Some(&EXCLUSIVE_PROCESS);
         let mut contexts = self.contexts.values();
-        is_exclusive && contexts.any(|context| context.gpu == gpu && !context.is_client())
+        is_exclusive
+            && contexts.any(|context| {
+                context.gpu == gpu && matches!(context.role, Role::Plain | Role::Server)
+            })
     }
 
     /// CUDA reports the device's memory as the total, unless a cgroup limit is lower.
@@ -482,78 +517,27 @@ impl Machine {
         if has_mig || self.unsupported.iter().any(|field| field == "cgroup") {
             return Err(nvml_error::NOT_SUPPORTED);
         }
+        // The root cgroup cannot have a limit, and a cgroup that has none does not answer.
+        if path == ROOT_CGROUP {
+            return Err(nvml_error::NOT_SUPPORTED);
+        }
         let cgroup = path.rsplit('/').next().unwrap_or_default();
+        let key = || CgroupOnGpu::new(gpu, cgroup);
         if let Some(hard) = hard {
-            self.cgroup_limits
-                .insert(CgroupOnGpu::new(gpu, cgroup), hard);
+            self.cgroup_limits.insert(key(), hard);
         }
-        let limit = self.cgroup_limits.get(&CgroupOnGpu::new(gpu, cgroup));
-        let limit = limit.copied().unwrap_or(Bytes(u64::MAX));
+        let limit = *self
+            .cgroup_limits
+            .get(&key())
+            .ok_or(nvml_error::NOT_SUPPORTED)?;
         Ok((limit, self.memory_used_in_cgroup(gpu, cgroup)))
-    }
-
-    fn inject(&mut self, fault: Fault) -> Result<(), Code> {
-        match fault {
-            Fault::Xid { gpu, .. } | Fault::Recover { gpu } | Fault::MpsFault { gpu }
-                if gpu >= self.gpus.len() =>
-            {
-                return Err(nvml_error::INVALID_ARGUMENT);
-            }
-            Fault::Xid { gpu, xid } => self.report_xid(gpu, xid),
-            Fault::Recover { gpu } => {
-                self.lost.remove(&gpu);
-            }
-            Fault::MpsFault { gpu } => {
-                let is_server =
-                    |context: &Context| context.gpu == gpu && context.role == Role::Server;
-                self.set_error(is_server, Some(cuda_error::UNKNOWN));
-            }
-            Fault::Hang => self.hanging = true,
-            Fault::Slow { millis } => self.query_time = Duration::from_millis(millis),
-            Fault::IgnoreLimits => self.ignore_limits = true,
-            Fault::BypassShim => self.bypasses_shim = true,
-            Fault::Unsupported { field } => self.unsupported.push(field),
-            Fault::Clear => {
-                self.hanging = false;
-                self.query_time = Duration::ZERO;
-                self.ignore_limits = false;
-                self.bypasses_shim = false;
-                self.unsupported.clear();
-            }
-            Fault::Driver { version } => self.driver = version,
-            // Only the files change, and the daemon removes those.
-            Fault::Uninstall => {}
-            Fault::Reboot => self.reboot(),
-        }
-        Ok(())
-    }
-
-    fn report_xid(&mut self, gpu: usize, xid: u64) {
-        self.events.push(XidEvent { gpu, xid });
-        if xid == XID_FALLEN_OFF_THE_BUS {
-            self.lost.insert(gpu);
-            let is_affected =
-                |context: &Context| context.gpu == gpu && context.role != Role::Server;
-            self.set_error(is_affected, Some(cuda_error::UNKNOWN));
-        }
-    }
-
-    /// Forgets all state, and gives each GPU another minor number, as a real reboot can.
-    fn reboot(&mut self) {
-        let mut gpus = std::mem::take(&mut self.gpus);
-        for gpu in &mut gpus {
-            gpu.minor = (gpu.minor + 1) % 64;
-        }
-        // The events stay, because NVML's event sets find the next one by its number.
-        let events = std::mem::take(&mut self.events);
-        *self = Self::new(self.driver.clone(), gpus, self.pid_namespace.clone());
-        self.events = events;
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::wire::Fault;
 
     fn machine(model: &str) -> Machine {
         Machine::new(

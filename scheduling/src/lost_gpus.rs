@@ -1,0 +1,230 @@
+//! This module decides what to do about the tenants of a GPU that no longer answers.
+//!
+//! Kubernetes leaves such pods where they are, and restarts their containers in vain. A pod that an
+//! owner would replace on another GPU is evicted, once the GPU has had time to come back.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    model::{AllocatedDevice, ObjectKey, Pod},
+    state::ClusterState,
+};
+
+/// How often an eviction is tried while a disruption budget refuses it.
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+
+/// A pod on a lost GPU.
+#[derive(Debug)]
+pub struct LostTenant {
+    pub pod: ObjectKey,
+    pub uid: Box<str>,
+    /// The text of its Event.
+    pub message: String,
+    pub evict_now: bool,
+}
+
+/// When the tenants of each lost device are next to be evicted, by node and then by device name.
+type EvictionTimes = BTreeMap<String, BTreeMap<String, Instant>>;
+
+#[derive(Default)]
+pub struct LostGpus {
+    next_eviction: EvictionTimes,
+}
+
+impl LostGpus {
+    /// `evict_after` is `None` if no pod is to be evicted.
+    pub fn step(
+        &mut self,
+        state: &ClusterState,
+        evict_after: Option<Duration>,
+        now: Instant,
+    ) -> Vec<LostTenant> {
+        self.find_lost_devices(state, now + evict_after.unwrap_or_default());
+        if self.next_eviction.is_empty() {
+            return Vec::new();
+        }
+        let pods = state.pods.iter().filter(|(_, pod)| !pod.is_terminating);
+        let tenants = pods
+            .filter_map(|(key, pod)| self.assess(state, key, pod, evict_after, now))
+            .collect();
+        for due in self
+            .next_eviction
+            .values_mut()
+            .flat_map(BTreeMap::values_mut)
+        {
+            if *due <= now {
+                *due = now + RETRY_INTERVAL;
+            }
+        }
+        tenants
+    }
+
+    /// A device that has come back is forgotten, so its time starts anew if it is lost again.
+    fn find_lost_devices(&mut self, state: &ClusterState, first_eviction: Instant) {
+        let mut times = EvictionTimes::new();
+        for node in state.nodes() {
+            for (device, _) in node.out_of_service().filter(|(_, why)| why.is_lost()) {
+                let due = self
+                    .eviction_time(&node.name, device)
+                    .unwrap_or(first_eviction);
+                times
+                    .entry(node.name.to_string())
+                    .or_default()
+                    .insert(device.into(), due);
+            }
+        }
+        self.next_eviction = times;
+    }
+
+    fn eviction_time(&self, node: &str, device: &str) -> Option<Instant> {
+        self.next_eviction.get(node)?.get(device).copied()
+    }
+
+    fn assess(
+        &self,
+        state: &ClusterState,
+        key: &ObjectKey,
+        pod: &Pod,
+        evict_after: Option<Duration>,
+        now: Instant,
+    ) -> Option<LostTenant> {
+        let on_node = self.next_eviction.get(pod.node.as_deref()?)?;
+        let (reference, AllocatedDevice { node, device, .. }, due) =
+            pod.claims.iter().find_map(|reference| {
+                let claim = state.claims.get(&key.sibling(reference.claim.as_ref()?))?;
+                let mut devices = claim.allocated_devices().iter();
+                devices.find_map(|allocated| {
+                    Some((reference, allocated, *on_node.get(&*allocated.device)?))
+                })
+            })?;
+
+        let mut evict_now = false;
+        let outcome = match evict_after {
+            _ if !pod.is_owned => "it has no owner to replace it, so recreate it".into(),
+            // A replacement would use the same claim, and keep it allocated on the same GPU.
+            _ if reference.template.is_none() => "its claim stays on that GPU while any pod uses \
+                                                  it, so stop all pods of the claim"
+                .into(),
+            None => "delete the pod to have it placed elsewhere".into(),
+            Some(delay) => {
+                evict_now = due <= now;
+                format!(
+                    "the pod is evicted if that lasts {} s, as far as its disruption budget allows",
+                    delay.as_secs()
+                )
+            }
+        };
+        Some(LostTenant {
+            pod: key.clone(),
+            uid: pod.uid.clone(),
+            message: format!("its GPU {node}/{device} no longer answers; {outcome}"),
+            evict_now,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1 as core;
+    use serde_json::json;
+    use tranche_api::{cards, device::PublishedDevice, slices::slices};
+
+    use super::*;
+    use crate::state::fixtures::*;
+
+    const MINUTE: Option<Duration> = Some(Duration::from_secs(60));
+
+    fn set_fault(state: &mut ClusterState, fault: Option<&str>) {
+        let gpu = PublishedDevice {
+            name: "g0".into(),
+            fault: fault.map(Into::into),
+            ..cards::find("t4").unwrap().offer("n0", 0)
+        };
+        for slice in slices("n0", &[gpu], state.cluster) {
+            state.apply(&slice);
+        }
+    }
+
+    /// One node with one GPU, and a running pod on it.
+    fn with_tenant(is_owned: bool, has_template: bool) -> ClusterState {
+        let mut state = cluster(&["t4"]);
+        let claim = state.allocate("n0", "g0", "1Gi", 0);
+        let field = if has_template {
+            "resourceClaimTemplateName"
+        } else {
+            "resourceClaimName"
+        };
+        state.apply::<core::Pod>(&parse(json!({
+            "metadata": {
+                "namespace": "ns",
+                "name": "p",
+                "ownerReferences": [{"kind": "ReplicaSet", "controller": is_owned}],
+            },
+            "spec": {
+                "nodeName": "n0",
+                "containers": [],
+                "resourceClaims": [{"name": "gpu", field: claim.name()}],
+            },
+            "status": {
+                "phase": "Running",
+                "resourceClaimStatuses": [{"name": "gpu", "resourceClaimName": claim.name()}],
+            },
+        })));
+        state
+    }
+
+    /// Each step has a time in seconds, the GPU's fault, and what happens to the pod.
+    fn check(
+        mut state: ClusterState,
+        evict_after: Option<Duration>,
+        steps: &[(u64, Option<&str>, &str)],
+    ) {
+        let start = Instant::now();
+        let mut lost_gpus = LostGpus::default();
+        for &(seconds, fault, expected) in steps {
+            set_fault(&mut state, fault);
+            let tenants = lost_gpus.step(&state, evict_after, start + Duration::from_secs(seconds));
+            let outcome = tenants
+                .first()
+                .map_or("", |tenant| if tenant.evict_now { "evict" } else { "tell" });
+            assert_eq!(outcome, expected, "at {seconds} s");
+        }
+    }
+
+    #[test]
+    fn a_pod_is_evicted_only_when_its_gpu_has_stayed_lost() {
+        for device_taints in [true, false] {
+            let mut state = with_tenant(true, true);
+            state.cluster.device_taints = device_taints;
+            let steps = [
+                (0, Some("xid-48"), ""),
+                (100, Some("lost"), "tell"),
+                (130, None, ""),
+                (140, Some("xid-79"), "tell"),
+                (199, Some("lost"), "tell"),
+                (200, Some("lost"), "evict"),
+                (201, Some("lost"), "tell"),
+                (205, Some("lost"), "evict"),
+            ];
+            check(state, MINUTE, &steps);
+        }
+    }
+
+    #[test]
+    fn a_pod_is_only_told_if_eviction_is_off_or_would_not_move_it() {
+        for (state, evict_after) in [
+            (with_tenant(false, true), MINUTE),
+            (with_tenant(true, false), MINUTE),
+            (with_tenant(true, true), None),
+        ] {
+            check(
+                state,
+                evict_after,
+                &[(0, Some("lost"), "tell"), (999, Some("lost"), "tell")],
+            );
+        }
+    }
+}
