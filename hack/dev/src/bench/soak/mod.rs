@@ -3,6 +3,8 @@
 //!
 //! The seed fixes the pods and the faults, but not their timing.
 
+mod faults;
+
 use std::{
     collections::{BTreeMap, HashMap},
     fs,
@@ -16,20 +18,19 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 use tranche_api::{cards, names::GPU_MEMORY, units::Capacity};
 use tranche_driver::claims::ledger::Ledger;
-use tranche_tests::{Cluster, LEDGER, Pod, manifest::*, text, wait_eq, wait_for, wait_text};
+use tranche_tests::{Cluster, LEDGER, Pod, manifest::*, text, wait_eq, wait_for};
 
+use self::faults::{CONTROLLER_COMMAND, NAMESPACE, random_fault};
 use super::report::{Report, resident_mib};
 
-const NAMESPACE: &str = "default";
 const PODS_AT_ONCE: usize = 14;
 const PODS_PER_FAULT: usize = 18;
 const SIZES: [&str; 4] = ["512Mi", "2Gi", "5Gi", "9Gi"];
 const NUDGE_INTERVAL: Duration = Duration::from_secs(5);
 const PROGRESS_TIMEOUT: Duration = Duration::from_secs(240);
-const CONTROLLER_COMMAND: &str = "tranche-controller run";
 
 pub fn run(report: &mut Report, pods: usize, seed: u64) -> Result<()> {
-    let cluster = Cluster::up(&["--gpus=t4:4"]);
+    let cluster = Cluster::up(&["--gpus=t4:4", "--set=driver.config.health.recoverSeconds=2"]);
     // Two GPUs keep a tenant throughout. On the other two, MPS starts and stops all the time.
     let bystanders = [0, 1].map(|gpu| start_bystander(&cluster, gpu));
     let artifacts = cluster.claim_artifacts();
@@ -47,6 +48,9 @@ pub fn run(report: &mut Report, pods: usize, seed: u64) -> Result<()> {
         cluster.claim_artifacts()
     });
     bystanders.iter().for_each(Pod::assert_undisturbed);
+    for bystander in &bystanders {
+        check_shim(bystander)?;
+    }
     bystanders.iter().for_each(Pod::delete);
     cluster.wait_clean();
     report.add_count("ledger audits, all within capacity", audits);
@@ -61,6 +65,22 @@ fn start_bystander(cluster: &Cluster, gpu: u32) -> Pod<'_> {
     let pod = pod_from(&name, "exec gpu-load --memory 512Mi", &name);
     cluster.create(NAMESPACE, &pod);
     cluster.pod_in(NAMESPACE, &name).loaded().running()
+}
+
+/// MPS limits each process by itself, so only the shim can refuse the larger of these.
+fn check_shim(bystander: &Pod) -> Result<()> {
+    let fits = |size| {
+        bystander
+            .exec(&format!("gpu-load --memory {size} --seconds 0"))
+            .code
+            == Some(0)
+    };
+    ensure!(
+        fits("128Mi") && !fits("512Mi"),
+        "the shim no longer holds {} to its share",
+        bystander.name
+    );
+    Ok(())
 }
 
 /// Sets a flag even on an error or a panic. The scope would otherwise wait for the audit for ever.
@@ -190,7 +210,11 @@ impl<'a> Churn<'a> {
     fn create_pod(&mut self) {
         let name = format!("p{}", self.created);
         let size = SIZES[self.size_rng.usize(..SIZES.len())];
-        let mut pod = pod(&name, IDLE, json!({"limits": {GPU_MEMORY: size}}));
+        let mut pod = pod(
+            &name,
+            "exec gpu-load --percent 50",
+            json!({"limits": {GPU_MEMORY: size}}),
+        );
         pod["metadata"]["labels"] = json!({"app": "churn"});
         pod["spec"]["restartPolicy"] = json!("Always");
         wait_for("admission", || self.cluster.try_create(NAMESPACE, &pod));
@@ -206,73 +230,6 @@ impl<'a> Churn<'a> {
         *self.fault_counts.entry(fault).or_default() += 1;
         Ok(())
     }
-}
-
-/// Injects one fault, and returns its name. The width of each range is that fault's weight.
-fn random_fault(
-    cluster: &Cluster,
-    rng: &mut Rng,
-    bystander: &Pod,
-    may_kill_ours: bool,
-) -> Result<&'static str> {
-    let restart = |component| {
-        cluster.stop(component);
-        cluster.start(component);
-        wait_for("the API server", || {
-            cluster.request("GET", "/readyz", &Value::Null)
-        });
-        component
-    };
-    let choices = if may_kill_ours { 28 } else { 14 };
-    Ok(match rng.u8(..choices) {
-        0 => restart("apiserver"),
-        1 => restart("scheduler"),
-        2..4 => restart("containerd"),
-        4..7 => restart("kubelet"),
-        7..9 => {
-            cluster.inject(&format!("xid {} 31", rng.u8(..4)));
-            "application XID"
-        }
-        9..14 => {
-            overbook(cluster, &format!("surplus-{}", rng.u32(..)), bystander);
-            "overbooking"
-        }
-        14..17 => {
-            cluster.signal("KILL", &cluster.pids_of(CONTROLLER_COMMAND));
-            "controller"
-        }
-        17..20 => {
-            let claim = bystander.claim();
-            let file = cluster.file(LEDGER).join(text(&claim["metadata"]["uid"]));
-            fs::write(file, "torn")?;
-            cluster.restart_driver();
-            "ledger"
-        }
-        _ => {
-            cluster.restart_driver();
-            "driver"
-        }
-    })
-}
-
-/// Allocates more of the bystander's GPU than is free, and waits until the node refuses the pod.
-fn overbook(cluster: &Cluster, name: &str, bystander: &Pod) {
-    cluster.create(NAMESPACE, &claim(name, one(share("14Gi", 0))));
-    let status = allocation("node-a", &bystander.device(), "14Gi", 0);
-    cluster.patch(
-        "ResourceClaim",
-        NAMESPACE,
-        &format!("{name}/status"),
-        status,
-    );
-    cluster.create(NAMESPACE, &pod_using(name, IDLE, "resourceClaimName", name));
-    let pod = cluster.pod_in(NAMESPACE, name);
-    wait_text("overbooked", || {
-        pod.nudge();
-        pod.events()
-    });
-    pod.delete();
-    cluster.delete("ResourceClaim", NAMESPACE, name, json!({}));
 }
 
 fn measure_processes(report: &mut Report, cluster: &Cluster, pods_so_far: usize) -> Result<()> {
