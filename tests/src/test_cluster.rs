@@ -62,8 +62,8 @@ impl TestCluster {
     /// `simulator.pools`.
     pub fn with_values(gpus: impl Into<Value>, values: Value) -> Self {
         let values = manifest::with(simulator_values(gpus.into()), values);
-        let permit = Permit::acquire();
-        let pooled = pool::take_idle(&values).unwrap_or_else(|| start(&["--no-install"]));
+        let (permit, idle) = pool::acquire(&values);
+        let pooled = idle.unwrap_or_else(|| start(&["--no-install"]));
         let mut cluster = Self::without_namespace(pooled, permit);
         cluster.reusable = true;
         cluster.install(values);
@@ -74,7 +74,7 @@ impl TestCluster {
     /// Starts a new cluster with options of `hack/cluster up`. It stops when the test ends, so the
     /// test may leave it in any state.
     pub fn dedicated(options: &[&str]) -> Self {
-        let permit = Permit::acquire();
+        let permit = pool::acquire_dedicated();
         let mut cluster = Self::without_namespace(start(options), permit);
         if !options.contains(&"--no-install") {
             cluster.wait_ready();
@@ -124,7 +124,10 @@ impl TestCluster {
         if *self.values() != values {
             let file = self.dir.join("test-values.json");
             fs::write(&file, values.to_string()).unwrap();
-            self.helm(&["--values", file.to_str().unwrap()]).ok();
+            // Validation is half of Helm's time, and `hack/cluster up` does it in other tests.
+            let no_validation = "--disable-openapi-validation";
+            self.helm(&[no_validation, "--values", file.to_str().unwrap()])
+                .ok();
             self.set_values(values);
         }
         self.wait_ready();
