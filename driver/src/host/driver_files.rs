@@ -149,7 +149,8 @@ impl Search<'_> {
     }
 
     pub fn libraries(&self) -> Vec<Library> {
-        let dirs = self.library_dirs();
+        let mut dirs = self.library_dirs();
+        dirs.retain(|dir| self.find(dir).is_some());
         let mut libraries: Vec<Library> = KNOWN_LIBRARIES
             .iter()
             .filter_map(|(stem, major)| self.known_library(&dirs, stem, major))

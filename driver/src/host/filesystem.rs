@@ -55,6 +55,7 @@ impl Host {
                         links += 1;
                         remaining.extend(components_last_first(&target));
                     }
+                    Err(error) if error.kind() == std::io::ErrorKind::NotFound => return None,
                     Err(_) => resolved.push(name),
                 },
                 _ => {}

@@ -104,6 +104,10 @@ pub struct Location {
 }
 
 impl Location {
+    pub(crate) fn nvml(&self) -> &Path {
+        &self.nvml
+    }
+
     /// The driver's version, if the name of NVML's file has it.
     pub(crate) fn version(&self) -> Option<&str> {
         version_in_name(&self.nvml)

@@ -54,10 +54,13 @@ pub fn look_once(
             cordoned: &BTreeSet::new(),
             is_outdated: false,
         };
+        let mut probe = installation.probe_mps();
+        probe.wait_for_first_outcome();
         Ok(installation.take_inventory(
+            &installation.root(),
             &mut Tracker::default(),
             observation,
-            &installation.probe_mps(),
+            &probe,
             tenants,
         ))
     };
@@ -80,8 +83,7 @@ impl Installation {
             }
             return Err(Unavailable::NoGpu);
         };
-        let root = DriverRoot::read(host, config, &location);
-        let nvml = Loaded::load(&host.local(&root.nvml)).map_err(Unavailable::Nvml)?;
+        let nvml = Loaded::load(&host.local(location.nvml())).map_err(Unavailable::Nvml)?;
         Ok(Self {
             node: node.into(),
             host: host.clone(),
@@ -139,16 +141,16 @@ impl Installation {
 
     pub fn take_inventory(
         &self,
+        root: &DriverRoot,
         tracker: &mut Tracker,
         observation: Observation,
         probe: &MpsProbe,
         tenants: &TenantsByUuid,
     ) -> Inventory {
-        let root = self.root();
         let inputs = InventoryInputs {
             node: &self.node,
             config: &self.config,
-            root: &root,
+            root,
             has_cgroup_v2: root.has_cgroup_v2(&self.host),
             no_mps: probe.error().map(ToString::to_string),
             tenants,

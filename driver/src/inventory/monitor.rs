@@ -32,6 +32,7 @@ use crate::{
         gpu::NvmlSnapshot,
         nvml::{self, Library, XidWatch},
         paths::Paths,
+        root::DriverRoot,
     },
 };
 
@@ -147,12 +148,11 @@ impl MonitorThread {
         let GpuMonitor { node, config, .. } = &self.monitor;
         let installation = Installation::find(node, &self.host, config, self.had_driver)?;
         self.had_driver = true;
-        self.ensure_device_nodes(&installation)?;
+        self.ensure_device_nodes(&installation.root())?;
         self.tracker.start_over();
         let mut library = Some(installation.open_except(&GpuIndexes::new())?);
         self.monitor.outputs.beat();
         let mut probe = installation.probe_mps();
-        self.monitor.outputs.beat();
 
         while self.follow_gpus(&installation, library.as_ref(), &mut probe)? == Next::ReopenNvml {
             // NVML lets go of its GPUs only when it is closed altogether.
@@ -164,13 +164,12 @@ impl MonitorThread {
         Ok(())
     }
 
-    fn ensure_device_nodes(&self, installation: &Installation) -> Result<(), Unavailable> {
-        let root = installation.root();
+    fn ensure_device_nodes(&self, root: &DriverRoot) -> Result<(), Unavailable> {
         // A node without a card can still have NVIDIA's packages, from its machine image.
         if !root.simulated && !self.host.has_nvidia_card() {
             return Ok(());
         }
-        device_nodes::ensure_for_driver(&self.host, &root).map_err(Unavailable::DeviceNodes)
+        device_nodes::ensure_for_driver(&self.host, root).map_err(Unavailable::DeviceNodes)
     }
 
     /// `library` is `None` while all GPUs are released.
@@ -202,6 +201,13 @@ impl MonitorThread {
                     .map(Library::snapshot)
                     .transpose()
                     .map_err(Unavailable::Nvml)?;
+                // The probe runs beside the first snapshot, which a long wait would make stale.
+                self.monitor.outputs.beat();
+                if probe.wait_for_first_outcome() > TICK {
+                    self.monitor.outputs.beat();
+                    self.tracker.request_snapshot();
+                    continue;
+                }
                 if let Some(fresh) = &snapshot
                     && self
                         .tracker
@@ -263,8 +269,9 @@ impl MonitorThread {
         probe: &MpsProbe,
     ) -> Result<Inventory, Unavailable> {
         let can_prepare = snapshot.is_some() && matches!(files, Files::Unchanged);
+        let root = installation.root();
         if can_prepare {
-            self.ensure_device_nodes(installation)?;
+            self.ensure_device_nodes(&root)?;
         }
         let observation = Observation {
             snapshot,
@@ -274,7 +281,7 @@ impl MonitorThread {
         };
         let tenants = (self.monitor.tenants)();
         let mut inventory =
-            installation.take_inventory(&mut self.tracker, observation, probe, &tenants);
+            installation.take_inventory(&root, &mut self.tracker, observation, probe, &tenants);
         inventory.is_provisional = self.controls.is_none();
         if let Err(error) = self.xid_file.save(self.tracker.xids()) {
             tracing::warn!("saving the XIDs: {error}");

@@ -6,7 +6,7 @@
 use std::{
     sync::mpsc::{self, Receiver},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use backon::{BackoffBuilder, ExponentialBuilder};
@@ -22,11 +22,12 @@ type Outcome = Result<(), ProbeError>;
 
 pub struct MpsProbe {
     outcomes: Receiver<Outcome>,
-    latest: Outcome,
+    /// `None` until the first outcome has arrived, or the wait for it is over.
+    latest: Option<Outcome>,
 }
 
 impl MpsProbe {
-    /// Starts the thread, and waits a short while for its first outcome.
+    /// Starts the thread. Call [`Self::wait_for_first_outcome`] before reading the result.
     pub fn start(
         backoff: ExponentialBuilder,
         mut probe: impl FnMut() -> Outcome + Send + 'static,
@@ -43,11 +44,22 @@ impl MpsProbe {
                 thread::sleep(pause);
             }
         });
+        Self {
+            outcomes,
+            latest: None,
+        }
+    }
+
+    /// Waits a short while unless there is an outcome already, and returns how long it waited.
+    pub fn wait_for_first_outcome(&mut self) -> Duration {
+        if self.latest.is_some() {
+            return Duration::ZERO;
+        }
+        let started = Instant::now();
         let late = ProbeError::Start(format!("no answer within {FIRST_OUTCOME_TIMEOUT:?}"));
-        let latest = outcomes
-            .recv_timeout(FIRST_OUTCOME_TIMEOUT)
-            .unwrap_or(Err(late));
-        Self { outcomes, latest }
+        let first = self.outcomes.recv_timeout(FIRST_OUTCOME_TIMEOUT);
+        self.latest = Some(first.unwrap_or(Err(late)));
+        started.elapsed()
     }
 
     /// Takes in the outcomes that have arrived, and returns whether that changed anything.
@@ -55,14 +67,14 @@ impl MpsProbe {
         let Some(newest) = self.outcomes.try_iter().last() else {
             return false;
         };
-        let has_changed = newest != self.latest;
-        self.latest = newest;
+        let has_changed = self.latest.as_ref() != Some(&newest);
+        self.latest = Some(newest);
         has_changed
     }
 
     /// Returns why MPS cannot be used at present, if it cannot.
     pub fn error(&self) -> Option<&ProbeError> {
-        self.latest.as_ref().err()
+        self.latest.as_ref()?.as_ref().err()
     }
 }
 
@@ -75,9 +87,19 @@ mod tests {
         let mut possible = possible.into_iter();
         let no_pause = BACKOFF.with_min_delay(Duration::ZERO);
         let probe = MpsProbe::start(no_pause, move || possible.next().unwrap());
-        std::iter::once(probe.latest)
-            .chain(probe.outcomes)
-            .collect()
+        probe.outcomes.into_iter().collect()
+    }
+
+    #[test]
+    fn the_start_does_not_wait_for_the_probe_and_only_the_first_outcome_is_awaited() {
+        let (sender, outcomes) = mpsc::channel();
+        let mut probe = MpsProbe::start(BACKOFF, move || outcomes.recv().unwrap_or(Ok(())));
+        assert_eq!(probe.latest, None);
+
+        sender.send(Err(ProbeError::ToolsMissing)).unwrap();
+        probe.wait_for_first_outcome();
+        assert_eq!(probe.error(), Some(&ProbeError::ToolsMissing));
+        assert_eq!(probe.wait_for_first_outcome(), Duration::ZERO);
     }
 
     #[test]

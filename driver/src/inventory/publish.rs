@@ -60,7 +60,16 @@ pub async fn sync(
 ) -> Result<()> {
     let api = Api::<ResourceSlice>::all(client.clone());
     let own = ListParams::default().fields(&field_selector(node));
-    let published = api.list(&own).await?.items;
+    let probe_with_owner =
+        || async { tokio::try_join!(probe(client, node), owner_reference(client, node)) };
+    // The first sync of a node with GPUs needs the probe in any case, so it does not wait for the
+    // list.
+    let (published, early_probe) = if cluster.is_none() && !devices.is_empty() {
+        let (list, probed) = tokio::join!(api.list(&own), probe_with_owner());
+        (list?.items, Some(probed?))
+    } else {
+        (api.list(&own).await?.items, None)
+    };
     if devices.is_empty() && published.is_empty() {
         return Ok(());
     }
@@ -69,7 +78,10 @@ pub async fn sync(
         return Ok(());
     }
 
-    let (probed, owner) = tokio::try_join!(probe(client, node), owner_reference(client, node))?;
+    let (probed, owner) = match early_probe {
+        Some(probed) => probed,
+        None => probe_with_owner().await?,
+    };
     *cluster = Some(probed);
     for change in changes_for(probed) {
         match change {
