@@ -39,6 +39,17 @@ impl fmt::Display for Mismatch {
     }
 }
 
+/// NVML runs on the image's glibc, so it can fail here although nvidia-smi works on the node.
+fn fix_for_nvml(error: &nvml::Error) -> &'static str {
+    match error {
+        nvml::Error::LibloadingError(cause) if cause.to_string().contains("GLIBC_") => {
+            "it needs a newer glibc than Tranche's image has, so upgrade Tranche, or build the \
+             image from its Dockerfile"
+        }
+        _ => "check that nvidia-smi works on the node",
+    }
+}
+
 impl From<Unavailable> for Inventory {
     fn from(unavailable: Unavailable) -> Self {
         let (reason, message) = match unavailable {
@@ -59,13 +70,11 @@ impl From<Unavailable> for Inventory {
                      node"
                 ),
             ),
-            Unavailable::Nvml(error) => (
-                "NvmlFailed",
-                format!(
-                    "NVML fails ({error}), so no GPU is offered; check that nvidia-smi works on \
-                     the node"
-                ),
-            ),
+            Unavailable::Nvml(error) => {
+                let fix = fix_for_nvml(&error);
+                let message = format!("NVML fails ({error}), so no GPU is offered; {fix}");
+                ("NvmlFailed", message)
+            }
             Unavailable::NvmlHangs(timeout) => (
                 "NvmlHanging",
                 format!(
@@ -82,5 +91,23 @@ impl From<Unavailable> for Inventory {
             ),
         };
         Self::empty(vec![problem(reason, message)])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_image_is_blamed_only_if_the_loader_names_a_glibc_version() {
+        // The loader's message holds the file's name, which stands in for a missing version here.
+        let fix = |file: &str| {
+            let error = nvml::Loaded::load(file.as_ref()).err().unwrap();
+            let inventory = Inventory::from(Unavailable::Nvml(error));
+            let (_, fix) = inventory.problems[0].message.rsplit_once("; ").unwrap();
+            fix.to_owned()
+        };
+        assert!(fix("/missing/GLIBC_2.99").starts_with("it needs a newer glibc"));
+        assert!(fix("/missing/libnvidia-ml.so.1").starts_with("check that nvidia-smi works"));
     }
 }
