@@ -32,9 +32,6 @@ pub fn run(report: &mut Report) -> Result<()> {
     let driver = DriverClient::connect(&cluster)?;
 
     let starting_mps = driver.prepare_in_turn(first_on_each_gpu)?;
-    let floor: Vec<_> = (0..100)
-        .map(|_| driver.time_floor())
-        .collect::<Result<_>>()?;
     let early = driver.prepare_and_report_cpu(report, "1st to 100th", &rest[..100])?;
     let memory = resident_mib(&cluster.file(&format!("/proc/{}", cluster.driver_pids()[0])))?;
     driver.prepare_in_turn(&rest[100..200])?;
@@ -42,18 +39,18 @@ pub fn run(report: &mut Report) -> Result<()> {
     let together = driver.prepare_at_once(&rest[300..])?;
 
     let floor_is = "an empty call, an API read and a durable write";
-    for (which, times) in [("1st to 100th", &early), ("201st to 300th", &late)] {
+    for (which, batch) in [("1st to 100th", &early), ("201st to 300th", &late)] {
         for percent in [50, 99] {
             let name = format!("prepare, {which}, p{percent}");
             report
-                .add(name, percentile(times, percent), "ms")
-                .floor(percentile(&floor, percent), floor_is);
+                .add(name, percentile(&batch.prepares, percent), "ms")
+                .floor(percentile(&batch.floors, percent), floor_is);
         }
     }
     let slowest = percentile(&together, 100);
     report
         .add("prepare, 32 at once, slowest", slowest, "ms")
-        .floor(32.0 * percentile(&floor, 50), "32 of those in turn");
+        .floor(32.0 * percentile(&late.floors, 50), "32 of those in turn");
     let with_mps = percentile(&starting_mps, 50);
     report.add("prepare, first on a GPU (starts MPS), p50", with_mps, "ms");
     report.add("driver memory with 100 claims", memory, "MiB");
@@ -117,6 +114,13 @@ fn allocated_claim(cluster: &Cluster, name: String, gpu: &Value) -> dra::Claim {
     }
 }
 
+/// The times of some prepares, and of the floor that was measured before each.
+#[derive(Default)]
+struct Batch {
+    prepares: Vec<Duration>,
+    floors: Vec<Duration>,
+}
+
 /// Calls the driver as the kubelet does.
 struct DriverClient<'a> {
     cluster: &'a Cluster,
@@ -151,27 +155,34 @@ impl<'a> DriverClient<'a> {
         self.cluster.inside(futures::future::try_join_all(calls))
     }
 
+    /// Floors and prepares take turns, because the speed of the disk and of the API server drifts
+    /// during a run.
     fn prepare_and_report_cpu(
         &self,
         report: &mut Report,
         which: &str,
         claims: &[dra::Claim],
-    ) -> Result<Vec<Duration>> {
+    ) -> Result<Batch> {
         let before = cpu_ms(self.cluster);
-        let times = self.prepare_in_turn(claims)?;
+        let mut batch = Batch::default();
+        for claim in claims {
+            batch.floors.push(self.time_floor(claim)?);
+            let call = time_call(self.client.clone(), vec![claim.clone()]);
+            batch.prepares.push(self.cluster.inside(call)?);
+        }
         let cpu_per_claim = (cpu_ms(self.cluster) - before) / claims.len() as f64;
         report.add(
             format!("CPU for each prepare, {which}"),
             cpu_per_claim,
             "ms",
         );
-        Ok(times)
+        Ok(batch)
     }
 
     /// Times what any driver has to do in a prepare: write to disk, read the claim, and answer.
-    fn time_floor(&self) -> Result<Duration> {
+    fn time_floor(&self, claim: &dra::Claim) -> Result<Duration> {
         let started = Instant::now();
-        durable_write(self.cluster)?;
+        durable_write(self.cluster, &claim.uid)?;
         self.cluster.get("ResourceClaim", "default", "c0");
         let write_and_read = started.elapsed();
         let empty_call = self
@@ -195,13 +206,13 @@ async fn time_call(
     Ok(started.elapsed())
 }
 
-/// Writes a small file in the way that the ledger does, so that it would survive a power cut.
-fn durable_write(cluster: &Cluster) -> Result<()> {
+/// Writes a small new file in the way that the ledger does, so that it would survive a power cut.
+fn durable_write(cluster: &Cluster, name: &str) -> Result<()> {
     let dir = cluster.file(PLUGIN_DIR);
     let mut file = File::create(dir.join("floor.tmp"))?;
     file.write_all(&[0; 512])?;
     file.sync_data()?;
-    fs::rename(dir.join("floor.tmp"), dir.join("floor"))?;
+    fs::rename(dir.join("floor.tmp"), dir.join(format!("floor-{name}")))?;
     Ok(File::open(dir)?.sync_all()?)
 }
 
