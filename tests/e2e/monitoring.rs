@@ -3,16 +3,23 @@
 use std::{
     fs,
     process::{Child, Command, Stdio},
+    time::Duration,
 };
 
+use k8s_openapi::jiff::Timestamp;
+
 use crate::{chart, prelude::*};
+
+/// Where Prometheus answers on the node.
+const PROMETHEUS_URL: &str = "http://127.0.0.1:9090";
 
 fn promtool(arguments: &[&str], input: &str) -> String {
     let mut promtool = Command::new(tool("promtool"));
     CommandOutput::of(promtool.args(arguments), input).ok()
 }
 
-/// Starts Prometheus on the node, where it scrapes the driver and the controllers.
+/// Starts Prometheus in the node's network namespace, where it scrapes the driver and the
+/// controllers.
 fn start_prometheus(cluster: &Cluster) -> Child {
     let pods = [
         cluster.component_pods("driver"),
@@ -36,7 +43,7 @@ fn start_prometheus(cluster: &Cluster) -> Child {
         .command(&["prometheus"])
         .arg("--config.file=/run/prometheus.json")
         .arg("--storage.tsdb.path=/run/prometheus")
-        .arg("--web.listen-address=127.0.0.1:9090")
+        .arg("--web.listen-address=:9090")
         .stderr(Stdio::null())
         .spawn()
         .unwrap()
@@ -108,27 +115,38 @@ fn the_dcgm_exporters_metrics_get_the_labels_of_each_pod_on_the_gpu() {
     promtool(&["test", "rules", cases.to_str().unwrap()], "");
 }
 
+/// Waits for five seconds in which Prometheus has lost no scrape, and returns them as options of
+/// `usage`. A scrape times out if the machine stalls, and `usage` rightly leaves that second out.
+fn wait_for_fully_scraped_period(cluster: &TestCluster) -> String {
+    // The range is longer than the period, whose start needs a sample from before it.
+    let is_complete = "count(count_over_time(tranche_claim_memory_used_bytes[7s]) >= 7) == 3 \
+                       and min(min_over_time(up[7s])) == 1";
+    wait_for("a period with no lost scrape", || {
+        // A scrape that began in the last second may still fail.
+        let end = Timestamp::from_second(Timestamp::now().as_second() - 1).unwrap();
+        let start = end - Duration::from_secs(5);
+        let time = format!("--time={end}");
+        let output = cluster.run(&[
+            "promtool",
+            "query",
+            "instant",
+            &time,
+            PROMETHEUS_URL,
+            is_complete,
+        ]);
+        if output.out.contains("=>") {
+            Ok(format!("--since {start} --until {end}"))
+        } else {
+            Err(format!("{output:?}"))
+        }
+    })
+}
+
 /// Compares `usage` with the load of the test below, over five seconds in which that is constant.
-fn check_usage(cluster: &TestCluster) {
-    let samples = "count_over_time(tranche_claim_memory_used_bytes[1m]) >= 8";
-    wait_text("=>", || {
-        cluster
-            .run(&[
-                "promtool",
-                "query",
-                "instant",
-                "http://127.0.0.1:9090",
-                samples,
-            ])
-            .out
-    });
+fn check_usage(cluster: &TestCluster, period: &str) {
     let usage = |options| {
-        cluster
-            .kubectl(
-                &format!("tranche usage --prometheus http://127.0.0.1:9090 --since 5s {options}"),
-                "",
-            )
-            .ok()
+        let words = format!("tranche usage --prometheus {PROMETHEUS_URL} {period} {options}");
+        cluster.kubectl(&words, "").ok()
     };
     let first_row =
         |options| serde_json::from_str::<Value>(&usage(options)).unwrap()["rows"][0].clone();
@@ -158,6 +176,39 @@ fn check_usage(cluster: &TestCluster) {
     );
     assert_has(&usage("--by label=app -o csv"), "\nuses-1024,0.000");
     assert_eq!(first_row("--by label=\"}or{ -o json")["name"], "(none)");
+}
+
+/// Checks that `usage` needs no `--prometheus` where exactly one Service looks like Prometheus.
+fn check_usage_finds_prometheus(cluster: &TestCluster, period: &str) {
+    let usage = |options: &str| cluster.sh(&format!("kubectl tranche usage {period} {options}"));
+    let first_row = format!("\n{},", cluster.ns);
+    assert_has(&usage("").failed(), "no Service looks like Prometheus");
+
+    // The API server forwards only to a pod's address. This pod has the node's, as Prometheus does.
+    let on_node = json!({
+        "metadata": {"labels": {"app": "prometheus"}},
+        "spec": {"hostNetwork": true},
+    });
+    cluster.add_pod(with(pod("prometheus", IDLE, json!({})), on_node));
+    let service = json!({
+        "kind": "Service",
+        "metadata": {"name": "prometheus-operated"},
+        "spec": {"selector": {"app": "prometheus"}, "ports": [{"port": 9090}]},
+    });
+    cluster.add(service.clone());
+    wait_text(&first_row, || {
+        let output = usage("-o csv");
+        output.out + &output.err
+    });
+
+    let other = cluster.another_namespace(json!({}));
+    cluster.create(&other, &service);
+    let address = |namespace: &str| format!("{namespace}/prometheus-operated:9090");
+    let refusal = usage("").failed();
+    assert_has(&refusal, "several Prometheus servers");
+    assert_has(&refusal, &address(&other));
+    let chosen = format!("-o csv --prometheus {}", address(&cluster.ns));
+    assert_has(&usage(&chosen).ok(), &first_row);
 }
 
 #[test]
@@ -197,17 +248,13 @@ fn three_pods_show_three_figures_in_the_metrics_the_dashboard_and_the_usage_repo
     for query in queries {
         // promtool prints each sample as `labels => value`.
         wait_text("=>", || {
-            let output = cluster.run(&[
-                "promtool",
-                "query",
-                "instant",
-                "http://127.0.0.1:9090",
-                &query,
-            ]);
+            let output = cluster.run(&["promtool", "query", "instant", PROMETHEUS_URL, &query]);
             format!("{query}: {output:?}")
         });
     }
-    check_usage(&cluster);
+    let period = wait_for_fully_scraped_period(&cluster);
+    check_usage(&cluster, &period);
+    check_usage_finds_prometheus(&cluster, &period);
     cluster.signal("TERM", &cluster.pids_of("prometheus "));
     prometheus.wait().unwrap();
 
