@@ -12,8 +12,6 @@ use k8s_openapi::{
 };
 use serde::{Deserialize, Serialize};
 
-#[doc(hidden)]
-pub use crate::compat::Offer;
 use crate::{
     cluster::Cluster,
     names,
@@ -102,7 +100,6 @@ impl fmt::Display for Version {
 pub const VOLTA: Version = Version(7, 0, 0);
 
 /// The number of clients that an MPS server accepts.
-#[doc(hidden)]
 pub const MPS_CLIENTS: u64 = 48;
 
 /// The default limit on the number of shares of one GPU, which is the number of clients that an MPS

@@ -7,8 +7,6 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 
-#[doc(hidden)]
-pub use crate::compat::{Notice, Subject};
 use crate::text::{clip, stable_hash};
 
 /// The object that an Event is about.
@@ -40,7 +38,6 @@ impl InvolvedObject {
         }
     }
 
-    #[doc(hidden)]
     pub fn quota(namespace: &str, name: &str) -> Self {
         Self {
             kind: "ResourceQuota",

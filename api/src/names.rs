@@ -17,9 +17,7 @@ pub const CAPACITIES: [&str; 3] = [MEMORY, SM_PERCENT, SHARES];
 // The resources that a container can name in `resources.limits`.
 pub const GPU_MEMORY: &str = "tranche.dev/gpu-memory";
 pub const GPU_SM_PERCENT: &str = "tranche.dev/sm-percent";
-#[doc(hidden)]
 pub const GPU_MEMORY_LIMIT: &str = "tranche.dev/gpu-memory-limit";
-#[doc(hidden)]
 pub const GPU_SM_LIMIT: &str = "tranche.dev/sm-limit";
 pub const GPU_MILLI: &str = "tranche.dev/gpu-milli";
 /// This is both the device plugin's resource and the taint that managed clusters put on GPU nodes.
@@ -28,7 +26,6 @@ pub const NVIDIA_GPU: &str = "nvidia.com/gpu";
 pub const BUDGET: &str = "requests.tranche.dev/gpu-memory";
 
 /// A Node has this label while Tranche stands in for the device plugin on it.
-#[doc(hidden)]
 pub const GPU_NODE_LABEL: &str = "tranche.dev/gpu-node";
 
 pub const UNHEALTHY_TAINT: &str = "gpu.tranche.dev/unhealthy";

@@ -1,5 +1,5 @@
 //! Says why a device is out of service, in the form in which the driver publishes it and the
-//! controller and the kubectl plugin read it. This module is internal, and its API may change.
+//! controller and the kubectl plugin read it.
 
 use std::{collections::BTreeSet, fmt};
 

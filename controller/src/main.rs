@@ -1,9 +1,23 @@
-//! This file parses the command line of `tranche-controller`.
+//! This crate is the controller's I/O: it watches the cluster, serves the admission webhooks, and
+//! carries out the decisions of `tranche-scheduling`. This file parses its command line.
+//!
+//! Each module imports only those before it in this list: `metrics`, `context`, `events`,
+//! `taint_rules`, `watch`, `webhook`, `leader`, `uninstall`, `app`.
+
+mod app;
+mod context;
+mod events;
+mod leader;
+mod metrics;
+mod taint_rules;
+mod uninstall;
+mod uninstall_guard;
+mod watch;
+mod webhook;
 
 use std::process::ExitCode;
 
 use clap::Parser;
-use tranche_controller::{app, uninstall};
 use tranche_log::LogOptions;
 
 /// The cluster side of Tranche

@@ -1,5 +1,5 @@
 //! Allocates GPU memory with each of CUDA's allocating functions, so that a test can check that a
-//! limit covers all of them. This module is internal, and may change.
+//! limit covers all of them.
 
 use std::ffi::c_uint;
 
@@ -107,7 +107,6 @@ impl Context {
     }
 
     /// Allocates `size` bytes, which has to be a multiple of 2 MiB and at most 4 GiB.
-    #[doc(hidden)]
     pub fn allocate_by(&self, method: AllocationMethod, size: usize) -> Result<Allocation, Error> {
         match method {
             AllocationMethod::Plain => self.filled(self.allocate(size)?),
@@ -235,7 +234,6 @@ impl Context {
         })
     }
 
-    #[doc(hidden)]
     pub fn release(&self, held: Allocation) -> Result<(), Error> {
         match held {
             Allocation::Block(address) => self.library.cuMemFree_v2(address),

@@ -7,7 +7,6 @@ mod context;
 mod error;
 mod library;
 
-#[doc(hidden)]
 pub use self::allocators::{Allocation, AllocationMethod};
 pub use self::{
     context::{Block, Context, MemoryInfo},

@@ -7,9 +7,6 @@ use anyhow::{Result, anyhow, ensure};
 use serde::{Deserialize, Deserializer, de::Error};
 use tranche_api::{device::PublishedDevice, text, units::Bytes};
 
-#[doc(hidden)]
-pub use crate::compat::Text;
-
 const SHARES_RANGE: RangeInclusive<u64> = 1..=1000;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]

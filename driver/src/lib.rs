@@ -9,25 +9,12 @@
 //! 5. `enforce` holds each share to its size.
 //! 6. `selftest` checks a GPU without a cluster.
 //! 7. `serve` starts all tasks, and answers the kubelet and Prometheus.
-//!
-//! Modules that are hidden from this documentation are internal, and their API may change.
 
-#[doc(hidden)]
 pub mod claims;
-mod compat;
 pub mod config;
-#[doc(hidden)]
 pub mod enforce;
 mod events;
-#[doc(hidden)]
 pub mod host;
 pub mod inventory;
 pub mod selftest;
-#[doc(hidden)]
 pub mod serve;
-
-#[doc(hidden)]
-pub use compat::{
-    cdi, grant, hook, keeper, kubelet, ledger, monitor, mps, paths, plugin, publish, report, root,
-    watchdog,
-};

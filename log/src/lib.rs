@@ -1,5 +1,4 @@
-//! Sets up the log of the driver, the keeper and the controller from their flags. This crate is
-//! internal, and its API may change.
+//! Sets up the log of the driver, the keeper and the controller from their flags.
 
 use std::{fmt::Display, io};
 

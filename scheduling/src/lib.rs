@@ -1,8 +1,6 @@
 //! This crate holds every decision that Tranche makes about a cluster. It does no I/O: the
 //! controller and the kubectl plugin feed it API objects and carry out what it returns.
 //!
-//! **This crate is internal.** Its paths and signatures can change in any release.
-//!
 //! Each module imports only those above it:
 //!
 //! | Module | What it owns |
@@ -28,7 +26,6 @@ pub mod advertise;
 pub mod allocator;
 pub mod autoscaling;
 pub mod budget;
-mod compat;
 pub mod explain;
 pub mod lost_gpus;
 pub mod model;

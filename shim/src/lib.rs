@@ -7,8 +7,7 @@
 //! the shim.
 //!
 //! The driver's build script compiles this crate once for each library, without `std`, so that it
-//! loads on any glibc. Cargo's own build of it gives the driver [`format`]. The crate is internal,
-//! and its Rust API may change.
+//! loads on any glibc. Cargo's own build of it gives the driver [`format`].
 #![no_std]
 #![allow(
     unsafe_code,

@@ -8,7 +8,6 @@
 mod cuda;
 pub mod daemon;
 mod ffi;
-#[doc(hidden)]
 pub mod graphics;
 pub mod hardware;
 mod kernel;

@@ -156,14 +156,13 @@ mod tests {
     }
 
     #[test]
-    fn re_exports_tests_and_old_paths_are_not_imports() {
+    fn re_exports_and_tests_are_not_imports() {
         for text in [
             "pub use crate::b::B;",
             "pub(crate) use crate::b::*;",
             "#[cfg(test)] use crate::b::B;",
             "#[cfg(test)] mod tests { use crate::b::B; }",
             "impl A { #[cfg(test)] fn f(_: crate::b::B) {} }",
-            "mod compat { use crate::b::B; }",
             "use other_crate::b::B;",
             "use crate::b::*; fn f(a: A) { println!(\"crate::b::B\", a.make()) }",
         ] {

@@ -10,22 +10,20 @@ pub struct Import {
     pub written: String,
 }
 
-/// Lists the imports between the files of a crate. A module named `compat` only keeps old paths
-/// alive, so imports from it and into it do not count.
+/// Lists the imports between the files of a crate.
 pub fn between_files(modules: &Modules) -> Vec<Import> {
-    let is_compat = |name: &[String]| name.iter().any(|segment| segment == "compat");
     let mut resolver = Resolver {
         modules,
         in_progress: Vec::new(),
     };
     let mut imports = Vec::new();
-    for (name, module) in modules.iter().filter(|(name, _)| !is_compat(name)) {
+    for (name, module) in modules {
         for path in &module.mentioned {
             let Target::ItemIn(owner) = resolver.resolve(name, path, Prefer::Item) else {
                 continue;
             };
             let file = &modules[&owner].file;
-            if *file != module.file && !is_compat(&owner) {
+            if *file != module.file {
                 imports.push(Import {
                     from: module.file.clone(),
                     to: file.clone(),

@@ -9,7 +9,6 @@ mod api;
 pub mod autoscaling;
 mod cluster;
 mod command;
-mod compat;
 mod components;
 mod json;
 mod maintenance;
@@ -25,8 +24,6 @@ mod wait;
 pub use api::object_path;
 pub use cluster::{Cluster, SYSTEM_NAMESPACE};
 pub use command::{CommandOutput, assert_has};
-#[doc(hidden)]
-pub use compat::{Lease, Ran};
 pub use json::{items, text};
 pub use node::{LEDGER, SIM_ROOT};
 pub use paths::{built, checkout, tool, tools, was_fetched};

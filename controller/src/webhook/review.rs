@@ -8,9 +8,7 @@ use axum::{
 };
 use kube::core::{
     DynamicObject, Status,
-    admission::{
-        AdmissionRequest, AdmissionResponse, AdmissionReview, META_API_VERSION_V1, META_KIND,
-    },
+    admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
 };
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -40,8 +38,7 @@ impl<S: Send + Sync> FromRequest<S> for Review {
 }
 
 impl Review {
-    fn parse(mut body: Value) -> anyhow::Result<Self> {
-        fill_in_unused_fields(&mut body);
+    fn parse(body: Value) -> anyhow::Result<Self> {
         let review: AdmissionReview<DynamicObject> = serde_json::from_value(body)?;
         let request: AdmissionRequest<DynamicObject> = review.try_into()?;
         let (kind, name) = (&request.kind.kind, &request.name);
@@ -112,29 +109,6 @@ impl Review {
     }
 }
 
-/// The API server always sends these fields, but the benchmark of the first release leaves them
-/// out. We do not read them.
-fn fill_in_unused_fields(body: &mut Value) {
-    let Some(Value::Object(request)) = body.get_mut("request") else {
-        return;
-    };
-    if request.contains_key("operation") {
-        return;
-    }
-    request.insert("operation".into(), "CREATE".into());
-    request.insert("userInfo".into(), json!({}));
-    request.insert(
-        "kind".into(),
-        json!({"group": "", "version": "", "kind": ""}),
-    );
-    request.insert(
-        "resource".into(),
-        json!({"group": "", "version": "", "resource": ""}),
-    );
-    body["apiVersion"] = META_API_VERSION_V1.into();
-    body["kind"] = META_KIND.into();
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -146,7 +120,17 @@ mod tests {
             "metadata": {"name": "p"},
             "spec": {"futureField": 1},
         });
-        Review::parse(json!({"request": {"uid": "u", "object": pod}})).unwrap()
+        let request = json!({
+            "uid": "u",
+            "operation": "CREATE",
+            "userInfo": {},
+            "kind": {"group": "", "version": "v1", "kind": "Pod"},
+            "resource": {"group": "", "version": "v1", "resource": "pods"},
+            "object": pod,
+        });
+        let version = "admission.k8s.io/v1";
+        Review::parse(json!({"apiVersion": version, "kind": "AdmissionReview", "request": request}))
+            .unwrap()
     }
 
     #[test]

@@ -1,5 +1,5 @@
 //! Prepares and unprepares ResourceClaims on this node, and keeps the ledger of those that are
-//! prepared. This module is internal, and its API may change.
+//! prepared.
 
 pub mod allocation;
 pub mod api;

@@ -1,4 +1,4 @@
-//! The ways in which a share is held to its size. This module is internal, and its API may change.
+//! The ways in which a share is held to its size.
 //!
 //! MPS, the cgroup limit and the shim refuse an allocation that would pass the limit. Each of them
 //! implements the `Enforcer` trait. The watchdog is the backstop: it measures every claim, and

@@ -1,5 +1,5 @@
 //! Everything that the driver reads from or runs on its node: files, processes, NVML and NVIDIA's
-//! MPS tools. Nothing here speaks to Kubernetes. This module is internal, and its API may change.
+//! MPS tools. Nothing here speaks to Kubernetes.
 
 pub(crate) mod cdi_hook;
 pub mod child;

@@ -6,11 +6,9 @@ mod decision;
 mod devices;
 mod health;
 mod installation;
-#[doc(hidden)]
 pub mod monitor;
 mod mps_probe;
 mod outputs;
-#[doc(hidden)]
 pub mod publish;
 mod tracker;
 mod unavailable;
@@ -18,15 +16,11 @@ mod watch;
 mod xid_file;
 
 pub use self::devices::{Device, Inventory, problem};
-#[doc(hidden)]
 pub use self::watch::InventoryReceiver;
 pub(crate) use self::{
     controls::NodeControls,
-    decision::{GpuTenants, InventoryInputs, TenantsByUuid, decide_inventory},
+    decision::{GpuTenants, TenantsByUuid},
     health::remedy,
-    installation::look_once,
     outputs::{Outputs, Samples},
     watch::InventoryWatch,
 };
-#[doc(hidden)]
-pub use crate::compat::inventory::*;

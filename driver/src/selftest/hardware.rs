@@ -1,5 +1,5 @@
 //! The hardware check runs the self-test, the shim's checks and real frameworks, and writes one
-//! report. It changes no setting of the GPU. This module is internal, and its API may change.
+//! report. It changes no setting of the GPU.
 
 use std::{
     path::{Path, PathBuf},

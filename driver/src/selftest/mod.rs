@@ -3,7 +3,6 @@
 
 mod frameworks;
 mod gpu_checks;
-#[doc(hidden)]
 pub mod hardware;
 mod mps_checks;
 mod mps_server;
@@ -15,8 +14,6 @@ use anyhow::Result;
 
 pub use self::report::Report;
 use self::{mps_server::MpsServer, target::Target};
-#[doc(hidden)]
-pub use crate::compat::tenant;
 use crate::{config::Config, host::filesystem::Host};
 
 #[derive(clap::Args)]

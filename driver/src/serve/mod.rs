@@ -1,5 +1,4 @@
-//! Runs the driver: it starts all tasks, and answers the kubelet, the probes and Prometheus. This
-//! module is internal, and its API may change.
+//! Runs the driver: it starts all tasks, and answers the kubelet, the probes and Prometheus.
 
 mod claim_status;
 mod client;

@@ -170,7 +170,6 @@ impl PreparedClaim {
         format!("{MAGIC} {VERSION} {}\n{body}", checksum(&body)).into_bytes()
     }
 
-    #[doc(hidden)]
     pub fn parse(file: &[u8]) -> Result<Self, FormatError> {
         let text = str::from_utf8(file).map_err(|_| FormatError::NoHeader)?;
         let (header, body) = text.split_once('\n').ok_or(FormatError::NoHeader)?;

@@ -95,7 +95,6 @@ impl Ledger {
         &self.dir
     }
 
-    #[doc(hidden)]
     pub fn snapshot(&self) -> LedgerSnapshot {
         LedgerSnapshot {
             receiver: self.snapshot.subscribe(),
@@ -144,7 +143,6 @@ impl Ledger {
 }
 
 impl Locked<'_> {
-    #[doc(hidden)]
     pub fn claims(&self) -> &PreparedClaims {
         &self.state.claims
     }

@@ -264,10 +264,7 @@ impl Enforcer for Mps {
 }
 
 /// Says what a GPU's server, if it has one, does for a share.
-pub(crate) fn server_status(
-    share: &PreparedDevice,
-    server: Option<MpsServerStatus>,
-) -> EnforcementStatus {
+fn server_status(share: &PreparedDevice, server: Option<MpsServerStatus>) -> EnforcementStatus {
     let Some(server) = server.filter(|_| share.access == Access::Mps) else {
         return EnforcementStatus::default();
     };

@@ -11,7 +11,4 @@ pub mod keeper;
 pub mod protocol;
 mod servers;
 
-pub(crate) use self::{
-    enforcer::{Mps, server_status},
-    servers::MpsServers,
-};
+pub(crate) use self::{enforcer::Mps, servers::MpsServers};
