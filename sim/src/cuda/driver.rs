@@ -95,7 +95,7 @@ impl Driver {
         }
         Ok(Self {
             root,
-            role: choose_role(&mut devices)?,
+            role: choose_role(&node, &mut devices)?,
             devices,
             open_devices: BTreeMap::new(),
             contexts: BTreeMap::new(),

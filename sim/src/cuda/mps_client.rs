@@ -1,33 +1,41 @@
 //! Makes a CUDA process a client of the MPS server, if there is one, and works out the limits that
 //! apply to it.
 
-use std::{env, path::Path};
+use std::{env, io};
 
 use tranche_api::units::Bytes;
 
 use crate::{
     mps::{
         limits::{parse_memory, parse_percent},
-        protocol::{Admission, Message, pipe_directory},
+        packets::Socket,
+        protocol::{Admission, CUDA_CLIENT, NEW_CUDA_CLIENT, introduce, pipe_directory},
     },
     visible::{CudaDevice, position},
     wire::{
-        Code, Connection, Role,
-        cuda_error::{MPS_CONNECTION_FAILED, NO_DEVICE},
+        Code, Node, Role,
+        cuda_error::{MAP_FAILED, MPS_CONNECTION_FAILED, NO_DEVICE},
     },
 };
 
 /// Joins the MPS server if there is one. A client keeps only the server's device in `devices`.
-pub fn choose_role(devices: &mut Vec<CudaDevice>) -> Result<Role, Code> {
-    // Without a daemon the process silently runs without MPS, and so without limits.
-    let Ok(mut control) = Connection::to(&pipe_directory().join("control")) else {
+pub fn choose_role(node: &Node, devices: &mut Vec<CudaDevice>) -> Result<Role, Code> {
+    let connect = || Socket::connect(&pipe_directory().join("control"));
+    // A first connection only looks for the greeting. Without one the process silently runs without
+    // MPS, and so without limits.
+    if connect().and_then(|daemon| daemon.receive()).is_err() {
         return Ok(Role::Plain);
+    }
+    let kind = if node.has_new_mps_handshake {
+        NEW_CUDA_CLIENT
+    } else {
+        CUDA_CLIENT
     };
-    let admission: Admission = control.call(&Message::Client, MPS_CONNECTION_FAILED)?;
-    if let Some(name) = &admission.shared_file
-        && !Path::new("/dev/shm").join(name).exists()
-    {
-        return Err(MPS_CONNECTION_FAILED);
+    let admission = connect()
+        .and_then(|daemon| join(&daemon, kind))
+        .unwrap_or(Err(MPS_CONNECTION_FAILED))?;
+    if admission.shared_file.is_some_and(|file| !file.exists()) {
+        return Err(MAP_FAILED);
     }
     devices.retain(|device| device.uuid == admission.device);
     if devices.is_empty() {
@@ -46,6 +54,14 @@ pub fn choose_role(devices: &mut Vec<CudaDevice>) -> Result<Role, Code> {
         memory,
         thread_percent,
     })
+}
+
+fn join(daemon: &Socket, kind: u32) -> io::Result<Result<Admission, Code>> {
+    introduce(daemon, kind)?;
+    let server = daemon.receive()?.socket.ok_or(io::ErrorKind::InvalidData)?;
+    let admission = server.receive_json()?;
+    daemon.send(&[0; 4], &[])?;
+    Ok(admission)
 }
 
 /// The lower of the server's limit and the one in `CUDA_MPS_PINNED_DEVICE_MEM_LIMIT`. If the

@@ -43,6 +43,7 @@ impl Machine {
             Fault::Skew { size } => self.skew = size,
             Fault::IgnoreLimits => self.ignore_limits = true,
             Fault::BypassShim => self.bypasses_shim = true,
+            Fault::NewMpsHandshake => self.has_new_mps_handshake = true,
             Fault::Unsupported { field } => self.unsupported.push(field),
             Fault::Clear => {
                 self.hanging = false;
@@ -50,6 +51,7 @@ impl Machine {
                 self.skew = Bytes(0);
                 self.ignore_limits = false;
                 self.bypasses_shim = false;
+                self.has_new_mps_handshake = false;
                 self.unsupported.clear();
             }
             Fault::UpgradePackages { version } => self.installed = version,

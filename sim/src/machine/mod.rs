@@ -144,6 +144,7 @@ pub struct Machine {
     pid_namespace: String,
     ignore_limits: bool,
     bypasses_shim: bool,
+    has_new_mps_handshake: bool,
     unsupported: Vec<String>,
     /// The GPUs that have fallen off the bus.
     lost: BTreeSet<usize>,
@@ -186,6 +187,7 @@ impl Machine {
                 events: self.events.len(),
                 pid_namespace: self.pid_namespace.clone(),
                 bypasses_shim: self.bypasses_shim,
+                has_new_mps_handshake: self.has_new_mps_handshake,
             }),
             Request::Gpu(gpu) => reply(self.view(gpu, now)?),
             Request::Event(number) => {

@@ -3,7 +3,7 @@
 
 use std::{
     io::{self, BufRead},
-    process::ExitCode,
+    process::{self, ExitCode},
 };
 
 use tranche_api::device::Version;
@@ -11,9 +11,10 @@ use tranche_api::device::Version;
 use super::{
     control,
     daemon::Options,
-    protocol::{Message, pipe_directory},
+    packets::Socket,
+    protocol::{CONTROL_TOOL, Command, introduce, pipe_directory},
 };
-use crate::wire::{Connection, Node, Request, Root};
+use crate::wire::{Node, Request, Root};
 
 /// Runs `nvidia-cuda-mps-control`. Its options depend on the version of the simulated driver.
 pub fn run(arguments: &[String]) -> ExitCode {
@@ -32,10 +33,10 @@ pub fn run(arguments: &[String]) -> ExitCode {
         }
     }
     if !arguments.is_empty() && branch >= 615 {
-        return send_commands([Message::Arguments(arguments.to_vec())]);
+        return send_commands([Command::Arguments(arguments.to_vec())]);
     }
     let lines = io::stdin().lock().lines().map_while(Result::ok);
-    send_commands(lines.map(Message::Line))
+    send_commands(lines.map(Command::Line))
 }
 
 /// The first number of the driver's version, or 0 if the simulator does not answer.
@@ -66,20 +67,27 @@ fn parse_daemon_flags(flags: &[&str], branch: u32) -> Option<Options> {
     Some(options)
 }
 
-fn send_commands(messages: impl IntoIterator<Item = Message>) -> ExitCode {
+fn send_commands(commands: impl IntoIterator<Item = Command>) -> ExitCode {
     let pipe = pipe_directory();
-    let socket = Connection::to(&pipe.join("control_privileged"))
-        .or_else(|_| Connection::to(&pipe.join("control")));
-    let Ok(mut connection) = socket else {
+    let socket = Socket::connect(&pipe.join("control_privileged"))
+        .or_else(|_| Socket::connect(&pipe.join("control")));
+    let Ok(socket) = socket else {
         eprint!("Cannot find MPS control daemon process");
         return ExitCode::FAILURE;
     };
-    for message in messages {
-        let (output, status): (String, u8) = connection.call(&message, 0).unwrap_or_default();
-        print!("{output}");
-        if status != 0 {
-            return status.into();
+    let talk = || {
+        introduce(&socket, CONTROL_TOOL)?;
+        for command in commands {
+            socket.send_json(&command)?;
+            let (output, status): (String, u8) = socket.receive_json()?;
+            print!("{output}");
+            if status != 0 {
+                return Ok(status);
+            }
         }
-    }
-    ExitCode::SUCCESS
+        io::Result::Ok(0)
+    };
+    // A real tool that the daemon has dropped prints nothing, and often exits with 0 all the same.
+    let when_dropped = u8::from(process::id().is_multiple_of(2));
+    talk().unwrap_or(when_dropped).into()
 }

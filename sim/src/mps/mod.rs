@@ -5,6 +5,7 @@ mod command_line;
 mod control;
 mod daemon;
 pub(crate) mod limits;
+pub(crate) mod packets;
 pub(crate) mod protocol;
 mod server;
 mod sockets;

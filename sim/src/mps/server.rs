@@ -1,14 +1,16 @@
-//! The simulated MPS server, which holds a context on its GPU and a file in `/dev/shm`, and the
-//! handle through which the control daemon starts and stops it.
+//! The simulated MPS server, which holds a context on its GPU, and the handle
+//! through which the control daemon starts and stops it.
 
 use std::{
     fs,
     io::{self, Read, Write},
-    path::Path,
+    os::unix::fs::PermissionsExt,
+    path::PathBuf,
     process::{Child, Command, Stdio},
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use tranche_api::device::Version;
 
 use super::limits::Limits;
 use crate::{
@@ -18,9 +20,11 @@ use crate::{
     wire::{Code, Node, Request, Role, Root, ServerView, cuda_error::SYSTEM_DRIVER_MISMATCH},
 };
 
-/// The name of a server's file in `/dev/shm`.
-pub fn shared_file(pid: u32) -> String {
-    format!("cuda.shm.0.{pid:x}.1")
+/// An older server shares memory with its clients through a file in `/dev/shm`.
+const FIRST_BRANCH_WITH_ANONYMOUS_MEMORY: u32 = 575;
+
+fn shared_file(pid: u32) -> PathBuf {
+    format!("/dev/shm/cuda.shm.0.{pid:x}.1").into()
 }
 
 /// Runs the server until it is killed. Like the real one, it outlives its control daemon.
@@ -37,8 +41,11 @@ pub fn run() -> Result<()> {
     let device = devices
         .first()
         .context("no CUDA-capable device is detected")?;
-    let file = Path::new("/dev/shm").join(shared_file(std::process::id()));
-    fs::write(file, [0; 4096])?;
+    if Version::lenient(&node.driver).major() < FIRST_BRANCH_WITH_ANONYMOUS_MEMORY {
+        let file = shared_file(std::process::id());
+        fs::write(&file, [0; 4096])?;
+        fs::set_permissions(&file, fs::Permissions::from_mode(0o666))?;
+    }
     let mut connection = root.connect()?;
     let open = Request::Open {
         device: device.uuid.clone(),
@@ -90,6 +97,10 @@ impl Server {
         self.child.id()
     }
 
+    pub fn shared_file(&self) -> Option<PathBuf> {
+        Some(shared_file(self.pid())).filter(|file| file.exists())
+    }
+
     pub fn has_exited(&mut self) -> bool {
         !matches!(self.child.try_wait(), Ok(None))
     }
@@ -120,6 +131,6 @@ impl Drop for Server {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
-        let _ = fs::remove_file(Path::new("/dev/shm").join(shared_file(self.pid())));
+        let _ = fs::remove_file(shared_file(self.pid()));
     }
 }

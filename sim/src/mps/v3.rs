@@ -1,11 +1,12 @@
 //! Runs the commands of MPS protocol 3. It follows NVIDIA's documentation, and has not been
 //! compared with the real tool.
 
-use std::{fs, os::unix::net::UnixStream, path::PathBuf, time::Duration};
+use std::{fs, path::PathBuf, time::Duration};
 
 use super::{
     daemon::{self, Daemon, SharedDaemon},
     limits::{Limits, parse_memory, parse_percent},
+    packets::Socket,
     server::Server,
     sockets::{SocketKind, listen},
 };
@@ -140,7 +141,7 @@ fn delete_namespace(daemon: &mut Daemon, name: &str) -> Option<()> {
     daemon.namespaces.remove(name)?;
     let dir = server_dir(daemon).join(name);
     // A connection wakes the listener, which then sees that its namespace has gone.
-    let _ = UnixStream::connect(dir.join("control"));
+    let _ = Socket::connect(&dir.join("control"));
     let _ = fs::remove_dir_all(dir);
     Some(())
 }

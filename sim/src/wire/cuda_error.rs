@@ -9,6 +9,7 @@ pub const DEVICE_UNAVAILABLE: Code = 46;
 pub const NO_DEVICE: Code = 100;
 pub const INVALID_DEVICE: Code = 101;
 pub const INVALID_CONTEXT: Code = 201;
+pub const MAP_FAILED: Code = 205;
 pub const NOT_FOUND: Code = 500;
 pub const NOT_PERMITTED: Code = 800;
 pub const SYSTEM_DRIVER_MISMATCH: Code = 803;

@@ -101,9 +101,11 @@ pub enum Fault {
     IgnoreLimits,
     /// Make cuGetProcAddress hand out a way to allocate that the shim does not know
     BypassShim,
+    /// Make CUDA clients greet the MPS daemon in a way that Tranche does not know
+    NewMpsHandshake,
     /// Make NVML answer "not supported" for a field, such as name, minor, pci or cores
     Unsupported { field: String },
-    /// End hang, slow, skew, ignore-limits, bypass-shim and unsupported
+    /// End hang, slow, skew, ignore-limits, bypass-shim, new-mps-handshake and unsupported
     Clear,
     /// Replace NVIDIA's files, and leave the old kernel module loaded
     UpgradePackages { version: String },
@@ -127,6 +129,8 @@ pub struct Node {
     pub pid_namespace: String,
     /// Whether [`Fault::BypassShim`] is in effect.
     pub bypasses_shim: bool,
+    /// Whether [`Fault::NewMpsHandshake`] is in effect.
+    pub has_new_mps_handshake: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
