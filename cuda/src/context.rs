@@ -2,9 +2,11 @@
 
 use std::ffi::{CString, OsStr, c_int, c_uint};
 
+use nix::unistd::ForkResult;
+
 use crate::{
     error::Error,
-    library::{Address, Library, Lookup, NAME_BUFFER_SIZE},
+    library::{Address, Handle, Library, Lookup, NAME_BUFFER_SIZE},
 };
 
 const MULTIPROCESSOR_COUNT: c_int = 16;
@@ -16,6 +18,9 @@ pub struct Block {
     pub(crate) address: Address,
     size: usize,
 }
+
+#[derive(Clone, Copy)]
+pub struct Module(Handle);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemoryInfo {
@@ -30,11 +35,6 @@ pub struct Context {
 }
 
 impl Context {
-    /// Opens CUDA device 0.
-    pub fn open(library: impl AsRef<OsStr>) -> Result<Self, Error> {
-        Self::open_device(library, 0, Lookup::Exports)
-    }
-
     pub fn open_device(
         library: impl AsRef<OsStr>,
         ordinal: i32,
@@ -102,9 +102,36 @@ impl Context {
     }
 
     /// Loads a module from PTX. The simulator reads `text` as the module's size in bytes.
-    pub fn load_module(&self, text: &str) -> Result<(), Error> {
+    pub fn load_module(&self, text: &str) -> Result<Module, Error> {
         let text = CString::new(text).unwrap_or_default();
-        self.library.cuModuleLoadData(&mut 0, text.as_ptr())
+        let mut module = 0;
+        self.library.cuModuleLoadData(&mut module, text.as_ptr())?;
+        Ok(Module(module))
+    }
+
+    /// The simulator reads `name` as the kernel's size in bytes.
+    pub fn load_kernel(&self, module: Module, name: &str) -> Result<(), Error> {
+        let name = CString::new(name).unwrap_or_default();
+        self.library
+            .cuModuleGetFunction(&mut 0, module.0, name.as_ptr())
+    }
+
+    /// Allocates memory of the host that the GPU can reach. It lasts as long as the process.
+    pub fn allocate_pinned(&self, size: usize) -> Result<(), Error> {
+        self.library.cuMemAllocHost_v2(&mut 0, size)
+    }
+
+    /// Forks a child that only keeps this process's descriptors open, and returns its PID.
+    pub fn fork_idle_child(&self) -> Result<i32, Error> {
+        // SAFETY: the child makes only system calls, which is safe after a fork.
+        unsafe {
+            match nix::unistd::fork().map_err(Error::Fork)? {
+                ForkResult::Parent { child } => Ok(child.as_raw()),
+                ForkResult::Child => loop {
+                    nix::unistd::pause();
+                },
+            }
+        }
     }
 
     /// Makes the GPU write to all of `block`, and waits for it.

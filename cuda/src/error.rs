@@ -13,6 +13,8 @@ pub enum Error {
     Load(#[from] libloading::Error),
     #[error("{call} failed with CUDA error {code}")]
     Call { call: &'static str, code: c_int },
+    #[error("cannot fork: {0}")]
+    Fork(nix::Error),
 }
 
 impl Error {
@@ -27,7 +29,7 @@ impl Error {
 
     fn code(&self) -> Option<c_int> {
         match self {
-            Self::Load(_) => None,
+            Self::Load(_) | Self::Fork(_) => None,
             Self::Call { code, .. } => Some(*code),
         }
     }

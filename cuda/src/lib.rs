@@ -9,7 +9,7 @@ mod library;
 
 pub use self::allocators::{Allocation, AllocationMethod};
 pub use self::{
-    context::{Block, Context, MemoryInfo},
+    context::{Block, Context, MemoryInfo, Module},
     error::{Error, OUT_OF_MEMORY},
     library::Lookup,
 };

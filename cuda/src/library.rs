@@ -139,9 +139,11 @@ functions!(
     fn cuCtxSetCurrent(context: Handle);
     fn cuCtxSynchronize();
     fn cuModuleLoadData(module: &mut Handle, image: *const c_char);
+    fn cuModuleGetFunction(function: &mut Handle, module: Handle, name: *const c_char);
 
     fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize);
     fn cuMemAlloc_v2(address: &mut Address, size: usize);
+    fn cuMemAllocHost_v2(address: &mut usize, size: usize);
     fn cuMemAllocManaged(address: &mut Address, size: usize, flags: c_uint);
     fn cuMemAllocPitch_v2(
         address: &mut Address,

@@ -226,6 +226,7 @@ impl Daemon {
         let mut installation = self.installation.lock();
         match request {
             Request::LoadUvm => self.kernel.load_uvm()?,
+            Request::Inject(Fault::Xid { gpu, xid }) => self.kernel.log_xid(*gpu, *xid)?,
             Request::Inject(Fault::Uninstall) => {
                 installation.uninstall();
                 self.kernel.unload();

@@ -1,18 +1,23 @@
 //! Creates the files through which NVIDIA's kernel modules show themselves: those in `/proc` and
-//! `/sys`, and the device nodes.
+//! `/sys`, the kernel's log and the device nodes.
 
 use std::{
     fmt::Write,
     fs, io,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
-use nix::sys::stat::{Mode, SFlag, makedev, mknod};
+use nix::{
+    sys::stat::{Mode, SFlag, makedev, mknod},
+    time::{ClockId, clock_gettime},
+};
 
 use crate::hardware::{Gpu, pci_bus};
 
+const LOG: &str = "dev/kmsg";
 const GPU_MAJOR: u64 = 195;
 const DRM_MAJOR: u64 = 226;
 const CAPABILITY_MAJOR: u64 = 508;
@@ -35,6 +40,7 @@ impl Kernel {
     /// but `nvidia-uvm` is not, and nothing has made NVIDIA's device nodes.
     pub fn boot(&self, version: &str, gpus: &[Gpu]) -> Result<()> {
         self.unload();
+        self.write(LOG, "")?;
         self.write("sys/module/nvidia/version", &format!("{version}\n"))?;
         // The simulated limits need no real cgroup v2, so every host counts as having it.
         self.write("sys/fs/cgroup/cgroup.controllers", "dmem\n")?;
@@ -50,6 +56,16 @@ impl Kernel {
         }
         self.write("proc/driver/nvidia-caps/mig-minors", &mig_minors)?;
         self.write("proc/devices", &list_majors(""))
+    }
+
+    /// Adds the line that NVIDIA's module writes for an XID, in the form of `/dev/kmsg`.
+    pub fn log_xid(&self, gpu: usize, xid: u64) -> Result<()> {
+        let micros = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?).as_micros();
+        let bus = pci_bus(gpu);
+        let line =
+            format!("4,0,{micros},-;NVRM: Xid (PCI:0000:{bus:02x}:00): {xid}, pid=1, name=sim\n");
+        let earlier = fs::read_to_string(self.root.join(LOG))?;
+        self.write(LOG, &(earlier + &line))
     }
 
     pub fn load_uvm(&self) -> Result<()> {

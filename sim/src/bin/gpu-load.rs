@@ -25,6 +25,12 @@ struct Cli {
     /// Also load a simulated module of this size, which no allocating call shows
     #[arg(long, hide = true)]
     module: Option<Bytes>,
+    /// Also load a simulated kernel of this size, as CUDA does at its first launch
+    #[arg(long, hide = true)]
+    kernel: Option<Bytes>,
+    /// Also fork a child that keeps the GPU's descriptors, as a data loader's worker does
+    #[arg(long, hide = true)]
+    fork: bool,
     /// The CUDA device
     #[arg(long, default_value_t = 0)]
     device: i32,
@@ -59,6 +65,12 @@ fn run(cli: &Cli) -> Result<(), Error> {
     let block = context.allocate(usize::try_from(size.0).unwrap_or(usize::MAX))?;
     if let Some(size) = cli.module {
         context.load_module(&size.0.to_string())?;
+    }
+    if let Some(size) = cli.kernel {
+        context.load_kernel(context.load_module("0")?, &size.0.to_string())?;
+    }
+    if cli.fork {
+        println!("forked {}", context.fork_idle_child()?);
     }
     println!("allocated {size}");
     hold(cli, &context, block)

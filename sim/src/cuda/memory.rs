@@ -279,6 +279,7 @@ impl Driver {
         let mut live_sizes: BTreeMap<Ordinal, BTreeMap<Address, Bytes>> = BTreeMap::new();
         for node in self.graph(graph)?.clone() {
             match node {
+                GraphNode::Kernel => {}
                 GraphNode::Free(address) => {
                     for on_device in live_sizes.values_mut() {
                         on_device.remove(&address);
@@ -304,6 +305,7 @@ impl Driver {
         self.upload(graph)?;
         for node in self.graph(graph)?.clone() {
             match node {
+                GraphNode::Kernel => {}
                 GraphNode::Free(address) => self.free(address)?,
                 GraphNode::Allocate {
                     device,

@@ -78,4 +78,5 @@ pub enum GraphNode {
         size: Bytes,
     },
     Free(Address),
+    Kernel,
 }

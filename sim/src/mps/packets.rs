@@ -57,9 +57,7 @@ impl Socket {
     }
 
     pub fn accept(&self) -> io::Result<Self> {
-        let descriptor = socket::accept4(self.0.as_raw_fd(), SockFlag::SOCK_CLOEXEC)?;
-        // SAFETY: the descriptor is new, so nothing else owns it.
-        Ok(Self(unsafe { OwnedFd::from_raw_fd(descriptor) }))
+        Ok(Self(socket::accept4(&self.0, SockFlag::SOCK_CLOEXEC)?))
     }
 
     pub fn has_hung_up(&self) -> bool {

@@ -74,6 +74,12 @@ exports!(
         allocate(out, row.saturating_mul(height))
     }
 
+    // The memory is never freed, since only short trials ask for it.
+    fn cuMemAllocHost_v2(out: Option<&mut *mut u8>, size: usize) -> Result<(), Code> {
+        with_driver(|driver| driver.call_in_context::<()>(&Request::Synchronize))?;
+        write_out(out, vec![0; size].leak().as_mut_ptr())
+    }
+
     // Managed memory counts against none of NVIDIA's limits.
     fn cuMemAllocManaged(out: Option<&mut Address>, size: u64, _flags: u32) -> Result<(), Code> {
         let address = with_driver(|driver| {

@@ -1,5 +1,5 @@
-//! CUDA's functions that build, capture and launch graphs. Only the nodes that allocate or free
-//! memory are simulated, and they run in the order in which they were added.
+//! CUDA's functions that build, capture and launch graphs. Nodes run in the order in which they
+//! were added, and a kernel does nothing but take memory in the executable graph.
 
 use tranche_api::units::Bytes;
 
@@ -16,6 +16,9 @@ use crate::{
 // Values of `CUgraphMem_attribute`.
 const GRAPH_USED: u32 = 0;
 const GRAPH_RESERVED: u32 = 2;
+
+/// This is far more than a real kernel takes, so that a test needs few of them.
+const KERNEL_SIZE: Bytes = Bytes::mib(2);
 
 /// A value of `CUgraphNodeType`.
 const NODE_TYPE_MEM_ALLOC: u32 = 10;
@@ -87,7 +90,21 @@ exports!(
     }
 
     fn cuGraphExecDestroy(graph: Handle) -> Result<(), Code> {
-        destroy_graph(graph)
+        destroy_graph(graph)?;
+        with_driver(|driver| driver.free(graph))
+    }
+
+    fn cuGraphAddKernelNode_v2(
+        out: Option<&mut Handle>,
+        graph: Handle,
+        _after: Unused,
+        _count: u64,
+        _parameters: Unused,
+    ) -> Result<(), Code> {
+        with_driver(|driver| {
+            driver.add_node(graph, GraphNode::Kernel)?;
+            write_out(out, driver.new_handle())
+        })
     }
 
     fn cuGraphUpload(graph: Handle, _stream: Handle) -> Result<(), Code> {
@@ -157,13 +174,32 @@ exports!(
     ) -> Result<(), Code> {
         with_driver(|driver| {
             let nodes = driver.graph(graph)?.clone();
-            write_out(out, driver.create_graph(nodes))
+            let kernels = nodes
+                .iter()
+                .filter(|node| matches!(node, GraphNode::Kernel));
+            let size = kernels.map(|_| KERNEL_SIZE).sum();
+            let executable = driver.create_graph(nodes);
+            write_out(out, driver.allocate(executable, size)?)
         })
     }
 
     fn cuStreamBeginCapture_v2(stream: Handle, _mode: u32) -> Result<(), Code> {
         with_driver(|driver| {
             let graph = driver.create_graph(Vec::new());
+            driver.memory.captures.insert(stream, graph);
+            Ok(())
+        })
+    }
+
+    fn cuStreamBeginRecaptureToGraph(
+        stream: Handle,
+        _mode: u32,
+        graph: Handle,
+        _callback: Unused,
+        _data: Unused,
+    ) -> Result<(), Code> {
+        with_driver(|driver| {
+            driver.graph(graph)?.clear();
             driver.memory.captures.insert(stream, graph);
             Ok(())
         })
