@@ -2,16 +2,17 @@
 //! driver has released the GPUs.
 
 mod evict;
+mod losses;
 mod release;
 mod tenants;
 
 use std::{process::ExitCode, time::Duration};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail};
 use jiff::SignedDuration;
 use kube::Client;
 
-use self::{evict::Evictor, tenants::Tenants};
+use self::{evict::Evictor, losses::Consent, tenants::Tenants};
 use crate::{
     connect::Connection,
     cordon::{self, Action, DryRun},
@@ -25,9 +26,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 pub struct Options {
     #[command(flatten)]
     cordon: cordon::Options,
-    /// Also evict pods that no controller will replace
-    #[arg(long)]
-    force: bool,
+    #[command(flatten)]
+    consent: Consent,
     /// Give up after this long, such as 90s or 5m. With 0 there is no limit
     #[arg(long, default_value = "0", value_parser = parse_timeout)]
     timeout: Duration,
@@ -84,12 +84,9 @@ async fn drain(
         if tenants.pods().next().is_none() {
             break;
         }
-        let bare = tenants.bare_pods(client).await?;
-        ensure!(
-            options.force || bare.is_empty(),
-            "no controller would replace {}, so nothing was evicted; pass --force to evict anyway",
-            bare.join(", ")
-        );
+        if let Some(refusal) = tenants.losses(client).await?.refusal(options.consent) {
+            bail!(refusal);
+        }
         if dry_run != DryRun::None {
             evictor.evict(tenants.pods()).await?;
             break;

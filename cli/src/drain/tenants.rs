@@ -6,8 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, bail, ensure};
 use k8s_openapi::api::{core::v1 as core, resource::v1::ResourceClaim};
 use kube::{Api, Client};
-use tranche_scheduling::model::{Claim, ObjectKey, Pod};
+use tranche_scheduling::model::{Claim, ObjectKey};
 
+use super::losses::Losses;
 use crate::{snapshot, target::Target};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -66,21 +67,16 @@ impl Tenants {
         pods.into_iter()
     }
 
-    /// Names the running pods that have no controller.
-    pub async fn bare_pods(&self, client: &Client) -> Result<Vec<String>> {
-        let mut names = Vec::new();
+    /// Finds the running pods whose eviction needs the user's consent.
+    pub async fn losses(&self, client: &Client) -> Result<Losses> {
+        let mut losses = Losses::default();
         for tenant in self.pods() {
             let api = Api::<core::Pod>::namespaced(client.clone(), tenant.key.namespace());
-            let pod = api
-                .get_opt(tenant.key.name())
-                .await?
-                .as_ref()
-                .and_then(Pod::read);
-            if pod.is_some_and(|pod| !pod.is_owned && !pod.is_terminating) {
-                names.push(format!("pod {}", tenant.key));
+            if let Some(pod) = api.get_opt(tenant.key.name()).await? {
+                losses.add(&tenant.key, &pod);
             }
         }
-        Ok(names)
+        Ok(losses)
     }
 
     /// Reads the claims again, and returns the pods that have left. It fails if a new pod has

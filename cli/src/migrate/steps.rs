@@ -159,7 +159,7 @@ fn backup_file(webhook: &str) -> String {
 /// The controller stays, because it has to translate the pods that replace the evicted ones.
 fn drain(node: &str) -> String {
     format!(
-        "kubectl drain {node} --ignore-daemonsets --delete-emptydir-data --pod-selector 'app.kubernetes.io/name!=tranche'"
+        "kubectl drain {node} --ignore-daemonsets --pod-selector 'app.kubernetes.io/name!=tranche'"
     )
 }
 
