@@ -1,12 +1,16 @@
-//! This module finds the driver pod of each node, and asks it for its status through the API
-//! server's proxy.
+//! This module finds the driver pod of each node, and asks it for its status through a forwarded port.
+//! So the API server decides who may ask, and the driver sees no credentials.
 
 use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::{StreamExt, stream};
+use http::{StatusCode, header::HOST};
+use http_body_util::BodyExt;
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, Client, ResourceExt, api::ListParams};
+use kube::{Api, Client, ResourceExt, api::ListParams, client::UpgradeConnectionError};
 use tranche_api::{
     names::COMPONENT_LABEL,
     status::{DRIVER_PORT, NodeStatus, STATUS_PATH},
@@ -70,11 +74,39 @@ async fn status(client: &Client, pod: &Pod) -> Result<NodeStatus> {
         bail!("its pod {name} is in {reason}");
     }
     let namespace = pod.namespace().unwrap_or_default();
-    let path =
-        format!("/api/v1/namespaces/{namespace}/pods/{name}:{DRIVER_PORT}/proxy{STATUS_PATH}");
-    let request = http::Request::get(path).body(Vec::new())?;
-    let response = tokio::time::timeout(STATUS_TIMEOUT, client.request(request)).await?;
-    Ok(response?)
+    let pods = Api::namespaced(client.clone(), &namespace);
+    let late = |_| anyhow!("its pod {name} does not answer within {STATUS_TIMEOUT:?}");
+    tokio::time::timeout(STATUS_TIMEOUT, get_status(&pods, &name))
+        .await
+        .map_err(late)?
+}
+
+async fn get_status(pods: &Api<Pod>, name: &str) -> Result<NodeStatus> {
+    let mut forwarder = match pods.portforward(name, &[DRIVER_PORT]).await {
+        Err(kube::Error::UpgradeConnection(UpgradeConnectionError::ProtocolSwitch(
+            StatusCode::FORBIDDEN,
+        ))) => {
+            bail!(
+                "you may not forward a port of its pod {name}; ask to be bound to the Role tranche-status in that pod's namespace"
+            )
+        }
+        forwarder => forwarder?,
+    };
+    let stream = forwarder.take_stream(DRIVER_PORT).context("no port")?;
+    let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    let request = http::Request::get(STATUS_PATH)
+        .header(HOST, "localhost")
+        .body(String::new())?;
+    let response = sender.send_request(request).await?;
+    ensure!(
+        response.status().is_success(),
+        "its driver answers {}",
+        response.status()
+    );
+    Ok(serde_json::from_slice(
+        &response.collect().await?.to_bytes(),
+    )?)
 }
 
 /// Why one of the pod's containers does not run, such as `CrashLoopBackOff`.

@@ -20,12 +20,12 @@ use axum::{
 use kube::Client;
 use kube_lease_manager::{LeaseManager, LeaseManagerBuilder};
 use tokio::{
-    net::TcpListener,
     signal::unix::{SignalKind, signal},
     sync::watch::Sender,
     task::JoinSet,
     time::{sleep, timeout},
 };
+use tranche_http::{Ports, TlsListener};
 use tranche_scheduling::{
     advertise::Role,
     autoscaling::{NodeGroup, NodeTypes},
@@ -42,7 +42,7 @@ use crate::{
     },
     metrics::Metrics,
     watch,
-    webhook::{self, TlsListener, WebhookConfig, certificates},
+    webhook::{self, WebhookConfig, certificates},
 };
 
 const LEASE_SECONDS: u64 = 15;
@@ -95,9 +95,8 @@ pub struct Options {
     /// This replica's name in the lease
     #[arg(long, env = "POD_NAME")]
     identity: String,
-    /// For probes and metrics
-    #[arg(long, default_value = "0.0.0.0:9420")]
-    listen: SocketAddr,
+    #[command(flatten)]
+    ports: Ports,
     #[arg(long, default_value = "0.0.0.0:9443")]
     webhook_listen: SocketAddr,
 }
@@ -156,8 +155,9 @@ pub async fn run(options: Options) -> Result<()> {
         ready: AtomicBool::new(false),
         stopping: Arc::default(),
     });
-    let listener = TcpListener::bind(replica.options.listen).await?;
-    tokio::spawn(axum::serve(listener, status_router(replica.clone())).into_future());
+    let (probes, metrics) = routes(replica.clone());
+    let ports = &replica.options.ports;
+    tokio::spawn(ports.bind(replica.client.clone(), probes, metrics).await?);
 
     let mut tasks = JoinSet::new();
     let lease_manager = tokio::select! {
@@ -284,12 +284,16 @@ impl Replica {
     }
 }
 
-fn status_router(replica: Arc<Replica>) -> Router {
-    Router::new()
+/// Returns the routes that anyone may call, and the others.
+fn routes(replica: Arc<Replica>) -> (Router, Router) {
+    let probes = Router::new()
         .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(readiness))
-        .route("/metrics", get(render_metrics))
-        .with_state(replica)
+        .route("/readyz", get(readiness));
+    let metrics = Router::new().route("/metrics", get(render_metrics));
+    (
+        probes.with_state(replica.clone()),
+        metrics.with_state(replica),
+    )
 }
 
 async fn readiness(State(replica): State<Arc<Replica>>) -> StatusCode {

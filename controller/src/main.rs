@@ -33,7 +33,7 @@ struct Cli {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Admit, translate, explain, place and repair GPU claims
-    Run(app::Options),
+    Run(Box<app::Options>),
     /// Fail if any claim holds a GPU. The chart runs this before it is uninstalled
     CheckUnused,
     /// Remove slices, generated templates and scheduling gates. The chart runs this afterwards
@@ -47,7 +47,7 @@ async fn main() -> ExitCode {
     let cli = Cli::parse();
     cli.log.start();
     let result = match cli.command {
-        Command::Run(options) => app::run(options).await,
+        Command::Run(options) => app::run(*options).await,
         Command::CheckUnused => uninstall::check_unused().await,
         Command::Pause => std::future::pending().await,
         Command::CleanUp => uninstall::clean_up().await,

@@ -20,7 +20,7 @@ fn promtool(arguments: &[&str], input: &str) -> String {
 
 /// Starts Prometheus in the node's network namespace, where it scrapes the driver and the
 /// controllers.
-fn start_prometheus(cluster: &Cluster) -> Child {
+fn start_prometheus(cluster: &TestCluster) -> Child {
     let pods = [
         cluster.component_pods("driver"),
         cluster.component_pods("controller"),
@@ -28,13 +28,17 @@ fn start_prometheus(cluster: &Cluster) -> Child {
     .concat();
     let targets: Vec<String> = pods
         .iter()
-        .map(|pod| format!("{}:9420", text(&pod["status"]["podIP"])))
+        .map(|pod| format!("{}:9421", text(&pod["status"]["podIP"])))
         .collect();
+    let token = cluster.token_with_role("prometheus", Some("tranche-metrics"));
     let config = json!({
         "scrape_configs": [{
             "job_name": "tranche",
             "scrape_interval": "1s",
             "honor_labels": true,
+            "scheme": "https",
+            "tls_config": {"insecure_skip_verify": true},
+            "authorization": {"credentials": token},
             "static_configs": [{"targets": targets}],
         }],
     });

@@ -5,6 +5,7 @@ use std::{
     path::{Path, PathBuf},
     process::{self, Child, Command, Stdio},
     sync::atomic::{AtomicU32, Ordering},
+    time::Duration,
 };
 
 use kube::{
@@ -18,6 +19,7 @@ use crate::{CommandOutput, built, checkout, tool};
 
 /// The namespace that the chart is installed in.
 pub const SYSTEM_NAMESPACE: &str = "tranche-system";
+const POD_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A Kubernetes cluster with one real node, `node-a`, that runs in Linux namespaces of its own.
 /// Dropping it stops the cluster.
@@ -49,7 +51,8 @@ impl Cluster {
 
         let init_pid = read_init_pid(&dir);
         let runtime = runtime_in_network_of(init_pid);
-        let client = runtime.block_on(client(&dir, None));
+        let client =
+            runtime.block_on(async { Client::try_from(config(&dir, None).await).unwrap() });
         Self {
             dir,
             init_pid,
@@ -70,7 +73,20 @@ impl Cluster {
     }
 
     pub fn client_with_token(&self, token: String) -> Client {
-        self.runtime.block_on(client(&self.dir, Some(token)))
+        let make = async { Client::try_from(config(&self.dir, Some(token)).await) };
+        self.runtime.block_on(make).unwrap()
+    }
+
+    /// A client for another server than Kubernetes, whose certificate it does not check.
+    pub(crate) fn client_for_pod(&self, url: &str, token: Option<String>) -> Client {
+        self.runtime.block_on(async {
+            let mut config = config(&self.dir, token).await;
+            config.cluster_url = url.parse().unwrap();
+            config.accept_invalid_certs = true;
+            config.connect_timeout = Some(POD_TIMEOUT);
+            config.read_timeout = Some(POD_TIMEOUT);
+            Client::try_from(config).unwrap()
+        })
     }
 
     /// Returns a command that runs on the node, as with `hack/cluster run`.
@@ -187,7 +203,7 @@ fn runtime_in_network_of(pid: u32) -> Runtime {
 }
 
 /// Without a token, the client is the administrator.
-async fn client(dir: &Path, token: Option<String>) -> Client {
+async fn config(dir: &Path, token: Option<String>) -> Config {
     let kubeconfig = Kubeconfig::read_from(dir.join("admin.conf")).unwrap();
     let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default())
         .await
@@ -195,5 +211,5 @@ async fn client(dir: &Path, token: Option<String>) -> Client {
     config.auth_info.token = token.map(Into::into).or(config.auth_info.token);
     config.proxy_url = None;
     config.default_retry = false;
-    Client::try_from(config).unwrap()
+    config
 }

@@ -24,13 +24,25 @@ impl Cluster {
 
     /// Gets an HTTP path from each of a component's pods, and joins the answers.
     pub fn scrape(&self, component: &str, path: &str) -> String {
-        let page = |pod: &Value| {
-            let name = text(&pod["metadata"]["name"]);
-            let url = format!("/api/v1/namespaces/{SYSTEM_NAMESPACE}/pods/{name}:9420/proxy{path}");
-            self.request("GET", &url, &Value::Null).ok()
-        };
+        let page = |pod: &Value| self.get_from_pod(pod, path, None).ok();
         let pods = self.component_pods(component);
         pods.iter().filter_map(page).collect()
+    }
+
+    /// Gets a path from a pod's HTTPS port. Without a token, the caller is the administrator.
+    pub fn get_from_pod(
+        &self,
+        pod: &Value,
+        path: &str,
+        token: Option<String>,
+    ) -> Result<String, String> {
+        let address = pod["status"]["podIP"]
+            .as_str()
+            .ok_or("the pod has no address")?;
+        let client = self.client_for_pod(&format!("https://{address}:9421"), token);
+        let request = http::Request::get(path).body(Vec::new()).unwrap();
+        self.inside(async move { client.request_text(request).await })
+            .map_err(|error| format!("{error:?}"))
     }
 
     /// Returns the driver's `/v1/status`, or null if it does not answer.
@@ -62,6 +74,15 @@ impl Cluster {
         wait_eq("a new driver", true, || {
             self.driver_pids() != old && self.driver_status()["registered"] == true
         });
+    }
+
+    /// Runs `work` while the driver's process is stopped.
+    pub fn while_driver_is_paused<T>(&self, work: impl FnOnce() -> T) -> T {
+        let driver = self.driver_pids();
+        self.signal("STOP", &driver);
+        let result = work();
+        self.signal("CONT", &driver);
+        result
     }
 
     pub fn scale_controller(&self, replicas: usize) {
@@ -106,6 +127,24 @@ impl Cluster {
         result
     }
 
+    /// The trial of MPS puts processes on an idle GPU, which a test must not take for its own.
+    pub fn check_trials_are_over(&self) -> Result<(), String> {
+        let status = self.driver_status();
+        let is_due = |device: &&Value| {
+            text(&device["sharingReason"]).contains("has yet to run")
+                && items(&device["claims"]).is_empty()
+                && device["offer"]["fault"].is_null()
+                && device["offer"]["cordoned"] != true
+        };
+        match items(&status["devices"]).iter().find(is_due) {
+            Some(device) => Err(format!(
+                "{}: {}",
+                device["offer"]["name"], device["sharingReason"]
+            )),
+            None => Ok(()),
+        }
+    }
+
     /// Waits until the controller's metrics show this many nodes with GPUs.
     #[track_caller]
     pub fn wait_gpu_nodes(&self, count: usize) {
@@ -139,6 +178,7 @@ impl Cluster {
             if self.driver_pids().len() != 1 || self.driver_status()["registered"] != true {
                 return Err("there is not exactly one registered driver".into());
             }
+            self.check_trials_are_over()?;
             // There is no series if the controller has been scaled to zero.
             let leaders = self.metric("controller", &["tranche_controller_leader"]);
             if !leaders.is_empty() && !leaders.contains(&1) {

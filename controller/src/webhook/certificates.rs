@@ -24,11 +24,10 @@ use serde_json::json;
 use tokio::{task::JoinSet, time::Instant};
 use tokio_rustls::rustls::{
     ServerConfig,
-    crypto::{CryptoProvider, ring},
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::{ClientHello, ResolvesServerCert},
     sign::CertifiedKey,
 };
+use tranche_http::tls_config;
 
 use super::rotation::{self, Certificate};
 use crate::context::{CONTROLLER_NAME, retry_until_ok};
@@ -50,10 +49,7 @@ pub async fn start(
     tasks: &mut JoinSet<()>,
 ) -> Result<ServerConfig> {
     let served = Arc::new(ServedCertificate::default());
-    let config = ServerConfig::builder_with_provider(Arc::new(provider()))
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_cert_resolver(served.clone());
+    let config = tls_config(served.clone())?;
     let rotator = Rotator {
         client: client.clone(),
         lifetime_seconds: lifetime_seconds.into(),
@@ -186,17 +182,7 @@ fn stored_certificates(secret: &Secret) -> Option<Vec<Certificate>> {
 }
 
 fn parse_key(certificate: &Certificate) -> Result<CertifiedKey> {
-    let chain = vec![CertificateDer::from_pem_slice(certificate.pem.as_bytes())?];
-    let key = PrivateKeyDer::from_pem_slice(certificate.key.as_bytes())?;
-    Ok(CertifiedKey::from_der(chain, key, &provider())?)
-}
-
-#[allow(
-    deprecated,
-    reason = "it lacks post-quantum key exchange, but the API client already links it"
-)]
-fn provider() -> CryptoProvider {
-    ring::default_provider()
+    tranche_http::parse_key(&certificate.pem, &certificate.key)
 }
 
 /// Works on JSON, because the two kinds of configuration have no Rust type in common.

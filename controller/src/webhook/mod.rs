@@ -3,7 +3,6 @@
 mod budgets;
 pub mod certificates;
 mod handlers;
-mod listener;
 mod lookups;
 mod quotas;
 mod reservations;
@@ -12,4 +11,3 @@ mod rotation;
 mod translation;
 
 pub use handlers::{WebhookConfig, router};
-pub use listener::TlsListener;

@@ -2,6 +2,6 @@ apiVersion: v2
 name: tranche
 description: Lets many pods share one NVIDIA GPU, through Dynamic Resource Allocation
 type: application
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0
 keywords: [gpu, nvidia, dra, mps]

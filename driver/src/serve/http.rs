@@ -18,14 +18,19 @@ use crate::inventory::Device;
 
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub fn router(sources: NodeSources, prepare_metrics: PrepareMetrics) -> Router {
+pub fn probes(sources: NodeSources) -> Router {
+    Router::new()
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(ready))
+        .with_state(sources)
+}
+
+pub fn private_routes(sources: NodeSources, prepare_metrics: PrepareMetrics) -> Router {
     let metrics = async move |State(sources): State<NodeSources>| {
         let page = metrics::render(&sources.state(), &prepare_metrics);
         ([(header::CONTENT_TYPE, OPENMETRICS)], page)
     };
     Router::new()
-        .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(ready))
         .route("/metrics", get(metrics))
         .route(STATUS_PATH, get(status))
         .with_state(sources)

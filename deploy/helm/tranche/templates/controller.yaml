@@ -94,6 +94,7 @@ spec:
         - {name: MALLOC_ARENA_MAX, value: "2"}
         ports:
         - {name: http, containerPort: 9420}
+        - {name: https, containerPort: 9421}
         - {name: webhook, containerPort: 9443}
         startupProbe:
           httpGet: {port: http, path: /readyz}
@@ -120,6 +121,7 @@ spec:
   ports:
   - {name: webhook, port: 443, targetPort: webhook}
   - {name: http, port: 9420, targetPort: http}
+  - {name: https, port: 9421, targetPort: https}
 {{- if ne (toString .Values.controller.disruptionBudget) "false" }}
 ---
 apiVersion: policy/v1

@@ -1,6 +1,6 @@
 {{- /*
 This file defines the optional objects for monitoring: a ServiceMonitor with a Service for the
-drivers, the alert and recording rules, and the Grafana dashboard.
+drivers and a token, the alert and recording rules, and the Grafana dashboard.
 */ -}}
 
 {{- $labels := merge (dict "app.kubernetes.io/name" "tranche") .Values.monitoring.labels }}
@@ -18,6 +18,7 @@ spec:
   selector: {{- include "tranche.selector" "driver" | nindent 4 }}
   ports:
   - {name: http, port: 9420, targetPort: http}
+  - {name: https, port: 9421, targetPort: https}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
@@ -29,8 +30,33 @@ spec:
   selector:
     matchLabels: {app.kubernetes.io/name: tranche}
   endpoints:
-  # The labels namespace and pod name the tenant, so Prometheus must not overwrite them.
-  - {port: http, honorLabels: true}
+  - port: https
+    scheme: https
+    # Each pod signs its own certificate, so Prometheus sends a token that is good for little else.
+    tlsConfig: {insecureSkipVerify: true}
+    authorization:
+      credentials: {name: tranche-metrics, key: token}
+    # The labels namespace and pod name the tenant, so Prometheus must not overwrite them.
+    honorLabels: true
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: tranche-metrics, namespace: {{ .Release.Namespace }}}
+automountServiceAccountToken: false
+---
+apiVersion: v1
+kind: Secret
+type: kubernetes.io/service-account-token
+metadata:
+  name: tranche-metrics
+  namespace: {{ .Release.Namespace }}
+  annotations: {kubernetes.io/service-account.name: tranche-metrics}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: tranche-metrics}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tranche-metrics}
+subjects: [{kind: ServiceAccount, name: tranche-metrics, namespace: {{ .Release.Namespace }}}]
 {{- end }}
 {{- if include "tranche.on" .Values.monitoring.alerts }}
 ---

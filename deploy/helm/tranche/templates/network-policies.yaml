@@ -19,7 +19,7 @@ spec:
   {{- /* The keeper needs no network. */}}
   {{- if ne $component "mps" }}
   ingress:
-  - ports: [{port: http}]
+  - ports: [{port: http}, {port: https}]
     {{- with $policy.metricsFrom }}
     from: {{ toJson . }}
     {{- end }}

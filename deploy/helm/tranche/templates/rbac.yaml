@@ -27,6 +27,9 @@ rules:
 - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
 - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
+# These two check the callers of port 9421.
+- {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+- {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -44,6 +47,9 @@ rules:
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
+# These two check the callers of port 9421.
+- {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+- {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
 # With resourceNames, list and watch are allowed only with the field selector metadata.name.
 - apiGroups: [admissionregistration.k8s.io]
   resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
@@ -77,3 +83,17 @@ kind: ClusterRole
 metadata: {name: tranche-viewer}
 rules:
 - {apiGroups: [resource.k8s.io], resources: [resourceslices, deviceclasses, devicetaintrules], verbs: [get, list]}
+---
+# It lets a token read metrics and status on port 9421.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: tranche-metrics}
+rules:
+- {nonResourceURLs: [/metrics, /v1/status], verbs: [get]}
+---
+# Not bound to anyone. It lets `kubectl tranche` ask the drivers what is in use.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: tranche-status, namespace: {{ .Release.Namespace }}}
+rules:
+- {apiGroups: [""], resources: [pods/portforward], verbs: [get, create]}

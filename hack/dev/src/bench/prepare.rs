@@ -262,6 +262,7 @@ fn time_start(report: &mut Report, cluster: &Cluster) -> Result<()> {
 fn time_one_start(cluster: &Cluster) -> Result<Duration> {
     let script = format!(
         "echo $EPOCHREALTIME; exec tranche-driver plugin --node node-a --listen 127.0.0.1:0 \
+         --https-listen 127.0.0.1:0 \
          --driver-root {SIM_ROOT}"
     );
     let driver = cluster
