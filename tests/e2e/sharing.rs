@@ -83,7 +83,7 @@ fn unequal_pods_of_two_namespaces_share_a_gpu_and_containers_share_a_claim_or_ha
 }
 
 #[test]
-fn two_requests_on_one_gpu_add_up_and_a_pods_own_dev_shm_does_not_break_cuda() {
+fn two_requests_on_one_gpu_add_up() {
     let cluster = TestCluster::new("t4");
     let on_one_gpu = json!({
         "requests": [
@@ -93,14 +93,7 @@ fn two_requests_on_one_gpu_add_up_and_a_pods_own_dev_shm_does_not_break_cuda() {
         "constraints": [{"matchAttribute": "gpu.tranche.dev/uuid"}],
     });
     cluster.add(template("tied", on_one_gpu));
-    let shm = json!({"spec": {
-        "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
-        "containers": {"0": {"volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}]}},
-    }});
-    let pod = cluster.add_pod(with(
-        pod_from("tied", "exec gpu-load --memory 2500Mi", "tied"),
-        shm,
-    ));
+    let pod = cluster.add_pod(pod_from("tied", "exec gpu-load --memory 2500Mi", "tied"));
     assert_has(&pod.wait_log("allocated"), "12 SMs");
 }
 

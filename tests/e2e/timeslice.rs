@@ -2,20 +2,6 @@
 
 use crate::prelude::*;
 
-/// A pod whose sidecar passes a file to the container with the GPU, in a volume at `/dev/shm`.
-/// MPS would replace that volume.
-fn pod_with_own_shm() -> Value {
-    let mount = json!({"volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}]});
-    let main = container("main", IDLE, json!({"limits": {GPU_MEMORY: "2Gi"}}));
-    let script = format!("echo hello >/dev/shm/frame; {IDLE}");
-    let sidecar = container("sidecar", &script, json!({}));
-    let spec = json!({
-        "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
-        "containers": [with(main, mount.clone()), with(sidecar, mount)],
-    });
-    with(pod("pair", IDLE, json!({})), json!({"spec": spec}))
-}
-
 fn pod_with_two_gpus() -> Value {
     let limits = json!({NVIDIA_GPU: "2", "nvidia.com/gpumem": "4000"});
     pod("two-cards", IDLE, json!({"limits": limits}))
@@ -29,27 +15,20 @@ fn create_with_warnings(cluster: &TestCluster, object: &Value) -> String {
 }
 
 #[test]
-fn containers_keep_their_own_dev_shm_beside_a_tenant_of_mps() {
+fn a_time_sliced_claim_runs_beside_a_tenant_of_mps() {
     let cluster = TestCluster::new("t4");
-    let elsewhere = cluster.another_namespace(json!({}));
-    cluster.create(&elsewhere, &template("share", one(share("3Gi", 25))));
-    cluster.create(&elsewhere, &pod_from("other", HOLD_1GI, "share"));
-    let other = cluster.pod_in(&elsewhere, "other").loaded().running();
+    let other = cluster.tenant("other");
     assert_eq!(cluster.compute_modes(), ["Exclusive_Process"]);
 
-    assert_has(
-        &create_with_warnings(&cluster, &pod_with_own_shm()),
-        "it is time-sliced and its SMs are not capped",
-    );
-    let pair = cluster.pod("pair").running();
-    wait_text("hello", || pair.exec("cat /dev/shm/frame").out);
-    other.exec("cat /dev/shm/frame").failed();
-    assert_has(&pair.try_allocate("1Gi").ok(), "40 SMs");
-    assert_has(&pair.try_allocate("2Gi").failed(), "out of memory");
+    let devices = with_config(one(share("2Gi", 25)), json!({"sharing": "timeslice"}));
+    cluster.add(template("plain", devices));
+    let plain = cluster.add_pod(pod_from("plain", IDLE, "plain")).running();
+    assert_has(&plain.try_allocate("1Gi").ok(), "40 SMs");
+    assert_has(&plain.try_allocate("2Gi").failed(), "out of memory");
     assert_has(&other.try_allocate("1Gi").ok(), "10 SMs");
     assert_eq!(cluster.compute_modes(), ["Default"]);
 
-    pair.delete();
+    plain.delete();
     wait_eq("the compute mode", ["Exclusive_Process"], || {
         cluster.compute_modes()
     });
@@ -102,9 +81,5 @@ fn a_claim_can_ask_for_time_slicing_unless_the_administrator_forbids_it() {
                 .unwrap_or_default()
         });
     }
-    assert_has(
-        &create_with_warnings(&cluster, &pod_with_own_shm()),
-        "is replaced by a tmpfs",
-    );
     cluster.pod("p").assert_undisturbed();
 }

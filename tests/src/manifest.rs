@@ -205,3 +205,12 @@ pub fn allocation(node: &str, device: &str, memory: &str, sm_percent: u32) -> Va
     let allocation = json!({"devices": {"results": [result]}, "nodeSelector": only_node(node)});
     json!({"status": {"allocation": allocation}})
 }
+
+/// Gives each container of a pod the same `emptyDir` at `/dev/shm`.
+pub fn with_shm_volume(mut pod: Value) -> Value {
+    pod["spec"]["volumes"] = json!([{"name": "shm", "emptyDir": {"medium": "Memory"}}]);
+    for container in pod["spec"]["containers"].as_array_mut().unwrap() {
+        container["volumeMounts"] = json!([{"name": "shm", "mountPath": "/dev/shm"}]);
+    }
+    pod
+}

@@ -21,7 +21,6 @@ use crate::{
     translate::{
         SHIM_ANNOTATION,
         json::{about, containers},
-        sharing::{DevShm, dev_shm, volume_replaced_warning},
         shim_choice,
     },
 };
@@ -167,33 +166,16 @@ fn container_warnings(
 ) -> Vec<String> {
     let references: Vec<ClaimReference> =
         serde_json::from_value(container["resources"]["claims"].clone()).unwrap_or_default();
-    let mut claims_with_share = Vec::new();
-    let mut claims_with_whole_gpu = Vec::new();
     let mut handwritten_shares = Vec::new();
     for UsedRequest { claim, request, .. } in used_requests(state, &references, specs) {
         for sub_request in &request.alternatives {
-            if !is_share(state, sub_request) {
-                claims_with_whole_gpu.push(claim);
-                continue;
-            }
-            claims_with_share.push(claim);
-            if !claim.starts_with(CLAIM_PREFIX) {
+            if is_share(state, sub_request) && !claim.starts_with(CLAIM_PREFIX) {
                 handwritten_shares.push((claim, sub_request));
             }
         }
     }
 
     let mut warnings = Vec::new();
-    if let DevShm::Private { volume } | DevShm::Shared { volume } = dev_shm(pod, container)
-        && handwritten_shares
-            .iter()
-            .any(|(_, share)| !avoids_mps(state, share))
-    {
-        warnings.push(format!(
-            "{}; to keep it, write sharing: timeslice in the claim's GpuConfig",
-            volume_replaced_warning(volume)
-        ));
-    }
     let with_shim = handwritten_shares
         .iter()
         .find(|(_, share)| share.shim != Some(ClaimShim::Off));
@@ -202,17 +184,6 @@ fn container_warnings(
     {
         warnings.push(format!(
             "{SHIM_ANNOTATION} does not change claim {claim}; write shim: \"off\" in its GpuConfig"
-        ));
-    }
-    let only_whole = claims_with_whole_gpu
-        .iter()
-        .find(|claim| !claims_with_share.contains(claim));
-    if let Some(claim) = only_whole
-        && !claims_with_share.is_empty()
-    {
-        warnings.push(format!(
-            "claim {claim} has a whole GPU, whose libraries can replace the shim of its share; \
-             put both requests in one claim"
         ));
     }
     warnings

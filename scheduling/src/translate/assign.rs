@@ -40,7 +40,7 @@ pub fn plan_claims(pod: &Value, options: TranslationOptions) -> Result<Translati
                 format!("{problem}; turn it on, or write {GPU_MILLI}: 1000 for a whole GPU");
             return Err(about(users[0], &error));
         }
-        match sharing::choose(pod, &users, &mut claim.request, options.timeslice_claims) {
+        match sharing::choose(&mut claim.request, options.timeslice_claims) {
             Ok(Some(warning)) => warnings.push(about(users[0], &warning)),
             Ok(None) => {}
             Err(error) => return Err(about(users[0], &error)),

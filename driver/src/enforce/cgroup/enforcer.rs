@@ -1,16 +1,17 @@
 //! Adds the hook to the CDI devices of shares, and reports whether it has set their limits.
 
-use std::{io, sync::OnceLock};
+use std::{io, sync::Arc};
 
 use anyhow::Result;
 
-use super::{hook, install, records::RecordFile};
+use super::{hook, records::RecordFile};
 use crate::{
     claims::{
         cdi::{DeviceSetup, ReportedTotal},
         enforcer::{EnforcementStatus, Enforcer},
         ledger::{PreparedClaim, PreparedDevice},
     },
+    enforce::hook_program::HookProgram,
     host::{
         files,
         paths::{ClaimUid, Paths},
@@ -21,29 +22,22 @@ use crate::{
 
 pub struct CgroupLimit {
     paths: Paths,
-    /// The hook is installed when the first share needs it.
-    hook_command: OnceLock<Result<Vec<String>>>,
+    hook_program: Arc<HookProgram>,
 }
 
 impl CgroupLimit {
-    pub fn new(paths: Paths) -> Self {
+    pub fn new(paths: Paths, hook_program: Arc<HookProgram>) -> Self {
         Self {
             paths,
-            hook_command: OnceLock::new(),
+            hook_program,
         }
     }
 
     /// Returns the hook's command, or the reason why containers on this GPU get no limit.
-    fn hook_command(&self, gpu: &Device) -> Result<&[String], String> {
-        if let Some(reason) = &gpu.no_cgroup_limit {
-            return Err(reason.clone());
-        }
-        match self
-            .hook_command
-            .get_or_init(|| install::install(&self.paths))
-        {
-            Ok(command) => Ok(command),
-            Err(error) => Err(format!("the hook cannot be installed: {error:#}")),
+    fn hook_command(&self, gpu: &Device) -> Result<Vec<String>, String> {
+        match &gpu.no_cgroup_limit {
+            Some(reason) => Err(reason.clone()),
+            None => self.hook_program.command("limit-hook"),
         }
     }
 
@@ -86,7 +80,7 @@ impl Enforcer for CgroupLimit {
                 );
                 device
                     .edits
-                    .add_hook("createRuntime", [command, &arguments].concat());
+                    .add_hook("createRuntime", [command, arguments.into()].concat());
             }
             if !self.has_failed_on(&share.uuid)? {
                 device.reported_total = ReportedTotal::Limit;

@@ -4,7 +4,6 @@
 
 mod enforcer;
 pub mod hook;
-pub mod install;
 pub mod records;
 
 pub(crate) use enforcer::CgroupLimit;

@@ -6,6 +6,7 @@ use std::{
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     process::Command,
+    sync::OnceLock,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -19,8 +20,33 @@ const LOADER: &str = "ld.so";
 /// NVML links to these parts of glibc, and this program may not.
 const NVML_DEPENDENCIES: [&str; 4] = ["libpthread.so.0", "libm.so.6", "libdl.so.2", "librt.so.1"];
 
-/// Returns the command that runs the hook, without the arguments for one share.
-pub fn install(paths: &Paths) -> Result<Vec<String>> {
+pub struct HookProgram {
+    paths: Paths,
+    /// The program is installed when the first share needs it.
+    command: OnceLock<Result<Vec<String>>>,
+}
+
+impl HookProgram {
+    pub fn new(paths: Paths) -> Self {
+        Self {
+            paths,
+            command: OnceLock::new(),
+        }
+    }
+
+    /// Returns the command line that runs a subcommand on the host, or the reason why none does.
+    pub fn command(&self, subcommand: &str) -> Result<Vec<String>, String> {
+        match self.command.get_or_init(|| install(&self.paths)) {
+            Ok(program) => {
+                let run_dir = format!("--run-dir={}", self.paths.run_dir.display());
+                Ok([program, &[subcommand.into(), run_dir][..]].concat())
+            }
+            Err(error) => Err(format!("the hook cannot be installed: {error:#}")),
+        }
+    }
+}
+
+fn install(paths: &Paths) -> Result<Vec<String>> {
     // All releases use the same directory, because a CDI spec can outlive the driver that wrote it.
     let dir = paths.plugin_dir().join("hook");
     fs::create_dir_all(&dir)?;
@@ -29,7 +55,7 @@ pub fn install(paths: &Paths) -> Result<Vec<String>> {
     }
 
     let text = |path: &Path| path.to_string_lossy().into_owned();
-    let mut command = vec![
+    let command = vec![
         text(&dir.join(LOADER)),
         "--library-path".into(),
         text(&dir),
@@ -45,9 +71,6 @@ pub fn install(paths: &Paths) -> Result<Vec<String>> {
         "programs in {} cannot be run",
         dir.display()
     );
-
-    command.push("limit-hook".into());
-    command.push(format!("--run-dir={}", paths.run_dir.display()));
     Ok(command)
 }
 
