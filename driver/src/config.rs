@@ -21,6 +21,8 @@ pub struct Config {
     pub device_root: Option<PathBuf>,
     pub sharing: SharingChoice,
     pub mps_protocol: Scalar<u8>,
+    /// Whether MPS is used even where it cannot keep tenants apart.
+    pub trusted_tenants: Scalar<bool>,
     pub cgroup_limits: Scalar<bool>,
     pub shim: ShimChoice,
     /// Whether a claim may do without MPS on a GPU that has it.
@@ -43,6 +45,7 @@ impl Default for Config {
             device_root: None,
             sharing: SharingChoice::Auto,
             mps_protocol: Scalar(2),
+            trusted_tenants: Scalar(false),
             cgroup_limits: Scalar(true),
             shim: ShimChoice::Auto,
             allow_timeslice_claims: Scalar(true),

@@ -16,7 +16,7 @@ impl Cluster {
         let processes = [self.pids_of("tranche-driver"), self.pids_of("gpu-load")].concat();
         self.signal("KILL", &processes);
         wait_eq("MPS processes", 0, || self.mps_pids().len());
-        self.sh("umount /run/tranche/mps/*/shm || true; rm -rf /run/tranche/* /run/cdi/*")
+        self.sh("umount /run/tranche/mps/*/daemon/shm || true; rm -rf /run/tranche/* /run/cdi/*")
             .ok();
         self.inject("reboot");
         self.start("kubelet");

@@ -15,13 +15,14 @@ pub const LEDGER: &str = "/var/lib/kubelet/plugins/gpu.tranche.dev/ledger";
 pub const SIM_ROOT: &str = "/var/lib/tranche-sim";
 
 /// The directories in which the driver and the keeper keep files for prepared claims.
-const CLAIM_DIRS: [&str; 7] = [
+const CLAIM_DIRS: [&str; 8] = [
     "/run/cdi",
     LEDGER,
     "/run/tranche/holders",
     "/run/tranche/mps",
     "/run/tranche/limits",
     "/run/tranche/shim",
+    "/run/tranche/shm-errors",
     "/run/tranche/timesliced",
 ];
 

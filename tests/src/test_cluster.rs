@@ -19,7 +19,7 @@ use crate::{
     json::is_terminating,
     manifest,
     pool::{self, Permit, PooledCluster},
-    text, wait_eq,
+    text, wait_eq, wait_for,
 };
 
 /// The kinds that tests create in their namespaces. Owners come before what they own, so that
@@ -136,6 +136,7 @@ impl TestCluster {
         if let Some(products) = expected_products(self.values()) {
             wait_eq("the published GPUs", products, || self.healthy_products());
         }
+        wait_for("the trials", || self.check_trials_are_over());
         self.wait_webhook();
     }
 
@@ -180,6 +181,25 @@ impl TestCluster {
     /// Returns the pods of the workload named `app`.
     pub fn pods(&self, app: &str) -> Vec<Pod<'_>> {
         self.pods_in(&self.ns, &format!("labelSelector=app={app}"))
+    }
+
+    /// Returns the token of a new ServiceAccount, which is bound to a ClusterRole if one is named.
+    pub fn token_with_role(&self, name: &str, role: Option<&str>) -> String {
+        self.kubectl(&format!("create serviceaccount {name}"), "")
+            .ok();
+        if let Some(role) = role {
+            let namespace = &self.ns;
+            let words = format!(
+                "create clusterrolebinding {namespace}-{name} --clusterrole={role} \
+                 --serviceaccount={namespace}:{name}"
+            );
+            self.kubectl(&words, "").ok();
+            let question =
+                format!("auth can-i get /metrics --as=system:serviceaccount:{namespace}:{name}");
+            wait_eq("the binding", Some(0), || self.kubectl(&question, "").code);
+        }
+        let token = self.kubectl(&format!("create token {name}"), "");
+        token.ok().trim().into()
     }
 
     pub fn pods_in_phase(&self, phase: &str) -> Vec<Pod<'_>> {

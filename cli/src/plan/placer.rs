@@ -551,6 +551,7 @@ fn allocated_claims(
             bookings: Some(devices.collect()),
             refusal: None,
             sizes: None,
+            does_without_mps: false,
         };
         allocated.push((key, claim));
     }

@@ -105,19 +105,18 @@ async fn list_outdated(pods: &Api<Pod>, set: &DaemonSet) -> Vec<Pod> {
 /// whether a deletion has failed.
 async fn delete_idle(pods: &Api<Pod>, cache: &Cache, outdated: &mut Vec<Pod>) -> bool {
     let mut has_failed = false;
+    let mut in_use = cache.read().nodes_that_may_use_mps();
     for pod in std::mem::take(outdated) {
         let node = pod
             .spec
             .as_ref()
             .and_then(|spec| spec.node_name.as_deref())
             .unwrap_or_default();
-        let is_in_use = cache
-            .read()
-            .node(node)
-            .is_some_and(|node| node.may_use_mps());
-        if !is_in_use {
+        if !in_use.contains(node) {
             tracing::info!(node, "replacing its MPS keeper");
             let result = pods.delete(&pod.name_any(), &DeleteParams::default()).await;
+            // A pod may have been allocated meanwhile.
+            in_use = cache.read().nodes_that_may_use_mps();
             if ignore_conflict_or_not_found("replacing MPS keepers", result) {
                 continue;
             }

@@ -23,8 +23,8 @@ log:
 networkPolicy:
   # Whether to limit the traffic of the driver, the keeper and the controller to what they need.
   enabled: false
-  # The NetworkPolicy peers that may read metrics and status. Empty allows all. Prometheus needs
-  # that, and so does the API server, through which kubectl tranche asks.
+  # The NetworkPolicy peers that may connect for metrics and status, such as Prometheus. Empty allows
+  # all. They still need a token.
   metricsFrom: []
   # The ports on which the API server itself listens.
   apiServerPorts: [443, 6443]
@@ -104,6 +104,9 @@ driver:
     # libraryDir: usr/lib/nvidia
     # How tenants share a GPU: auto, mps or timeslice.
     sharing: auto
+    # Whether to use MPS even where its trial shows that tenants would share one /dev/shm, or could
+    # command the MPS daemon. Such a GPU is otherwise time-sliced.
+    trustedTenants: false
     # Whether a claim may do without MPS on a GPU that has it, with sharing: timeslice.
     allowTimesliceClaims: true
     # The shim is a library that shows a share as the whole card and holds it to its size. It can be
@@ -137,7 +140,8 @@ driver:
     gpus: []
 
 mps:
-  # Each GPU's tenants share one /dev/shm of this size. It takes memory only as it fills.
+  # A pod that has a share, and no volume at /dev/shm, gets a private one of this size. It takes
+  # memory only as it fills, and that counts against the pod's own memory limit.
   shmSize: 8Gi
   resources:
     requests: {cpu: 10m, memory: 64Mi}

@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use super::{
     cdi::DeviceSetup,
-    ledger::{PreparedClaim, PreparedDevice},
+    ledger::{Access, PreparedClaim, PreparedDevice},
 };
 use crate::{
     host::{paths::ClaimUid, root::DriverRoot},
@@ -67,6 +67,8 @@ pub struct EnforcementStatus {
     pub holds_sms: Option<&'static str>,
     /// Why it does less than it could.
     pub note: Option<String>,
+    /// How the share uses its GPU, if that is not how it was meant to.
+    pub access: Option<Access>,
 }
 
 impl EnforcementStatus {

@@ -79,7 +79,7 @@ fn limits(prepared: &PreparedDevice, enforcement: &[EnforcementStatus]) -> Value
     json!({
         "apiVersion": API_VERSION,
         "kind": "GpuStatus",
-        "access": prepared.access,
+        "access": enforcement.iter().find_map(|status| status.access).unwrap_or(prepared.access),
         "memory": {
             "request": prepared.memory_request().to_quantity(),
             "limit": prepared.memory_limit().to_quantity(),

@@ -17,8 +17,12 @@ use nix::{
     mount::{MsFlags, mount},
     sched::{CloneFlags, unshare},
     sys::memfd::{MFdFlags, memfd_create},
-    unistd::{chdir, chroot},
+    unistd::{Gid, Uid, chdir, chroot, setgid, setgroups, setuid},
 };
+
+pub const DEV_SHM: &str = "/dev/shm";
+/// The user and the group that own nothing.
+pub const NOBODY: u32 = 65534;
 
 /// This is shorter than the time after which the NVML thread counts as hanging.
 const RUN_TIMEOUT: Duration = Duration::from_secs(6);
@@ -44,27 +48,40 @@ pub fn scratch_file() -> io::Result<File> {
     Ok(memfd_create("mps", MFdFlags::MFD_CLOEXEC)?.into())
 }
 
-/// Makes `dir` the command's `/dev/shm`. An MPS server and its clients have to see the same one.
-pub(crate) fn set_dev_shm(command: &mut Command, dir: &Path) -> io::Result<()> {
+/// Runs the command in a mount namespace of its own, with the first directory of each pair mounted
+/// on the second.
+pub(crate) fn with_mounts(command: &mut Command, mounts: &[(&Path, &Path)]) -> io::Result<()> {
     const UNUSED: Option<&str> = None;
-    let dir = CString::new(dir.as_os_str().as_bytes())?;
+    let to_c = |path: &Path| CString::new(path.as_os_str().as_bytes());
+    let mut pairs = Vec::new();
+    for (source, target) in mounts {
+        pairs.push((to_c(source)?, to_c(target)?));
+    }
     let enter_mount_namespace = move || {
         unshare(CloneFlags::CLONE_NEWNS)?;
         // A slave mount still sees other GPUs' mounts go away, and so does not keep them alive.
         let slave = MsFlags::MS_REC | MsFlags::MS_SLAVE;
         mount(UNUSED, c"/", UNUSED, slave, UNUSED)?;
-        mount(
-            Some(dir.as_c_str()),
-            c"/dev/shm",
-            UNUSED,
-            MsFlags::MS_BIND,
-            UNUSED,
-        )?;
+        for (source, target) in &pairs {
+            let (source, target) = (source.as_c_str(), target.as_c_str());
+            mount(Some(source), target, UNUSED, MsFlags::MS_BIND, UNUSED)?;
+        }
         Ok(())
     };
     // SAFETY: between fork and exec the closure makes only system calls, and allocates nothing.
     unsafe { command.pre_exec(enter_mount_namespace) };
     Ok(())
+}
+
+/// `Command::uid` would give up root before [`with_mounts`] has used it. Call this after that.
+pub(crate) fn as_nobody(command: &mut Command) {
+    let give_up_root = || {
+        setgroups(&[])?;
+        setgid(Gid::from_raw(NOBODY))?;
+        Ok(setuid(Uid::from_raw(NOBODY))?)
+    };
+    // SAFETY: between fork and exec the closure makes only system calls, and allocates nothing.
+    unsafe { command.pre_exec(give_up_root) };
 }
 
 /// Runs a program with `root` as its `/`, so that it finds its own libraries and helpers. Returns

@@ -92,6 +92,11 @@ impl Paths {
         self.run_dir.join("limits")
     }
 
+    /// Has a file for each claim whose `/dev/shm` could not be enlarged.
+    pub(crate) fn shm_errors_dir(&self) -> PathBuf {
+        self.run_dir.join("shm-errors")
+    }
+
     /// Has a directory for each claim, with the files that the shim reads.
     pub(crate) fn shim_dir(&self) -> PathBuf {
         self.run_dir.join("shim")
@@ -123,6 +128,7 @@ impl Paths {
             self.daemons_dir(),
             self.limits_dir(),
             self.shim_dir(),
+            self.shm_errors_dir(),
             self.timesliced_dir(),
         ] {
             // `fs_err` has no `DirBuilder`, so the path is added to the error here.

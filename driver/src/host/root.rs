@@ -221,6 +221,20 @@ impl DriverRoot {
     }
 
     /// Finds a library by any of its names.
+    /// Makes `dir` a directory of links to NVIDIA's libraries. Their own directory cannot go on the
+    /// library path, because the host's libc lies there too and may not suit this image's loader.
+    pub(crate) fn link_libraries(&self, host: &Host, dir: &Path) -> std::io::Result<()> {
+        super::files::remove_dir(dir)?;
+        fs_err::create_dir(dir)?;
+        for library in &self.libraries {
+            let target = std::path::absolute(host.local(&library.path))?;
+            for name in &library.names {
+                fs_err::os::unix::fs::symlink(&target, dir.join(name))?;
+            }
+        }
+        Ok(())
+    }
+
     pub fn library(&self, name: &str) -> Option<&Path> {
         let library = self
             .libraries

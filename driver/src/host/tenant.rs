@@ -1,5 +1,5 @@
-//! Starts and directs a CUDA process, to see what a tenant would see. The self-test and the shim's
-//! trial use it. The two sides exchange a line of JSON each way.
+//! Starts and directs a CUDA process, to see what a tenant would see. The self-test and the
+//! trials use it. The two sides exchange a line of JSON each way.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -29,6 +29,10 @@ enum Request {
         method: AllocationMethod,
         size: Bytes,
     },
+    AllocatePinned(Bytes),
+    /// From PTX.
+    LoadModule(String),
+    Fork,
     ReleaseAll,
     Memory {
         gpu_uuid: String,
@@ -69,6 +73,8 @@ pub(crate) struct MemorySeen {
     pub nvml_total: Option<Bytes>,
     /// What NVML shows for the tenant's own process.
     pub own_use: Option<Bytes>,
+    /// Whether NVML lists that process as an MPS client.
+    pub is_mps_client: bool,
 }
 
 fn memory_seen(
@@ -89,6 +95,7 @@ fn memory_seen(
         device_total: Bytes(context.device_total()? as u64),
         nvml_total: nvml.and_then(|nvml| nvml.total_memory(gpu_uuid).ok()),
         own_use: own.and_then(|process| process.used.memory_bytes),
+        is_mps_client: own.is_some_and(|process| process.mps_client),
     })
 }
 
@@ -113,6 +120,9 @@ pub fn serve(library: &Path) -> Result<()> {
                 let allocation = context.allocate_by(method, size.0 as usize);
                 reply(allocation.map(|allocation| held.push(allocation)));
             }
+            Request::AllocatePinned(size) => reply(context.allocate_pinned(size.0 as usize)),
+            Request::LoadModule(text) => reply(context.load_module(&text).map(drop)),
+            Request::Fork => reply(context.fork_idle_child()),
             Request::ReleaseAll => {
                 let release = |allocation| context.release(allocation);
                 reply(held.drain(..).try_for_each(release));
@@ -218,6 +228,19 @@ impl Tenant {
             Err(error) if is_out_of_memory(&error) => Ok(false),
             result => result.map(|()| true),
         }
+    }
+
+    pub(crate) fn allocate_pinned(&mut self, size: Bytes) -> Result<()> {
+        self.ask(&Request::AllocatePinned(size))
+    }
+
+    pub(crate) fn load_module(&mut self, ptx: &str) -> Result<()> {
+        self.ask(&Request::LoadModule(ptx.into()))
+    }
+
+    /// Returns the PID of a child that keeps the tenant's descriptors until it is killed.
+    pub(crate) fn fork(&mut self) -> Result<u32> {
+        self.ask(&Request::Fork)
     }
 
     pub(crate) fn release_all(&mut self) -> Result<()> {

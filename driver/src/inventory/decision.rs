@@ -13,11 +13,15 @@ use tranche_api::{
     units::{Bytes, Capacity, MIN_SHARE},
 };
 
-use super::devices::{Device, Inventory, problem};
+use super::{
+    devices::{Device, Inventory, problem},
+    mps_trials::{TrialOutcome, TrialOutcomes},
+};
 use crate::{
     config::{Config, Rule, Scalar, SharingChoice},
     host::{
         gpu::{MigInstance, NvmlSnapshot, PhysicalGpu},
+        mps::Protocol,
         root::DriverRoot,
     },
 };
@@ -49,6 +53,7 @@ pub struct InventoryInputs<'a> {
     pub has_cgroup_v2: bool,
     /// Why MPS cannot be used on this node, if it cannot.
     pub no_mps: Option<String>,
+    pub mps_trials: &'a TrialOutcomes,
     pub tenants: &'a TenantsByUuid,
     /// The text of NVIDIA's `mig-minors` file.
     pub mig_minors: &'a str,
@@ -229,9 +234,20 @@ impl GpuDecision<'_> {
         self.inputs.tenants.get(&self.gpu.uuid)
     }
 
+    fn trial(&self) -> Option<&TrialOutcome> {
+        self.inputs
+            .mps_trials
+            .get(&self.attributes(), Protocol::of(self.inputs.config))
+    }
+
     fn whole_gpu(&self, rule: &Rule, minor: u32) -> Result<Device, String> {
         let usable = self.usable_memory(rule)?;
-        let (sharing, sharing_reason) = self.sharing(rule);
+        let (sharing, mut sharing_reason) = self.sharing(rule);
+        let awaits_mps_trial =
+            self.wanted_sharing(rule).0 == Sharing::Mps && self.trial().is_none();
+        if awaits_mps_trial {
+            sharing_reason += "; the trial of MPS has yet to run";
+        }
         let reserved_memory = rule.reserved_memory.map_or(Bytes(0), Scalar::get);
         let mut memory = usable - reserved_memory;
         if sharing == Sharing::Mps {
@@ -271,6 +287,7 @@ impl GpuDecision<'_> {
             no_cgroup_limit: self.no_cgroup_limit(),
             reserved_memory,
             is_released: false,
+            awaits_mps_trial,
         })
     }
 
@@ -333,6 +350,11 @@ impl GpuDecision<'_> {
         }
         if let Some(reason) = &self.inputs.no_mps {
             return (Sharing::Timeslice, reason.clone());
+        }
+        if let Some(obstacle) = self.trial().and_then(TrialOutcome::obstacle)
+            && !self.inputs.config.trusted_tenants.get()
+        {
+            return (Sharing::Timeslice, obstacle);
         }
         if choice == SharingChoice::Mps {
             return (Sharing::Mps, "configured".into());
@@ -413,6 +435,7 @@ mod tests {
     struct Case {
         config: &'static str,
         no_mps: bool,
+        trial: Option<TrialOutcome>,
         is_busy: bool,
         tenants: Option<GpuTenants>,
     }
@@ -426,7 +449,12 @@ mod tests {
 
     fn decide(gpu: PhysicalGpu, case: Case) -> Inventory {
         let tenants = case.tenants.map(|tenants| (gpu.uuid.clone(), tenants));
+        let mut mps_trials = TrialOutcomes::default();
+        if let Some(outcome) = case.trial {
+            mps_trials.insert(&PublishedDevice::default(), Default::default(), outcome);
+        }
         let inputs = InventoryInputs {
+            mps_trials: &mps_trials,
             node: "n",
             config: &Config::parse(case.config.as_bytes()).unwrap(),
             root: &DriverRoot::default(),
@@ -485,6 +513,57 @@ mod tests {
         ] {
             let device = &decide(gpu, case).devices[0];
             assert_eq!(device.offer.sharing, expected, "{}", device.sharing_reason);
+        }
+    }
+
+    #[test]
+    fn after_a_failed_trial_only_trusted_tenants_get_mps() {
+        let failed = || {
+            Some(TrialOutcome {
+                shm_failure: Some("error 205".into()),
+                gate_failure: None,
+            })
+        };
+        for (config, trial, sharing, reason) in [
+            ("", None, Sharing::Mps, "has yet to run"),
+            (
+                "",
+                Some(TrialOutcome::default()),
+                Sharing::Mps,
+                "support MPS",
+            ),
+            ("", failed(), Sharing::Timeslice, "share one /dev/shm"),
+            (
+                "sharing: mps",
+                failed(),
+                Sharing::Timeslice,
+                "trustedTenants",
+            ),
+            (
+                "trustedTenants: true",
+                failed(),
+                Sharing::Mps,
+                "support MPS",
+            ),
+        ] {
+            let awaits_trial = trial.is_none();
+            let device = &decide(
+                t4(),
+                Case {
+                    trial,
+                    ..configured(config)
+                },
+            )
+            .devices[0];
+            assert_eq!(
+                (device.offer.sharing, device.awaits_mps_trial),
+                (sharing, awaits_trial)
+            );
+            assert!(
+                device.sharing_reason.contains(reason),
+                "{}",
+                device.sharing_reason
+            );
         }
     }
 

@@ -27,6 +27,9 @@ pub struct Device {
     pub reserved_memory: Bytes,
     /// Whether the driver has let go of the GPU, so that it can be reset.
     pub is_released: bool,
+    /// Whether it is published with MPS although the trial has had no outcome yet.
+    #[serde(skip)]
+    pub awaits_mps_trial: bool,
 }
 
 impl Device {
@@ -42,6 +45,13 @@ impl Device {
     /// that they are still watched. It has no shares, and is left out of the ResourceSlices.
     pub(crate) fn is_published(&self) -> bool {
         self.offer.capacity.shares > 0
+    }
+
+    pub(crate) fn is_in_service(&self) -> bool {
+        self.is_published()
+            && !self.is_released
+            && !self.offer.cordoned
+            && self.offer.fault.is_none()
     }
 
     pub(super) fn unpublished(mut self) -> Self {

@@ -7,6 +7,7 @@ use super::{
     decision::{InventoryInputs, TenantsByUuid},
     devices::Inventory,
     mps_probe::{self, MpsProbe},
+    mps_trials::TrialOutcomes,
     tracker::{GpuIndexes, Observation, Tracker},
     unavailable::{Mismatch, Unavailable},
 };
@@ -38,12 +39,7 @@ pub struct Installation {
 }
 
 /// Takes one look at this machine's GPUs, and changes nothing.
-pub fn look_once(
-    node: &str,
-    host: Host,
-    config: Arc<Config>,
-    tenants: &TenantsByUuid,
-) -> Inventory {
+pub fn look_once(node: &str, host: Host, config: Arc<Config>) -> Inventory {
     let look = || {
         let installation = Installation::find(node, &host, &config, false)?;
         let released = GpuIndexes::new();
@@ -61,7 +57,8 @@ pub fn look_once(
             &mut Tracker::default(),
             observation,
             &probe,
-            tenants,
+            &TrialOutcomes::default(),
+            &TenantsByUuid::new(),
         ))
     };
     look().unwrap_or_else(|reason: Unavailable| reason.into())
@@ -145,6 +142,7 @@ impl Installation {
         tracker: &mut Tracker,
         observation: Observation,
         probe: &MpsProbe,
+        mps_trials: &TrialOutcomes,
         tenants: &TenantsByUuid,
     ) -> Inventory {
         let inputs = InventoryInputs {
@@ -153,6 +151,7 @@ impl Installation {
             root,
             has_cgroup_v2: root.has_cgroup_v2(&self.host),
             no_mps: probe.error().map(ToString::to_string),
+            mps_trials,
             tenants,
             mig_minors: &root.mig_minors(&self.host),
             pcie_root: &|bus_id| self.host.pcie_root(bus_id),

@@ -33,6 +33,8 @@ pub struct Claim {
     pub bookings: Option<Box<[AllocatedDevice]>>,
     /// The node's message, if it refused to prepare the claim because the GPU has no room.
     pub refusal: Option<Box<str>>,
+    /// Whether its node has prepared it, and has given it MPS on no device.
+    pub does_without_mps: bool,
     /// For an unallocated claim that was generated for a fraction: the GPU sizes that it covers.
     pub sizes: Option<GpuSizes>,
 }
@@ -50,6 +52,7 @@ impl Claim {
             demand: Arc::new(ClaimSpec::read(&claim.spec)),
             bookings: allocation.map(read_allocation),
             refusal: status.and_then(read_refusal),
+            does_without_mps: status.is_some_and(does_without_mps),
             sizes,
         }
     }
@@ -106,6 +109,18 @@ fn read_refusal(status: &api::ResourceClaimStatus) -> Option<Box<str>> {
         .flat_map(|device| device.conditions.iter().flatten())
         .find(|condition| condition.reason == NO_ROOM_REASON)?;
     Some(condition.message.as_str().into())
+}
+
+fn does_without_mps(status: &api::ResourceClaimStatus) -> bool {
+    let devices = status.devices.iter().flatten();
+    let mut ours = devices.filter(|device| device.driver == DRIVER).peekable();
+    ours.peek().is_some()
+        && ours.all(|device| {
+            device
+                .data
+                .as_ref()
+                .is_some_and(|data| data.0["access"] != "mps")
+        })
 }
 
 fn read_sizes(metadata: &ObjectMeta) -> Option<GpuSizes> {

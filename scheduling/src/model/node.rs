@@ -242,14 +242,7 @@ impl Node {
             .chain(self.withdrawn_devices())
     }
 
-    /// Whether a share is allocated on a device that is not known to be time-sliced.
-    pub fn may_use_mps(&self) -> bool {
-        self.usage.iter().any(|(device, usage)| {
-            usage.allocated.amounts.shares() > 0 && !self.time_slices(device)
-        })
-    }
-
-    fn time_slices(&self, device: &str) -> bool {
+    pub fn time_slices(&self, device: &str) -> bool {
         self.gpu(device)
             .is_some_and(|gpu| gpu.model.text("sharing") == "timeslice")
     }

@@ -118,6 +118,21 @@ impl ClusterState {
         &self.nodes
     }
 
+    /// The nodes on which a share uses MPS, or may once it has been prepared.
+    pub fn nodes_that_may_use_mps(&self) -> BTreeSet<String> {
+        let claims = self.claims.values().filter(|claim| !claim.does_without_mps);
+        let may_use_mps = |allocated: &&AllocatedDevice| {
+            let node = self.node(&allocated.node);
+            allocated.used.amounts.shares() > 0
+                && !node.is_some_and(|node| node.time_slices(&allocated.device))
+        };
+        let shares = claims
+            .flat_map(Claim::allocated_devices)
+            .filter(may_use_mps);
+        let nodes: BTreeSet<&str> = shares.map(|allocated| &*allocated.node).collect();
+        nodes.into_iter().map(Into::into).collect()
+    }
+
     pub fn node(&self, name: &str) -> Option<&Node> {
         let index = *self.node_index.get(name)?;
         Some(&self.nodes[index])

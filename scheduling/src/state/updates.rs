@@ -395,7 +395,7 @@ mod tests {
         assert_eq!(gpu.free(gpu.booked), Amounts::default());
         assert_eq!(gpu.booked.amounts.memory(), Bytes::gib(12));
         assert!(!gpu.is_overbooked());
-        assert!(!state.nodes()[0].may_use_mps());
+        assert!(state.nodes_that_may_use_mps().is_empty());
     }
 
     #[test]
@@ -405,7 +405,7 @@ mod tests {
 
         let share = state.allocate("n0", "g0", "1Gi", 0);
         assert!(only_gpu(&state).is_overbooked());
-        assert!(state.nodes()[0].may_use_mps());
+        assert!(state.nodes_that_may_use_mps().contains("n0"));
 
         state.delete::<api::ResourceClaim>(share);
         assert!(!only_gpu(&state).is_overbooked());

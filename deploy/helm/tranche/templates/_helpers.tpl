@@ -90,7 +90,7 @@ the drivers.
 {{- if .Values.simulator.pools }}
 {{- $_ := set $config "fallbackRoot" "/var/lib/tranche-sim" }}
 {{- end }}
-{{- $flags := "allowTimesliceClaims|cgroupLimits|exclude" }}
+{{- $flags := "allowTimesliceClaims|cgroupLimits|exclude|trustedTenants" }}
 {{- $numbers := "mpsProtocol|graceSeconds|recoverSeconds|maxMemoryRatio|maxSmRatio|shares|gpu" }}
 {{- $keyOrListItem := printf "(?:- )?(?:(?:%s|%s): |- )" $flags $numbers }}
 {{- $quotedValue := printf `(?m)^( *%s)"([0-9]+|true|false)"$` $keyOrListItem }}

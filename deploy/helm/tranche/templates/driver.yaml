@@ -46,6 +46,7 @@ spec:
         - --config=/etc/tranche/config.yaml
         - {{ printf "--kubelet-dir=%s" (clean .Values.kubeletDir) | quote }}
         - --cdi-dir=/cdi
+        - --shm-size={{ .Values.mps.shmSize }}
         env:
         - name: NODE_NAME
           valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
@@ -55,6 +56,7 @@ spec:
         - {name: MALLOC_ARENA_MAX, value: "2"}
         ports:
         - {name: http, containerPort: 9420}
+        - {name: https, containerPort: 9421}
         startupProbe:
           httpGet: {port: http, path: /readyz}
           periodSeconds: 1

@@ -112,9 +112,18 @@ impl ContainerEdits {
 
     /// Mounts `file` under each name of `library`, wherever any image will look for it. The ld
     /// cache alone is not enough, because a distroless image has no configuration to build one
-    /// from.
-    pub fn mount_library(&mut self, library: &Library, file: &Path, compat: CompatLibraries) {
-        let mut mount = |path: PathBuf| self.mount(file, path, MountMode::ReadOnly);
+    /// from. `root` is a path of the container that leads to its `/`.
+    pub fn mount_library(
+        &mut self,
+        library: &Library,
+        file: &Path,
+        compat: CompatLibraries,
+        root: &Path,
+    ) {
+        let mut mount = |path: PathBuf| {
+            let below_root = path.strip_prefix("/").unwrap_or(&path);
+            self.mount(file, root.join(below_root), MountMode::ReadOnly)
+        };
         let has_compat_build = COMPAT_LIBRARIES.contains(&library.stem());
         let mut dirs = system_library_dirs().to_vec();
         // The library path comes before the ld cache, and would overrule the hook's choice.

@@ -140,7 +140,7 @@ fn driver_edits(
         edits.mount(&file.on_host, &file.in_container, MountMode::ReadOnly);
     }
     for library in &root.libraries {
-        edits.mount_library(library, &library.path, compat);
+        edits.mount_library(library, &library.path, compat, Path::new("/"));
     }
     match &root.cdi_hook {
         Some(hook) => add_nvidia_hooks(&mut edits, hook, root, compat),

@@ -4,27 +4,35 @@ use std::path::{Path, PathBuf};
 
 use tranche_api::config::Priority;
 
-use crate::claims::{
-    cdi::{ContainerEdits, MountMode},
-    ledger::PreparedDevice,
+use crate::{
+    claims::{
+        cdi::{ContainerEdits, MountMode},
+        ledger::PreparedDevice,
+    },
+    host::child::DEV_SHM,
 };
 
 /// The pipe directory in a container. It is not MPS's default, `/tmp/nvidia-mps`, because NVIDIA's
 /// toolkit mounts the host's own there.
 pub const PIPE_DIR: &str = "/run/tranche-mps";
-const SHM_DIR: &str = "/dev/shm";
+/// The server has one budget of connections. This is MPS's own default, but some programs ask for
+/// more unless the variable is set, and far fewer contexts then fit.
+pub const CONNECTIONS: (&str, u32) = ("CUDA_DEVICE_MAX_CONNECTIONS", 2);
 
-/// The two directories on the host through which a client reaches its server.
+/// The directories on the host through which a client reaches its server.
 #[derive(Clone, Debug)]
 pub(crate) struct ClientDirs {
     pub pipe: PathBuf,
-    pub shm: PathBuf,
+    /// The server's `/dev/shm`, if the client gets that in place of its own.
+    pub shm: Option<PathBuf>,
 }
 
 impl ClientDirs {
     pub fn add_to(&self, edits: &mut ContainerEdits, share: &PreparedDevice) {
-        edits.mount(&self.pipe, PIPE_DIR, MountMode::Writable);
-        edits.mount(&self.shm, SHM_DIR, MountMode::Writable);
+        edits.mount(&self.pipe, PIPE_DIR, MountMode::ReadOnly);
+        if let Some(shm) = &self.shm {
+            edits.mount(shm, DEV_SHM, MountMode::Writable);
+        }
         for (name, value) in environment(share, Path::new(PIPE_DIR)) {
             edits.set_env(name, value);
         }
@@ -34,7 +42,7 @@ impl ClientDirs {
     pub fn find_in(edits: &ContainerEdits) -> Option<Self> {
         Some(Self {
             pipe: edits.mounted_at(PIPE_DIR)?.into(),
-            shm: edits.mounted_at(SHM_DIR)?.into(),
+            shm: edits.mounted_at(DEV_SHM).map(Into::into),
         })
     }
 }
@@ -75,7 +83,7 @@ mod tests {
         let mut edits = ContainerEdits::default();
         let dirs = ClientDirs {
             pipe: "/p".into(),
-            shm: "/s".into(),
+            shm: Some("/s".into()),
         };
         dirs.add_to(&mut edits, &PreparedClaim::example("a").grants[0]);
         let expected = [

@@ -13,7 +13,7 @@ use crate::{claims::setup::NodeSetup, host::root::DriverRoot, inventory::Device}
 
 /// Does nothing if the GPU has a tenant or is out of service. It does not wait for the server.
 pub fn start(mps: &Arc<Mps>, setup: &NodeSetup, root: &DriverRoot, gpu: &Device) -> Result<()> {
-    if gpu.is_released || gpu.offer.cordoned || gpu.offer.fault.is_some() {
+    if !gpu.is_in_service() {
         return Ok(());
     }
     let name = gpu.offer.name.clone();
@@ -23,7 +23,8 @@ pub fn start(mps: &Arc<Mps>, setup: &NodeSetup, root: &DriverRoot, gpu: &Device)
     if !ledger.damaged().is_empty() || ledger.claims().entries().any(|claim| claim.uses(&name)) {
         return Ok(());
     }
-    mps.write_holder(&EARLY_HOLDER, root, gpu, Vec::new())?;
+    mps.request(root, gpu, Vec::new())
+        .write(&setup.paths, &name, &EARLY_HOLDER)?;
     drop(ledger);
 
     tracing::debug!(device = name, "starting MPS for a pod that has been bound");

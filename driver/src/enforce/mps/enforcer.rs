@@ -4,17 +4,21 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
-    sync::LazyLock,
+    sync::{Arc, LazyLock},
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
 use tranche_api::text::stable_hash;
 
 use super::{
     client,
-    protocol::{KeeperError, MpsRequest, MpsServerStatus, Request, TimesliceRequest, call_keeper},
+    protocol::{
+        Isolation, KeeperError, MpsRequest, MpsServerStatus, Request, TimesliceRequest, call_keeper,
+    },
     servers::MpsServers,
+    trials::Trials,
 };
 use crate::{
     claims::{
@@ -25,16 +29,16 @@ use crate::{
     config::Config,
     host::{
         failpoint, files,
-        mps::{Namespace, Protocol},
+        mps::{Namespace, Protocol, gate},
         nvml,
         paths::{ClaimUid, Paths},
         root::DriverRoot,
     },
-    inventory::Device,
+    inventory::{Device, MpsTrials},
 };
 
 /// The kubelet gives a prepare 45 seconds.
-const START_TIMEOUT: Duration = Duration::from_secs(35);
+pub(super) const START_TIMEOUT: Duration = Duration::from_secs(35);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Takes the place of a claim's UID in the holder file of a server that is started before any
@@ -42,10 +46,24 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) static EARLY_HOLDER: LazyLock<ClaimUid> =
     LazyLock::new(|| ClaimUid::parse("early").expect("letters are allowed in a UID"));
 
+/// The same, for a server that is started only for its trial.
+pub(super) static TRIAL_HOLDER: LazyLock<ClaimUid> =
+    LazyLock::new(|| ClaimUid::parse("trial").expect("letters are allowed in a UID"));
+
+const OLD_KEEPER: &str = "this node's tranche-mps pod is of an earlier release, which cannot keep \
+                          tenants apart; it is replaced once its own tenants have gone";
+
+/// Tells whether a claim's pod is known to leave the number of connections to us.
+pub type LeavesConnections = Box<dyn Fn(&PreparedClaim) -> bool + Send + Sync>;
+
 pub struct Mps {
-    paths: Paths,
-    protocol: Protocol,
+    pub(super) paths: Paths,
+    pub(super) protocol: Protocol,
     servers: MpsServers,
+    pub(super) trials: Trials,
+    /// By device name. The trial on an idle GPU holds its lock, and a prepare waits for that.
+    idle_trial_locks: Mutex<BTreeMap<String, Arc<Mutex<()>>>>,
+    leaves_connections: LeavesConnections,
 }
 
 fn namespace(device: &CdiDevice) -> Namespace {
@@ -59,15 +77,20 @@ fn namespace(device: &CdiDevice) -> Namespace {
 }
 
 impl Mps {
-    pub fn new(paths: Paths, config: &Config, servers: MpsServers) -> Self {
-        let protocol = match config.mps_protocol.get() {
-            3 => Protocol::V3,
-            _ => Protocol::V2,
-        };
+    pub fn new(
+        paths: Paths,
+        config: &Config,
+        servers: MpsServers,
+        trials: Arc<MpsTrials>,
+        leaves_connections: LeavesConnections,
+    ) -> Self {
         Self {
+            trials: Trials::new(paths.clone(), config, trials),
             paths,
-            protocol,
+            protocol: Protocol::of(config),
             servers,
+            idle_trial_locks: Mutex::default(),
+            leaves_connections,
         }
     }
 
@@ -82,7 +105,24 @@ impl Mps {
             .collect()
     }
 
-    fn sync(
+    pub(super) fn idle_trial_lock(&self, device: &str) -> Arc<Mutex<()>> {
+        self.idle_trial_locks
+            .lock()
+            .entry(device.into())
+            .or_default()
+            .clone()
+    }
+
+    /// Whether a claim that was meant to use MPS on a GPU has had to do without it.
+    pub fn has_fallen_back(&self, claim: &ClaimUid, device: &str) -> bool {
+        self.fallback_reason(claim, device).is_some()
+    }
+
+    fn fallback_reason(&self, claim: &ClaimUid, device: &str) -> Option<String> {
+        TimesliceRequest::read(&self.paths, device, claim)?.reason
+    }
+
+    pub(super) fn sync(
         &self,
         device: &str,
         added: Option<ClaimUid>,
@@ -100,22 +140,21 @@ impl Mps {
         self.paths.daemons_dir().join(device).exists()
     }
 
-    pub(super) fn write_holder(
+    pub(super) fn request(
         &self,
-        claim: &ClaimUid,
         root: &DriverRoot,
         gpu: &Device,
         namespaces: Vec<Namespace>,
-    ) -> Result<()> {
-        let request = MpsRequest {
+    ) -> MpsRequest {
+        MpsRequest {
             uuid: gpu.offer.uuid.clone(),
             root: root.clone(),
             ceiling: gpu.offer.capacity.memory,
             protocol: self.protocol,
             namespaces,
-        };
-        let path = MpsRequest::path(&self.paths, &gpu.offer.name, claim);
-        Ok(files::write(&path, &serde_json::to_vec(&request)?)?)
+            isolation: None,
+            sets_connections: false,
+        }
     }
 
     pub(super) fn remove_early_holder(&self, device: &str) -> io::Result<()> {
@@ -129,42 +168,95 @@ impl Mps {
         }
     }
 
-    /// `shares` are all of the claim's MPS shares of `gpu`.
-    fn start_mps(
+    /// `shares` are all of the claim's MPS shares of `gpu`. What is decided here is recorded in the
+    /// keeper's files and then stands, because containers keep the mounts that they started with.
+    fn prepare_shares(
         &self,
-        claim: &ClaimUid,
+        claim: &PreparedClaim,
         root: &DriverRoot,
         gpu: &Device,
         shares: Vec<&mut DeviceSetup>,
     ) -> Result<()> {
-        let name = &gpu.offer.name;
+        let (uid, name) = (&claim.uid, &gpu.offer.name);
+        let do_without = |reason| self.allow_timeslicing(uid, root, gpu, Some(reason));
+        if let Some(reason) = self.fallback_reason(uid, name) {
+            return do_without(reason);
+        }
         let namespaces = shares.iter().map(|share| namespace(&share.cdi)).collect();
-        self.write_holder(claim, root, gpu, namespaces)?;
+        let mut request = self.request(root, gpu, namespaces);
+        let earlier =
+            MpsRequest::read(&self.paths, name, uid).filter(|_| self.paths.cdi_file(uid).exists());
+        if let Some(earlier) = &earlier {
+            request.isolation = earlier.isolation;
+            request.sets_connections = earlier.sets_connections;
+        } else {
+            request.sets_connections = (self.leaves_connections)(claim);
+            // With an outcome that is known, the holder file is written only once.
+            request.isolation = self
+                .trials
+                .known(&gpu.offer, self.protocol)
+                .and_then(Result::ok);
+        }
+        request.write(&self.paths, name, uid)?;
         self.remove_early_holder(name)?;
         failpoint::kill_at(&self.paths, "prepare-after-holder");
-        let server = self.sync(name, Some(claim.clone()), START_TIMEOUT)?;
+        let server = self.sync(name, Some(uid.clone()), START_TIMEOUT)?;
         let server = server.with_context(|| format!("MPS on {name} did not start"))?;
 
-        for share in shares {
-            let dirs = server.client_dirs(&self.paths, &namespace(&share.cdi).name);
+        let isolation = match (server.has_gates, earlier.map(|earlier| earlier.isolation)) {
+            // The claim's containers are as old as the keeper, and stay as they are.
+            (false, Some(None)) => Isolation::NONE,
+            (false, _) => return do_without(OLD_KEEPER.into()),
+            (true, Some(Some(isolation))) => isolation,
+            (true, earlier) => {
+                let share = &request.namespaces[0];
+                let isolation = match self.trials.known_or_run(root, &gpu.offer, &server, share) {
+                    Ok(Ok(isolation)) => isolation,
+                    Ok(Err(obstacle)) => return do_without(obstacle),
+                    // Running containers must not lose their server for a reason that may pass.
+                    Err(error) if earlier.is_some() => return Err(error),
+                    Err(error) => {
+                        return do_without(format!("its trial had no outcome: {error:#}"));
+                    }
+                };
+                if request.isolation.replace(isolation) != Some(isolation) {
+                    request.write(&self.paths, name, uid)?;
+                }
+                isolation
+            }
+        };
+        for (share, namespace) in shares.into_iter().zip(&request.namespaces) {
+            let dirs = server.client_dirs(&self.paths, &namespace.name, isolation);
             ensure!(
-                dirs.pipe.join("control").exists(),
+                dirs.pipe.join(gate::SOCKET).exists(),
                 "MPS on {name} has no pipe for this share; see this node's tranche-mps pod"
             );
             dirs.add_to(&mut share.edits, &share.cdi.grant);
+            if request.sets_connections {
+                let (variable, count) = client::CONNECTIONS;
+                share.edits.set_env(variable, count);
+            }
         }
         Ok(())
     }
 
     /// Gets a GPU that has MPS into the default compute mode, for a claim that does without it.
-    fn allow_timeslicing(&self, claim: &ClaimUid, root: &DriverRoot, gpu: &Device) -> Result<()> {
+    /// There is a `reason` if the claim has not asked for that.
+    fn allow_timeslicing(
+        &self,
+        claim: &ClaimUid,
+        root: &DriverRoot,
+        gpu: &Device,
+        reason: Option<String>,
+    ) -> Result<()> {
         let name = &gpu.offer.name;
         let request = TimesliceRequest {
             uuid: gpu.offer.uuid.clone(),
             nvml: root.nvml.clone(),
+            reason,
         };
-        let path = TimesliceRequest::path(&self.paths, name, claim);
-        files::write(&path, &serde_json::to_vec(&request)?)?;
+        request.write(&self.paths, name, claim)?;
+        files::remove(&MpsRequest::path(&self.paths, name, claim))?;
         self.remove_early_holder(name)?;
         let server = match self.sync(name, None, START_TIMEOUT) {
             // The GPU is very likely in the default mode, so the claim need not wait for a keeper.
@@ -211,20 +303,21 @@ impl Enforcer for Mps {
         let mut shares_by_gpu: BTreeMap<String, Vec<&mut DeviceSetup>> = BTreeMap::new();
         for device in devices {
             let prepared = &device.cdi.grant;
+            drop(self.idle_trial_lock(&prepared.device).lock());
             match prepared.access {
                 Access::Mps => shares_by_gpu
                     .entry(prepared.device.clone())
                     .or_default()
                     .push(device),
                 Access::Timeslice if prepared.opted_out_of_mps => {
-                    self.allow_timeslicing(&claim.uid, root, device.gpu)?
+                    self.allow_timeslicing(&claim.uid, root, device.gpu, None)?
                 }
                 Access::Timeslice | Access::Exclusive => self.ensure_stopped(&prepared.device)?,
                 Access::Admin => {}
             }
         }
         for shares in shares_by_gpu.into_values() {
-            self.start_mps(&claim.uid, root, shares[0].gpu, shares)?;
+            self.prepare_shares(claim, root, shares[0].gpu, shares)?;
         }
         Ok(())
     }
@@ -249,32 +342,55 @@ impl Enforcer for Mps {
             .all_requests()?
             .into_iter()
             .map(|(_, claim)| claim)
-            .filter(|claim| *claim != *EARLY_HOLDER)
+            .filter(|claim| *claim != *EARLY_HOLDER && *claim != *TRIAL_HOLDER)
             .collect())
     }
 
     fn status(
         &self,
-        _: &ClaimUid,
+        claim: &ClaimUid,
         share: &PreparedDevice,
         _: Option<&Device>,
     ) -> EnforcementStatus {
-        server_status(share, self.servers.on(&share.device))
+        if share.access != Access::Mps {
+            return EnforcementStatus::default();
+        }
+        if let Some(reason) = self.fallback_reason(claim, &share.device) {
+            return EnforcementStatus {
+                access: Some(Access::Timeslice),
+                ..EnforcementStatus::inactive(format!("no MPS: {reason}"))
+            };
+        }
+        let Some(server) = self.servers.on(&share.device) else {
+            return EnforcementStatus::default();
+        };
+        let name = match server.protocol {
+            Protocol::V2 => "mps-environment",
+            Protocol::V3 => "mps-namespace",
+        };
+        let holder = MpsRequest::read(&self.paths, &share.device, claim);
+        let isolation = holder.map(|holder| holder.isolation.unwrap_or(Isolation::NONE));
+        let notes = server
+            .fallback
+            .into_iter()
+            .chain(isolation.and_then(describe_risk));
+        EnforcementStatus {
+            holds_memory: Some(name),
+            holds_sms: (share.sm_limit() > 0).then_some(name),
+            note: notes.reduce(|first, second| format!("{first}; {second}")),
+            access: None,
+        }
     }
 }
 
-/// Says what a GPU's server, if it has one, does for a share.
-fn server_status(share: &PreparedDevice, server: Option<MpsServerStatus>) -> EnforcementStatus {
-    let Some(server) = server.filter(|_| share.access == Access::Mps) else {
-        return EnforcementStatus::default();
+fn describe_risk(isolation: Isolation) -> Option<String> {
+    let risk = match (isolation.has_own_shm, isolation.has_gate) {
+        (true, true) => return None,
+        (true, false) => "can command the MPS daemon",
+        (false, true) => "share one /dev/shm, in place of their own",
+        (false, false) => {
+            "share one /dev/shm, in place of their own, and can command the MPS daemon"
+        }
     };
-    let name = match server.protocol {
-        Protocol::V2 => "mps-environment",
-        Protocol::V3 => "mps-namespace",
-    };
-    EnforcementStatus {
-        holds_memory: Some(name),
-        holds_sms: (share.sm_limit() > 0).then_some(name),
-        note: server.fallback,
-    }
+    Some(format!("it and other tenants of its GPU {risk}"))
 }

@@ -32,8 +32,36 @@ pub struct MpsRequest {
     /// The most memory that any client of the server may have.
     pub ceiling: Bytes,
     pub protocol: Protocol,
-    /// The limits of the claim's shares, for protocol 3.
+    /// One for each share. The name is also that of its gate, and the limits are for protocol 3.
     pub namespaces: Vec<Namespace>,
+    /// How the claim's containers reach the server. It is `None` until the trial has decided that,
+    /// and for a claim of a release before 0.3.0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub isolation: Option<Isolation>,
+    /// Whether the containers are told how many connections to the server to open.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub sets_connections: bool,
+}
+
+/// What keeps a tenant apart from the MPS server and from its other clients.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Isolation {
+    /// It has a gate, and not the daemon's own pipe directory.
+    pub has_gate: bool,
+    /// It keeps its own `/dev/shm`, and does not get the server's.
+    pub has_own_shm: bool,
+}
+
+impl Isolation {
+    pub const FULL: Self = Self {
+        has_gate: true,
+        has_own_shm: true,
+    };
+    pub const NONE: Self = Self {
+        has_gate: false,
+        has_own_shm: false,
+    };
 }
 
 impl MpsRequest {
@@ -43,6 +71,13 @@ impl MpsRequest {
 
     pub fn read(paths: &Paths, device: &str, claim: &ClaimUid) -> Option<Self> {
         read_json(&Self::path(paths, device, claim))
+    }
+
+    pub fn write(&self, paths: &Paths, device: &str, claim: &ClaimUid) -> io::Result<()> {
+        files::write(
+            &Self::path(paths, device, claim),
+            &serde_json::to_vec(self)?,
+        )
     }
 
     /// Lists the device and the claim of each holder file.
@@ -56,6 +91,9 @@ impl MpsRequest {
 pub(crate) struct TimesliceRequest {
     pub uuid: String,
     pub nvml: PathBuf,
+    /// Why it does, if the claim has not asked for that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
 }
 
 impl TimesliceRequest {
@@ -65,6 +103,13 @@ impl TimesliceRequest {
 
     pub fn read(paths: &Paths, device: &str, claim: &ClaimUid) -> Option<Self> {
         read_json(&Self::path(paths, device, claim))
+    }
+
+    pub fn write(&self, paths: &Paths, device: &str, claim: &ClaimUid) -> io::Result<()> {
+        files::write(
+            &Self::path(paths, device, claim),
+            &serde_json::to_vec(self)?,
+        )
     }
 
     pub fn list(paths: &Paths) -> io::Result<Vec<(String, ClaimUid)>> {
@@ -111,6 +156,8 @@ pub struct MpsServerStatus {
     pub incident: Option<MpsRestart>,
     /// Whether the GPU is in the default compute mode, for tenants that do without MPS.
     pub default_mode: bool,
+    /// False for a keeper of a release before 0.3.0, whose tenants share its directories.
+    pub has_gates: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -122,17 +169,66 @@ pub struct MpsRestart {
     pub claims: Vec<ClaimUid>,
 }
 
+/// The directories of one GPU's MPS.
+pub struct Dirs(pub PathBuf);
+
+impl Dirs {
+    pub fn of(paths: &Paths, device: &str) -> Self {
+        Self(paths.daemons_dir().join(device))
+    }
+
+    /// A keeper before 0.3.0 had this directory's content one level up, where its tenants may still
+    /// have it mounted.
+    pub fn daemon(&self) -> PathBuf {
+        self.0.join("daemon")
+    }
+
+    pub fn gates(&self) -> PathBuf {
+        self.0.join("gates")
+    }
+}
+
+/// The pipe directory for a namespace's clients, of the daemon whose directory is `dir`.
+pub fn daemon_pipe(dir: &Path, protocol: Protocol, namespace: &str) -> PathBuf {
+    match protocol {
+        Protocol::V2 => dir.join("pipe"),
+        // A client's namespace follows from the directory that it connects through.
+        Protocol::V3 => dir.join("pipe").join(SERVER).join(namespace),
+    }
+}
+
 impl MpsServerStatus {
-    pub(crate) fn client_dirs(&self, paths: &Paths, namespace: &str) -> ClientDirs {
-        let dir = paths.daemons_dir().join(&self.device);
-        let pipe = match self.protocol {
-            Protocol::V2 => dir.join("pipe"),
-            // A client's namespace follows from the directory that it connects through.
-            Protocol::V3 => dir.join("pipe").join(SERVER).join(namespace),
+    pub(crate) fn requested_protocol(&self) -> Protocol {
+        match self.fallback {
+            Some(_) => Protocol::V3,
+            None => self.protocol,
+        }
+    }
+
+    pub(crate) fn daemon_dir(&self, paths: &Paths) -> PathBuf {
+        let dirs = Dirs::of(paths, &self.device);
+        if self.has_gates {
+            dirs.daemon()
+        } else {
+            dirs.0
+        }
+    }
+
+    pub(crate) fn client_dirs(
+        &self,
+        paths: &Paths,
+        namespace: &str,
+        isolation: Isolation,
+    ) -> ClientDirs {
+        let daemon = self.daemon_dir(paths);
+        let pipe = if isolation.has_gate {
+            Dirs::of(paths, &self.device).gates().join(namespace)
+        } else {
+            daemon_pipe(&daemon, self.protocol, namespace)
         };
         ClientDirs {
             pipe,
-            shm: dir.join("shm"),
+            shm: (!isolation.has_own_shm).then(|| daemon.join("shm")),
         }
     }
 }

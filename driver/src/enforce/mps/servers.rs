@@ -8,6 +8,8 @@ use super::protocol::{KeeperError, MpsServerStatus, Request, call_keeper};
 use crate::host::paths::Paths;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
+/// The daemon takes one command at a time, so this one may have to wait for others.
+const TERMINATE_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone)]
 pub struct MpsServers {
@@ -64,6 +66,6 @@ impl MpsServers {
             device: device.into(),
             pid,
         };
-        call_keeper(&self.paths, &request, TIMEOUT)
+        call_keeper(&self.paths, &request, TERMINATE_TIMEOUT)
     }
 }

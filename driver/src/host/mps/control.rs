@@ -1,10 +1,15 @@
 //! Sends commands to one MPS control daemon. They go through NVIDIA's `nvidia-cuda-mps-control`
 //! tool, because the protocol on the daemon's socket is not published.
+//!
+//! The daemon serves one tool at a time and drops any other, which then prints nothing and often
+//! exits with 0. So our own tools take turns, and an empty reply proves nothing by itself.
 
 use std::{
+    fs::File,
     io::{self, Read, Seek, Write},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::Command,
+    thread,
     time::Duration,
 };
 
@@ -12,9 +17,12 @@ use serde::{Deserialize, Serialize};
 use tranche_api::{config::Priority, text::clip, units::Bytes};
 
 use super::reply::{self, ServerState};
-use crate::host::child;
+use crate::{config::Config, host::child};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// How often a command is sent that the daemon seems to have dropped for somebody else's tool.
+const ATTEMPTS: u32 = 5;
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
 const MAX_REPLY_BYTES: u64 = 1 << 20;
 /// The name of the one server that a protocol 3 daemon runs.
 pub const SERVER: &str = "tranche";
@@ -29,6 +37,22 @@ pub enum Error {
     Reply { command: String, reply: String },
 }
 
+impl Error {
+    fn may_have_been_dropped(&self) -> bool {
+        matches!(self, Self::Reply { reply, .. } if reply.is_empty())
+    }
+}
+
+fn retry_if_dropped<T>(mut attempt: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
+    for _ in 1..ATTEMPTS {
+        match attempt() {
+            Err(error) if error.may_have_been_dropped() => thread::sleep(RETRY_PAUSE),
+            result => return result,
+        }
+    }
+    attempt()
+}
+
 /// The version of the control daemon's commands.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Protocol {
@@ -37,6 +61,15 @@ pub enum Protocol {
     V2,
     /// Driver 615 adds this one. The server keeps a client's limits in a namespace.
     V3,
+}
+
+impl Protocol {
+    pub fn of(config: &Config) -> Self {
+        match config.mps_protocol.get() {
+            3 => Self::V3,
+            _ => Self::V2,
+        }
+    }
 }
 
 /// An MPS namespace, which holds the limits of one share in a protocol 3 server.
@@ -73,9 +106,20 @@ pub struct Control {
     /// The directory of the daemon's sockets, which NVIDIA calls the pipe directory.
     pub pipe: PathBuf,
     pub protocol: Protocol,
+    /// The daemon's own directory. Whoever runs the tool locks it, in whatever process.
+    dir: PathBuf,
 }
 
 impl Control {
+    pub fn new(tool: PathBuf, dir: &Path, protocol: Protocol) -> Self {
+        Self {
+            tool,
+            pipe: dir.join("pipe"),
+            protocol,
+            dir: dir.into(),
+        }
+    }
+
     pub fn command(&self) -> Command {
         let mut command = Command::new(&self.tool);
         command
@@ -85,7 +129,13 @@ impl Control {
     }
 
     /// Sends one command and parses the reply. A reply that `parse` rejects is an error.
-    pub fn ask<T>(&self, line: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T, Error> {
+    pub fn ask<T>(&self, line: &str, parse: impl Fn(&str) -> Option<T>) -> Result<T, Error> {
+        retry_if_dropped(|| self.ask_once(line, &parse))
+    }
+
+    fn ask_once<T>(&self, line: &str, parse: impl Fn(&str) -> Option<T>) -> Result<T, Error> {
+        let turn = File::open(&self.dir)?;
+        turn.lock()?;
         let mut input = child::scratch_file()?;
         let mut output = child::scratch_file()?;
         let mut command = self.command();
@@ -147,9 +197,11 @@ impl Control {
             "set_default_device_pinned_mem_limit 0 {}M",
             memory.floor_mib()
         );
-        self.ask(&set, reply::nothing)?;
-        self.ask("get_default_device_pinned_mem_limit 0", |text| {
-            reply::confirms(reply::memory(text)?, memory).then_some(())
+        retry_if_dropped(|| {
+            self.ask_once(&set, reply::nothing)?;
+            self.ask_once("get_default_device_pinned_mem_limit 0", |text| {
+                reply::confirms(reply::memory(text)?, memory).then_some(())
+            })
         })
     }
 
@@ -163,7 +215,7 @@ impl Control {
         }
     }
 
-    /// Returns `None` if the daemon has no server.
+    /// Returns `None` if the daemon lists no server, which is also how a dropped command looks.
     pub fn server_info(&self) -> Result<Option<ServerInfo>, Error> {
         match self.protocol {
             Protocol::V2 => self.server_info_v2(),
@@ -175,12 +227,22 @@ impl Control {
         let Some(&pid) = self.ask("get_server_list", reply::pids)?.first() else {
             return Ok(None);
         };
+        Ok(self
+            .server_state(pid)?
+            .map(|state| ServerInfo { pid, state }))
+    }
+
+    /// Returns `None` if the daemon does not know the server.
+    pub fn server_state(&self, pid: u32) -> Result<Option<ServerState>, Error> {
+        if self.protocol == Protocol::V3 {
+            let server = self.server_info_v3()?.filter(|server| server.pid == pid);
+            return Ok(server.map(|server| server.state));
+        }
         self.ask(&format!("get_server_status {pid}"), |text| {
             if text.trim() == format!("Server {pid} not found") {
                 return Some(None);
             }
-            let state = reply::server_state(text)?;
-            Some(Some(ServerInfo { pid, state }))
+            reply::server_state(text).map(Some)
         })
     }
 
@@ -240,6 +302,37 @@ impl Control {
         self.execute(&format!(
             "namespace delete {name} --server={SERVER} --force"
         ))
+    }
+
+    /// Tells whether a command takes effect that root sends through another pipe directory. The
+    /// command is harmless, and is undone.
+    pub fn obeys_through(&self, pipe: &Path) -> Result<bool, Error> {
+        let other = Self {
+            pipe: pipe.into(),
+            ..self.clone()
+        };
+        if self.protocol == Protocol::V3 {
+            let name = "intruder";
+            let _ = other.ask_once(
+                &format!("namespace create {name} --server={SERVER}"),
+                reply::nothing,
+            );
+            let is_listed = |list: &str| Some(reply::row(list, name).is_some());
+            let has_obeyed = self.ask("namespace list --format=csv,noheader", is_listed)?;
+            if has_obeyed {
+                self.delete_namespace(name)?;
+            }
+            return Ok(has_obeyed);
+        }
+        let read = || self.ask("get_default_active_thread_percentage", reply::percent);
+        let set = |percent: f64| format!("set_default_active_thread_percentage {percent}");
+        let before = read()?;
+        let is_answered = other.ask_once(&set(before / 2.0), reply::percent).is_ok();
+        let has_changed = read()? != before;
+        if has_changed {
+            self.ask(&set(before), reply::percent)?;
+        }
+        Ok(is_answered || has_changed)
     }
 
     pub fn quit(&self) -> Result<(), Error> {

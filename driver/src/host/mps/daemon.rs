@@ -4,14 +4,14 @@
 use std::{
     io::{self, BufRead, BufReader, PipeWriter, Read, Seek},
     os::unix::process::CommandExt,
-    path::{Path, PathBuf},
+    path::Path,
     process::{Child, Command, Stdio},
     thread,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail};
-use fs_err::{self as fs, os::unix::fs::symlink};
+use fs_err as fs;
 use nix::{
     sys::{
         resource::{Resource, getrlimit, setrlimit},
@@ -26,7 +26,7 @@ use super::{
     reply::ServerState,
 };
 use crate::host::{
-    child, files,
+    child,
     filesystem::Host,
     root::{DriverRoot, MPS_CONTROL},
 };
@@ -124,11 +124,7 @@ impl Launch<'_> {
         let Some(tool) = &self.root.mps_control else {
             bail!("{} has no {MPS_CONTROL}", self.root.path.display());
         };
-        let control = Control {
-            tool: self.host.local(tool),
-            pipe: self.dir.join("pipe"),
-            protocol,
-        };
+        let control = Control::new(self.host.local(tool), self.dir, protocol);
         // The daemon would give the pipe directory mode 0777, and any tenant could then replace its
         // sockets. Made here, it has mode 0755.
         fs::create_dir_all(&control.pipe)?;
@@ -147,6 +143,8 @@ impl Launch<'_> {
         let server_dir = server_dir
             .map(|dir| self.host.local(dir))
             .unwrap_or_default();
+        let libraries = self.dir.join("lib");
+        self.root.link_libraries(self.host, &libraries)?;
         let mut command = control.command();
         command
             .arg("-f")
@@ -156,7 +154,7 @@ impl Launch<'_> {
             .env("CUDA_VISIBLE_DEVICES", self.uuid)
             .env("CUDA_MPS_LOG_DIRECTORY", self.dir.join("log"))
             .env("PATH", server_dir)
-            .env("LD_LIBRARY_PATH", self.link_libraries()?);
+            .env("LD_LIBRARY_PATH", libraries);
         let reset_process = || {
             // The keeper blocks signals, and a child would inherit that.
             SigSet::empty().thread_set_mask()?;
@@ -171,23 +169,9 @@ impl Launch<'_> {
         // SAFETY: between fork and exec the closure makes only system calls, and allocates nothing.
         unsafe { command.pre_exec(reset_process) };
         if let Some(shm) = self.shm {
-            child::set_dev_shm(&mut command, shm)?;
+            child::with_mounts(&mut command, &[(shm, Path::new(child::DEV_SHM))])?;
         }
         Ok(command)
-    }
-
-    /// Makes a directory of links to NVIDIA's libraries. Their own directory cannot go on the
-    /// library path, because the host's libc lies there too and may not suit this image's loader.
-    fn link_libraries(&self) -> Result<PathBuf> {
-        let dir = self.dir.join("lib");
-        files::remove_dir(&dir)?;
-        fs::create_dir(&dir)?;
-        for library in &self.root.libraries {
-            for name in &library.names {
-                symlink(self.host.local(&library.path), dir.join(name))?;
-            }
-        }
-        Ok(dir)
     }
 }
 
@@ -209,14 +193,17 @@ impl Daemon {
     pub fn start_server(&self, uuid: &str) -> Result<u32> {
         self.control.start_server(uuid)?;
         let started = Instant::now();
+        let mut last_listed = started;
         loop {
             match self.control.server_info()? {
                 Some(server) => match server.state {
                     ServerState::Active => return Ok(server.pid),
-                    ServerState::Starting if started.elapsed() < START_TIMEOUT => {}
+                    ServerState::Starting if started.elapsed() < START_TIMEOUT => {
+                        last_listed = Instant::now()
+                    }
                     state => bail!("the MPS server is stuck in {state:?}"),
                 },
-                None if started.elapsed() < LISTING_TIMEOUT => {}
+                None if last_listed.elapsed() < LISTING_TIMEOUT => {}
                 None => bail!("the MPS server exited at once; another process may hold the GPU"),
             }
             thread::sleep(POLL_INTERVAL + started.elapsed() / 8);

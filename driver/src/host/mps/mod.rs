@@ -5,6 +5,8 @@
 
 mod control;
 mod daemon;
+pub mod gate;
+pub mod packets;
 mod probe;
 pub mod reply;
 

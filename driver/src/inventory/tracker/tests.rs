@@ -1,12 +1,18 @@
 //! Each test takes the tracker through a series of snapshots and XIDs.
 
+use std::sync::LazyLock;
+
 use tranche_api::{
     device::{Sharing, Version},
     units::Bytes,
 };
 
 use super::*;
-use crate::{config::Config, host::root::DriverRoot, inventory::decision::TenantsByUuid};
+use crate::{
+    config::Config,
+    host::root::DriverRoot,
+    inventory::{decision::TenantsByUuid, mps_trials::TrialOutcomes},
+};
 
 const UUID: &str = "GPU-1f3a9c20-0";
 
@@ -57,6 +63,8 @@ struct Node {
     is_outdated: bool,
 }
 
+static NO_TRIALS: LazyLock<TrialOutcomes> = LazyLock::new(Default::default);
+
 fn inputs<'a>(
     config: &'a Config,
     root: &'a DriverRoot,
@@ -68,6 +76,7 @@ fn inputs<'a>(
         root,
         has_cgroup_v2: true,
         no_mps: None,
+        mps_trials: &NO_TRIALS,
         tenants,
         mig_minors: "",
         pcie_root: &|_| None,

@@ -42,7 +42,11 @@ pub enum Observation {
     Faulted,
     ServerExited,
     DaemonExited,
-    DaemonSilent,
+    /// The server's process runs, but the daemon has not told its state. Clients that are already
+    /// there do not need the daemon.
+    DaemonSilent {
+        may_have_clients: bool,
+    },
     /// The server's process runs, but NVIDIA's files were replaced, and the control tool that is
     /// there now cannot reach the daemon.
     ControlToolReplaced,
@@ -50,7 +54,8 @@ pub enum Observation {
 
 #[derive(Default)]
 pub struct ServerHealth {
-    unhealthy_since: Option<Instant>,
+    /// What is wrong, and since when.
+    trouble: Option<(Observation, Instant)>,
 }
 
 impl ServerHealth {
@@ -58,19 +63,26 @@ impl ServerHealth {
     /// client, so it is only for a server that really fails.
     pub fn step(&mut self, observation: Observation, now: Instant) -> Option<&'static str> {
         let (cause, timeout) = match observation {
-            Observation::Active | Observation::ControlToolReplaced => {
-                self.unhealthy_since = None;
+            Observation::Active
+            | Observation::ControlToolReplaced
+            | Observation::DaemonSilent {
+                may_have_clients: true,
+            } => {
+                self.trouble = None;
                 return None;
             }
             Observation::DaemonExited => ("the MPS control daemon died", Duration::ZERO),
             Observation::ServerExited => ("the MPS server exited", Duration::ZERO),
             Observation::Faulted => ("the MPS server was stuck in FAULT", FAULT_TIMEOUT),
-            Observation::DaemonSilent => (
+            Observation::DaemonSilent {
+                may_have_clients: false,
+            } => (
                 "the MPS control daemon stopped answering",
                 NO_ANSWER_TIMEOUT,
             ),
         };
-        let since = *self.unhealthy_since.get_or_insert(now);
+        self.trouble.take_if(|(earlier, _)| *earlier != observation);
+        let (_, since) = *self.trouble.get_or_insert((observation, now));
         (now - since >= timeout).then_some(cause)
     }
 }
@@ -91,6 +103,7 @@ mod tests {
 
     #[test]
     fn only_a_server_that_fails_is_restarted() {
+        let silent = |may_have_clients| DaemonSilent { may_have_clients };
         for (checks, expected) in [
             (&[(0, Active), (900, Active)][..], None),
             (
@@ -105,9 +118,12 @@ mod tests {
                 None,
             ),
             (
-                &[(0, DaemonSilent), (14, DaemonSilent), (16, DaemonSilent)],
+                &[(0, silent(false)), (14, silent(false)), (16, silent(false))],
                 Some(16),
             ),
+            (&[(0, silent(true)), (900, silent(true))], None),
+            (&[(0, silent(true)), (900, silent(false))], None),
+            (&[(0, silent(false)), (10, Faulted)], None),
         ] {
             assert_eq!(restarted_at(checks), expected, "{checks:?}");
         }

@@ -1,7 +1,7 @@
-//! Keeps one GPU's MPS server, its `/dev/shm` and its compute mode in line with what its claims
+//! Keeps one GPU's MPS server, its gates and its compute mode in line with what its claims
 //! need.
 
-use std::{collections::BTreeSet, io, os::unix::fs::MetadataExt};
+use std::{collections::BTreeSet, io, os::unix::fs::MetadataExt, path::Path};
 
 use anyhow::{Context, Result};
 use fs_err as fs;
@@ -11,11 +11,12 @@ use tranche_api::units::Bytes;
 use super::{
     compute_mode::ComputeMode,
     decisions::Claims,
+    gates::Gates,
     record::{self, Record},
     server::{Server, ServerHandle},
 };
 use crate::{
-    enforce::mps::protocol::{MpsRequest, MpsRestart, MpsServerStatus, TimesliceRequest},
+    enforce::mps::protocol::{Dirs, MpsRequest, MpsRestart, MpsServerStatus, TimesliceRequest},
     host::{
         device_nodes, files,
         mps::Protocol,
@@ -24,6 +25,9 @@ use crate::{
     },
 };
 
+/// Every CUDA process that finds this file in its `/dev/shm` loads the library that it names.
+const INJECTION_FILE: &str = "cuda_injection_path_shm";
+
 pub struct Gpu {
     paths: Paths,
     device: String,
@@ -31,6 +35,7 @@ pub struct Gpu {
     record: Record,
     compute_mode: ComputeMode,
     server: Option<Server>,
+    gates: Gates,
     /// Why the server is down, if tenants were using it.
     restart_cause: Option<&'static str>,
 }
@@ -50,6 +55,7 @@ impl Gpu {
             record,
             compute_mode: ComputeMode::new(paths.host()),
             server: None,
+            gates: Gates::new(Dirs::of(paths, device)),
         }
     }
 
@@ -68,11 +74,28 @@ impl Gpu {
 
     /// Stops a server that fails. The next sync starts another.
     pub fn check_server(&mut self) {
-        if let Some(cause) = self.server.as_mut().and_then(Server::check) {
-            tracing::warn!(device = self.device, cause, "restarting MPS");
-            self.server = None;
-            self.restart_cause = Some(cause);
-        }
+        let Some(mut server) = self.server.take() else {
+            return;
+        };
+        let Some(cause) = server.check(|| self.may_have_clients()) else {
+            self.server = Some(server);
+            return;
+        };
+        tracing::warn!(device = self.device, cause, "restarting MPS");
+        self.restart_cause = Some(cause);
+    }
+
+    /// Nothing is known of the processes of a tenant that does not come through a gate.
+    fn may_have_clients(&self) -> bool {
+        let avoids_gate = |claim: &ClaimUid| {
+            let request = MpsRequest::read(&self.paths, &self.device, claim);
+            request
+                .and_then(|request| request.isolation)
+                .is_some_and(|isolation| !isolation.has_gate)
+        };
+        let claims = self.read_claims().ok();
+        self.gates.has_clients()
+            || claims.is_none_or(|claims| claims.with_mps.iter().any(avoids_gate))
     }
 
     pub fn sync(&mut self, added: Option<ClaimUid>) -> Result<()> {
@@ -81,11 +104,12 @@ impl Gpu {
         }
         // Most calls add a tenant to a running server, and need no look at the other tenants.
         if let Some(claim) = added.filter(|_| self.server.is_some()) {
-            self.add_namespaces(&claim);
+            self.admit(&claim);
             return Ok(());
         }
 
         let claims = self.read_claims()?;
+        self.gates.close_except(&claims.with_mps)?;
         if claims.with_mps.is_empty() {
             self.stop_server()?;
         }
@@ -110,7 +134,7 @@ impl Gpu {
             server.delete_namespaces_except(&claims.with_mps)?;
         }
         for claim in &claims.with_mps {
-            self.add_namespaces(claim);
+            self.admit(claim);
         }
         Ok(())
     }
@@ -151,12 +175,26 @@ impl Gpu {
         }
     }
 
-    fn add_namespaces(&mut self, claim: &ClaimUid) {
-        if let Some(server) = &mut self.server
-            && server.lacks_namespaces_of(claim)
-            && let Some(request) = MpsRequest::read(&self.paths, &self.device, claim)
-        {
-            server.add_namespaces(claim, request.namespaces);
+    /// Gives each share of a claim its namespace and its gate. A failure is only logged, so that it
+    /// harms no other claim. The driver notices it, because a socket is then missing.
+    fn admit(&mut self, claim: &ClaimUid) {
+        let Some(server) = &mut self.server else {
+            return;
+        };
+        if self.gates.has(claim) && !server.lacks_namespaces_of(claim) {
+            return;
+        }
+        let Some(request) = MpsRequest::read(&self.paths, &self.device, claim) else {
+            return;
+        };
+        let mut result = server.add_namespaces(claim, &request.namespaces);
+        if result.is_ok() && !self.gates.has(claim) {
+            result = self
+                .gates
+                .open(claim, &request.namespaces, server.protocol());
+        }
+        if let Err(error) = result {
+            tracing::warn!(%claim, "its shares cannot reach MPS: {error:#}");
         }
     }
 
@@ -169,7 +207,8 @@ impl Gpu {
             .find(|request| host.local(&request.root.nvml).exists())
             .context("NVIDIA's driver has gone")?;
         device_nodes::update_own_container(&host, &request.root);
-        self.mount_shm()?;
+        let daemon_dir = Dirs::of(&self.paths, &self.device).daemon();
+        self.mount_shm(&daemon_dir)?;
         self.record.uuid.clone_from(&request.uuid);
         self.record.nvml.clone_from(&request.root.nvml);
         self.compute_mode.set(&mut self.record, compute_mode)?;
@@ -182,7 +221,7 @@ impl Gpu {
             protocol: request.protocol,
             ..MpsServerStatus::default()
         });
-        let start = |protocol| Server::start(&host, &self.record.dir, &request, protocol);
+        let start = |protocol| Server::start(&host, &daemon_dir, &request, protocol);
         let server = match start(status.protocol) {
             Err(error) if may_choose_protocol && status.protocol == Protocol::V3 => {
                 status.protocol = Protocol::V2;
@@ -192,7 +231,11 @@ impl Gpu {
             result => result?,
         };
 
-        status.server_pid = server.pid;
+        if let Err(error) = self.gates.open_for_earlier_containers(status.protocol) {
+            tracing::warn!("containers of the keeper before cannot reach MPS: {error:#}");
+        }
+        status.server_pid = server.process.pid;
+        status.has_gates = true;
         if let Some(cause) = self.restart_cause.take() {
             status.incident = Some(MpsRestart {
                 at: jiff::Timestamp::now().strftime("%FT%TZ").to_string(),
@@ -205,16 +248,19 @@ impl Gpu {
         Ok(self.record.save()?)
     }
 
-    /// The server and its clients talk through this tmpfs, which no other GPU's tenants can see.
-    fn mount_shm(&self) -> Result<()> {
-        let shm = self.record.dir.join("shm");
+    /// This is the server's `/dev/shm`. Only trusted tenants ever get it, and only if the server
+    /// cannot do without that.
+    fn mount_shm(&self, daemon_dir: &Path) -> Result<()> {
+        let shm = daemon_dir.join("shm");
         fs::create_dir_all(&shm)?;
-        let is_mounted = fs::metadata(&shm)?.dev() != fs::metadata(&self.record.dir)?.dev();
+        let is_mounted = fs::metadata(&shm)?.dev() != fs::metadata(daemon_dir)?.dev();
         if is_mounted {
+            // A tenant may have made a directory of that name, which does no harm.
+            let _ = files::remove(&shm.join(INJECTION_FILE));
             return Ok(());
         }
         let options = format!("size={},mode=1777", self.shm_size.0);
-        let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+        let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
         mount(
             Some("tranche-shm"),
             &shm,
@@ -234,8 +280,10 @@ impl Gpu {
             tracing::info!(device = self.device, "MPS is down");
         }
         let dir = &self.record.dir;
-        // This fails if nothing is mounted there.
-        let _ = umount2(&dir.join("shm"), MntFlags::MNT_DETACH);
+        // A keeper before 0.3.0 has used the second. This fails where nothing is mounted.
+        for parent in [&Dirs::of(&self.paths, &self.device).daemon(), dir] {
+            let _ = umount2(&parent.join("shm"), MntFlags::MNT_DETACH);
+        }
         for name in files::names(dir)? {
             if !name.starts_with(record::FILE_NAME) {
                 files::remove_dir(&dir.join(name))?;

@@ -3,6 +3,7 @@
 
 mod compute_mode;
 mod decisions;
+mod gates;
 mod gpu;
 mod record;
 mod server;

@@ -6,7 +6,7 @@ use std::{
     time::Instant,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::decisions::{Observation, ServerHealth};
 use crate::{
@@ -22,7 +22,7 @@ use crate::{
 /// Dropping this stops the daemon and the server.
 pub struct Server {
     daemon: Daemon,
-    pub pid: u32,
+    pub process: ProcessId,
     /// The NVML of the driver that it was started from. This file goes when that is replaced.
     nvml_file: PathBuf,
     namespaces: BTreeMap<ClaimUid, Vec<Namespace>>,
@@ -42,7 +42,7 @@ impl ServerHandle {
 }
 
 impl Server {
-    /// `dir` is the GPU's directory, in which `shm` has been mounted.
+    /// `dir` is the daemon's directory, in which `shm` has been mounted.
     pub fn start(
         host: &Host,
         dir: &Path,
@@ -82,7 +82,7 @@ impl Server {
         );
         Ok(Self {
             daemon,
-            pid,
+            process: ProcessId::of(pid).context("the MPS server exited at once")?,
             nvml_file: host.local(&request.root.nvml),
             namespaces: BTreeMap::new(),
             health: ServerHealth::default(),
@@ -92,7 +92,7 @@ impl Server {
     pub fn handle(&self) -> ServerHandle {
         ServerHandle {
             control: self.daemon.control.clone(),
-            pid: self.pid,
+            pid: self.process.pid,
         }
     }
 
@@ -100,45 +100,52 @@ impl Server {
         self.daemon.has_exited()
     }
 
+    pub fn protocol(&self) -> Protocol {
+        self.daemon.control.protocol
+    }
+
     /// Returns the cause for a restart, if one is due.
-    pub fn check(&mut self) -> Option<&'static str> {
-        let observation = self.observe();
+    pub fn check(&mut self, may_have_clients: impl FnOnce() -> bool) -> Option<&'static str> {
+        let observation = self.observe(may_have_clients);
         self.health.step(observation, Instant::now())
     }
 
-    fn observe(&mut self) -> Observation {
-        let answer = self.daemon.control.server_info();
+    /// Only the end of its process shows that the server has exited. The daemon's word does not.
+    fn observe(&mut self, may_have_clients: impl FnOnce() -> bool) -> Observation {
+        let answer = self.daemon.control.server_state(self.process.pid);
         if self.daemon.has_exited() {
             return Observation::DaemonExited;
         }
+        if !self.process.exists() {
+            return Observation::ServerExited;
+        }
         match answer {
-            Ok(Some(server)) if server.pid == self.pid => match server.state {
-                ServerState::Active => Observation::Active,
-                ServerState::Starting | ServerState::Fault => Observation::Faulted,
-            },
-            Ok(_) => Observation::ServerExited,
-            Err(_) if ProcessId::of(self.pid).is_none() => Observation::ServerExited,
+            Ok(Some(ServerState::Active)) => Observation::Active,
+            Ok(Some(ServerState::Starting | ServerState::Fault)) => Observation::Faulted,
             Err(mps::Error::Run(_)) => Observation::ControlToolReplaced,
-            Err(_) if !self.nvml_file.exists() => Observation::ControlToolReplaced,
-            Err(_) => Observation::DaemonSilent,
+            _ if !self.nvml_file.exists() => Observation::ControlToolReplaced,
+            answer => {
+                tracing::warn!(?answer, "the MPS control daemon does not answer");
+                Observation::DaemonSilent {
+                    may_have_clients: may_have_clients(),
+                }
+            }
         }
     }
 
     /// Only a protocol 3 server has namespaces.
     pub fn lacks_namespaces_of(&self, claim: &ClaimUid) -> bool {
-        self.daemon.control.protocol == Protocol::V3 && !self.namespaces.contains_key(claim)
+        self.protocol() == Protocol::V3 && !self.namespaces.contains_key(claim)
     }
 
-    /// A failure is only logged, so that it harms no other claim. The driver notices it, because
-    /// the claim's pipe directory is then missing.
-    pub fn add_namespaces(&mut self, claim: &ClaimUid, namespaces: Vec<Namespace>) {
-        for namespace in &namespaces {
-            if let Err(error) = self.daemon.control.create_namespace(namespace) {
-                tracing::warn!(%claim, %error, "no MPS namespace");
-                return;
+    pub fn add_namespaces(&mut self, claim: &ClaimUid, namespaces: &[Namespace]) -> Result<()> {
+        if self.lacks_namespaces_of(claim) {
+            for namespace in namespaces {
+                self.daemon.control.create_namespace(namespace)?;
             }
+            self.namespaces.insert(claim.clone(), namespaces.into());
         }
-        self.namespaces.insert(claim.clone(), namespaces);
+        Ok(())
     }
 
     pub fn delete_namespaces_except(&mut self, kept: &BTreeSet<ClaimUid>) -> Result<()> {

@@ -21,6 +21,7 @@ use crate::{
     host::{
         files,
         paths::{ClaimUid, Paths},
+        process,
     },
 };
 
@@ -169,14 +170,14 @@ impl Keeper {
     }
 }
 
-/// Runs until SIGTERM or SIGINT. `shm_size` is the size of the `/dev/shm` that each MPS server
-/// shares with its clients.
+/// Runs until SIGTERM or SIGINT. `shm_size` is the size of each MPS server's `/dev/shm`.
 pub fn run(paths: Paths, shm_size: Bytes) -> Result<()> {
     ensure!(
         shm_size >= Bytes::mib(1),
         "--shm-size is {shm_size} bytes; give a unit, as in 8Gi"
     );
     paths.create_run_dirs()?;
+    process::raise_open_file_limit()?;
     // A new keeper waits here until the one before it has ended.
     let keeper_lock = std::fs::File::from(fs_err::File::open(paths.daemons_dir())?);
     keeper_lock.lock()?;

@@ -1,0 +1,38 @@
+"""Stands in for nvidia-cuda-mps-server, which cannot start without a GPU.
+
+It says enough for NVIDIA's control daemon to list it as active and to hand it clients. It notes each
+client in the log directory and hangs up on it, which NVIDIA's libcuda reports as error 805.
+"""
+
+import os
+import socket
+import struct
+
+SERVER = 1
+GET_STATUS = 0x11
+
+
+def number(value):
+    return struct.pack("i", value)
+
+
+daemon = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+daemon.connect(os.environ["CUDA_MPS_PIPE_DIRECTORY"] + "/control")
+daemon.recv(99)
+credentials = struct.pack("iII", os.getpid(), os.getuid(), os.getgid())
+daemon.sendmsg([b"OUTBCRED\0"], [(socket.SOL_SOCKET, socket.SCM_CREDENTIALS, credentials)])
+daemon.send(number(SERVER))
+daemon.send(number(0))
+# The daemon sends its default limits.
+while len(daemon.recv(99)) == 8:
+    pass
+while True:
+    packet, clients, _, _ = socket.recv_fds(daemon, 4096, 4)
+    if not packet:
+        break
+    for client in clients:
+        with open(os.environ["CUDA_MPS_LOG_DIRECTORY"] + "/clients", "a") as log:
+            log.write("client\n")
+        os.close(client)
+    if packet == number(GET_STATUS):
+        daemon.send(number(0))
