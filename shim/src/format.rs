@@ -14,12 +14,24 @@ pub const CONTAINER_DIR: &str = "/usr/lib/tranche";
 pub const REAL_CUDA: &CStr = c"libcuda.real.so";
 pub const REAL_NVML: &CStr = c"libnvidia-ml.real.so";
 
+/// In that directory, the variables that make a process a client of MPS, as lines of `NAME=value`.
+pub const MPS_ENVIRONMENT: &str = "mps.env";
+
+/// The function that stands for all that the shim does not define.
+pub const FORWARDED: &str = "tranche_forwarded";
+
 pub const SHARES_DIR: &str = "shares";
 pub const LIMIT_SUFFIX: &str = ".limit";
 pub const USAGE_SUFFIX: &str = ".usage";
 
 const LIMIT_HEADER: &str = "tranche-share 1";
 pub const MIB: u64 = 1 << 20;
+
+/// How far a share may pass `size` with memory that no allocating call shows, such as its kernels.
+/// Nothing reserves this, so the driver takes it back when a neighbour needs it.
+pub fn margin(size: u64) -> u64 {
+    (size / 4).min(512 * MIB)
+}
 
 /// The content of a limit file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,10 +40,12 @@ pub struct Limit {
     pub gpu_uuid: String,
     /// The share's request.
     pub memory_bytes: u64,
-    /// What it may use while that is idle, if that is more.
+    /// What it may use of memory that nobody has booked, if that is more.
     pub burst_bytes: Option<u64>,
     /// What a CUDA context takes on this GPU before its program allocates anything.
     pub context_bytes: u64,
+    /// Whether a driver answers the questions in the usage file. None does outside a container.
+    pub has_driver: bool,
 }
 
 impl Limit {
@@ -41,12 +55,14 @@ impl Limit {
             memory_bytes,
             burst_bytes,
             context_bytes,
+            has_driver,
         } = self;
+        let driver = if *has_driver { "driver 1\n" } else { "" };
         let burst = burst_bytes
             .map(|bytes| format!("burst {bytes}\n"))
             .unwrap_or_default();
         format!(
-            "{LIMIT_HEADER}\ngpu {gpu_uuid}\nmemory {memory_bytes}\ncontext {context_bytes}\n{burst}"
+            "{LIMIT_HEADER}\ngpu {gpu_uuid}\nmemory {memory_bytes}\ncontext {context_bytes}\n{burst}{driver}"
         )
     }
 
@@ -63,6 +79,7 @@ impl Limit {
             memory_bytes: field("memory")?.parse().ok()?,
             burst_bytes: field("burst").and_then(|text| text.parse().ok()),
             context_bytes: field("context")?.parse().ok()?,
+            has_driver: field("driver").is_some(),
         })
     }
 }
@@ -77,15 +94,19 @@ pub struct Usage<Word> {
     /// No slot from this one on has ever been taken, so a sum can stop here.
     pub slots_taken: Word,
     /// What the share may hold without asking the driver, or 0 for its request. It is above the
-    /// request during a burst, and below while a neighbour's burst has the rest.
+    /// request during a burst. Only the driver of 0.2.0 has set it lower.
     pub allowance: Word,
-    /// A process raises this once it has written its slot's `wanted`.
+    /// A process raises this once it has written its slot's `wanted`, or to have itself measured.
     pub asked: Word,
-    /// The value of `asked` for which the driver has set the allowance as high as it can.
+    /// The value of `asked` for which the driver has done what it can.
     pub answered: Word,
     /// For a share that may burst: the allowance that it would get now, or 0 if that is not known.
     pub available: Word,
-    unused: [Word; 3],
+    /// What processes that have ended still hold, as when a forked child keeps their descriptors.
+    pub left_behind: Word,
+    /// What the GPU's tenants hold of each other's requests. The driver takes it back when asked.
+    pub overdrawn: Word,
+    unused: Word,
     pub slots: [Slot<Word>; SLOTS],
 }
 
@@ -108,7 +129,7 @@ pub struct Slot<Word> {
     /// The process's own view of its PID, and the inode of its PID namespace.
     pub pid: Word,
     pub pid_namespace: Word,
-    /// While the process waits for a higher allowance: what the whole share would then hold.
+    /// While the process waits for memory: what the whole share would then hold.
     pub wanted: Word,
 }
 
@@ -180,8 +201,10 @@ mod tests {
             offset_of!(Usage<u64>, asked),
             offset_of!(Usage<u64>, answered),
             offset_of!(Usage<u64>, available),
+            offset_of!(Usage<u64>, left_behind),
+            offset_of!(Usage<u64>, overdrawn),
         ];
-        assert_eq!(header, [8, 16, 24, 32]);
+        assert_eq!(header, [8, 16, 24, 32, 40, 48]);
     }
 
     #[test]

@@ -5,7 +5,7 @@
 use alloc::{format, vec::Vec};
 
 use crate::{
-    format::{CONTAINER_DIR, LIMIT_SUFFIX, MIB, SHARES_DIR},
+    format::{self, CONTAINER_DIR, LIMIT_SUFFIX, MIB, SHARES_DIR},
     libc,
     share::{Question, Share},
 };
@@ -43,7 +43,7 @@ pub struct Gpu {
     /// Never empty. Contexts are charged to the first.
     shares: Vec<Share>,
     context_count: u64,
-    /// What the shares would have held with the latest charge that only their allowance kept out.
+    /// What the shares would have held with the latest charge that the driver may yet let in.
     pub shortfall: Option<u64>,
 }
 
@@ -102,37 +102,41 @@ impl Gpu {
         self.sum(Share::allowance).min(self.limit())
     }
 
-    /// Asks the driver to let the shares hold `total`.
-    pub fn ask_for(&mut self, total: u64) -> Option<Vec<Question>> {
-        match &mut self.shares[..] {
-            [only] => Some([only.ask_for(total)?].into()),
-            several => several
-                .iter_mut()
-                .map(|share| share.ask_for(share.limit.memory_bytes))
-                .collect(),
+    /// Asks the driver to let the shares hold `total`. The first share speaks for all.
+    pub fn ask_for(&mut self, total: u64, patience_seconds: u32) -> Option<Question> {
+        self.shares.first_mut()?.ask_for(total, patience_seconds)
+    }
+
+    pub fn give_up(&mut self, question: &Question, patience_seconds: u32) {
+        if let Some(first) = self.shares.first_mut() {
+            first.give_up(question, patience_seconds);
         }
     }
 
-    pub fn restore_request(&self) {
-        self.shares.iter().for_each(Share::restore_request);
-    }
-
-    /// Whether a neighbour's burst may have a part of the request.
-    pub fn is_lent(&self) -> bool {
-        self.allowance() < self.request()
-    }
-
-    /// What to report as free. A neighbour's burst may have filled the card, but it would be ended.
+    /// What to report as free. A neighbour may have filled the card, but it would be stopped.
     pub fn reported_free(&self, used: u64, free_on_card: u64) -> u64 {
-        let guaranteed = if self.is_lent() {
-            self.request().saturating_sub(used)
-        } else {
-            0
-        };
         let available = self.sum(Share::available).saturating_sub(used);
+        let overdrawn = self.shares.first().map_or(0, Share::overdrawn);
         self.free(used)
             .min(available)
-            .min(free_on_card.max(guaranteed))
+            .min(free_on_card.saturating_add(overdrawn))
+    }
+
+    /// What this process is charged.
+    pub fn own_charge(&self) -> u64 {
+        self.sum(Share::allocated)
+            .saturating_add(self.own_overhead())
+    }
+
+    /// The part of that which is not for its allocations.
+    pub fn own_overhead(&self) -> u64 {
+        self.shares.first().map_or(0, Share::overhead)
+    }
+
+    pub fn set_own_overhead(&mut self, bytes: u64) {
+        if let Some(first) = self.shares.first_mut() {
+            first.set_overhead(bytes);
+        }
     }
 
     pub fn used(&self) -> u64 {
@@ -168,9 +172,24 @@ impl Gpu {
         if self.sum(Share::used_at_most).saturating_add(bytes) <= allowance {
             return true;
         }
-        let total = self.used().saturating_add(bytes);
-        self.shortfall = (total > allowance && total <= self.limit()).then_some(total);
-        total <= allowance
+        self.may_hold(self.used().saturating_add(bytes))
+    }
+
+    /// Code may also take the margin, so that a share that is full can still load its kernels.
+    pub fn may_hold_with_code(&mut self, total: u64) -> bool {
+        total
+            <= self
+                .request()
+                .saturating_add(format::margin(self.request()))
+            || self.may_hold(total)
+    }
+
+    fn may_hold(&mut self, total: u64) -> bool {
+        let fits = total <= self.allowance();
+        // What ended processes have left behind may have gone since the driver last looked.
+        let of_living = total.saturating_sub(self.sum(Share::left_behind));
+        self.shortfall = (!fits && of_living <= self.limit()).then_some(total);
+        fits
     }
 
     /// Adds the charge if it fits, and returns whether it did.
@@ -178,6 +197,9 @@ impl Gpu {
     /// No lock is shared between processes. Each adds its charge and then checks the sum, so of two
     /// that race for the same memory, at least one sees the other and takes its charge back.
     pub fn try_charge(&mut self, charge: Charge) -> bool {
+        if !self.shares.iter_mut().all(Share::can_count_this_process) {
+            return false;
+        }
         let bytes = match charge {
             Charge::Bytes(0) => return true,
             Charge::Bytes(bytes) => bytes,

@@ -62,7 +62,10 @@ unsafe extern "C" {
     fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void;
     fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void;
     fn dladdr(address: *const c_void, info: *mut DlInfo) -> c_int;
+    fn getenv(name: *const c_char) -> *const c_char;
+    fn setenv(name: *const c_char, value: *const c_char, overwrite: c_int) -> c_int;
     safe fn dlerror() -> *const c_char;
+    pub safe fn abort() -> !;
     pub safe fn getpid() -> c_int;
     pub safe fn sched_yield() -> c_int;
     pub safe fn usleep(microseconds: u32) -> c_int;
@@ -77,6 +80,20 @@ unsafe extern "C" {
 
 pub fn at_fork(before: extern "C" fn(), in_parent: extern "C" fn(), in_child: extern "C" fn()) {
     __register_atfork(before, in_parent, in_child, 0);
+}
+
+pub fn variable(name: &str) -> Option<String> {
+    let name = CString::new(name).ok()?;
+    // SAFETY: the name is a C string, and so is a result that is not null.
+    let value = unsafe { CStr::from_ptr(NonNull::new(getenv(name.as_ptr()).cast_mut())?.as_ptr()) };
+    value.to_str().ok().map(Into::into)
+}
+
+pub fn set_variable(name: &str, value: &str) {
+    if let (Ok(name), Ok(value)) = (CString::new(name), CString::new(value)) {
+        // SAFETY: both are C strings, which the call copies.
+        unsafe { setenv(name.as_ptr(), value.as_ptr(), 1) };
+    }
 }
 
 pub struct File(c_int);

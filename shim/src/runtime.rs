@@ -5,10 +5,11 @@ use core::{
     panic::PanicInfo,
 };
 
+use crate::libc::abort;
+
 unsafe extern "C" {
     fn malloc(size: usize) -> *mut u8;
     fn free(block: *mut u8);
-    safe fn abort() -> !;
 }
 
 struct Malloc;

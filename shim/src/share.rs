@@ -26,6 +26,8 @@ pub struct Share {
     usage: Option<&'static Usage>,
     /// Taken when the process first uses the share.
     own: Option<OwnSlot>,
+    /// The latest question that no driver has answered, and for how many seconds it has waited.
+    unanswered: Option<(u64, u32)>,
 }
 
 #[derive(Clone, Copy)]
@@ -35,7 +37,7 @@ struct OwnSlot {
     in_file: bool,
 }
 
-/// A wish for a higher allowance. It is withdrawn when it is dropped.
+/// A question to the driver. It is withdrawn when it is dropped.
 pub struct Question {
     usage: &'static Usage,
     slot: &'static Slot,
@@ -63,13 +65,16 @@ impl Drop for Question {
     }
 }
 
-fn charge(slot: &Slot) -> u64 {
-    let overhead = format::overhead(
+fn overhead(slot: &Slot) -> u64 {
+    format::overhead(
         slot.contexts.load(SeqCst),
         slot.generation.load(SeqCst),
         slot.measured.load(SeqCst),
-    );
-    slot.allocated.load(SeqCst).saturating_add(overhead)
+    )
+}
+
+fn charge(slot: &Slot) -> u64 {
+    slot.allocated.load(SeqCst).saturating_add(overhead(slot))
 }
 
 fn set_contexts(slot: &Slot, bytes: u64) {
@@ -99,6 +104,7 @@ impl Share {
             usage_path,
             usage,
             own: None,
+            unanswered: None,
         })
     }
 
@@ -111,17 +117,28 @@ impl Share {
         })
     }
 
-    fn private_charge(&self) -> u64 {
-        self.own
-            .filter(|own| !own.in_file)
+    /// See [`format::Usage::left_behind`].
+    pub fn left_behind(&self) -> u64 {
+        self.usage.map_or(0, |usage| usage.left_behind.load(SeqCst))
+    }
+
+    /// See [`format::Usage::overdrawn`].
+    pub fn overdrawn(&self) -> u64 {
+        self.usage.map_or(0, |usage| usage.overdrawn.load(Relaxed))
+    }
+
+    fn charge_outside_slots(&self) -> u64 {
+        let private = self.own.filter(|own| !own.in_file);
+        private
             .map_or(0, |own| charge(own.slot))
+            .saturating_add(self.left_behind())
     }
 
     /// The share's use, without any system call. It may still include processes that have ended.
     pub fn used_at_most(&self) -> u64 {
         self.slots()
             .map(charge)
-            .fold(self.private_charge(), u64::saturating_add)
+            .fold(self.charge_outside_slots(), u64::saturating_add)
     }
 
     /// The share's exact use. It leaves out the processes that have ended, and empties their slots.
@@ -129,7 +146,7 @@ impl Share {
         let Some(file) = File::open_to_write(&self.usage_path) else {
             return self.used_at_most();
         };
-        let mut sum = self.private_charge();
+        let mut sum = self.charge_outside_slots();
         for (index, slot) in self
             .slots()
             .enumerate()
@@ -169,6 +186,20 @@ impl Share {
         is_live.then_some(slot)
     }
 
+    /// False while other processes have all the slots. This one would then have the whole limit to
+    /// itself.
+    pub fn can_count_this_process(&mut self) -> bool {
+        let may_be_full = |usage: &Usage| usage.slots_taken.load(SeqCst) == SLOTS as u64;
+        if self.own.is_none() && self.usage.is_some_and(may_be_full) {
+            self.own = self.take_slot().map(|slot| OwnSlot {
+                slot,
+                in_file: true,
+            });
+            return self.own.is_some();
+        }
+        true
+    }
+
     fn own_slot(&mut self) -> &'static Slot {
         let own = self.own.unwrap_or_else(|| match self.take_slot() {
             Some(slot) => OwnSlot {
@@ -188,6 +219,17 @@ impl Share {
         self.own.map_or(0, |own| own.slot.allocated.load(Relaxed))
     }
 
+    pub fn overhead(&self) -> u64 {
+        self.own.map_or(0, |own| overhead(own.slot))
+    }
+
+    /// It stands until the driver measures the process.
+    pub fn set_overhead(&mut self, bytes: u64) {
+        let slot = self.own_slot();
+        let measured = format::measurement(bytes, slot.generation.load(SeqCst));
+        slot.measured.store(measured, SeqCst);
+    }
+
     pub fn set_allocated(&mut self, bytes: u64) {
         let slot = self.own_slot();
         slot.changes
@@ -202,10 +244,8 @@ impl Share {
 
     /// See [`format::Usage::allowance`].
     pub fn allowance(&self) -> u64 {
-        match self.usage.map_or(0, |usage| usage.allowance.load(SeqCst)) {
-            0 => self.limit.memory_bytes,
-            allowance => allowance,
-        }
+        let stored = self.usage.map_or(0, |usage| usage.allowance.load(SeqCst));
+        stored.max(self.limit.memory_bytes)
     }
 
     /// See [`format::Usage::available`].
@@ -216,13 +256,21 @@ impl Share {
         }
     }
 
-    /// Asks the driver for an allowance of `bytes`. Returns `None` if the driver would not see it.
-    pub fn ask_for(&mut self, bytes: u64) -> Option<Question> {
+    /// Returns `None` if no driver would see the question, or if this process has already waited
+    /// that long for a driver that has not come back since.
+    pub fn ask_for(&mut self, bytes: u64, patience_seconds: u32) -> Option<Question> {
         let slot = self.own_slot();
         let usage = self
             .usage
-            .filter(|_| self.own.is_some_and(|own| own.in_file))?;
-        slot.wanted.store(bytes, SeqCst);
+            .filter(|_| self.limit.has_driver && self.own.is_some_and(|own| own.in_file))?;
+        let is_in_vain =
+            |(number, waited)| waited >= patience_seconds && usage.answered.load(SeqCst) < number;
+        if self.unanswered.is_some_and(is_in_vain) {
+            return None;
+        }
+        if bytes > 0 {
+            slot.wanted.store(bytes, SeqCst);
+        }
         Some(Question {
             usage,
             slot,
@@ -231,14 +279,8 @@ impl Share {
         })
     }
 
-    /// For when no driver answers. A share never has to do with less than its request.
-    pub fn restore_request(&self) {
-        if let Some(usage) = self
-            .usage
-            .filter(|_| self.allowance() < self.limit.memory_bytes)
-        {
-            usage.allowance.store(0, SeqCst);
-        }
+    pub fn give_up(&mut self, question: &Question, patience_seconds: u32) {
+        self.unanswered = Some((question.number, patience_seconds));
     }
 
     /// For a forked child. The slot stays its parent's.

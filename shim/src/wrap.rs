@@ -137,4 +137,11 @@ macro_rules! wrappers {
     };
 }
 
+/// The driver gives this address to every name that it adds for the linker's sake. The loader never
+/// finds those names here, so only a debugger sees it.
+#[cfg_attr(shared_object, unsafe(no_mangle))]
+extern "C" fn tranche_forwarded() -> ! {
+    libc::abort()
+}
+
 pub(crate) use {call, real_functions, wrappers};

@@ -14,6 +14,7 @@ macro_rules! exports {
     ($(fn $name:ident($($argument:ident: $kind:ty),* $(,)?) -> $result:ty $body:block)*) => {$(
         #[unsafe(no_mangle)]
         extern "C" fn $name($($argument: $kind),*) -> $crate::wire::Code {
+            #[allow(clippy::too_many_arguments, reason = "NVIDIA gives the signatures")]
             fn body($($argument: $kind),*) -> $result $body
             $crate::ffi::to_status(body($($argument),*))
         }

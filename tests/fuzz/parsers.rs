@@ -180,6 +180,7 @@ fn shim_limits() -> Vec<String> {
         memory_bytes: 3 << 30,
         burst_bytes: Some(6 << 30),
         context_bytes: 100 << 20,
+        has_driver: true,
     };
     vec![limit.encode()]
 }

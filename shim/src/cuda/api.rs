@@ -139,6 +139,10 @@ real_functions! {
     fn cuDeviceGetGraphMemAttribute(device: Device, attribute: u32, value: &mut u64);
     fn cuDeviceGraphMemTrim(device: Device);
     fn cuGraphUpload(graph: Handle, stream: Stream);
+    fn cuGraphExecDestroy(graph: Handle);
+    fn cuModuleUnload(module: Handle);
+    fn cuLibraryUnload(library: Handle);
+    fn cuMemGetInfo_v2(free: &mut u64, total: &mut u64);
 }
 
 /// The value that a call writes, if it succeeds.
@@ -149,6 +153,11 @@ fn query<T: Default>(call: impl FnOnce(&mut T) -> Status) -> Option<T> {
 
 pub fn device_uuid(device: Device) -> Option<[u8; 16]> {
     query(|uuid| cuDeviceGetUuid(uuid, device))
+}
+
+/// What NVIDIA's library reports as free in the current context.
+pub fn free_memory() -> Option<u64> {
+    query(|free| cuMemGetInfo_v2(free, &mut 0))
 }
 
 pub fn current_context() -> Option<Handle> {

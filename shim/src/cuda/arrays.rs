@@ -57,7 +57,7 @@ fn allocate(
     array: Pointer<Handle>,
     shape: Option<Array3d<u64>>,
     levels: u32,
-    real: impl FnOnce() -> Status,
+    real: impl Fn() -> Status,
 ) -> Status {
     let size = shape.map_or(0, |shape| size(shape, levels));
     blocks::allocate_in_context(size, real, || {
@@ -71,7 +71,7 @@ fn allocate(
 pub fn create_2d<Size: Copy + Into<u64>>(
     array: Pointer<Handle>,
     shape: Pointer<Array2d<Size>>,
-    real: impl FnOnce() -> Status,
+    real: impl Fn() -> Status,
 ) -> Status {
     let widen = |Array2d {
                      width,
@@ -93,7 +93,7 @@ pub fn create<Size: Copy + Into<u64>>(
     array: Pointer<Handle>,
     shape: Pointer<Array3d<Size>>,
     levels: u32,
-    real: impl FnOnce() -> Status,
+    real: impl Fn() -> Status,
 ) -> Status {
     let widen = |Array3d {
                      width,

@@ -9,6 +9,7 @@ use super::{
     graphs,
     pools::{self, SizeBefore},
     process::{Block, BlockId, GpuId, Owner, PROCESS, PoolId},
+    waiting,
 };
 use crate::{
     format::MIB,
@@ -35,7 +36,7 @@ pub struct Allocated {
 /// then finds.
 pub fn allocate_in_context(
     expected_size: u64,
-    real: impl FnOnce() -> Status,
+    real: impl Fn() -> Status,
     result: impl FnOnce() -> Option<Allocated>,
 ) -> Status {
     let Some(current) = Current::get() else {
@@ -49,7 +50,7 @@ pub fn allocate_in_context(
     if !fits {
         return OUT_OF_MEMORY;
     }
-    let status = real();
+    let status = waiting::retry_if_card_is_full(current.gpu, real);
     let allocated = if status == SUCCESS { result() } else { None };
     PROCESS.with(|process| {
         let size = allocated
@@ -81,7 +82,7 @@ pub fn allocate_in_context(
 pub fn allocate<Size: Copy + Into<u64>>(
     address: Pointer<Size>,
     size: u64,
-    real: impl FnOnce() -> Status,
+    real: impl Fn() -> Status,
 ) -> Status {
     allocate_in_context(size, real, || {
         Some(Allocated {
@@ -96,7 +97,7 @@ pub fn allocate_pitched<Size: Copy + Into<u64>>(
     pitch: Pointer<Size>,
     width: Size,
     height: Size,
-    real: impl FnOnce() -> Status,
+    real: impl Fn() -> Status,
 ) -> Status {
     let expected_pitch = width
         .into()
@@ -137,7 +138,7 @@ pub fn allocate_async(
             break;
         }
         let before = SizeBefore::of(PoolId::Pool(pool));
-        let status = real();
+        let status = waiting::retry_if_card_is_full(gpu, &real);
         // A pool grows in steps of its own choosing, so only now is the true charge known.
         let is_over = before.has_grown_past_limit();
         let Some(address) = address.get().filter(|_| status == SUCCESS) else {

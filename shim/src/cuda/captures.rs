@@ -34,10 +34,14 @@ pub fn end(stream: Stream, real: impl FnOnce() -> Status) -> Status {
     status
 }
 
+pub fn is_any_open() -> bool {
+    OPEN_CAPTURES.load(SeqCst) > 0
+}
+
 /// Waits for the current context's work, unless that would invalidate a capture.
 pub fn synchronise_if_none_is_open() {
     SYNCHRONISING_THREADS.fetch_add(1, SeqCst);
-    if OPEN_CAPTURES.load(SeqCst) == 0 {
+    if !is_any_open() {
         api::cuCtxSynchronize();
     }
     SYNCHRONISING_THREADS.fetch_sub(1, SeqCst);

@@ -7,6 +7,7 @@ use super::{
     api::{self, Device, Handle, OUT_OF_MEMORY},
     pools,
     process::{Block, Context, Owner, PROCESS, Process, gpu_of},
+    waiting,
 };
 use crate::{
     gpu::Charge,
@@ -19,7 +20,7 @@ const STARTING: Handle = 0;
 pub fn retain_primary(
     context: Pointer<Handle>,
     device: Device,
-    real: impl FnOnce() -> Status,
+    real: impl Fn() -> Status,
 ) -> Status {
     let Some(gpu) = gpu_of(device) else {
         return real();
@@ -42,7 +43,7 @@ pub fn retain_primary(
     if !fits {
         return OUT_OF_MEMORY;
     }
-    let status = real();
+    let status = waiting::retry_if_card_is_full(gpu, real);
     PROCESS.with(
         |process| match context.get().filter(|_| status == SUCCESS) {
             Some(handle) => {
@@ -61,14 +62,14 @@ pub fn retain_primary(
     status
 }
 
-pub fn create(context: Pointer<Handle>, device: Device, real: impl FnOnce() -> Status) -> Status {
+pub fn create(context: Pointer<Handle>, device: Device, real: impl Fn() -> Status) -> Status {
     let Some(gpu) = gpu_of(device) else {
         return real();
     };
     if !pools::retry_after_trimming(|process| process.gpu(gpu).try_charge(Charge::Context)) {
         return OUT_OF_MEMORY;
     }
-    let status = real();
+    let status = waiting::retry_if_card_is_full(gpu, real);
     PROCESS.with(
         |process| match context.get().filter(|_| status == SUCCESS) {
             Some(handle) => process.held.contexts.push(Context {

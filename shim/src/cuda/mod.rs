@@ -8,8 +8,10 @@ mod api;
 mod arrays;
 mod blocks;
 mod captures;
+mod code;
 mod contexts;
 mod current;
+mod environment;
 mod graphs;
 mod pools;
 mod process;
@@ -33,6 +35,8 @@ wrappers! {
     fn cuGetProcAddress_v2(
         name: Opaque, function: Pointer<usize>, version: i32, flags: u64, found: Opaque
     ) => replace_with_wrapper(function, real());
+
+    fn cuInit(flags: u32) => environment::initialise(real);
 
     fn cuMemGetInfo(free: Pointer<u32>, total: Pointer<u32>)
         => totals::free_and_total(free, total, real());
@@ -61,13 +65,54 @@ wrappers! {
     fn cuCtxDestroy(context: Handle) => contexts::destroy(context, real());
     fn cuCtxDestroy_v2(context: Handle) => contexts::destroy(context, real());
 
-    fn cuCtxSetLimit(limit: u32, value: u64) => waiting::retry_with_whole_request(real);
-    fn cuModuleLoad(module: Opaque, path: Opaque) => waiting::retry_with_whole_request(real);
-    fn cuModuleLoadData(module: Opaque, image: Opaque) => waiting::retry_with_whole_request(real);
-    fn cuModuleLoadDataEx(module: Opaque, image: Opaque, count: u32, options: Opaque, values: Opaque)
-        => waiting::retry_with_whole_request(real);
-    fn cuModuleLoadFatBinary(module: Opaque, image: Opaque)
-        => waiting::retry_with_whole_request(real);
+    fn cuModuleLoad(module: Pointer<Handle>, path: Opaque)
+        => code::load(module, api::cuModuleUnload, real);
+    fn cuModuleLoadData(module: Pointer<Handle>, image: Opaque)
+        => code::load(module, api::cuModuleUnload, real);
+    fn cuModuleLoadDataEx(
+        module: Pointer<Handle>, image: Opaque, count: u32, options: Opaque, values: Opaque
+    ) => code::load(module, api::cuModuleUnload, real);
+    fn cuModuleLoadFatBinary(module: Pointer<Handle>, image: Opaque)
+        => code::load(module, api::cuModuleUnload, real);
+    fn cuLibraryLoadData(
+        library: Pointer<Handle>,
+        image: Opaque,
+        jit_options: Opaque,
+        jit_values: Opaque,
+        jit_count: u32,
+        options: Opaque,
+        values: Opaque,
+        count: u32
+    ) => code::load(library, api::cuLibraryUnload, real);
+    fn cuLibraryLoadFromFile(
+        library: Pointer<Handle>,
+        path: Opaque,
+        jit_options: Opaque,
+        jit_values: Opaque,
+        jit_count: u32,
+        options: Opaque,
+        values: Opaque,
+        count: u32
+    ) => code::load(library, api::cuLibraryUnload, real);
+    fn cuGraphInstantiate(
+        executable: Pointer<Handle>, graph: Handle, node: Opaque, log: Opaque, log_size: u64
+    ) => code::load(executable, api::cuGraphExecDestroy, real);
+    fn cuGraphInstantiate_v2(
+        executable: Pointer<Handle>, graph: Handle, node: Opaque, log: Opaque, log_size: u64
+    ) => code::load(executable, api::cuGraphExecDestroy, real);
+    fn cuGraphInstantiateWithFlags(executable: Pointer<Handle>, graph: Handle, flags: u64)
+        => code::load(executable, api::cuGraphExecDestroy, real);
+    fn cuGraphInstantiateWithParams(executable: Pointer<Handle>, graph: Handle, parameters: Opaque)
+        => code::load(executable, api::cuGraphExecDestroy, real);
+    fn cuGraphInstantiateWithParams_ptsz(
+        executable: Pointer<Handle>, graph: Handle, parameters: Opaque
+    ) => code::load(executable, api::cuGraphExecDestroy, real);
+    fn cuCtxSetLimit(limit: u32, value: u64) => code::load_for_good(real);
+    fn cuFuncLoad(function: Opaque) => code::load_for_good(real);
+    fn cuKernelGetFunction(function: Opaque, kernel: Opaque) => code::load_for_good(real);
+    fn cuLibraryGetModule(module: Opaque, library: Opaque) => code::load_for_good(real);
+    fn cuModuleGetFunction(function: Opaque, module: Opaque, name: Opaque)
+        => code::load_for_good(real);
 
     fn cuMemAlloc(address: Pointer<u32>, size: u32) => blocks::allocate(address, size.into(), real);
     fn cuMemAlloc_v2(address: Pointer<u64>, size: u64) => blocks::allocate(address, size, real);
@@ -139,6 +184,12 @@ wrappers! {
     ) => captures::begin(real);
     fn cuStreamBeginCaptureToGraph_ptsz(
         stream: Stream, graph: Handle, after: Opaque, edges: Opaque, count: u64, mode: u32
+    ) => captures::begin(real);
+    fn cuStreamBeginRecaptureToGraph(
+        stream: Stream, mode: u32, graph: Handle, callback: Opaque, data: Opaque
+    ) => captures::begin(real);
+    fn cuStreamBeginRecaptureToGraph_ptsz(
+        stream: Stream, mode: u32, graph: Handle, callback: Opaque, data: Opaque
     ) => captures::begin(real);
     fn cuStreamEndCapture(stream: Stream, graph: Opaque) => captures::end(stream, real);
     fn cuStreamEndCapture_ptsz(stream: Stream, graph: Opaque)

@@ -2,6 +2,7 @@
 
 use super::{
     api::Device,
+    code,
     current::Current,
     pools,
     process::{PROCESS, gpu_of},
@@ -23,6 +24,7 @@ pub fn free_and_total<Size: Copy + Ord + TryFrom<u64> + Into<u64>>(
         && let Some(current) = Current::get()
     {
         pools::recount_all();
+        code::measure_if_outdated(current.gpu);
         PROCESS.with(|process| {
             current.count_if_unseen(process);
             let gpu = process.gpu(current.gpu);

@@ -7,6 +7,7 @@ use super::{
     current::Current,
     pools,
     process::{Allocation, Mapping, PROCESS, Process, gpu_of},
+    waiting,
 };
 use crate::{
     gpu::Charge,
@@ -37,7 +38,7 @@ pub fn create(
     handle: Pointer<Handle>,
     size: u64,
     properties: Pointer<AllocationProperties>,
-    real: impl FnOnce() -> Status,
+    real: impl Fn() -> Status,
 ) -> Status {
     let Some(gpu) = properties
         .get()
@@ -55,7 +56,7 @@ pub fn create(
     if !fits {
         return OUT_OF_MEMORY;
     }
-    let status = real();
+    let status = waiting::retry_if_card_is_full(gpu, real);
     PROCESS.with(|process| {
         let Some(handle) = handle.get().filter(|_| status == SUCCESS) else {
             return process.gpu(gpu).refund(Charge::Bytes(size));

@@ -35,9 +35,7 @@ fn a_program_sees_its_share_and_a_second_process_gets_only_what_is_left() {
         assert!(pod.has_shim(), "{}", pod.limits());
 
         // The limit must not depend on variables that a program could drop.
-        let second = "env -i LD_LIBRARY_PATH=$LD_LIBRARY_PATH \
-                      CUDA_MPS_PIPE_DIRECTORY=$CUDA_MPS_PIPE_DIRECTORY /bin/gpu-load --memory 1Gi \
-                      --seconds 0";
+        let second = "env -i /bin/gpu-load --memory 1Gi --seconds 0";
         assert_has(&pod.exec(second).failed(), "out of memory");
         pod.exec("kill -9 $(pidof gpu-load); while pidof gpu-load; do :; done")
             .ok();
@@ -171,13 +169,29 @@ fn memory_that_no_allocation_shows_is_measured_and_charged() {
 #[test]
 fn a_full_share_may_load_modules_up_to_a_margin() {
     let cluster = TestCluster::new("m4000");
-    let fill_then_load = |module: &str| format!("exec gpu-load --percent 99 --module {module}");
-    let within = cluster
-        .launch("within", share("2Gi", 0), &fill_then_load("300Mi"))
-        .loaded()
-        .running();
-    let beyond = cluster.launch("beyond", share("2Gi", 0), &fill_then_load("700Mi"));
-    wait_text("GpuMemoryExceeded", || beyond.events());
+    let fill_then_load = |code: &str| format!("exec gpu-load --percent 99 {code}");
+    let launch = |name, code| cluster.launch(name, share("2Gi", 0), &fill_then_load(code));
+    let within = launch("within", "--module 300Mi").loaded().running();
+    launch("module", "--module 700Mi").wait_log("out of memory");
+    // Nothing unloads a kernel, so the shim cannot refuse it.
+    launch("kernel", "--kernel 700Mi").wait_event("GpuMemoryExceeded");
     within.assert_undisturbed();
     assert_no_violation(&within);
+}
+
+#[test]
+fn a_container_with_a_share_and_a_whole_gpu_keeps_the_shim_in_either_order() {
+    let cluster = TestCluster::new("m4000:2");
+    cluster.add(template("share", one(share("2Gi", 0))));
+    cluster.add(template("whole", one(whole(1))));
+    for order in [["share", "whole"], ["whole", "share"]] {
+        let claims = order.map(|name| json!({"name": name}));
+        let templates = order.map(|name| json!({"name": name, "resourceClaimTemplateName": name}));
+        let manifest = pod(order[0], IDLE, json!({"claims": claims}));
+        let manifest = with(manifest, json!({"spec": {"resourceClaims": templates}}));
+        let pod = cluster.add_pod(manifest).running();
+        let totals = pod.exec(&format!("{PRINT_TOTAL} | sort")).ok();
+        assert_eq!(totals, "2048 MiB\n8192 MiB\n");
+        pod.delete();
+    }
 }

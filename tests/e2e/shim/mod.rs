@@ -15,6 +15,7 @@ use tranche_driver::{
     host::{filesystem::Host, root::DriverRoot},
 };
 
+pub use self::on_nvidias_libraries::real_libcudas;
 use crate::prelude::*;
 
 /// The shim, installed in a temporary directory in front of a driver root's libraries.

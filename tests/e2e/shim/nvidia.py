@@ -4,11 +4,12 @@ on_nvidias_libraries.rs runs this file with the name of one function, and that f
 """
 
 import ctypes
+import os
+import subprocess
 import sys
 from ctypes import CDLL, byref, c_uint64
 
 PER_THREAD_STREAM = 2
-NOT_SUPPORTED = 801
 # The shim has to replace at least these functions.
 WRAPPED = [
     "cuMemAlloc_v2",
@@ -54,10 +55,22 @@ def lookups():
     assert look_up("cudnnCreate", 12000) == 0
 
 
-def missing_function():
+def exports(name):
+    path = os.path.join(os.environ["LD_LIBRARY_PATH"], name)
+    symbols = subprocess.check_output(["nm", "-D", "--format=posix", path], text=True)
+    return dict(line.split()[:2] for line in symbols.splitlines())
+
+
+def same_names():
     shim, real = libraries()
-    assert not hasattr(real, "cuCtxSynchronize_v2")
-    assert shim.cuCtxSynchronize_v2(None) == NOT_SUPPORTED
+    listed = exports("libcuda.so.1")
+    names = [name for name in listed | exports("libcuda.real.so") if name.startswith("cu")]
+    # Neither driver has this one, which the shim wraps where it exists.
+    for name in names + ["cuStreamBeginRecaptureToGraph"]:
+        assert hasattr(shim, name) == hasattr(real, name), name
+    assert len(names) > 500 and not hasattr(shim, "cuStreamBeginRecaptureToGraph")
+    # A debugger reads the file, and must not take a stub for NVIDIA's function.
+    assert not [name for name in listed if name.startswith("cudbg")]
 
 
 def runtime(path):

@@ -40,12 +40,15 @@ fn in_front_of(libcuda: PathBuf) -> Installed {
     Installed::new(&Host("/".into()), &root)
 }
 
-/// Installs the shim on driver 550 and on driver 595, unless those could not be fetched.
+/// Returns the libraries of driver 550 and of driver 595.
+pub fn real_libcudas() -> [PathBuf; 2] {
+    let new = tools().join("conda/nvidia/cuda-compat/libcuda.so.595.45.04");
+    [from_debian("libcuda.so.1"), new]
+}
+
+/// Installs the shim on both drivers, unless those could not be fetched.
 fn shims() -> Option<[Installed; 2]> {
-    was_fetched(&tools().join("nvidia/complete")).then(|| {
-        let new = tools().join("conda/nvidia/cuda-compat/libcuda.so.595.45.04");
-        [from_debian("libcuda.so.1"), new].map(in_front_of)
-    })
+    was_fetched(&tools().join("nvidia/complete")).then(|| real_libcudas().map(in_front_of))
 }
 
 #[test]
@@ -56,9 +59,10 @@ fn lookups_give_our_functions_for_memory_and_nvidias_for_the_rest() {
 }
 
 #[test]
-fn a_function_that_the_driver_lacks_is_not_supported() {
-    let Some([old, _]) = shims() else { return };
-    old.python("nvidia.py", "missing_function", &[]);
+fn a_program_finds_the_same_names_as_without_the_shim() {
+    for shim in shims().iter().flatten() {
+        shim.python("nvidia.py", "same_names", &[]);
+    }
 }
 
 #[test]

@@ -27,6 +27,7 @@ fn scenario(name: &str) {
         let gpu_uuid = text(&device["offer"]["uuid"]).into();
         let limit = Limit {
             burst_bytes: None,
+            has_driver: false,
             gpu_uuid,
             memory_bytes: Bytes::gib(4).0,
             context_bytes: Bytes::mib(104).0,
@@ -55,6 +56,10 @@ scenarios! {
     a_pool_that_keeps_freed_memory_is_charged_and_gives_way,
     memory_that_was_just_freed_on_a_stream_can_be_allocated_another_way,
     a_refusal_does_not_spoil_a_capture,
+    a_refusal_does_not_spoil_a_recapture,
+    large_code_is_charged_at_once_and_refused_beyond_the_share,
+    an_executable_graph_is_charged,
+    a_process_beyond_the_last_slot_gets_no_memory,
     a_pool_of_managed_memory_is_counted,
     processes_are_counted_together_on_overlayfs,
     virtual_memory_is_charged_to_its_own_device_until_its_last_use,

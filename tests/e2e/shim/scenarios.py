@@ -4,6 +4,7 @@ on_the_simulator.rs runs this file with the name of one function. Devices 0 and 
 4Gi, and device 2 is a whole GPU.
 """
 
+import fcntl
 import os
 import random
 import signal
@@ -142,6 +143,58 @@ def a_refusal_does_not_spoil_a_capture():
     assert not allocate(3 * GIB)
     ok(cuda.cuStreamEndCapture(stream, byref(graph)))
     assert allocate(3 * GIB)
+
+
+def a_refusal_does_not_spoil_a_recapture():
+    start()
+    stream, graph = c_uint64(), c_uint64()
+    ok(cuda.cuStreamCreate(byref(stream), 0))
+    ok(cuda.cuGraphCreate(byref(graph), 0))
+    ok(cuda.cuMemFreeAsync(allocate(3 * GIB, cuda.cuMemAllocAsync, None), None))
+    ok(cuda.cuStreamBeginRecaptureToGraph(stream, 0, graph, None, None))
+    assert not allocate(3 * GIB)
+    ok(cuda.cuStreamEndCapture(stream, byref(graph)))
+    assert allocate(3 * GIB)
+
+
+def large_code_is_charged_at_once_and_refused_beyond_the_share():
+    start()
+    code = c_uint64()
+    ok(cuda.cuModuleLoadData(byref(code), b"1Gi"))
+    assert_used(GIB)
+    ok(cuda.cuLibraryLoadData(byref(code), b"1Gi", None, None, 0, None, None, 0))
+    assert_used(2 * GIB)
+    assert cuda.cuModuleLoadData(byref(code), b"3Gi") == OUT_OF_MEMORY
+    assert cuda.cuLibraryLoadData(byref(code), b"3Gi", None, None, 0, None, None, 0) == OUT_OF_MEMORY
+    assert_used(2 * GIB)
+
+
+def an_executable_graph_is_charged():
+    start()
+    graph, handle = c_uint64(), c_uint64()
+    ok(cuda.cuGraphCreate(byref(graph), 0))
+    # Each simulated kernel takes 2Mi.
+    for _ in range(50):
+        ok(cuda.cuGraphAddKernelNode_v2(byref(handle), graph, None, c_uint64(0), None))
+    ok(cuda.cuGraphInstantiateWithFlags(byref(handle), graph, c_uint64(0)))
+    assert_used(100 * MIB)
+
+
+def a_process_beyond_the_last_slot_gets_no_memory():
+    slots = 1023
+    usage = open(os.path.dirname(LIBRARY) + "/shares/share-0.usage", "r+b")
+    usage.write(slots.to_bytes(8, "little"))
+    usage.flush()
+    # This looks as if a living process owned each slot.
+    fcntl.lockf(usage, fcntl.LOCK_EX)
+    assert spawn(gets_no_context).wait() == 0
+    usage.close()
+    assert spawn(the_limit_holds).wait() == 0
+
+
+def gets_no_context():
+    ok(cuda.cuInit(0))
+    assert cuda.cuDevicePrimaryCtxRetain(byref(c_uint64()), 0) == OUT_OF_MEMORY
 
 
 def a_pool_of_managed_memory_is_counted():

@@ -16,7 +16,7 @@ use fs_err as fs;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tranche_api::units::Bytes;
-use tranche_shim::format::{CONTAINER_DIR, Limit, SHARES_DIR};
+use tranche_shim::format::{CONTAINER_DIR, Limit, MPS_ENVIRONMENT, SHARES_DIR};
 
 use super::{
     libraries::{self, Libraries, WRAPPERS},
@@ -39,6 +39,9 @@ use crate::{
     },
     inventory::Device,
 };
+
+const LINK_DIR: &str = "links";
+const ROOT_LINK: &str = "root";
 
 /// The decision about one claim, which is stored in the claim's directory.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -96,19 +99,29 @@ impl Shim {
         let dir = self.claim_dir(&claim.uid);
         cdi::cdi_devices(claim)
             .iter()
-            .filter(|share| share.grant.device == device && !share.is_sum)
+            .filter(|share| share.grant.device == device && share.grant.is_share() && !share.is_sum)
             .map(|share| ShareFiles::new(&dir, &share.name))
             .collect()
     }
 
-    /// Whether a claim's allocations wait for their allowance. `None` until that has been decided.
-    pub fn keeps_to_allowance(&self, claim: &ClaimUid) -> Option<bool> {
+    /// Whether a claim's processes can ask the driver for memory. `None` until that has been decided.
+    pub fn can_ask(&self, claim: &ClaimUid) -> Option<bool> {
         Some(self.read_record(claim)?.has_allowance)
     }
 
     /// The libraries are not in the run directory, which many systems mount `noexec`.
     fn libraries_dir(&self) -> PathBuf {
         self.paths.plugin_dir().join("shim")
+    }
+
+    /// Returns a directory whose one entry is a link to `/`.
+    fn make_link_dir(&self) -> io::Result<PathBuf> {
+        let dir = self.paths.run_dir.join(LINK_DIR);
+        fs::create_dir_all(&dir)?;
+        match fs::os::unix::fs::symlink("/", dir.join(ROOT_LINK)) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+            _ => Ok(dir),
+        }
     }
 
     fn claim_dir(&self, claim: &ClaimUid) -> PathBuf {
@@ -211,7 +224,7 @@ impl Shim {
             Some(dirs) => GpuAccess {
                 gpu_uuid: prepared.uuid.clone(),
                 environment: client::environment(prepared, &dirs.pipe),
-                shm: Some(dirs.shm),
+                shm: dirs.shm,
             },
             None => GpuAccess::without_mps(&prepared.uuid),
         };
@@ -251,6 +264,10 @@ impl Enforcer for Shim {
             if record.libraries.is_ok() {
                 share.reported_total = ReportedTotal::LimitLessContext(context);
             }
+            let has_mps = ClientDirs::find_in(&share.edits).is_some();
+            if has_mps {
+                mount_mps_environment(&dir, share)?;
+            }
             if share.cdi.is_sum {
                 continue;
             }
@@ -258,7 +275,13 @@ impl Enforcer for Shim {
             // container may bring those, and the shim then has to count this share too.
             mount_share_files(&dir, share, context)?;
             if let Ok(libraries) = &record.libraries {
-                mount_libraries(libraries, root, &mut share.edits);
+                // Under MPS, a container has no other claim.
+                let link_dir = if has_mps {
+                    None
+                } else {
+                    Some(self.make_link_dir()?)
+                };
+                mount_libraries(libraries, root, link_dir.as_deref(), &mut share.edits);
             }
         }
         Ok(())
@@ -327,6 +350,7 @@ fn mount_share_files(claim_dir: &Path, share: &mut DeviceSetup, context: Bytes) 
         memory_bytes: prepared.memory_request().0,
         burst_bytes: prepared.burst.memory.map(|bytes| bytes.0),
         context_bytes: context.0,
+        has_driver: true,
     })?;
     let container_dir = Path::new(CONTAINER_DIR).join(SHARES_DIR);
     let in_container = ShareFiles::new(&container_dir, &share.cdi.name);
@@ -339,20 +363,50 @@ fn mount_share_files(claim_dir: &Path, share: &mut DeviceSetup, context: Bytes) 
     Ok(())
 }
 
+/// A sum's file replaces those of its shares, as its variables do.
+fn mount_mps_environment(claim_dir: &Path, share: &mut DeviceSetup) -> Result<()> {
+    let variables = client::environment(&share.cdi.grant, Path::new(client::PIPE_DIR));
+    let lines: String = variables
+        .iter()
+        .map(|(name, value)| format!("{name}={value}\n"))
+        .collect();
+    let on_host = claim_dir.join(format!("{}.env", share.cdi.name));
+    files::write(&on_host, lines.as_bytes())?;
+    let in_container = Path::new(CONTAINER_DIR).join(MPS_ENVIRONMENT);
+    share
+        .edits
+        .mount(&on_host, in_container, MountMode::ReadOnly);
+    Ok(())
+}
+
 /// Puts each of the shim's libraries in the place of NVIDIA's, and NVIDIA's where the shim looks
 /// for it. These are a device's own mounts, so only the containers of a share get them.
-fn mount_libraries(shim_dir: &Path, root: &DriverRoot, edits: &mut ContainerEdits) {
+///
+/// Another claim of the container mounts NVIDIA's libraries at the same paths, and the later claim
+/// wins. But the runtime mounts longer paths last. So with `link_dir`, the shim is mounted once
+/// more through the link in it.
+fn mount_libraries(
+    shim_dir: &Path,
+    root: &DriverRoot,
+    link_dir: Option<&Path>,
+    edits: &mut ContainerEdits,
+) {
+    let mut container_roots = vec![PathBuf::from("/")];
+    if let Some(link_dir) = link_dir {
+        let in_container = Path::new(CONTAINER_DIR).join(LINK_DIR);
+        container_roots.push(in_container.join(ROOT_LINK));
+        edits.mount(link_dir, in_container, MountMode::ReadOnly);
+    }
     for wrapper in &WRAPPERS {
         if let Some(real) = root
             .libraries
             .iter()
             .find(|library| library.has_name(wrapper.soname))
         {
-            edits.mount_library(
-                real,
-                &shim_dir.join(wrapper.soname),
-                CompatLibraries::Covered,
-            );
+            let file = shim_dir.join(wrapper.soname);
+            for container_root in &container_roots {
+                edits.mount_library(real, &file, CompatLibraries::Covered, container_root);
+            }
             let behind_shim = Path::new(CONTAINER_DIR).join(wrapper.real_name());
             edits.mount(&real.path, behind_shim, MountMode::ReadOnly);
         }

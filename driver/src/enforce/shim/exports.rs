@@ -5,6 +5,9 @@
 //! of an ELF file: the linker its section headers, and the loader its program headers. So the shim
 //! gets a second symbol table that only the section headers point to, with every name of the node's
 //! own NVIDIA library. Calls to those still go straight to NVIDIA's code.
+//!
+//! The shim also hides each function of its own that NVIDIA's library lacks, because programs choose
+//! among versions of a function by looking for their names.
 
 use std::{collections::BTreeSet, fs::File, path::Path};
 
@@ -14,6 +17,10 @@ use object::{
     pod::{bytes_of_slice, slice_from_bytes_mut},
     read::elf::{FileHeader, Sym},
 };
+use tranche_shim::format::FORWARDED;
+
+/// A debugger looks these up in the library that has the soname, and would find the stub.
+const DEBUGGER_PREFIX: &[u8] = b"cudbg";
 
 type Header = elf::FileHeader64<LE>;
 type Section = elf::SectionHeader64<LE>;
@@ -43,29 +50,50 @@ pub fn functions_of(library: &Path) -> Result<Names> {
     read().with_context(|| format!("reading the exports of {}", library.display()))
 }
 
-/// `library`, with `names` added to what a linker finds in it.
-pub fn with_link_names(library: &[u8], names: &Names) -> Result<Vec<u8>> {
+/// `library`, in which a linker finds `names`, and neither it nor the loader finds any other.
+pub fn with_exports(library: &[u8], names: &Names) -> Result<Vec<u8>> {
     let header = Header::parse(library)?;
     let sections = header.sections(LE, library)?;
     let table = sections.symbols(LE, library, elf::SHT_DYNSYM)?;
-    let template = *table
+    let name_of = |symbol: &Symbol| table.symbol_name(LE, symbol).unwrap_or_default();
+    let stub = *table
         .iter()
-        .find(|symbol| is_exported_function(symbol))
-        .context("the shim exports no function")?;
+        .find(|symbol| name_of(symbol) == FORWARDED.as_bytes())
+        .context("the shim has no stub for forwarded functions")?;
+
+    let mut file = library.to_vec();
+    let mut symbols: Vec<Symbol> = table.symbols().to_vec();
+    for symbol in &mut symbols {
+        if is_exported_function(symbol) && !names.contains(name_of(symbol)) {
+            // A weak symbol that is not defined keeps its place in the hash table, and means nothing.
+            *symbol = Symbol {
+                st_name: symbol.st_name,
+                ..Symbol::default()
+            };
+            symbol.set_st_info(elf::STB_WEAK, elf::STT_NOTYPE);
+        }
+    }
+    let loaders_table = sections.section(table.section())?.sh_offset.get(LE) as usize;
+    let hidden = bytes_of_slice(&symbols);
+    file.get_mut(loaders_table..loaders_table + hidden.len())
+        .context("no symbol table")?
+        .copy_from_slice(hidden);
 
     // The old strings keep their offsets, because the library's soname is among them.
     let old_strings = sections.section(table.string_section())?;
     let mut strings = object::read::elf::SectionHeader::data(old_strings, LE, library)?.to_vec();
-    let mut symbols: Vec<Symbol> = table.symbols().to_vec();
-    for name in names.difference(&functions(library)?) {
+    let own = functions(library)?;
+    for name in names
+        .difference(&own)
+        .filter(|name| !name.starts_with(DEBUGGER_PREFIX))
+    {
         symbols.push(Symbol {
             st_name: U32::new(LE, strings.len().try_into()?),
-            ..template
+            ..stub
         });
         strings.extend(name.iter().chain(&[0]));
     }
 
-    let mut file = library.to_vec();
     let mut append = |content: &[u8]| {
         file.resize(file.len().next_multiple_of(8), 0);
         file.extend(content);

@@ -56,7 +56,7 @@ impl Wrapper {
         let names = exports::functions_of(&self.real_path(host, root)?)?;
         // The temporary name is unique, because during an upgrade two drivers can do this at once.
         let file = tempfile::NamedTempFile::new_in(dir)?;
-        fs::write(&file, exports::with_link_names(self.code, &names)?)?;
+        fs::write(&file, exports::with_exports(self.code, &names)?)?;
         fs::set_permissions(&file, Permissions::from_mode(0o755))?;
         file.as_file().sync_data()?;
         file.persist(dir.join(self.soname))?;

@@ -3,7 +3,7 @@
 //! No allocating call shows these, but NVML's figure for the process includes them. The difference
 //! is written to the process's slot, where it ends with the process.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, time::Instant};
 
 use tranche_api::units::Bytes;
 use tranche_shim::format;
@@ -11,14 +11,12 @@ use tranche_shim::format;
 use super::share_files::{ShareFiles, Slot};
 use crate::host::process::NamespacedPid;
 
-/// NVML's sample is older than our reading of the slots. After this many equal readings, it was
-/// surely taken between two of them.
-const EQUAL_READINGS: u32 = 3;
-
 /// A process as NVML shows it.
 pub struct Sampled {
     pub host_pid: u32,
     pub used: Bytes,
+    /// When NVML was asked, at the earliest.
+    pub at: Instant,
 }
 
 /// One process's slots in its shares of one GPU, cut down to what shows whether it has allocated or
@@ -44,24 +42,20 @@ impl Count {
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct History {
     count: Count,
-    equal_readings: u32,
+    /// When the slots were first read with this count.
+    since: Instant,
 }
 
 impl History {
-    fn next(last: Option<Self>, count: Count) -> Self {
-        let before = last
-            .filter(|last| last.count == count)
-            .map_or(0, |last| last.equal_readings);
-        Self {
-            count,
-            equal_readings: before.saturating_add(1),
-        }
+    fn next(last: Option<Self>, count: Count, now: Instant) -> Self {
+        last.filter(|last| last.count == count)
+            .unwrap_or(Self { count, since: now })
     }
 
-    /// `None` while the two figures may be from different moments. Also where NVML shows less than
-    /// was allocated, as it does for managed memory that lies on the host.
-    fn overhead(self, used: Bytes) -> Option<Bytes> {
-        (self.equal_readings >= EQUAL_READINGS && used > self.count.allocated)
+    /// `None` unless the sample was taken between two equal readings. Also where NVML shows less
+    /// than was allocated, as it does for managed memory that lies on the host.
+    fn overhead(self, used: Bytes, sampled_at: Instant) -> Option<Bytes> {
+        (sampled_at > self.since && used > self.count.allocated)
             .then(|| used - self.count.allocated)
     }
 }
@@ -116,7 +110,7 @@ impl Measurer {
         if slots.is_empty() {
             return false;
         }
-        for Sampled { host_pid, used } in processes {
+        for Sampled { host_pid, used, at } in processes {
             let owner = NamespacedPid::of(host_pid);
             let own_slots: Vec<_> = slots
                 .iter()
@@ -124,11 +118,12 @@ impl Measurer {
                 .collect();
             let count = Count::of(own_slots.iter().map(|stored| &stored.slot));
             let key = (device.to_owned(), host_pid);
-            let history = History::next(self.last.get(&key).copied(), count);
+            let history = History::next(self.last.get(&key).copied(), count, Instant::now());
             self.next.insert(key, history);
 
             let slot_with_context = own_slots.iter().find(|stored| stored.slot.contexts > 0);
-            if let (Some(stored), Some(overhead)) = (slot_with_context, history.overhead(used)) {
+            if let (Some(stored), Some(overhead)) = (slot_with_context, history.overhead(used, at))
+            {
                 stored.write_overhead(overhead);
             }
         }
@@ -143,21 +138,26 @@ impl Measurer {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     /// What is written after each reading of a process of which NVML shows 1500Mi. A reading is its
     /// MiB and its changes.
     fn overheads(readings: &[(u64, u64)]) -> Vec<Option<u64>> {
         let mut last = None;
+        let mut now = Instant::now();
         let read = |&(mib, changes): &(u64, u64)| {
-            let history = *last.insert(History::next(
-                last,
-                Count {
-                    allocated: Bytes::mib(mib),
-                    changes,
-                },
-            ));
-            history.overhead(Bytes::mib(1500)).map(Bytes::floor_mib)
+            let sampled_at = now + Duration::from_millis(900);
+            now += Duration::from_secs(1);
+            let count = Count {
+                allocated: Bytes::mib(mib),
+                changes,
+            };
+            let history = *last.insert(History::next(last, count, now));
+            history
+                .overhead(Bytes::mib(1500), sampled_at)
+                .map(Bytes::floor_mib)
         };
         readings.iter().map(read).collect()
     }
@@ -166,13 +166,13 @@ mod tests {
     fn the_difference_counts_only_once_the_process_has_stood_still() {
         assert_eq!(
             overheads(&[(1000, 1); 4]),
-            [None, None, Some(500), Some(500)]
+            [None, Some(500), Some(500), Some(500)]
         );
     }
 
     #[test]
     fn memory_that_was_allocated_and_freed_between_two_readings_is_not_taken_for_overhead() {
-        assert_eq!(overheads(&[(0, 2), (0, 2), (0, 4), (0, 6)]), [None; 4]);
+        assert_eq!(overheads(&[(0, 0), (0, 2), (0, 4), (0, 6)]), [None; 4]);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 
 mod enforcer;
 mod exports;
+mod leftovers;
 mod libraries;
 mod measure;
 mod share_files;
@@ -14,6 +15,11 @@ pub use tranche_shim::format::Limit;
 
 pub(crate) use self::{
     enforcer::{Shim, estimated_context},
+    leftovers::Leftovers,
     measure::{Measurer, Sampled},
 };
-pub use self::{libraries::Libraries, share_files::ShareFiles, standalone::Standalone};
+pub use self::{
+    libraries::Libraries,
+    share_files::{Header, ShareFiles},
+    standalone::Standalone,
+};

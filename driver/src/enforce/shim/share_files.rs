@@ -25,6 +25,7 @@ type Usage = format::Usage<u64>;
 
 const WORD: usize = size_of::<u64>();
 
+#[derive(Clone)]
 pub struct ShareFiles {
     pub limit: PathBuf,
     pub usage: PathBuf,
@@ -32,10 +33,34 @@ pub struct ShareFiles {
 
 /// The fields of these names in [`format::Usage`].
 #[derive(Clone, Copy)]
-pub struct Allowance {
-    pub bytes: u64,
+pub struct Header {
+    pub allowance: u64,
     pub asked: u64,
     pub answered: u64,
+    pub overdrawn: u64,
+}
+
+impl Header {
+    pub fn read(usage: &File) -> io::Result<Self> {
+        let [
+            allowance,
+            asked,
+            answered,
+            _available,
+            _left_behind,
+            overdrawn,
+        ] = read_words(usage, offset_of!(Usage, allowance) as u64)?;
+        Ok(Self {
+            allowance,
+            asked,
+            answered,
+            overdrawn,
+        })
+    }
+
+    pub fn has_question(self) -> bool {
+        self.asked != self.answered
+    }
 }
 
 fn slot_offset(index: usize) -> u64 {
@@ -129,16 +154,16 @@ impl ShareFiles {
         )
     }
 
-    pub fn allowance(&self) -> io::Result<Allowance> {
-        let [bytes, asked, answered] = read_words(
-            &File::open(&self.usage)?,
-            offset_of!(Usage, allowance) as u64,
-        )?;
-        Ok(Allowance {
-            bytes,
-            asked,
-            answered,
-        })
+    pub fn header(&self) -> io::Result<Header> {
+        Header::read(&File::open(&self.usage)?)
+    }
+
+    pub fn set_overdrawn(&self, bytes: u64) -> io::Result<()> {
+        self.write_word(offset_of!(Usage, overdrawn) as u64, bytes)
+    }
+
+    pub fn set_left_behind(&self, bytes: u64) -> io::Result<()> {
+        self.write_word(offset_of!(Usage, left_behind) as u64, bytes)
     }
 
     pub fn set_allowance(&self, bytes: u64) -> io::Result<()> {
@@ -155,10 +180,10 @@ impl ShareFiles {
 
     /// Asks for a first allowance, as the shim would. Returns whether the share has got one.
     pub fn ask_once(&self) -> io::Result<bool> {
-        let allowance = self.allowance()?;
-        if allowance.asked == 0 {
+        let header = self.header()?;
+        if header.asked == 0 {
             self.write_word(offset_of!(Usage, asked) as u64, 1)?;
         }
-        Ok(allowance.answered > 0)
+        Ok(header.answered > 0)
     }
 }

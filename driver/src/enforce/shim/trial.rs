@@ -24,7 +24,7 @@ pub struct NoRoom;
 pub struct GpuAccess {
     pub gpu_uuid: String,
     pub environment: Vec<(&'static str, String)>,
-    /// The MPS server's `/dev/shm`.
+    /// The MPS server's `/dev/shm`, if its clients need that.
     pub shm: Option<PathBuf>,
 }
 
@@ -46,7 +46,7 @@ impl GpuAccess {
         let mut command = Tenant::command(&standalone.libcuda(), &self.environment)?;
         command.env("LD_LIBRARY_PATH", &standalone.dir);
         if let Some(shm) = &self.shm {
-            child::set_dev_shm(&mut command, shm)?;
+            child::with_mounts(&mut command, &[(shm, Path::new(child::DEV_SHM))])?;
         }
         Tenant::spawn(command)
     }
@@ -64,6 +64,7 @@ pub fn run(
     let standalone = Standalone::create(dir.path(), host, root, Some(shim))?;
     let limit = Limit {
         burst_bytes: None,
+        has_driver: false,
         gpu_uuid: access.gpu_uuid.clone(),
         memory_bytes: LIMIT.0,
         context_bytes: 0,

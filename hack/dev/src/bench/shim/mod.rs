@@ -54,6 +54,7 @@ pub fn run(report: &mut Report) -> Result<()> {
     let without_shim = Standalone::create(&dir.join("without"), &host, &root, None)?;
     let limit = Limit {
         burst_bytes: None,
+        has_driver: false,
         gpu_uuid: "GPU-00000000-0000-0000-0000-000000000000".into(),
         memory_bytes: SHARE.0,
         context_bytes: 0,
