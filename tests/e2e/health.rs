@@ -46,6 +46,19 @@ fn a_hardware_fault_keeps_pods_off_until_recovery_and_an_application_fault_chang
 }
 
 #[test]
+fn an_xid_that_comes_while_the_driver_is_down_is_not_missed() {
+    let config = json!({"health": {"recoverSeconds": 3600}});
+    let cluster = TestCluster::with_values("t4:2", json!({"driver": {"config": config}}));
+    let driver = cluster.driver_pids();
+    cluster.signal("STOP", &driver);
+    cluster.inject("xid 1 62");
+    cluster.signal("KILL", &driver);
+    wait_eq("taints", ["", "xid-62"], || taints(&cluster));
+    cluster.reboot();
+    cluster.wait_in_service(2);
+}
+
+#[test]
 fn without_nvml_the_driver_registers_unprepares_and_says_why() {
     let cluster = TestCluster::new("t4");
     let pod = cluster.launch("p", whole(1), IDLE).running();

@@ -51,6 +51,12 @@ impl DriverRoot {
         )
     }
 
+    pub(crate) fn kernel_log(&self, host: &Host) -> Option<PathBuf> {
+        self.kernel_paths(host, "dev/kmsg")
+            .into_iter()
+            .find(|path| path.exists())
+    }
+
     pub(crate) fn has_cgroup_v2(&self, host: &Host) -> bool {
         self.read_kernel_file(host, "sys/fs/cgroup/cgroup.controllers")
             .is_some()

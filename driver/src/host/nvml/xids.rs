@@ -1,10 +1,8 @@
 //! Collects the XIDs that NVIDIA's driver reports for the node's GPUs.
 
-use std::time::Duration;
-
 use nvml_wrapper::{Device, EventSet, bitmasks::event::EventTypes, enums::event::XidError};
 
-use super::{Error, Library};
+use super::Library;
 
 impl Library {
     /// Starts to collect the XIDs of these GPUs. A GPU that cannot report any is left out.
@@ -55,18 +53,9 @@ pub struct XidWatch<'a> {
 }
 
 impl XidWatch<'_> {
-    /// Returns the next XID, or `None` if none comes within `timeout`.
-    pub fn next(&self, timeout: Duration) -> Option<Xid> {
-        let timeout_millis = timeout.as_millis() as u32;
-        let event = match self.set.as_ref().map(|set| set.wait(timeout_millis)) {
-            Some(Ok(event)) => event,
-            Some(Err(Error::Timeout)) => return None,
-            // Any other error comes at once, and would make the caller spin.
-            Some(Err(_)) | None => {
-                std::thread::sleep(timeout);
-                return None;
-            }
-        };
+    /// Returns the next XID that is queued.
+    pub fn next(&self) -> Option<Xid> {
+        let event = self.set.as_ref()?.wait(0).ok()?;
         let Some(XidError::Value(code)) = event.event_data else {
             return None;
         };
