@@ -54,7 +54,7 @@ fn it_passes_on_the_simulator_and_fails_when_limits_are_ignored_or_the_shim_is_b
     let passed = archive.run(&sim, &["--json"]);
     let report = passed.json();
     assert_eq!(passed.code, Some(0), "{}", passed.out);
-    assert_eq!(checks_with(&report, "pass").len(), 26, "{}", passed.out);
+    assert_eq!(checks_with(&report, "pass").len(), 28, "{}", passed.out);
     assert!(checks_with(&report, "pass").contains(&"CuPy"));
     assert!(checks_with(&report, "skip").contains(&"PyTorch"));
 

@@ -17,7 +17,7 @@ fn it_passes_on_the_simulator_and_fails_when_limits_are_ignored() {
     let passed = root.driver(&["selftest", "--json", "--change-compute-mode"], "");
     let report = passed.json();
     assert_eq!(passed.code, Some(0), "{passed:?}");
-    assert_eq!(checks_with(&report, "pass").len(), 9, "{passed:?}");
+    assert_eq!(checks_with(&report, "pass").len(), 11, "{passed:?}");
     assert_eq!(report["simulated"], true, "{passed:?}");
 
     root.inject("ignore-limits");
@@ -27,6 +27,24 @@ fn it_passes_on_the_simulator_and_fails_when_limits_are_ignored() {
         ["memory limit", "SM cap", "unequal tenants", "second UID"]
     );
     assert_eq!(failed.code, Some(1));
+}
+
+#[test]
+fn each_trial_fails_on_a_driver_that_does_not_keep_tenants_apart() {
+    let report_on = |root: &SimRoot| root.driver(&["selftest", "--json"], "").json();
+    let old = SimRoot::serve(&["--gpus=t4", "--driver-version=570.148.08"]);
+    assert_eq!(
+        checks_with(&report_on(&old), "fail"),
+        ["trial: own /dev/shm"]
+    );
+
+    let new = SimRoot::serve(&["--gpus=t4", "--driver-version=615.71.09"]);
+    assert!(checks_with(&report_on(&new), "pass").contains(&"trial of protocol 3: gate"));
+    new.inject("new-mps-handshake");
+    assert_eq!(
+        checks_with(&report_on(&new), "fail"),
+        ["trial: gate", "trial of protocol 3: gate"]
+    );
 }
 
 #[test]

@@ -2,6 +2,10 @@
 //! with the reason.
 
 use anyhow::{Context, Result, ensure};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use tranche_api::units::Bytes;
 
 use super::target::Target;
@@ -31,4 +35,33 @@ pub fn memory_per_process(target: &Target) -> Result<String> {
         "NVML shows {used} for a process that holds {BLOCK}"
     );
     Ok(format!("NVML shows {used} for {BLOCK} and a context"))
+}
+
+/// A forked child keeps its parent's connection to the GPU open, as a data loader's workers do.
+pub fn killed_parent(target: &Target) -> Result<String> {
+    let used_before = target.used_memory()?;
+    let mut parent = target.start_plain_tenant()?;
+    parent.allocates(BLOCK)?;
+    let (parent_pid, child_pid) = (parent.pid(), parent.fork()?);
+    let sample = parent
+        .kill()
+        .and_then(|()| Ok(target.nvml.sample(&target.device.offer.uuid)?));
+    kill(Pid::from_raw(child_pid as i32), Signal::SIGKILL)?;
+    let sample = sample?;
+
+    let describe = |used: Option<Bytes>| used.map_or("no figure".into(), |used| used.to_string());
+    let listed = |pid| {
+        let process = sample.processes.iter().find(|process| process.pid == pid);
+        process.map_or("nothing".into(), |process| {
+            describe(process.used.memory_bytes)
+        })
+    };
+    let kept = sample.used.memory_bytes.zip(used_before);
+    Ok(format!(
+        "while its child lives, NVML lists {} for the parent and {} for the child; the GPU holds {} \
+         more than before",
+        listed(parent_pid),
+        listed(child_pid),
+        describe(kept.map(|(now, before)| now - before))
+    ))
 }

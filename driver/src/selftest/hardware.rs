@@ -116,6 +116,7 @@ fn check_shim<'a>(target: &'a Target, is_idle: bool, report: &mut Report) -> Res
     report.check("shim: nvidia-smi", share.nvidia_smi());
     report.check("shim: 90% of the total", share.ninety_percent());
     report.check("shim: second process", share.second_process());
+    report.note("shim: how much loaded code is missed?", share.loaded_code());
     for method in AllocationMethod::ALL {
         report.check(
             &format!("shim: {}", method.function()),

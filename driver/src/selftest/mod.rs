@@ -4,6 +4,7 @@
 mod frameworks;
 mod gpu_checks;
 pub mod hardware;
+mod isolation_checks;
 mod mps_checks;
 mod mps_server;
 mod report;
@@ -14,7 +15,10 @@ use anyhow::Result;
 
 pub use self::report::Report;
 use self::{mps_server::MpsServer, target::Target};
-use crate::{config::Config, host::filesystem::Host};
+use crate::{
+    config::Config,
+    host::{filesystem::Host, mps::Protocol},
+};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -59,6 +63,10 @@ fn check_gpu(target: &Target, report: &mut Report) {
     report.check("discovery", Ok(found));
     report.check("CUDA", gpu_checks::cuda(target));
     report.check("memory per process", gpu_checks::memory_per_process(target));
+    report.note(
+        "what is left of a killed parent?",
+        gpu_checks::killed_parent(target),
+    );
     let cgroup_limits = device
         .no_cgroup_limit
         .as_deref()
@@ -70,6 +78,9 @@ fn check_gpu(target: &Target, report: &mut Report) {
     match MpsServer::start(target, "main") {
         Ok(server) => check_mps(server, report),
         Err(error) => report.check("MPS in use", Err(error)),
+    }
+    for protocol in [Protocol::V2, Protocol::V3] {
+        isolation_checks::check(target, protocol, report);
     }
 }
 
@@ -99,6 +110,10 @@ fn check_mps(server: MpsServer, report: &mut Report) {
     report.note(
         "per-server replies",
         mps_checks::per_server_replies(&server),
+    );
+    report.note(
+        "does the daemon drop a second tool?",
+        mps_checks::drops_second_tool(&server),
     );
     report.note(
         "does a second daemon hold its own ceiling?",

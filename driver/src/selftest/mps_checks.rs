@@ -1,7 +1,7 @@
 //! Checks what Tranche relies on in MPS, and answers questions that NVIDIA's documentation leaves
 //! open. Each function returns what it saw, or fails with the reason.
 
-use std::{thread, time::Duration};
+use std::{io::Write, process::Stdio, thread, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use nix::{
@@ -14,7 +14,7 @@ use super::{
     mps_server::{CEILING, MpsServer},
     target::Target,
 };
-use crate::host::{mps::reply, nvml};
+use crate::host::{child::NOBODY, mps::reply, nvml};
 
 const SMALL: Bytes = Bytes::gib(1);
 const LARGE: Bytes = CEILING;
@@ -22,7 +22,6 @@ const LARGE: Bytes = CEILING;
 const BLOCK: Bytes = Bytes::mib(256);
 /// An allocation that is meant to pass a limit passes it by this much.
 const EXCESS: Bytes = Bytes::mib(128);
-const NOBODY_UID: u32 = 65534;
 /// How long a client gets to notice that its control daemon has gone.
 const NOTICE_TIME: Duration = Duration::from_millis(500);
 
@@ -91,12 +90,10 @@ pub fn unequal_tenants(server: &MpsServer) -> Result<String> {
 
 pub fn second_uid(server: &MpsServer) -> Result<String> {
     let _first = server.start_client(SMALL, 50)?;
-    let mut other = server.start_client_with("0=1024M", 50, Some(NOBODY_UID))?;
+    let mut other = server.start_client_with("0=1024M", 50, Some(NOBODY))?;
     let is_held = other.allocates(BLOCK)? && !other.allocates(SMALL)?;
-    ensure!(is_held, "UID {NOBODY_UID} is not held to its limit");
-    Ok(format!(
-        "UID {NOBODY_UID} runs beside root, within its limit"
-    ))
+    ensure!(is_held, "UID {NOBODY} is not held to its limit");
+    Ok(format!("UID {NOBODY} runs beside root, within its limit"))
 }
 
 pub fn terminate_client(server: &MpsServer) -> Result<String> {
@@ -145,6 +142,29 @@ pub fn per_server_replies(server: &MpsServer) -> Result<String> {
     };
     let percentage = quote(&format!("get_active_thread_percentage {}", server.pid))?;
     Ok(format!("{percentage}; {}", quote("ps")?))
+}
+
+pub fn drops_second_tool(server: &MpsServer) -> Result<String> {
+    const TOOLS: usize = 16;
+    let mut tools = Vec::new();
+    for _ in 0..TOOLS {
+        let mut tool = server.daemon.control.command();
+        tool.stdin(Stdio::piped()).stdout(Stdio::piped());
+        tools.push(tool.stderr(Stdio::null()).spawn()?);
+    }
+    for tool in &mut tools {
+        let mut input = tool.stdin.take().context("no input")?;
+        // A tool that was dropped may have ended already.
+        let _ = writeln!(input, "get_server_list");
+    }
+    let mut dropped = 0;
+    for tool in tools {
+        dropped += usize::from(tool.wait_with_output()?.stdout.is_empty());
+    }
+    let answer = yes_or_no(dropped > 0);
+    Ok(format!(
+        "{answer}; {dropped} of {TOOLS} at once got no reply"
+    ))
 }
 
 pub fn second_daemon_enforces(server: &MpsServer) -> Result<String> {

@@ -44,6 +44,7 @@ impl<'a> Share<'a> {
         let files = Standalone::create(dir, &target.host, &target.root, Some(libraries))?;
         let limit = Limit {
             burst_bytes: None,
+            has_driver: false,
             gpu_uuid: gpu.uuid.clone(),
             memory_bytes: size.0,
             context_bytes: context.0,
@@ -168,6 +169,24 @@ impl<'a> Share<'a> {
             "{free} was free before, and {free_again} after all was freed"
         );
         Ok(format!("in {room}, {block} fits once and is refunded"))
+    }
+
+    /// vLLM sizes its cache from the free memory right after it has loaded its kernels.
+    pub fn loaded_code(&self) -> Result<String> {
+        const PTX: &str = ".version 6.0\n.target sm_50\n.address_size 64\n\
+                           .visible .global .b8 table[67108864];\n";
+        let mut tenant = self.start()?;
+        let free_before = tenant.memory(&self.access.gpu_uuid)?.free;
+        let used_before = self.target.used_memory()?;
+        tenant.load_module(PTX)?;
+        let counted = free_before - tenant.memory(&self.access.gpu_uuid)?.free;
+        let used = self.target.used_memory()?.zip(used_before);
+        let (after, before) = used.context("NVML gives no figure")?;
+        let taken = after - before;
+        Ok(format!(
+            "{}; a module takes {taken} of the card, and the share's free memory falls by {counted}",
+            taken - counted
+        ))
     }
 
     pub fn second_process(&self) -> Result<String> {
