@@ -12,11 +12,12 @@ use tranche_api::units::Bytes;
 use tranche_driver::{
     config::Config,
     enforce::{
-        cgroup::hook,
+        cgroup,
         mps::{
             keeper,
             protocol::{Request, call_keeper},
         },
+        shm,
     },
     host::{filesystem::Host, paths::Paths, tenant},
     inventory::monitor,
@@ -51,7 +52,7 @@ enum Command {
     Plugin(plugin::Options),
     /// Run the MPS daemons
     Keeper {
-        /// The size of each GPU's /dev/shm
+        /// The size of each MPS server's /dev/shm
         #[arg(long, default_value = "8Gi")]
         shm_size: Bytes,
     },
@@ -73,7 +74,9 @@ enum Command {
     #[command(hide = true)]
     SelftestTenant { library: PathBuf },
     #[command(hide = true)]
-    LimitHook(hook::Options),
+    LimitHook(cgroup::hook::Options),
+    #[command(hide = true)]
+    ShmHook(shm::hook::Options),
 }
 
 fn read_config(path: &Path) -> Result<Config> {
@@ -96,6 +99,13 @@ fn print_report(report: &selftest::Report, as_json: bool) -> Result<ExitCode> {
         print!("{report}");
     }
     Ok(exit_code(report.passed()))
+}
+
+/// A hook that fails would keep the container from starting.
+fn end_hook(result: Result<()>) {
+    if let Err(error) = result {
+        eprintln!("{error:#}");
+    }
 }
 
 fn run(cli: Cli) -> Result<ExitCode> {
@@ -134,12 +144,8 @@ fn run(cli: Cli) -> Result<ExitCode> {
             ));
         }
         Command::SelftestTenant { library } => tenant::serve(&library)?,
-        Command::LimitHook(options) => {
-            // A hook that fails would keep the container from starting.
-            if let Err(error) = hook::run(&cli.paths, options) {
-                eprintln!("{error:#}");
-            }
-        }
+        Command::LimitHook(options) => end_hook(cgroup::hook::run(&cli.paths, options)),
+        Command::ShmHook(options) => end_hook(shm::hook::run(&cli.paths, options)),
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -27,39 +27,30 @@ fn check_that_a_burst_ends_when_its_memory_is_needed(cluster: &TestCluster) {
         cluster.kubectl("tranche top", "").out
     });
 
-    // Booking the memory, or using what is still free, disturbs nobody.
-    let owner = cluster
-        .add_pod(pod_with_limits("owner", json!({GPU_MEMORY: "10Gi"})))
+    // Booking what is still free disturbs nobody.
+    let small = cluster
+        .add_pod(pod_with_limits("small", json!({GPU_MEMORY: "2Gi"})))
         .running();
-    owner.try_allocate("2Gi").ok();
-    assert_has(
-        &owner
-            .exec("nvidia-smi --query-gpu=memory.free --format=csv,noheader")
-            .ok(),
-        "101",
-    );
+    small.try_allocate("1900Mi").ok();
     burst.assert_undisturbed();
+    small.delete();
 
-    owner.try_allocate("9Gi").ok();
-    burst.phase("Failed").wait_event("GpuBurstEnded: claim");
-
-    // Memory that is booked and idle is lent too, and a module gets it back.
-    let second = cluster.add_pod(bursting("second", "11Gi")).loaded();
-    owner
-        .exec("gpu-load --memory 128Mi --module 4Gi --seconds 0")
-        .ok();
-    second.phase("Failed");
-
-    // A pod without the shim gets its memory before it starts.
-    let third = cluster.add_pod(bursting("third", "11Gi")).loaded();
-    owner.delete();
-    let plain = pod(
-        "plain",
+    // The burst has ended by the time the owner starts.
+    let owner = pod(
+        "owner",
         "exec gpu-load --memory 9Gi",
         json!({"limits": {GPU_MEMORY: "10Gi"}}),
     );
-    cluster.add_pod(without_shim(plain)).loaded();
-    third.phase("Failed");
+    let owner = cluster.add_pod(owner).loaded();
+    burst.phase("Failed").wait_event("GpuBurstEnded: claim");
+    owner.delete();
+
+    // That needs no shim in the owner's pod, and memory that is booked and idle is not lent.
+    let second = cluster.add_pod(bursting("second", "11Gi")).loaded();
+    let plain = pod_with_limits("plain", json!({GPU_MEMORY: "10Gi"}));
+    let plain = cluster.add_pod(without_shim(plain)).running();
+    plain.try_allocate("9Gi").ok();
+    second.phase("Failed");
     cluster
         .add_pod(bursting("last", "10Gi"))
         .phase("Failed")

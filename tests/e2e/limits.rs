@@ -150,6 +150,22 @@ fn a_deleted_pods_clients_are_terminated_before_the_kubelet_kills_them() {
 }
 
 #[test]
+fn so_are_the_clients_of_a_pod_that_is_deleted_by_force() {
+    let cluster = TestCluster::new("t4");
+    let neighbour = cluster.tenant("neighbour");
+    let load = "gpu-load --memory 999Mi";
+    let script = format!("{load}; sleep inf");
+    cluster.launch("p", share("3Gi", 25), &script).loaded();
+    // Only the driver can end the process now.
+    cluster.stop("kubelet");
+    cluster.delete("Pod", &cluster.ns, "p", json!({"gracePeriodSeconds": 0}));
+    wait_eq("its processes", 0, || cluster.pids_of(load).len());
+    cluster.start("kubelet");
+    wait_eq("the kubelet", Some(0), || neighbour.exec("true").code);
+    neighbour.assert_undisturbed();
+}
+
+#[test]
 fn a_dead_daemon_a_stuck_server_and_a_killed_keeper_come_back_and_the_pods_are_told() {
     let cluster = TestCluster::new("t4");
     let pod = cluster.launch("p", share("3Gi", 25), IDLE).running();

@@ -112,14 +112,17 @@ impl Pod<'_> {
         self
     }
 
-    /// Waits until the log of the container `main` contains `part`, and returns the log.
+    /// Returns the log of the container `main`, or why it cannot be read.
+    pub fn log(&self) -> String {
+        let path = object_path("Pod", &self.namespace, &self.name) + "/log?container=main";
+        let log = self.cluster.request("GET", &path, &Value::Null);
+        log.unwrap_or_else(|error| error)
+    }
+
+    /// Waits until the log contains `part`, and returns the log.
     #[track_caller]
     pub fn wait_log(&self, part: &str) -> String {
-        let path = object_path("Pod", &self.namespace, &self.name) + "/log?container=main";
-        wait_text(part, || {
-            let log = self.cluster.request("GET", &path, &Value::Null);
-            log.unwrap_or_else(|error| error)
-        })
+        wait_text(part, || self.log())
     }
 
     pub fn events(&self) -> String {
@@ -149,6 +152,18 @@ impl Pod<'_> {
     /// Starts one more process in the pod, which tries to allocate `memory` and then exits.
     pub fn try_allocate(&self, memory: &str) -> CommandOutput {
         self.exec(&format!("gpu-load --memory {memory} --seconds 0"))
+    }
+
+    /// Leaves a process running in the pod, and returns what it has printed once it has got its
+    /// memory or has been refused.
+    #[track_caller]
+    pub fn start(&self, command: &str) -> String {
+        let until_known =
+            "until grep -qE 'allocated|out of memory|error' $log; do sleep 0.05; done";
+        self.exec(&format!(
+            "log=$(mktemp); {command} >$log 2>&1 & {until_known}; cat $log"
+        ))
+        .ok()
     }
 
     /// Waits until the pod's first claim exists, and returns it.

@@ -106,4 +106,6 @@ pub struct SampledProcess {
     pub pid: u32,
     pub used: Usage,
     pub mps_client: bool,
+    /// Whether it uses the GPU through Vulkan or OpenGL.
+    pub draws: bool,
 }

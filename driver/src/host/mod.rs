@@ -10,6 +10,7 @@ pub(crate) mod files;
 pub mod filesystem;
 pub mod gpu;
 mod kernel;
+pub(crate) mod kernel_log;
 pub mod mps;
 pub(crate) mod nvml;
 pub mod paths;

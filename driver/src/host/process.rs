@@ -5,9 +5,11 @@
 
 use std::{fs, io, os::unix::fs::MetadataExt};
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 const CONTAINER_ID_LENGTH: usize = 64;
+const OPEN_FILES: u64 = 65536;
 
 /// Linux reuses PIDs, but a PID together with its start time names one process for good.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -18,11 +20,16 @@ pub struct ProcessId {
 }
 
 impl ProcessId {
-    /// Returns `None` if no process has this PID.
+    /// Returns `None` if no process has this PID, or only one that has ended and is not reaped yet.
     pub fn of(pid: u32) -> Option<Self> {
         let process = procfs::process::Process::new(pid.try_into().ok()?).ok()?;
-        let start_time = process.stat().ok()?.starttime;
-        Some(Self { pid, start_time })
+        let stat = process.stat().ok()?;
+        // A process whose first thread has ended shows as a zombie too.
+        let has_ended = stat.state == 'Z' && stat.num_threads <= 1;
+        (!has_ended).then_some(Self {
+            pid,
+            start_time: stat.starttime,
+        })
     }
 
     pub fn exists(self) -> bool {
@@ -40,6 +47,16 @@ impl ProcessId {
         }
         Ok(pidfd_send_signal(handle, Signal::KILL)?)
     }
+}
+
+/// The driver and the keeper each keep a file open for every share, and some runtimes allow 1,024.
+pub fn raise_open_file_limit() -> io::Result<()> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(
+        Resource::RLIMIT_NOFILE,
+        soft.max(hard.min(OPEN_FILES)),
+        hard,
+    )?)
 }
 
 /// How a process in a container knows itself.
@@ -72,6 +89,19 @@ fn read_proc_file(pid: u32, name: &str) -> io::Result<String> {
 pub fn read_cgroup(pid: u32) -> io::Result<Option<String>> {
     let file = read_proc_file(pid, "cgroup")?;
     Ok(cgroup_path(&file).map(Into::into))
+}
+
+/// Lists the processes of a cgroup that have `libcuda` loaded.
+pub fn with_cuda_in_cgroup(cgroup: &str) -> io::Result<Vec<ProcessId>> {
+    let is_wanted = |process: &ProcessId| {
+        read_cgroup(process.pid).is_ok_and(|path| path.as_deref() == Some(cgroup))
+            && read_proc_file(process.pid, "maps").is_ok_and(|maps| maps.contains("/libcuda."))
+    };
+    let names = super::files::names("/proc".as_ref())?;
+    let processes = names
+        .iter()
+        .filter_map(|name| ProcessId::of(name.parse().ok()?));
+    Ok(processes.filter(is_wanted).collect())
 }
 
 /// Finds the cgroup v2 path in a `/proc/<pid>/cgroup` file, or else the memory controller's path.

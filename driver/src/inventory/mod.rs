@@ -6,8 +6,10 @@ mod decision;
 mod devices;
 mod health;
 mod installation;
+mod missed_xids;
 pub mod monitor;
 mod mps_probe;
+mod mps_trials;
 mod outputs;
 pub mod publish;
 mod tracker;
@@ -21,6 +23,7 @@ pub(crate) use self::{
     controls::NodeControls,
     decision::{GpuTenants, TenantsByUuid},
     health::remedy,
+    mps_trials::{MpsTrials, TrialOutcome},
     outputs::{Outputs, Samples},
     watch::InventoryWatch,
 };

@@ -18,7 +18,9 @@ use super::{
     decision::TenantsByUuid,
     devices::{Inventory, problem},
     installation::{self, Files, Installation},
+    missed_xids::MissedXids,
     mps_probe::MpsProbe,
+    mps_trials::{MpsTrials, TrialOutcomes},
     outputs::{Outputs, Samples},
     tracker::{GpuIndexes, Observation, Tracker},
     unavailable::Unavailable,
@@ -37,6 +39,9 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_secs(1);
+const XID_INTERVAL: Duration = Duration::from_millis(250);
+/// Tenants can request samples without end.
+const MIN_SAMPLE_INTERVAL: Duration = Duration::from_millis(40);
 /// For failures that write to the kernel log, the pauses double up to this many ticks.
 const MAX_PAUSE_TICKS: u32 = 60;
 /// After a reboot the API server may itself wait for this node, so the GPUs cannot wait for it.
@@ -46,7 +51,7 @@ const MAX_QUEUED_XIDS: usize = 256;
 
 /// Takes one look at this machine's GPUs, as if none had tenants.
 pub fn discover(node: &str, host: Host, config: Config) -> Inventory {
-    installation::look_once(node, host, Arc::new(config), &TenantsByUuid::new())
+    installation::look_once(node, host, Arc::new(config))
 }
 
 pub(crate) struct GpuMonitor {
@@ -54,6 +59,7 @@ pub(crate) struct GpuMonitor {
     pub paths: Paths,
     pub config: Arc<Config>,
     pub tenants: Box<dyn Fn() -> TenantsByUuid + Send>,
+    pub mps_trials: Arc<MpsTrials>,
     /// The value is `None` until the Node has been read.
     pub controls: watch::Receiver<Option<NodeControls>>,
     pub outputs: Arc<Outputs>,
@@ -85,9 +91,12 @@ struct MonitorThread {
     host: Host,
     tracker: Tracker,
     xid_file: XidFile,
+    missed_xids: MissedXids,
     had_driver: bool,
     /// What the Node asked for at the start of this tick.
     controls: Option<NodeControls>,
+    /// What the trials had found by then.
+    mps_trials: TrialOutcomes,
 }
 
 impl MonitorThread {
@@ -97,11 +106,13 @@ impl MonitorThread {
         tracker.restore_xids(xid_file.saved(), Instant::now());
         Self {
             host: monitor.paths.host(),
+            missed_xids: MissedXids::new(&monitor.paths),
             monitor,
             tracker,
             xid_file,
             had_driver: false,
             controls: None,
+            mps_trials: TrialOutcomes::default(),
         }
     }
 
@@ -124,7 +135,7 @@ impl MonitorThread {
                 thread::sleep(TICK);
                 self.monitor.outputs.beat();
                 // The watchdog may have started since, and acts only when a sample comes.
-                self.monitor.outputs.send_samples(Samples::new());
+                self.monitor.outputs.send_samples(Samples::none());
             }
         }
     }
@@ -183,6 +194,7 @@ impl MonitorThread {
         let mut xids = XidWatch::default();
         let mut watched_gpus = BTreeMap::new();
         let mut was_outdated = false;
+        let mut may_have_missed_xids = true;
         loop {
             failpoint::panic_at(&self.monitor.paths, "monitor-panics");
             let tick_end = Instant::now() + TICK;
@@ -193,7 +205,10 @@ impl MonitorThread {
                 return Ok(Next::FindInstallation);
             }
             let is_outdated = matches!(files, Files::Outdated(_));
-            let has_changed = probe.update() || is_outdated != was_outdated;
+            let earlier_trials =
+                std::mem::replace(&mut self.mps_trials, self.monitor.mps_trials.outcomes());
+            let has_changed =
+                probe.update() || is_outdated != was_outdated || self.mps_trials != earlier_trials;
             was_outdated = is_outdated;
 
             if has_changed || self.tracker.is_snapshot_due(Instant::now()) {
@@ -214,6 +229,11 @@ impl MonitorThread {
                         .detect_renumbering(fresh, &released, Instant::now())
                 {
                     return Ok(Next::FindInstallation);
+                }
+                if let Some(fresh) = &snapshot
+                    && std::mem::take(&mut may_have_missed_xids)
+                {
+                    self.catch_up_on_xids(&installation.root(), fresh);
                 }
                 let inventory =
                     self.take_inventory(installation, snapshot, &released, files, probe)?;
@@ -238,9 +258,7 @@ impl MonitorThread {
                 self.read_queued_xids(&xids);
                 return Ok(Next::ReopenNvml);
             }
-            self.wait_for_xids(&xids, tick_end);
-            // Sampling can use up the whole tick, and XIDs still have to be read then.
-            self.read_queued_xids(&xids);
+            self.finish_tick(library, &xids, tick_end);
         }
     }
 
@@ -280,8 +298,14 @@ impl MonitorThread {
             is_outdated: matches!(files, Files::Outdated(_)),
         };
         let tenants = (self.monitor.tenants)();
-        let mut inventory =
-            installation.take_inventory(&root, &mut self.tracker, observation, probe, &tenants);
+        let mut inventory = installation.take_inventory(
+            &root,
+            &mut self.tracker,
+            observation,
+            probe,
+            &self.mps_trials,
+            &tenants,
+        );
         inventory.is_provisional = self.controls.is_none();
         if let Err(error) = self.xid_file.save(self.tracker.xids()) {
             tracing::warn!("saving the XIDs: {error}");
@@ -326,7 +350,7 @@ impl MonitorThread {
     }
 
     fn sample(&mut self, library: Option<&Library>) {
-        let mut samples = Samples::new();
+        let mut samples = Samples::none();
         let mut has_failed = false;
         for device in self
             .tracker
@@ -336,7 +360,7 @@ impl MonitorThread {
         {
             match library.map(|library| library.sample(&device.offer.uuid)) {
                 Some(Ok(sample)) => {
-                    samples.insert(device.offer.name.clone(), sample);
+                    samples.by_device.insert(device.offer.name.clone(), sample);
                 }
                 Some(Err(_)) | None => has_failed = true,
             }
@@ -348,19 +372,41 @@ impl MonitorThread {
         self.monitor.outputs.send_samples(samples);
     }
 
-    /// Returns at `deadline`, or earlier if a GPU goes out of service.
-    fn wait_for_xids(&mut self, xids: &XidWatch, deadline: Instant) {
-        while let Some(timeout) = deadline.checked_duration_since(Instant::now()) {
-            if xids.next(timeout).is_some_and(|xid| self.observe_xid(&xid)) {
-                return;
+    /// Reads XIDs, and takes the samples that are requested. Returns at `deadline`, or earlier if a
+    /// GPU goes out of service.
+    fn finish_tick(&mut self, library: Option<&Library>, xids: &XidWatch, deadline: Instant) {
+        while !self.read_queued_xids(xids)
+            && let Some(left) = deadline.checked_duration_since(Instant::now())
+        {
+            if self
+                .monitor
+                .outputs
+                .wait_for_request(left.min(XID_INTERVAL))
+            {
+                self.sample(library);
+                thread::sleep(MIN_SAMPLE_INTERVAL);
             }
         }
     }
 
-    fn read_queued_xids(&mut self, xids: &XidWatch) {
-        let queued = std::iter::from_fn(|| xids.next(Duration::ZERO));
-        for xid in queued.take(MAX_QUEUED_XIDS) {
-            self.observe_xid(&xid);
+    /// Returns whether one of them takes its GPU out of service.
+    fn read_queued_xids(&mut self, xids: &XidWatch) -> bool {
+        let mut has_fault = false;
+        for xid in std::iter::from_fn(|| xids.next()).take(MAX_QUEUED_XIDS) {
+            has_fault |= self.observe_xid(&xid);
+        }
+        has_fault
+    }
+
+    fn catch_up_on_xids(&mut self, root: &DriverRoot, snapshot: &NvmlSnapshot) {
+        let max_age = Duration::from_secs(self.monitor.config.health.recover_seconds.get().into());
+        match self.missed_xids.read(&self.host, root, snapshot, max_age) {
+            Ok(xids) => {
+                for xid in xids {
+                    self.observe_xid(&xid);
+                }
+            }
+            Err(error) => tracing::warn!("looking for XIDs in the kernel's log: {error}"),
         }
     }
 
@@ -371,6 +417,9 @@ impl MonitorThread {
             .tracker
             .observe_xid(&xid.gpu_uuid, xid.code, health, Instant::now());
         tracing::warn!(gpu = xid.gpu_uuid, xid = xid.code, fault, "XID");
+        if let Err(error) = self.missed_xids.mark_seen() {
+            tracing::warn!("saving the time of an XID: {error}");
+        }
         fault
     }
 }

@@ -4,6 +4,7 @@ mod claim_status;
 mod client;
 mod early_mps;
 mod http;
+mod idle_trials;
 pub mod kubelet;
 mod metrics;
 mod node_events;

@@ -1,22 +1,23 @@
 //! The `plugin` command. It builds the driver's parts, gives each task those that it uses, and runs
 //! until it is told to stop or a task fails.
 
-use std::{fs::File, net::SocketAddr, sync::Arc, time::Duration};
+use std::{fs::File, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use kube::Client;
 use tokio::{
-    net::TcpListener,
     signal::unix::{SignalKind, signal},
     sync::{oneshot, watch},
 };
-use tranche_api::device::Sharing;
+use tranche_api::{device::Sharing, units::Bytes};
+use tranche_http::Ports;
 
 use super::{
     claim_status::StatusWriter,
     client,
     early_mps::EarlyMps,
     http,
+    idle_trials::IdleTrials,
     kubelet::{self, KubeletService},
     metrics::PrepareMetrics,
     node_events,
@@ -34,16 +35,20 @@ use crate::{
         setup::NodeSetup,
         stale::StaleClaims,
     },
-    config::Config,
+    config::{Config, WatchdogMode},
     enforce::{
-        bursts::BurstManager,
+        bursts::{self, BurstManager},
         cgroup::CgroupLimit,
+        hook_program::HookProgram,
         mps::{Mps, MpsServers},
         shim::Shim,
+        shm::ShmSize,
         watchdog::{Pods, Watchdog},
     },
-    host::paths::Paths,
-    inventory::{GpuTenants, Inventory, Outputs, TenantsByUuid, monitor::GpuMonitor, publish},
+    host::{paths::Paths, process},
+    inventory::{
+        GpuTenants, Inventory, MpsTrials, Outputs, TenantsByUuid, monitor::GpuMonitor, publish,
+    },
 };
 
 const MAX_BLOCKING_THREADS: usize = 64;
@@ -58,9 +63,11 @@ pub struct Options {
     /// Tells this instance's sockets from those of another that overlaps it in an upgrade
     #[arg(long, env = "POD_UID", default_value = "")]
     instance: String,
-    /// For probes, metrics and status
-    #[arg(long, default_value = "0.0.0.0:9420")]
-    listen: SocketAddr,
+    #[command(flatten)]
+    ports: Ports,
+    /// The size of /dev/shm for a pod that has a share and no volume there
+    #[arg(long, default_value = "8Gi")]
+    shm_size: Bytes,
 }
 
 pub fn run(paths: Paths, config: Config, options: Options) -> Result<()> {
@@ -82,18 +89,24 @@ pub fn run(paths: Paths, config: Config, options: Options) -> Result<()> {
 }
 
 async fn serve(paths: Paths, config: Config, options: Options) -> Result<()> {
+    ensure!(
+        options.shm_size >= Bytes::mib(1),
+        "--shm-size is {} bytes; give a unit, as in 8Gi",
+        options.shm_size
+    );
     paths.create_plugin_dirs()?;
+    process::raise_open_file_limit()?;
     let client = client::connect()
         .await
         .context("connecting to Kubernetes")?;
-    let parts = Parts::new(&options.node, &paths, config, client);
+    let parts = Parts::new(&options, &paths, config, client);
     let mut tasks = Tasks::default();
 
     parts.start_monitor(&mut tasks).await;
-    let listener = TcpListener::bind(options.listen).await;
-    let listener = listener.with_context(|| format!("listening on {}", options.listen))?;
-    let router = http::router(parts.sources.clone(), parts.prepare_metrics.clone());
-    tasks.spawn("HTTP server", axum::serve(listener, router).into_future());
+    let probes = http::probes(parts.sources.clone());
+    let private = http::private_routes(parts.sources.clone(), parts.prepare_metrics.clone());
+    let server = options.ports.bind(parts.client.clone(), probes, private);
+    tasks.spawn("HTTP server", server.await?);
     let _sockets = kubelet::serve(
         parts.kubelet_service(),
         &paths,
@@ -134,6 +147,7 @@ struct Parts {
     config: Arc<Config>,
     client: Client,
     mps: Arc<Mps>,
+    mps_trials: Arc<MpsTrials>,
     shim: Arc<Shim>,
     setup: Arc<NodeSetup>,
     monitor_outputs: Arc<Outputs>,
@@ -144,15 +158,31 @@ struct Parts {
 }
 
 impl Parts {
-    fn new(node: &str, paths: &Paths, config: Config, client: Client) -> Self {
+    fn new(options: &Options, paths: &Paths, config: Config, client: Client) -> Self {
+        let node = &options.node;
+        let pods = Pods::default();
+        let known_pods = pods.clone();
         let mps_servers = MpsServers::new(paths.clone());
-        let mps = Arc::new(Mps::new(paths.clone(), &config, mps_servers.clone()));
-        let cgroup_limit = Arc::new(CgroupLimit::new(paths.clone()));
+        let mps_trials = Arc::new(MpsTrials::load(paths));
+        let mps = Arc::new(Mps::new(
+            paths.clone(),
+            &config,
+            mps_servers.clone(),
+            mps_trials.clone(),
+            Box::new(move |claim| known_pods.leaves_connections(claim)),
+        ));
+        let hook_program = Arc::new(HookProgram::new(paths.clone()));
+        let cgroup_limit = Arc::new(CgroupLimit::new(paths.clone(), hook_program.clone()));
+        let shm_size = Arc::new(ShmSize {
+            paths: paths.clone(),
+            size: options.shm_size,
+            hook_program,
+        });
         let shim = Arc::new(Shim::new(paths.clone(), config.shim));
         // The shim comes last, because its trial joins MPS just as the containers will.
         let setup = Arc::new(NodeSetup::new(
             paths.clone(),
-            vec![mps.clone(), cgroup_limit, shim.clone()],
+            vec![shm_size, mps.clone(), cgroup_limit, shim.clone()],
         ));
 
         let monitor_outputs = Arc::new(Outputs::new());
@@ -168,7 +198,7 @@ impl Parts {
             node: node.into(),
             inventory,
             ledger: setup.ledger.snapshot(),
-            pods: Pods::default(),
+            pods,
             mps_servers,
             watchdog_report: watch::Sender::default(),
             is_registered: watch::Sender::default(),
@@ -179,6 +209,7 @@ impl Parts {
             config: Arc::new(config),
             client,
             mps,
+            mps_trials,
             shim,
             setup,
             monitor_outputs,
@@ -213,6 +244,7 @@ impl Parts {
             paths: paths.clone(),
             config: self.config.clone(),
             tenants: Box::new(move || gpu_tenants(&ledger, &mps)),
+            mps_trials: self.mps_trials.clone(),
             controls,
             outputs: outputs.clone(),
         };
@@ -270,7 +302,13 @@ impl Parts {
         let sources = &self.sources;
         let client = || self.client.clone();
         let node = || sources.node.clone();
-        tasks.spawn("pod watch", sources.pods.clone().follow(client(), node()));
+        // After a forced deletion, the watchdog has only a moment to stop the pod's MPS clients.
+        let monitor = self.monitor_outputs.clone();
+        let on_deletion = move || monitor.request_sample();
+        tasks.spawn(
+            "pod watch",
+            sources.pods.clone().follow(client(), node(), on_deletion),
+        );
 
         let early_mps = EarlyMps {
             node: node(),
@@ -281,6 +319,14 @@ impl Parts {
             mps: self.mps.clone(),
         };
         tasks.spawn("early start of MPS", early_mps.run());
+
+        let idle_trials = IdleTrials {
+            inventory: sources.inventory.clone(),
+            setup: self.setup.clone(),
+            mps: self.mps.clone(),
+            servers: sources.mps_servers.clone(),
+        };
+        tasks.spawn("trial of MPS", idle_trials.run());
 
         let watchdog = Watchdog {
             node: node(),
@@ -297,11 +343,15 @@ impl Parts {
         tasks.spawn("watchdog", watchdog.run(self.monitor_outputs.samples()));
 
         let bursts = BurstManager {
-            client: client(),
+            parts: bursts::Parts {
+                client: client(),
+                shim: self.shim.clone(),
+                mps_servers: sources.mps_servers.clone(),
+                monitor: self.monitor_outputs.clone(),
+                may_kill: self.config.watchdog.mode == WatchdogMode::Enforce,
+            },
             ledger: sources.ledger.clone(),
             inventory: sources.inventory.clone(),
-            shim: self.shim.clone(),
-            mps_servers: sources.mps_servers.clone(),
             report: sources.watchdog_report.subscribe(),
         };
         tasks.spawn("manager of bursts", bursts.run());
@@ -346,8 +396,13 @@ fn gpu_tenants(ledger: &LedgerSnapshot, mps: &Mps) -> TenantsByUuid {
     for claim in ledger.claims().unwrap_or_default() {
         for prepared in claim.booking() {
             let is_exclusive = prepared.access == Access::Exclusive;
+            // A claim that has had to do without MPS works however its GPU is shared.
+            let sharing = prepared
+                .gpu_sharing()
+                .filter(|_| !mps.has_fallen_back(&claim.uid, &prepared.device));
+            let of_others = tenants.get(&prepared.uuid).map(|others| others.sharing);
             let of_gpu = GpuTenants {
-                sharing: prepared.gpu_sharing().unwrap_or(Sharing::None),
+                sharing: sharing.or(of_others).unwrap_or(Sharing::None),
                 exclusive_memory: is_exclusive.then_some(prepared.booked.memory),
             };
             tenants.insert(prepared.uuid.clone(), of_gpu);

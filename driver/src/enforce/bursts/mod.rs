@@ -1,10 +1,13 @@
-//! Lends a GPU's idle memory to the shares whose limit is above their request, and takes it back.
+//! Lends the memory of a GPU that nobody has booked to the shares whose limit is above their
+//! request, and takes back whatever a share holds beyond its request when that is needed.
 //!
-//! On such a GPU, each share has an allowance that its shim keeps to, and the allowances never add
-//! up to more than the GPU has. An allocation beyond the allowance waits until the driver has raised
-//! it. For a share within its request, the driver ends a burst if it has to.
+//! Booked memory is never lent, because it could not be taken back in time: a program that draws
+//! cannot be made to wait, and the driver can be down. So a burst has to end only when another
+//! claim is prepared, and that prepare waits for it.
 
 mod decisions;
+mod gpu;
 mod task;
+mod tenants;
 
-pub use task::BurstManager;
+pub use self::{gpu::Parts, task::BurstManager};

@@ -21,6 +21,9 @@ pub struct Process {
     pub cgroup: String,
     pub used: Usage,
     pub mps_client: bool,
+    pub draws: bool,
+    /// If so, the rest is what was last known of it. NVML lists it for as long as its memory is held.
+    pub has_ended: bool,
 }
 
 impl Process {
@@ -237,6 +240,8 @@ pub mod example {
                 sm_percent: None,
             },
             mps_client: true,
+            draws: false,
+            has_ended: false,
         }
     }
 

@@ -8,6 +8,7 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 use tranche_api::units::Bytes;
+use tranche_shim::format;
 
 use super::attribution::{Attribution, ClaimProcesses, Process, TenantProcess};
 use crate::{
@@ -24,7 +25,6 @@ const REPORT_DELAY: Duration = Duration::from_secs(10);
 /// This is two samples' worth, so that one of them falls before the end of a pod's grace period.
 const BEFORE_DEADLINE: SignedDuration = SignedDuration::from_secs(2);
 const MARGIN_PER_PROCESS: Bytes = Bytes::mib(64);
-const MAX_MARGIN: Bytes = Bytes::mib(512);
 
 #[derive(Clone, Copy)]
 pub struct Now {
@@ -91,7 +91,11 @@ impl WatchdogState {
         self.forget_what_has_gone(sample);
         let mut actions = Vec::new();
         for group in &sample.claimed {
-            for tenant in &group.processes {
+            for tenant in group
+                .processes
+                .iter()
+                .filter(|tenant| !tenant.process.has_ended)
+            {
                 actions.extend(self.kill_again(&tenant.process, now));
                 actions.extend(self.terminate_before_deadline(tenant, now));
             }
@@ -189,7 +193,7 @@ impl WatchdogState {
         let alive: Vec<_> = group
             .processes
             .iter()
-            .filter(|tenant| !was_killed(&tenant.process))
+            .filter(|tenant| !tenant.process.has_ended && !was_killed(&tenant.process))
             .collect();
         let used: Bytes = alive.iter().map(|tenant| tenant.process.memory()).sum();
         let excess = used - (limit + margin(group, limit));
@@ -229,9 +233,9 @@ impl WatchdogState {
 }
 
 /// NVML may show a process with a little more than MPS has charged it. The shim cannot refuse a
-/// module or a stack, so a program that it holds to the limit can pass that limit by more.
+/// kernel or a stack, so a program that it holds to the limit can pass that limit by more.
 fn margin(group: &ClaimProcesses, limit: Bytes) -> Bytes {
-    let most = MAX_MARGIN.min(Bytes(limit.0 / 4));
+    let most = Bytes(format::margin(limit.0));
     if group.has_shim {
         return most;
     }

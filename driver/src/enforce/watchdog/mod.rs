@@ -4,6 +4,7 @@
 
 mod attribution;
 mod decisions;
+mod identities;
 mod pods;
 mod readings;
 mod target;
@@ -11,6 +12,7 @@ mod task;
 mod workload;
 
 pub(crate) use self::{
+    attribution::TenantProcess,
     decisions::choose_offender,
     readings::WatchdogReport,
     target::Target,

@@ -4,20 +4,23 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use futures::StreamExt;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1 as core;
 use kube::{
     Api, Client, ResourceExt,
     runtime::{WatchStreamExt, watcher},
 };
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tranche_api::event::InvolvedObject;
 
 use super::workload;
-use crate::claims::ledger::PreparedClaim;
+use crate::{claims::ledger::PreparedClaim, enforce::mps::client::CONNECTIONS};
 
 /// Small pages keep the driver's memory low while it lists a full node.
 const PAGE_SIZE: u32 = 25;
+/// After a forced deletion, the kubelet gives a pod's processes some more time.
+const KEPT_AFTER_DELETION: SignedDuration = SignedDuration::from_secs(60);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pod {
@@ -32,6 +35,9 @@ pub struct Pod {
     pub containers: BTreeMap<String, Vec<String>>,
     /// The same for each container's name.
     pub claims_by_container_name: BTreeMap<String, Vec<String>>,
+    /// Those of its claims that were made for it alone, unless a container may set the variable
+    /// [`CONNECTIONS`] itself.
+    pub claims_that_leave_connections: Vec<String>,
     /// Such as `deployment/web`.
     pub workload: String,
     pub labels: Vec<(String, String)>,
@@ -79,7 +85,12 @@ impl Pod {
             }
         }
         let extended_name = extended.map(|claim| claim.resource_claim_name.clone());
+        let generated = status.resource_claim_statuses.iter().flatten();
         Some(Self {
+            claims_that_leave_connections: generated
+                .filter(|_| !may_set_connections(&spec))
+                .filter_map(|claim| claim.resource_claim_name.clone())
+                .collect(),
             workload: workload::name(&pod.metadata),
             labels: workload::labels(&pod.metadata),
             namespace: pod.metadata.namespace?,
@@ -91,6 +102,18 @@ impl Pod {
             claims: claim_names.into_values().chain(extended_name).collect(),
         })
     }
+}
+
+/// A variable from CDI would overrule the pod's own, and the driver cannot read what `envFrom` sets.
+fn may_set_connections(spec: &core::PodSpec) -> bool {
+    let mut containers = spec
+        .containers
+        .iter()
+        .chain(spec.init_containers.iter().flatten());
+    containers.any(|container| {
+        let mut variables = container.env.iter().flatten();
+        container.env_from.is_some() || variables.any(|variable| variable.name == CONNECTIONS.0)
+    })
 }
 
 /// Maps the pod's own name for each claim to the name of the ResourceClaim. For a claim that was
@@ -136,6 +159,8 @@ type PodsByUid = BTreeMap<String, Arc<Pod>>;
 pub struct Pods {
     /// This is `None` until the pods have been listed once.
     by_uid: watch::Sender<Option<PodsByUid>>,
+    /// Each has the time of its deletion as its deadline.
+    deleted: Arc<Mutex<Vec<Arc<Pod>>>>,
 }
 
 impl Pods {
@@ -144,12 +169,30 @@ impl Pods {
         Some(self.by_uid.borrow().as_ref()?.values().cloned().collect())
     }
 
+    /// The same, with the pods whose processes may still run although the API has forgotten them.
+    pub(super) fn listed_or_just_deleted(&self) -> Option<Vec<Arc<Pod>>> {
+        let mut deleted = self.deleted.lock();
+        let earliest = Timestamp::now() - KEPT_AFTER_DELETION;
+        deleted.retain(|pod| pod.deadline > Some(earliest));
+        Some([self.listed()?, deleted.clone()].concat())
+    }
+
+    /// Returns false for a pod that the watch has not shown yet.
+    pub(crate) fn leaves_connections(&self, claim: &PreparedClaim) -> bool {
+        let pods = self.by_uid.borrow();
+        pods.iter().flat_map(BTreeMap::values).any(|pod| {
+            pod.namespace == claim.namespace
+                && pod.claims_that_leave_connections.contains(&claim.name)
+        })
+    }
+
     pub(crate) fn changes(&self) -> watch::Receiver<Option<PodsByUid>> {
         self.by_uid.subscribe()
     }
 
     /// Keeps the pods up to date for as long as the driver runs.
-    pub async fn follow(self, client: Client, node: String) {
+    /// `on_deletion` is called when a pod with a claim has left the API.
+    pub async fn follow(self, client: Client, node: String, on_deletion: impl Fn()) {
         let on_node = watcher::Config::default()
             .fields(&format!("spec.nodeName={node}"))
             .page_size(PAGE_SIZE);
@@ -169,7 +212,14 @@ impl Pods {
                     self.by_uid.send_replace(Some(std::mem::take(&mut listing)));
                 }
                 Ok(watcher::Event::Apply(pod)) => self.set(pod.uid(), Pod::read(pod)),
-                Ok(watcher::Event::Delete(pod)) => self.set(pod.uid(), None),
+                Ok(watcher::Event::Delete(pod)) => {
+                    self.set(pod.uid(), None);
+                    if let Some(pod) = Pod::read(pod) {
+                        let deadline = Some(Timestamp::now());
+                        self.deleted.lock().push(Arc::new(Pod { deadline, ..pod }));
+                        on_deletion();
+                    }
+                }
                 Err(error) => tracing::warn!("watching pods: {error}"),
             }
         }

@@ -1,15 +1,17 @@
 //! What the watchdog has measured, for the metrics and for `kubectl tranche top`.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Instant};
 
 use tranche_api::{status::Usage, units::Bytes};
 
-use super::attribution::{Attribution, ClaimProcesses, Process, TenantProcess};
+use super::attribution::{Attribution, ClaimProcesses, Process};
 use crate::{claims::ledger::PreparedClaim, host::paths::ClaimUid};
 
 #[derive(Default)]
 pub(crate) struct WatchdogReport {
     pub readings: Readings,
+    /// No reading is older. It is `None` before the first sample.
+    pub sampled_at: Option<Instant>,
     /// How often each claim has stayed over its limit.
     pub violations: BTreeMap<ClaimUid, u64>,
 }
@@ -26,7 +28,11 @@ pub struct DeviceReading {
     pub claims: BTreeMap<ClaimUid, Usage>,
     /// The memory that is known to be used outside any claim.
     pub unattributed: Bytes,
-    groups: Vec<ClaimProcesses>,
+    /// The memory of containers whose claims are not known yet.
+    pub undecided: Bytes,
+    pub(crate) groups: Vec<ClaimProcesses>,
+    /// Every process that NVML lists.
+    pub(crate) pids: Vec<u32>,
     /// Whether there may be more than `unattributed`.
     is_unattributed_partial: bool,
     /// Whether a container of no known claim is on the device, as after a force delete.
@@ -63,6 +69,15 @@ impl DeviceReading {
             lacks_tenant_memory: claims.values().any(|usage| usage.memory_bytes.is_none()),
             claims,
             groups: claimed.clone(),
+            pids: claimed
+                .iter()
+                .flat_map(|group| &group.processes)
+                .map(|tenant| &tenant.process)
+                .chain(unclaimed)
+                .chain(undecided)
+                .map(|process| process.id.pid)
+                .collect(),
+            undecided: undecided.iter().map(Process::memory).sum(),
             unattributed: unclaimed.iter().map(Process::memory).sum(),
             is_unattributed_partial: lacks_processes
                 || !undecided.is_empty()
@@ -86,16 +101,6 @@ impl Readings {
         self.devices
             .get(device)
             .is_none_or(|reading| reading.lacks_processes || reading.lacks_tenant_memory)
-    }
-
-    pub(crate) fn processes_of(&self, device: &str, claim: &ClaimUid) -> Vec<&TenantProcess> {
-        let groups = self
-            .devices
-            .get(device)
-            .into_iter()
-            .flat_map(|reading| &reading.groups);
-        let own = groups.filter(|group| group.claims.iter().any(|each| each.uid == *claim));
-        own.flat_map(|group| &group.processes).collect()
     }
 
     /// Tells whether a process of the claim may be on one of its devices.

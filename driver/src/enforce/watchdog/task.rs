@@ -16,8 +16,9 @@ use tranche_api::{
 };
 
 use super::{
-    attribution::{self, Attribution, Process, Tenants},
+    attribution::{self, Attribution, ClaimProcesses, Process, Tenants},
     decisions::{Action, Now, Violation, WatchdogState},
+    identities::Identities,
     pods::Pods,
     readings::{DeviceReading, Readings, WatchdogReport},
     target::Target,
@@ -27,14 +28,10 @@ use crate::{
     config::{self, WatchdogMode},
     enforce::{
         mps::MpsServers,
-        shim::{Measurer, Sampled, Shim},
+        shim::{Leftovers, Measurer, Sampled, Shim},
     },
     events,
-    host::{
-        gpu::{Sample, SampledProcess},
-        paths::ClaimUid,
-        process::{self, ProcessId},
-    },
+    host::paths::ClaimUid,
     inventory::{InventoryWatch, Samples},
 };
 
@@ -71,6 +68,8 @@ pub struct Watchdog {
 #[derive(Default)]
 struct History {
     by_device: BTreeMap<String, WatchdogState>,
+    identities: BTreeMap<String, Identities>,
+    leftovers: Leftovers,
     violations: BTreeMap<ClaimUid, u64>,
     measurer: Measurer,
 }
@@ -86,6 +85,7 @@ impl Watchdog {
             let violations = history.violations.clone();
             self.report.send_replace(Arc::new(WatchdogReport {
                 readings,
+                sampled_at: Some(samples.taken_at),
                 violations,
             }));
             if *self.unwatched_devices.borrow() != unwatched {
@@ -110,7 +110,7 @@ impl Watchdog {
     }
 
     fn check_devices(&self, samples: &Samples, history: &mut History) -> Readings {
-        let pods = self.pods.listed();
+        let pods = self.pods.listed_or_just_deleted();
         let claims = self.ledger.claims();
         let tenants = Tenants {
             pods: pods.as_deref(),
@@ -123,15 +123,33 @@ impl Watchdog {
 
         let inventory = self.inventory.current();
         let mut readings = Readings::default();
-        for (device, sample) in samples {
-            let processes = self.identify_processes(device, sample);
+        for (device, sample) in &samples.by_device {
+            // The MPS server is neither a tenant nor an unclaimed process.
+            let server = self.mps_servers.on(device).map(|server| server.server_pid);
+            let sampled = sample
+                .processes
+                .iter()
+                .filter(|process| Some(process.pid) != server);
+            let identities = history.identities.entry(device.clone()).or_default();
+            let processes = identities.identify(sampled, now.instant);
             // Some drivers show MPS clients only in a list of their own.
-            let may_hide_clients =
-                sample.lacks_mps_clients && self.mps_servers.on(device).is_some();
+            let may_hide_clients = sample.lacks_mps_clients && server.is_some();
             let lacks_processes =
                 sample.lacks_processes || (may_hide_clients && processes.is_empty());
             let mut attribution = attribution::attribute(device, processes, tenants);
-            self.measure_for_shim(device, &mut attribution, &mut history.measurer);
+            self.measure_for_shim(
+                device,
+                &mut attribution,
+                samples.taken_at,
+                &mut history.measurer,
+            );
+            let is_left_behind =
+                |process: &Process| identities.has_left_memory_behind(process, now.instant);
+            let left_behind = leftovers(&attribution, is_left_behind);
+            let claims = tenants.claims.unwrap_or_default();
+            history
+                .leftovers
+                .write(&self.shim, device, claims, &left_behind);
             let state = history.by_device.entry(device.clone()).or_default();
             let reserved = inventory
                 .device(device)
@@ -153,27 +171,20 @@ impl Watchdog {
         history.measurer.end_round();
         history
             .by_device
-            .retain(|device, _| samples.contains_key(device));
+            .retain(|device, _| samples.by_device.contains_key(device));
+        history
+            .identities
+            .retain(|device, _| samples.by_device.contains_key(device));
         let is_prepared = |uid: &ClaimUid| claims.iter().flatten().any(|claim| claim.uid == *uid);
         history.violations.retain(|uid, _| is_prepared(uid));
         readings
-    }
-
-    /// Leaves out the MPS server, which is neither a tenant nor an unclaimed process.
-    fn identify_processes(&self, device: &str, sample: &Sample) -> Vec<Process> {
-        let server = self.mps_servers.on(device).map(|server| server.server_pid);
-        sample
-            .processes
-            .iter()
-            .filter(|process| Some(process.pid) != server)
-            .filter_map(identify)
-            .collect()
     }
 
     fn measure_for_shim(
         &self,
         device: &str,
         attribution: &mut Attribution,
+        sampled_at: Instant,
         measurer: &mut Measurer,
     ) {
         for group in &mut attribution.claimed {
@@ -184,6 +195,7 @@ impl Watchdog {
             let processes = group.processes.iter().map(|tenant| Sampled {
                 host_pid: tenant.process.id.pid,
                 used: tenant.process.memory(),
+                at: sampled_at,
             });
             group.has_shim = measurer.measure(device, &shares, processes);
         }
@@ -256,16 +268,20 @@ impl Watchdog {
     }
 }
 
-/// Returns `None` if the process has ended, or if its PID changed hands while it was being read.
-fn identify(sampled: &SampledProcess) -> Option<Process> {
-    let id = ProcessId::of(sampled.pid)?;
-    let cgroup = process::read_cgroup(sampled.pid).ok()?.unwrap_or_default();
-    id.exists().then_some(Process {
-        id,
-        cgroup,
-        used: sampled.used,
-        mps_client: sampled.mps_client,
-    })
+/// What ended processes still hold, under the first of the claims that are counted together.
+fn leftovers(
+    attribution: &Attribution,
+    is_left_behind: impl Fn(&Process) -> bool,
+) -> BTreeMap<ClaimUid, Bytes> {
+    let of_group = |group: &ClaimProcesses| {
+        let processes = group.processes.iter().map(|tenant| &tenant.process);
+        let bytes = processes
+            .filter(|process| is_left_behind(process))
+            .map(Process::memory)
+            .sum();
+        Some((group.claims.first()?.uid.clone(), bytes))
+    };
+    attribution.claimed.iter().filter_map(of_group).collect()
 }
 
 /// The Event for a violation, while its outcome is still open.

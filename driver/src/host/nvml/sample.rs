@@ -68,10 +68,10 @@ fn merge(
     utilization: Option<&[ProcessUtilizationSample]>,
 ) -> Vec<SampledProcess> {
     let mut by_pid = BTreeMap::new();
-    for (list, mps_client) in [
-        (lists.compute, false),
-        (lists.graphics, false),
-        (lists.mps_clients, true),
+    for (list, mps_client, draws) in [
+        (lists.compute, false, false),
+        (lists.graphics, false, true),
+        (lists.mps_clients, true, false),
     ] {
         for ProcessInfo {
             pid,
@@ -83,8 +83,10 @@ fn merge(
                 pid,
                 used: Usage::default(),
                 mps_client,
+                draws,
             });
             process.mps_client |= mps_client;
+            process.draws |= draws;
             if let UsedGpuMemory::Used(bytes) = used_gpu_memory {
                 process.used.memory_bytes = process.used.memory_bytes.max(Some(Bytes(bytes)));
             }

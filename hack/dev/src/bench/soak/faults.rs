@@ -7,7 +7,8 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 use tranche_tests::{Cluster, LEDGER, Pod, manifest::*, text, wait_eq, wait_for, wait_text};
 
-pub const NAMESPACE: &str = "default";
+use super::{NAMESPACE, guarantee};
+
 pub const CONTROLLER_COMMAND: &str = "tranche-controller run";
 const GPU_COUNT: usize = 4;
 /// The GPUs that have no bystander.
@@ -28,7 +29,7 @@ pub fn random_fault(
         });
         component
     };
-    let choices = if may_kill_ours { 33 } else { 22 };
+    let choices = if may_kill_ours { 37 } else { 26 };
     let name = match rng.u8(..choices) {
         0 => restart("apiserver"),
         1 => restart("scheduler"),
@@ -58,7 +59,11 @@ pub fn random_fault(
             upgrade_packages_and_undo(cluster);
             "package upgrade"
         }
-        22..25 => {
+        22..26 => {
+            cluster.while_driver_is_paused(|| wait_for_allocations(cluster, 3))?;
+            "paused driver"
+        }
+        26..29 => {
             let claim = bystander.claim();
             let file = cluster.file(LEDGER).join(text(&claim["metadata"]["uid"]));
             fs::write(file, "torn")?;
@@ -72,6 +77,16 @@ pub fn random_fault(
     };
     cluster.wait_in_service(GPU_COUNT);
     Ok(name)
+}
+
+fn wait_for_allocations(cluster: &Cluster, more: usize) -> Result<()> {
+    let wanted = guarantee::owners_allocations(cluster)? + more;
+    wait_for("allocations", || {
+        match guarantee::owners_allocations(cluster) {
+            Ok(count) if count < wanted => Err(format!("{count} of {wanted}")),
+            result => Ok(result.map(drop)),
+        }
+    })
 }
 
 /// Kills every replica at once, and returns the fault's name.

@@ -1,11 +1,12 @@
 //! This benchmark starts and stops many pods on the real node under random faults. It checks that
-//! no GPU is ever overbooked, that a budget holds and that nothing leaks,
-//! and reports whether Tranche's processes grow.
+//! no GPU is ever overbooked, that a budget holds, that no request is refused and that nothing
+//! leaks, and reports whether Tranche's processes grow.
 //!
 //! The seed fixes the pods and the faults, but not their timing.
 
 mod budget;
 mod faults;
+mod guarantee;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -22,9 +23,10 @@ use tranche_api::{cards, names::GPU_MEMORY, units::Capacity};
 use tranche_driver::claims::ledger::Ledger;
 use tranche_tests::{Cluster, LEDGER, Pod, manifest::*, text, wait_eq, wait_for};
 
-use self::faults::{CONTROLLER_COMMAND, NAMESPACE, kill_controllers, random_fault};
+use self::faults::{CONTROLLER_COMMAND, kill_controllers, random_fault};
 use super::report::{Report, resident_mib};
 
+const NAMESPACE: &str = "default";
 const PODS_AT_ONCE: usize = 14;
 const PODS_PER_FAULT: usize = 18;
 const SIZES: [&str; 4] = ["512Mi", "2Gi", "5Gi", "9Gi"];
@@ -37,6 +39,7 @@ pub fn run(report: &mut Report, pods: usize, seed: u64) -> Result<()> {
     let bystanders = [0, 1].map(|gpu| start_bystander(&cluster, gpu));
     let artifacts = cluster.claim_artifacts();
 
+    guarantee::start(&cluster);
     budget::start(&cluster);
     let done = AtomicBool::new(false);
     let audits = thread::scope(|scope| {
@@ -50,6 +53,9 @@ pub fn run(report: &mut Report, pods: usize, seed: u64) -> Result<()> {
         auditor.join().ok().context("the audit failed")?
     })?;
 
+    let allocations = guarantee::owners_allocations(&cluster)?;
+    report.add_count("allocations of a whole request, none refused", allocations);
+    report.add_count("bursts beside them", guarantee::stop(&cluster));
     wait_eq("what is on the node", artifacts, || {
         cluster.claim_artifacts()
     });
@@ -123,7 +129,7 @@ fn audit_ledger(cluster: &Cluster, done: &AtomicBool) -> Result<usize> {
     Ok(audits)
 }
 
-/// Creates pods, deletes each one as soon as it runs, and injects faults on the way.
+/// Creates pods, deletes each one as soon as it has its memory, and injects faults on the way.
 struct Churn<'a> {
     cluster: &'a Cluster,
     bystanders: &'a [Pod<'a>],
@@ -198,6 +204,10 @@ impl<'a> Churn<'a> {
             let is_terminating = pod["metadata"]["deletionTimestamp"].is_string();
             ensure!(phase != "Failed" || is_terminating, "{pod}");
             if phase == "Running" && !is_terminating {
+                let tenant = self.cluster.pod_in(NAMESPACE, name);
+                if guarantee::allocations(&tenant, &tenant.log())? == 0 {
+                    continue;
+                }
                 // One pod in a hundred is deleted by force.
                 let seconds = if name.ends_with("00") { 0 } else { 30 };
                 let options = json!({"gracePeriodSeconds": seconds});
@@ -222,7 +232,7 @@ impl<'a> Churn<'a> {
         let size = SIZES[self.size_rng.usize(..SIZES.len())];
         let mut pod = pod(
             &name,
-            "exec gpu-load --percent 50",
+            "exec gpu-load --percent 99",
             json!({"limits": {GPU_MEMORY: size}}),
         );
         pod["metadata"]["labels"] = json!({"app": "churn"});
