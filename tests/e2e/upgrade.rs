@@ -23,12 +23,11 @@ fn install_release(cluster: &Cluster) {
     cluster
         .helm_with_chart(&chart, &["--set=image.tag=released"])
         .ok();
-    cluster.wait_ready();
-    cluster.wait_gpu_nodes(1);
-    cluster.wait_webhook();
     for component in ["driver", "controller", "mps"] {
         wait_for_image(cluster, component, RELEASED_IMAGE);
     }
+    wait_eq("GPUs", 2, || cluster.devices("node-a").len());
+    cluster.wait_webhook();
 }
 
 /// This cannot use `wait_ready`, because the keeper stays out of date while it has tenants.
@@ -108,10 +107,12 @@ fn an_upgrade_from_the_last_release_restarts_nothing_and_new_pods_start_beside_t
     let translated = pod(
         "translated",
         HOLD_1GI,
-        json!({"limits": {GPU_MEMORY: "2Gi"}}),
+        json!({"limits": {GPU_MEMORY: "2Gi", GPU_MEMORY_LIMIT: "6Gi"}}),
     );
     let translated = cluster.add_pod(translated).loaded().running();
     wait_for_budget_refusal(&cluster, "19.5Gi");
+    assert_has(&translated.start("gpu-load --memory 3Gi"), "allocated");
+    old_share.exec("touch /dev/shm/before").ok();
     let mps = MpsProcesses::of(&cluster);
     assert_eq!(mps.pids.len(), 2, "a control daemon and a server");
     let ledger = ledger_files(&cluster);
@@ -122,6 +123,8 @@ fn an_upgrade_from_the_last_release_restarts_nothing_and_new_pods_start_beside_t
         }
         assert_eq!(MpsProcesses::of(&cluster), mps);
         assert_has(&old_share.try_allocate("1Gi").ok(), "10 SMs");
+        old_share.exec("ls /dev/shm/before").ok();
+        assert_eq!(cluster.pids_of("gpu-load --memory 3Gi").len(), 1);
     };
 
     upgrade_to_today(&cluster);
@@ -129,30 +132,30 @@ fn an_upgrade_from_the_last_release_restarts_nothing_and_new_pods_start_beside_t
     assert_eq!(ledger_files(&cluster), ledger);
     wait_for_budget_refusal(&cluster, "19.5Gi");
 
-    // The release had no shim. A new share gets it, although the keeper is still the old one.
+    // The old keeper's tenants share a /dev/shm and the daemon's socket, so a new pod stays out.
     let new_share = cluster.tenant("new-share");
     assert_eq!(new_share.device(), old_share.device());
-    assert_has(&new_share.wait_log("allocated"), "10 SMs");
-    assert!(new_share.has_shim(), "{}", new_share.limits());
+    assert_has(&new_share.wait_log("allocated"), "40 SMs");
+    assert_has(&new_share.limits()["notes"].to_string(), "no MPS: ");
+    new_share
+        .exec("! grep tranche/mps /proc/self/mountinfo")
+        .ok();
+    assert_eq!(new_share.exec("ls -A /dev/shm").ok(), "");
     assert_eq!(new_share.exec(PRINT_TOTAL).ok(), "3072 MiB\n");
 
-    // The old keeper knows nothing of claims that do without MPS. Such a claim sees all 40 SMs.
-    let without_mps = with_config(one(share("2Gi", 25)), json!({"sharing": "timeslice"}));
-    cluster.add(template("time-sliced", without_mps));
-    let time_sliced = cluster.add_pod(pod_from("time-sliced", HOLD_1GI, "time-sliced"));
-    assert_has(&time_sliced.wait_log("allocated"), "40 SMs");
-    assert_eq!(time_sliced.device(), old_share.device());
-
-    wait_for_budget_refusal(&cluster, "24.5Gi");
+    wait_for_budget_refusal(&cluster, "22.5Gi");
     assert_nothing_restarted();
     new_share.assert_undisturbed();
     let mut old_claims_now = ledger_files(&cluster);
     old_claims_now.retain(|name, _| ledger.contains_key(name));
     assert_eq!(old_claims_now, ledger);
 
-    // This waits until the node is clean. With no share left, the controller replaces the keeper.
-    cluster.clear();
+    // With no client left, the controller replaces the keeper. The time-sliced pod runs on.
+    old_share.delete();
+    translated.delete();
     wait_for_image(&cluster, "mps", TODAYS_IMAGE);
     cluster.wait_ready();
-    cluster.wait_clean();
+    assert_has(&cluster.tenant("last").wait_log("allocated"), "10 SMs");
+    new_share.assert_undisturbed();
+    cluster.clear();
 }
