@@ -8,19 +8,17 @@ use clap::ValueEnum;
 use kube::Client;
 use tranche_scheduling::{
     model::Strategy,
-    translate::{MigStrategy, ResourceNaming, Settings, TimesliceClaims, TranslationOptions},
+    translate::{MigStrategy, ResourceNaming, TimesliceClaims, TranslationOptions},
 };
 
 use crate::snapshot;
 
 pub struct ChartValues {
-    pub settings: Settings,
-    pub timeslice_claims: TimesliceClaims,
-    pub naming: ResourceNaming,
+    pub translation: TranslationOptions,
     pub nvidia_claims: bool,
     pub strategy: Strategy,
     pub preemption: bool,
-    fraction_sm_limit: u32,
+    pub has_free_gpu_taint: bool,
 }
 
 impl Default for ChartValues {
@@ -40,22 +38,19 @@ impl ChartValues {
 
     pub fn translation(&self, consumable_capacity: bool) -> TranslationOptions {
         TranslationOptions {
-            settings: self.settings,
-            naming: self.naming,
-            timeslice_claims: self.timeslice_claims,
-            fraction_sm_limit: self.fraction_sm_limit,
             consumable_capacity,
+            ..self.translation
         }
     }
 
     fn from_command(command: &[String]) -> Self {
         let has_flag = |flag| command.iter().any(|word| word == flag);
         let mig_strategy: String = flag_value(command, "--mig-strategy=").unwrap_or_default();
-        Self {
-            settings: Settings {
-                replicas: flag_value(command, "--replicas-per-gpu=").unwrap_or(0),
-                max_devices: flag_value(command, "--max-devices=").unwrap_or(8),
-            },
+        let defaults = TranslationOptions::default();
+        let translation = TranslationOptions {
+            replicas: flag_value(command, "--replicas-per-gpu=").unwrap_or(defaults.replicas),
+            max_devices: flag_value(command, "--max-devices=").unwrap_or(defaults.max_devices),
+            fraction_sm_limit: flag_value(command, "--fraction-sm-limit=").unwrap_or(0),
             timeslice_claims: if has_flag("--forbid-timeslice-claims") {
                 TimesliceClaims::Forbidden
             } else {
@@ -65,9 +60,13 @@ impl ChartValues {
                 rename_by_default: has_flag("--rename-by-default"),
                 mig_strategy: MigStrategy::from_str(&mig_strategy, false).unwrap_or_default(),
             },
+            ..defaults
+        };
+        Self {
+            translation,
             nvidia_claims: has_flag("--translate-nvidia-claims"),
             preemption: command.is_empty() || has_flag("--preempt"),
-            fraction_sm_limit: flag_value(command, "--fraction-sm-limit=").unwrap_or(0),
+            has_free_gpu_taint: command.is_empty() || has_flag("--taint-free-gpus"),
             strategy: flag_value(command, "--placement=").unwrap_or(Strategy::Pack),
         }
     }

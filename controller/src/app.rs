@@ -31,7 +31,7 @@ use tranche_scheduling::{
     autoscaling::{NodeGroup, NodeTypes},
     model::{Now, Strategy},
     placement::release::{GatedPods, gated_for},
-    translate::{ResourceNaming, Settings, TimesliceClaims},
+    translate::{ResourceNaming, TimesliceClaims, TranslationOptions},
 };
 
 use crate::{
@@ -55,8 +55,12 @@ const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=
 pub struct Options {
     #[arg(long, value_enum, default_value = "pack")]
     placement: Strategy,
-    #[command(flatten)]
-    translate: Settings,
+    /// What nvidia.com/gpu: 1 means. 0 leaves it alone, 1 is a whole GPU, N is 1/N of one
+    #[arg(long, default_value_t = 0)]
+    replicas_per_gpu: u32,
+    /// The most whole GPUs for one container
+    #[arg(long, default_value_t = TranslationOptions::default().max_devices)]
+    max_devices: u32,
     #[command(flatten)]
     naming: ResourceNaming,
     /// Give nodes the device plugin's labels and resources, and provide its RuntimeClasses
@@ -105,7 +109,7 @@ impl Options {
     fn role(&self) -> Role {
         if self.replace_device_plugin {
             Role::ReplaceDevicePlugin {
-                replicas: self.translate.replicas,
+                replicas: self.replicas_per_gpu,
                 naming: self.naming,
             }
         } else if self.max_stand_ins > 0 {
@@ -274,10 +278,14 @@ impl Replica {
             TimesliceClaims::Allowed
         };
         WebhookConfig {
-            settings: self.options.translate,
-            naming: self.options.naming,
-            timeslice_claims,
-            fraction_sm_limit: self.options.fraction_sm_limit,
+            translation: TranslationOptions {
+                replicas: self.options.replicas_per_gpu,
+                max_devices: self.options.max_devices,
+                naming: self.options.naming,
+                timeslice_claims,
+                fraction_sm_limit: self.options.fraction_sm_limit,
+                consumable_capacity: true,
+            },
             default_strategy: self.options.placement,
             stopping: self.stopping.clone(),
         }

@@ -24,8 +24,8 @@ use tranche_api::{
 };
 use tranche_scheduling::{
     advertise::removal_patch,
+    model::FREE_GPU_TAINT,
     model::{Claim, NodeInfo, ObjectKey, SCHEDULING_GATE, Template},
-    placement::free_gpu_taint,
     preemption,
 };
 
@@ -113,7 +113,7 @@ async fn restore_nodes(client: &Client) -> Result<bool> {
         .await?
     {
         let info = NodeInfo::read(&node);
-        let is_ours = |key: &str| key == free_gpu_taint::KEY || key == preemption::TAINT;
+        let is_ours = |key: &str| key == FREE_GPU_TAINT || key == preemption::TAINT;
         if info.taints.iter().any(|taint| is_ours(&taint.key)) {
             let result = taints::edit(client, &node.name_any(), |all| {
                 all.retain(|taint| !is_ours(&taint.key))

@@ -194,7 +194,7 @@ mod tests {
     use super::*;
     use crate::{
         state::fixtures::*,
-        translate::{Settings, translate_pod},
+        translate::{PodContext, TranslationOptions, translate_pod},
     };
 
     fn translated(name: &str, limits: &Value) -> core::Pod {
@@ -202,11 +202,11 @@ mod tests {
             "metadata": {"namespace": "ns", "name": name, "uid": name},
             "spec": {"containers": [{"name": "a", "resources": {"limits": limits}}]},
         });
-        let settings = Settings {
+        let options = TranslationOptions {
             replicas: 1,
-            max_devices: 8,
+            ..Default::default()
         };
-        translate_pod(&mut pod, settings.into()).unwrap();
+        translate_pod(&mut pod, options, &PodContext::default()).unwrap();
         parse(pod)
     }
 

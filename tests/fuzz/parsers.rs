@@ -16,7 +16,7 @@ use tranche_driver::{
 use tranche_scheduling::{
     selector::{CEL_COST_LIMIT, SelectorCache, SelectorResult, Url},
     state::ClusterState,
-    translate::{Settings, translate_pod, translate_workload},
+    translate::{PodContext, TranslationOptions, translate_pod, translate_workload},
 };
 use tranche_shim::format::Limit;
 
@@ -165,13 +165,13 @@ fn accepts_pod(input: &[u8]) -> bool {
     let Ok(mut pod) = serde_json::from_slice::<Value>(input) else {
         return false;
     };
-    let settings = Settings {
+    let options = TranslationOptions {
         replicas: 4,
-        max_devices: 8,
+        ..Default::default()
     };
     let mut workload = json!({"spec": {"template": pod}});
-    let workload_is_accepted = translate_workload(&mut workload, None, settings.into()).is_ok();
-    translate_pod(&mut pod, settings.into()).is_ok() && workload_is_accepted
+    let workload_is_accepted = translate_workload(&mut workload, None, options).is_ok();
+    translate_pod(&mut pod, options, &PodContext::default()).is_ok() && workload_is_accepted
 }
 
 fn shim_limits() -> Vec<String> {

@@ -9,7 +9,7 @@ use tranche_api::names::NVIDIA_GPU;
 use tranche_scheduling::{
     admission::near_misses,
     advertise::is_kept_label,
-    model::{in_namespace, resource_names::HAMI_RESOURCES},
+    model::resource_names::HAMI_RESOURCES,
     state::ClusterState,
     translate::{self, PodContext, TranslationOptions, nvidia_claims},
 };
@@ -32,7 +32,7 @@ pub struct Difference {
 pub fn find(snapshot: &Snapshot, workloads: &[Value], values: &Values) -> BTreeSet<Difference> {
     let mut options =
         ChartValues::default().translation(snapshot.state.cluster.consumable_capacity);
-    options.settings.replicas = values.sharing.replicas;
+    options.replicas = values.sharing.replicas;
     options.naming = values.sharing.naming;
 
     let mut differences = BTreeSet::new();
@@ -125,15 +125,12 @@ fn of_workload(
     if is_pod {
         pod["spec"]["nodeName"] = Value::Null;
     }
-    let limit_ranges = in_namespace(&state.limit_ranges, namespace);
     let context = PodContext {
-        limits: limit_ranges
-            .flat_map(|(_, limits)| limits.clone())
-            .collect(),
+        limits: state.gpu_limits(namespace),
         ..PodContext::default()
     };
     translate::apply_defaults(&mut pod, &context.limits);
-    let mut messages = or_refusal(translate::translate_pod_in(&mut pod, options, &context));
+    let mut messages = or_refusal(translate::translate_pod(&mut pod, options, &context));
     messages.extend(near_misses(state, written, (!is_pod).then_some(object)));
 
     let spec = &written["spec"];

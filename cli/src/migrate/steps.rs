@@ -7,7 +7,7 @@ use anyhow::Result;
 use serde::Serialize;
 use serde_json::{Value, json};
 use tranche_api::names::{COMPONENT_LABEL, GPU_NODE_LABEL};
-use tranche_scheduling::{model::untranslated_resource, translate::avoid_nodes_with};
+use tranche_scheduling::model::{json::avoid_nodes_with, untranslated_resource};
 
 use super::{
     installed::{Agent, Installed},

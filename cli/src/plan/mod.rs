@@ -95,7 +95,7 @@ pub async fn run(
     };
     add_builtin_classes(&mut snapshot.state);
     if let Some(replicas) = options.replicas_per_gpu {
-        values.settings.replicas = replicas;
+        values.translation.replicas = replicas;
     }
     let strategy = options.placement.unwrap_or(values.strategy);
     if values.nvidia_claims {
@@ -127,7 +127,13 @@ pub async fn run(
     }
     let compare = |workload| Existing::take(&mut snapshot, &live_workloads, workload);
     let existing: Vec<_> = loaded.workloads.iter().map(compare).collect();
-    let mut placer = Placer::new(snapshot.state, strategy, new_node_gpus, values.preemption)?;
+    let mut placer = Placer::new(
+        snapshot.state,
+        strategy,
+        new_node_gpus,
+        values.preemption,
+        values.has_free_gpu_taint,
+    )?;
     let mut pods = Vec::new();
     for (workload, existing) in loaded.workloads.iter().zip(existing) {
         pods.extend(placer.place_workload(workload, existing)?);

@@ -72,10 +72,11 @@ impl Placer {
         default_strategy: Strategy,
         new_node_gpus: Vec<Card>,
         may_preempt: bool,
+        has_free_gpu_taint: bool,
     ) -> Result<Self> {
         let mut placer = Self {
             state,
-            planner: Planner::default(),
+            planner: Planner::new(has_free_gpu_taint),
             default_strategy,
             new_node_gpus,
             added_nodes: 0,

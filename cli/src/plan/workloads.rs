@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tranche_scheduling::{
     admission,
-    model::{ObjectKey, in_namespace},
+    model::ObjectKey,
     state::ClusterState,
     translate::{self, PodContext, TranslationOptions, nvidia_claims},
 };
@@ -196,16 +196,13 @@ impl Workload {
         let owner = (kind_of(&object) != "Pod").then_some(&object);
         warnings.extend(admission::near_misses(state, pod_template(&object), owner));
 
-        let limit_ranges = in_namespace(&state.limit_ranges, namespace);
         let context = PodContext {
-            limits: limit_ranges
-                .flat_map(|(_, limits)| limits.clone())
-                .collect(),
+            limits: state.gpu_limits(namespace),
             gpu_claims: gpu_claims_of(state, namespace, &pod),
             ..PodContext::default()
         };
         translate::apply_defaults(&mut pod, &context.limits);
-        let translated = translate::translate_pod_in(&mut pod, options, &context);
+        let translated = translate::translate_pod(&mut pod, options, &context);
         warnings.extend(translated.map_err(|error| anyhow!("it would be refused: {error}"))?);
         Ok(Some(Self {
             kind: kind_of(&object).into(),

@@ -138,7 +138,7 @@ async fn investigate(client: &Client, object: core::Pod) -> Result<Why> {
         return Ok(Why::waiting(&key, cause, Vec::new()));
     }
     let values = ChartValues::installed(client).await?;
-    let replicas = values.settings.replicas;
+    let replicas = values.translation.replicas;
     let untranslated =
         before_claims::untranslated(&snapshot, &object, replicas).filter(|_| snapshot.complete);
     if let Some(cause) = untranslated.or_else(|| before_claims::other_scheduler(&object)) {

@@ -9,7 +9,7 @@ use kube::{
     api::{Patch, PatchParams},
 };
 use serde_json::json;
-use tranche_scheduling::placement::free_gpu_taint::{EFFECT, KEY};
+use tranche_scheduling::{model::FREE_GPU_TAINT, placement::free_gpu_taint::EFFECT};
 
 use crate::context::ignore_conflict_or_not_found;
 
@@ -23,9 +23,9 @@ pub async fn carry_out(client: &Client, mut changes: Vec<(Arc<str>, bool)>) {
     changes.truncate(MAX_NODES_PER_PASS);
     let write = |(name, is_wanted): (Arc<str>, bool)| async move {
         let change = |taints: &mut Vec<Taint>| {
-            taints.retain(|taint| taint.key != KEY);
+            taints.retain(|taint| taint.key != FREE_GPU_TAINT);
             taints.extend(is_wanted.then(|| Taint {
-                key: KEY.into(),
+                key: FREE_GPU_TAINT.into(),
                 effect: EFFECT.into(),
                 ..Taint::default()
             }));

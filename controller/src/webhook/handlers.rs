@@ -12,13 +12,11 @@ use axum::{
 };
 use k8s_openapi::api::{core::v1::PodSpec, resource::v1 as api};
 use kube::Client;
+use tranche_api::names::GPU_NODE_LABEL;
 use tranche_scheduling::{
     admission::{self, Findings},
-    model::Strategy,
-    placement,
-    translate::{
-        self, ResourceNaming, Settings, TimesliceClaims, TranslationOptions, nvidia_claims,
-    },
+    model::{Strategy, json::avoid_nodes_with},
+    translate::{self, TimesliceClaims, TranslationOptions, nvidia_claims},
 };
 
 use super::{
@@ -36,10 +34,7 @@ const BODY_LIMIT: usize = 7 << 20;
 const BUDGET_MARK: &str = "tranche.dev/has-budget";
 
 pub struct WebhookConfig {
-    pub settings: Settings,
-    pub naming: ResourceNaming,
-    pub timeslice_claims: TimesliceClaims,
-    pub fraction_sm_limit: u32,
+    pub translation: TranslationOptions,
     pub default_strategy: Strategy,
     /// Set when this replica shuts down. There may then be nobody left to remove a gate.
     pub stopping: Arc<AtomicBool>,
@@ -74,11 +69,8 @@ pub fn router(client: Client, cache: Arc<Cache>, config: WebhookConfig) -> Route
 
 async fn translate(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Answer {
     let options = TranslationOptions {
-        settings: webhooks.config.settings,
-        naming: webhooks.config.naming,
-        timeslice_claims: webhooks.config.timeslice_claims,
-        fraction_sm_limit: webhooks.config.fraction_sm_limit,
         consumable_capacity: webhooks.cache.read().cluster.consumable_capacity,
+        ..webhooks.config.translation
     };
     let translate_claim =
         |claim: &mut _| nvidia_claims::translate_claim(claim, options.consumable_capacity);
@@ -86,12 +78,11 @@ async fn translate(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Ans
         "Pod" => {
             let namespace = webhooks.namespace(&review);
             let result =
-                translation::translate_pod(namespace, &review.object, options, review.dry_run)
-                    .await;
+                translation::decide(namespace, &review.object, options, review.dry_run).await;
             review.mutate(|pod| {
-                let (translated, warnings) = result?;
-                *pod = translated;
-                Ok(warnings)
+                let translation = result?;
+                translation.write_to(pod);
+                Ok(translation.warnings)
             })
         }
         "ResourceClaim" => review.mutate(translate_claim),
@@ -105,9 +96,11 @@ async fn translate(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Ans
     }
 }
 
+/// Keeps an untranslated pod off the nodes on which Tranche advertises the device plugin's
+/// resources. It would start there without a GPU.
 async fn avoid(review: Review) -> Answer {
     review.mutate(|pod| {
-        translate::avoid_our_nodes(pod);
+        avoid_nodes_with(pod, GPU_NODE_LABEL);
         Ok(Vec::new())
     })
 }
@@ -126,7 +119,7 @@ async fn place(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Answer 
     review.mutate(|pod| {
         if !config.stopping.load(Ordering::Relaxed) {
             let state = webhooks.cache.read();
-            placement::add_gate(&state, &review.namespace, pod, config.default_strategy)?;
+            admission::add_gate(&state, &review.namespace, pod, config.default_strategy)?;
         }
         Ok(Vec::new())
     })
@@ -179,7 +172,7 @@ impl Webhooks {
     fn check_claim(&self, review: &Review, spec_pointer: &str) -> Option<Findings> {
         let spec = review.part(spec_pointer)?;
         let mut findings = admission::check_claim(&self.cache.read(), &spec);
-        if self.config.timeslice_claims == TimesliceClaims::Forbidden {
+        if self.config.translation.timeslice_claims == TimesliceClaims::Forbidden {
             findings
                 .errors
                 .extend(admission::forbidden_timeslice(&spec));

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use tranche_scheduling::{
     admission::SpecsByName,
     model::{ClaimSpec, GpuLimit, GpuQuota, GpuSizes, ObjectKey, in_namespace},
-    translate::gpu_requests_of,
+    translate::{gpu_requests_of, has_defaults},
 };
 
 use crate::context::Cache;
@@ -37,14 +37,16 @@ impl Namespace<'_> {
         Api::namespaced(self.client.clone(), self.name)
     }
 
-    pub async fn gpu_limits(self) -> Vec<GpuLimit> {
-        if let Some(ranges) = list::<core::LimitRange>(self.api()).await {
+    /// The API server marks a pod that it has given a default, and does so again once we have taken
+    /// a bounded resource away. Only then can it know of a LimitRange that matters and that the cache
+    /// lacks. It checks a bound for whole pods without a mark, but then errs towards refusing.
+    pub async fn gpu_limits(self, pod: &Value) -> Vec<GpuLimit> {
+        if has_defaults(pod)
+            && let Some(ranges) = list::<core::LimitRange>(self.api()).await
+        {
             return ranges.iter().flat_map(GpuLimit::read_all).collect();
         }
-        let state = self.cache.read();
-        in_namespace(&state.limit_ranges, self.name)
-            .flat_map(|(_, limits)| limits.clone())
-            .collect()
+        self.cache.read().gpu_limits(self.name)
     }
 
     pub async fn gpu_quotas(self) -> BTreeMap<ObjectKey, GpuQuota> {

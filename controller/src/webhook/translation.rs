@@ -8,7 +8,7 @@ use serde_json::{Value, from_value};
 use tokio::time::timeout;
 use tranche_scheduling::{
     model::{GpuRequest, ObjectKey, Template},
-    translate::{PodContext, TranslationOptions, gpu_requests_of, translate_pod_in},
+    translate::{self, PodContext, Translation, TranslationOptions, WrittenPod},
 };
 
 use super::lookups::Namespace;
@@ -17,15 +17,16 @@ use crate::context::{as_controller, ignore_conflict_or_not_found};
 /// The leader creates a template that is still missing after this long.
 const CREATE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Returns the translated pod and its warnings, or the message to refuse it with.
-pub async fn translate_pod(
+/// An error is the message to refuse the pod with.
+pub async fn decide(
     namespace: Namespace<'_>,
     pod: &Value,
     options: TranslationOptions,
     dry_run: bool,
-) -> Result<(Value, Vec<String>), String> {
+) -> Result<Translation, String> {
+    let written = WrittenPod::read(pod)?;
     let mut context = PodContext {
-        limits: namespace.gpu_limits().await,
+        limits: namespace.gpu_limits(pod).await,
         ..PodContext::default()
     };
     if !context.limits.is_empty() {
@@ -34,24 +35,20 @@ pub async fn translate_pod(
         context.gpu_claims = specs.into_keys().collect();
     }
     loop {
-        let mut translated = pod.clone();
-        let warnings = translate_pod_in(&mut translated, options, &context)?;
+        let translation = translate::decide(&written, options, &context)?;
         let known_names = context.taken_names.len();
-        for (name, request) in gpu_requests_of(&translated) {
-            let found = timeout(
-                CREATE_TIMEOUT,
-                find_or_create(namespace, &name, &request, dry_run),
-            )
-            .await;
-            if let Ok(Some(template)) = found
+        for claim in &translation.claims {
+            let name = claim.request.template_name();
+            let found = find_or_create(namespace, &name, &claim.request, dry_run);
+            if let Ok(Some(template)) = timeout(CREATE_TIMEOUT, found).await
                 && !template.generated
-                && !request.is_served_by(&template)
+                && !claim.request.is_served_by(&template)
             {
                 context.taken_names.insert(name);
             }
         }
         if context.taken_names.len() == known_names {
-            return Ok((translated, warnings));
+            return Ok(translation);
         }
     }
 }

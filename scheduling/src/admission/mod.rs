@@ -1,13 +1,15 @@
-//! This module decides what the validating webhook refuses, and what it warns about.
+//! This module decides what the webhooks refuse, what they warn about, and which pods they gate.
 
 mod claims;
 mod classes;
 mod findings;
+mod gate;
 mod near_misses;
 mod pods;
 
 pub use claims::{check_claim, forbidden_timeslice};
 pub use classes::check_class;
 pub use findings::Findings;
+pub use gate::add_gate;
 pub use near_misses::near_misses;
 pub use pods::{SpecsByName, check_pod, pod_warnings};

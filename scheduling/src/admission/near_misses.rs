@@ -1,6 +1,8 @@
 //! This file warns of what looks like a request for a GPU and has no effect: a size in the wrong
 //! place, or a name that is almost Tranche's or that of another project.
 
+use std::sync::LazyLock;
+
 use serde_json::Value;
 use tranche_api::{
     names::{GPU_MEMORY, GPU_MILLI, GPU_SM_PERCENT, NVIDIA_GPU},
@@ -11,14 +13,11 @@ use tranche_api::{
 use crate::{
     model::{
         LIMITS_ANNOTATION, PLACEMENT_ANNOTATION, REQUESTS_ANNOTATION,
+        json::{about, containers, name_of},
         resource_names::{GPU_RESOURCES, HAMI_MEMORY, is_gpu_resource},
     },
     state::ClusterState,
-    translate::{
-        SHIM_ANNOTATION,
-        json::{about, containers},
-        resource_limits::{KAI_CONTAINER, KAI_DEVICES, KAI_FRACTION, KAI_MEMORY},
-    },
+    translate::syntax::{hami, kai, tranche::SHIM_ANNOTATION},
 };
 
 /// The API server passes on only a few kilobytes of warnings.
@@ -27,18 +26,15 @@ const MAX_WARNINGS: usize = 8;
 const MAX_EDITS: usize = 2;
 
 /// The annotations of a pod that translation and placement read.
-const POD_ANNOTATIONS: [&str; 10] = [
-    KAI_FRACTION,
-    KAI_MEMORY,
-    KAI_DEVICES,
-    KAI_CONTAINER,
-    "nvidia.com/use-gputype",
-    "nvidia.com/nouse-gputype",
-    "nvidia.com/use-gpuuuid",
-    "nvidia.com/nouse-gpuuuid",
-    PLACEMENT_ANNOTATION,
-    SHIM_ANNOTATION,
-];
+static POD_ANNOTATIONS: LazyLock<Vec<&str>> = LazyLock::new(|| {
+    let of_hami = hami::FILTER_ANNOTATIONS.map(|(name, ..)| name);
+    [
+        &kai::ANNOTATIONS[..],
+        &of_hami,
+        &[PLACEMENT_ANNOTATION, SHIM_ANNOTATION],
+    ]
+    .concat()
+});
 const OWN_ANNOTATIONS: [&str; 3] = [REQUESTS_ANNOTATION, LIMITS_ANNOTATION, "tranche.dev/nudged"];
 
 const USE_PLACEMENT: &str = "write the annotation tranche.dev/placement: pack or spread";
@@ -74,7 +70,8 @@ pub fn near_misses(state: &ClusterState, pod: &Value, workload: Option<&Value>) 
         entries.dedup_by_key(|(name, _)| *name);
         for (name, value) in entries {
             warnings.extend(
-                unknown_resource(state, name, &value).map(|warning| about(container, &warning)),
+                unknown_resource(state, name, &value)
+                    .map(|warning| about(name_of(container), &warning)),
             );
         }
     }
@@ -111,7 +108,7 @@ pub fn near_misses(state: &ClusterState, pod: &Value, workload: Option<&Value>) 
 
 fn asks_for_gpu(pod: &Value) -> bool {
     let annotations = &pod["metadata"]["annotations"];
-    [KAI_FRACTION, KAI_MEMORY, REQUESTS_ANNOTATION]
+    [kai::FRACTION, kai::MEMORY, REQUESTS_ANNOTATION]
         .iter()
         .any(|name| !annotations[name].is_null())
 }

@@ -16,13 +16,12 @@ use tranche_api::{
 use super::findings::{ADMISSION_COST_LIMIT, Findings};
 use crate::{
     allocator::{DeviceMatch, Matcher},
-    model::{Attribute, CLAIM_PREFIX, ClaimSpec, Gpu, Request, SubRequest, fingerprint},
-    state::ClusterState,
-    translate::{
-        SHIM_ANNOTATION,
-        json::{about, containers},
-        shim_choice,
+    model::{
+        Attribute, CLAIM_PREFIX, ClaimSpec, Gpu, Request, SubRequest, fingerprint,
+        json::{about, containers, name_of},
     },
+    state::ClusterState,
+    translate::syntax::tranche::{SHIM_ANNOTATION, shim_choice},
 };
 
 /// No two GPUs of a node have the same value of one of these.
@@ -152,7 +151,7 @@ pub fn pod_warnings(state: &ClusterState, pod: &Value, specs: &SpecsByName) -> V
     let mut warnings = Vec::new();
     for (_, container) in containers(pod) {
         for warning in container_warnings(state, pod, container, specs) {
-            warnings.push(about(container, &warning));
+            warnings.push(about(name_of(container), &warning));
         }
     }
     warnings
@@ -180,7 +179,7 @@ fn container_warnings(
         .iter()
         .find(|(_, share)| share.shim != Some(ClaimShim::Off));
     if let Some((claim, _)) = with_shim
-        && shim_choice(pod) != Ok(ClaimShim::Auto)
+        && shim_choice(&pod["metadata"]["annotations"]) != Ok(ClaimShim::Auto)
     {
         warnings.push(format!(
             "{SHIM_ANNOTATION} does not change claim {claim}; write shim: \"off\" in its GpuConfig"

@@ -256,7 +256,7 @@ mod tests {
         assert_eq!(only_patch(&state)["status"]["capacity"], json!({}));
         assert_eq!(Advertiser::events(&state, role()).len(), 1);
 
-        crate::translate::avoid_our_nodes(&mut pod);
+        crate::model::json::avoid_nodes_with(&mut pod, GPU_NODE_LABEL);
         state.apply::<core::Pod>(&parse(pod));
         assert_eq!(
             only_patch(&state)["status"]["capacity"],

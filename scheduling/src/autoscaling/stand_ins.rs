@@ -20,9 +20,8 @@ use super::{
 use crate::{
     advertise::is_kept_label,
     allocator::{Against, Allocator, Fit},
-    model::{Node, NodeConstraints, Resources, Toleration},
+    model::{Node, NodeConstraints, Resources, Toleration, json::avoid_nodes_with},
     state::ClusterState,
-    translate::avoid_nodes_with,
 };
 
 /// For so long, the taints of a node that is starting are expected to go.

@@ -1,4 +1,4 @@
-//! This file names the annotations and the scheduling gate that Tranche stores on objects.
+//! This file names the annotations, the scheduling gate and the taint that Tranche stores on objects.
 
 use std::str::FromStr;
 
@@ -6,6 +6,8 @@ use std::str::FromStr;
 pub const FIELD_MANAGER: &str = "tranche-controller";
 /// Keeps a new pod from the scheduler until a node has been nominated for it.
 pub const SCHEDULING_GATE: &str = "tranche.dev/placement";
+/// Steers pods without a GPU away from a node that has a free one.
+pub const FREE_GPU_TAINT: &str = "tranche.dev/free-gpu";
 /// On a pod: the [`Strategy`] to use instead of the cluster's default.
 pub const PLACEMENT_ANNOTATION: &str = "tranche.dev/placement";
 /// On a translated pod: what each of its generated templates has to request.

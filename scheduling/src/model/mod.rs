@@ -9,6 +9,7 @@ mod class;
 mod device;
 mod disruption_budget;
 mod gpu_request;
+pub mod json;
 mod key;
 mod limit_range;
 mod node;
@@ -25,8 +26,8 @@ mod taint_rule;
 mod time;
 
 pub use annotations::{
-    CLAIM_PREFIX, FIELD_MANAGER, LIMITS_ANNOTATION, PLACEMENT_ANNOTATION, REQUESTS_ANNOTATION,
-    SCHEDULING_GATE, SIZES_ANNOTATION, Strategy,
+    CLAIM_PREFIX, FIELD_MANAGER, FREE_GPU_TAINT, LIMITS_ANNOTATION, PLACEMENT_ANNOTATION,
+    REQUESTS_ANNOTATION, SCHEDULING_GATE, SIZES_ANNOTATION, Strategy,
 };
 pub use capacity::{Amounts, CapacityName, ConsumedCapacity, RequestPolicy, parse_quantity};
 pub use claim::{AllocatedDevice, Claim, OwnerPod, Template};

@@ -7,11 +7,10 @@
 use std::sync::Arc;
 
 use crate::{
-    model::{ConsumedCapacity, Node, untolerated_taint},
+    model::{ConsumedCapacity, FREE_GPU_TAINT, Node, untolerated_taint},
     state::ClusterState,
 };
 
-pub const KEY: &str = "tranche.dev/free-gpu";
 pub const EFFECT: &str = "PreferNoSchedule";
 
 /// Karpenter takes the taint for a hard one, and would not consolidate pods onto such a node.
@@ -28,10 +27,7 @@ pub fn has_free_gpu(node: &Node) -> bool {
 }
 
 pub fn is_tainted(node: &Node) -> bool {
-    node.machine
-        .iter()
-        .flat_map(|info| &info.taints)
-        .any(|taint| taint.key == KEY)
+    node.taint_value(FREE_GPU_TAINT).is_some()
 }
 
 pub fn nodes_with_pods_without_gpus(state: &ClusterState) -> usize {

@@ -6,7 +6,6 @@
 
 mod fragmentation;
 pub mod free_gpu_taint;
-mod gate;
 mod history;
 mod node_cost;
 mod planner;
@@ -15,6 +14,5 @@ pub mod release;
 #[cfg(test)]
 mod with_late_watches;
 
-pub use gate::add_gate;
 pub use planner::{PendingPod, Planner, nomination_for};
 pub use queue::ReleaseQueue;

@@ -215,6 +215,12 @@ impl ClusterState {
         in_namespace(&self.budgets, namespace).next().is_some() || others.next().is_some()
     }
 
+    /// What the namespace's LimitRanges say about GPU resources.
+    pub fn gpu_limits(&self, namespace: &str) -> Vec<GpuLimit> {
+        let ranges = in_namespace(&self.limit_ranges, namespace);
+        ranges.flat_map(|(_, limits)| limits.clone()).collect()
+    }
+
     pub fn waiting_pods(&self) -> impl Iterator<Item = (&ObjectKey, &Pod, &Waiting)> {
         self.waiting.iter().filter_map(|key| {
             let pod = self.pods.get(key)?;

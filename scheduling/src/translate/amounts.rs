@@ -1,8 +1,12 @@
 //! This file recognises amounts that cannot be what the user meant, and suggests what was.
 
-use tranche_api::{quantity::Quantity, units::Bytes};
+use tranche_api::{
+    names::{GPU_MILLI, NVIDIA_GPU},
+    quantity::Quantity,
+    units::Bytes,
+};
 
-use super::options::Settings;
+use super::options::TranslationOptions;
 use crate::model::{Amount, GpuRequest};
 
 /// No program runs in fewer MiB than this. Such a number is a slip for thousands of them.
@@ -65,6 +69,42 @@ pub fn percent_error(name: &str, amount: Quantity) -> Option<String> {
     }
 }
 
+pub fn parse_memory(name: &str, amount: Quantity) -> Result<Bytes, String> {
+    memory_error(name, amount).map_or(Ok(amount.into()), Err)
+}
+
+pub fn parse_percent(name: &str, amount: Quantity) -> Result<u32, String> {
+    percent_error(name, amount).map_or(Ok(amount.ceil() as u32), Err)
+}
+
+/// Thousandths of a GPU name either whole GPUs, or a part of both the memory and the SMs of one.
+pub fn parse_thousandths(
+    name: &str,
+    milli: i64,
+    options: TranslationOptions,
+) -> Result<GpuRequest, String> {
+    match milli {
+        ..=0 => Err(format!(
+            "{name} has to be at least a thousandth of a GPU; write, say, {NVIDIA_GPU}: 0.5"
+        )),
+        1..1000 => {
+            let milli = milli as u32;
+            let sm_percent = (milli / 10).max(1);
+            Ok(GpuRequest::new(Amount::Fraction(milli, 1000), sm_percent))
+        }
+        _ if milli % 1000 == 0 => whole_gpus(milli / 1000, options),
+        _ => {
+            let requested = milli as f64 / 1000.0;
+            let fraction = (milli % 1000) as f64 / 1000.0;
+            let rounded_up = (milli / 1000 + 1).saturating_mul(1000);
+            Err(format!(
+                "{name} asks for {requested} GPUs, but a container gets a part of one or whole \
+                 ones; write {NVIDIA_GPU}: {fraction}, or {GPU_MILLI}: {rounded_up}"
+            ))
+        }
+    }
+}
+
 /// Reads a size that HAMi or KAI writes as a plain number of MiB.
 pub fn parse_mebibytes(name: &str, amount: Quantity) -> Result<Bytes, String> {
     let milli = amount.milli();
@@ -86,13 +126,13 @@ pub fn parse_mebibytes(name: &str, amount: Quantity) -> Result<Bytes, String> {
     ))
 }
 
-pub fn whole_gpus(count: i64, settings: Settings) -> Result<GpuRequest, String> {
-    let count = check_gpu_count(count, settings)?;
+pub fn whole_gpus(count: i64, options: TranslationOptions) -> Result<GpuRequest, String> {
+    let count = check_gpu_count(count, options)?;
     Ok(GpuRequest::new(Amount::Gpus(count), 0))
 }
 
-pub fn check_gpu_count(count: i64, settings: Settings) -> Result<u32, String> {
-    let max = settings.max_devices;
+pub fn check_gpu_count(count: i64, options: TranslationOptions) -> Result<u32, String> {
+    let max = options.max_devices;
     match u32::try_from(count) {
         Ok(count) if count <= max => Ok(count),
         _ => Err(format!(

@@ -5,38 +5,36 @@
 //! that passes Kubernetes' own check.
 
 use k8s_openapi::api::core::v1::{Container, PodSpec};
-use serde_json::{Value, json};
-use tranche_api::{names::NVIDIA_GPU, quantity::Quantity};
+use serde_json::Value;
+use tranche_api::quantity::Quantity;
 
 use super::{
-    json::{ContainerPath, about, annotate, containers, items, name_of, remove_resource, set},
-    resource_limits::{KAI_CONTAINER, KAI_FRACTION, KAI_MEMORY, ResourceLimits, read_limits},
+    read::{ResourceLimits, WrittenContainer, WrittenPod, read_limits},
+    syntax::{hami, kai},
 };
 use crate::model::{
-    CLAIM_PREFIX, GpuLimit, LIMITS_ANNOTATION,
-    quota_usage::{
-        RecordedLimits, format_amount, pod_total, read_recorded_limits, with_fraction_as_gpus,
-    },
-    resource_names::{HAMI_MEMORY, HAMI_PERCENTAGE, HAMI_RESOURCES},
+    GpuLimit,
+    json::{ContainerPath, about, annotate, containers, name_of, set_resource},
+    quota_usage::{format_amount, pod_total, with_fraction_as_gpus},
 };
 
 /// Kubernetes lists here which defaults it has filled in.
 const DEFAULTS_ANNOTATION: &str = "kubernetes.io/limit-ranger";
 const DEFAULTS_PREFIX: &str = "LimitRanger plugin set: ";
 
-pub fn recorded_limits(pod: &Value) -> RecordedLimits {
-    let annotation = pod["metadata"]["annotations"][LIMITS_ANNOTATION].as_str();
-    read_recorded_limits(annotation.unwrap_or_default())
+/// Whether the API server has filled in a default of any LimitRange.
+pub fn has_defaults(pod: &Value) -> bool {
+    !pod["metadata"]["annotations"][DEFAULTS_ANNOTATION].is_null()
 }
 
 /// How the annotation's entry for a container's limits ends.
-fn entry_ending(path: ContainerPath, container: &Value) -> String {
+fn entry_ending(path: ContainerPath, container: &str) -> String {
     let kind = if path.is_init() {
         "init container"
     } else {
         "container"
     };
-    format!(" limit for {kind} {}", name_of(container))
+    format!(" limit for {kind} {container}")
 }
 
 /// Fills in defaults as the API server would, for a pod that has not been through it.
@@ -50,7 +48,7 @@ pub fn apply_defaults(pod: &mut Value, limits: &[GpuLimit]) {
                 read_limits(container).map_or(true, |own| own.contains_key(&limit.resource));
             if let Some(default) = limit.default.filter(|_| !has_it) {
                 set_resource(container, &limit.resource, default);
-                entries.push(limit.resource.clone() + &entry_ending(path, container));
+                entries.push(limit.resource.clone() + &entry_ending(path, name_of(container)));
             }
         }
     }
@@ -60,117 +58,70 @@ pub fn apply_defaults(pod: &mut Value, limits: &[GpuLimit]) {
     }
 }
 
-fn defaulted_names(pod: &Value, path: ContainerPath) -> Vec<String> {
-    let text = pod["metadata"]["annotations"][DEFAULTS_ANNOTATION].as_str();
-    let entries = text
-        .unwrap_or_default()
-        .trim_start_matches(DEFAULTS_PREFIX)
-        .split("; ");
-    let ending = entry_ending(path, path.get(pod));
-    let lists = entries.filter_map(|entry| entry.strip_suffix(&ending));
-    lists
-        .flat_map(|list| list.split(", "))
-        .map(Into::into)
-        .collect()
-}
-
-/// Removes the defaults that contradict how a container asks for its GPU, and returns them.
-/// `gpu_claims` names those of the pod's own claims that are for Tranche's GPUs.
-pub fn remove_contradicting_defaults(
-    pod: &mut Value,
-    path: ContainerPath,
+/// Returns the defaults that contradict how a container asks for its GPU. `gpu_claims` names those
+/// of the pod's own claims that are for Tranche's GPUs.
+pub fn contradicting_defaults(
+    pod: &WrittenPod,
+    container: &WrittenContainer,
     gpu_claims: &[String],
     limit_ranges: &[GpuLimit],
 ) -> ResourceLimits {
-    let names = defaulted_names(pod, path);
-    // Each LimitRange overwrites the annotation, so it may lack the defaults of an earlier one.
-    let has_defaults = !pod["metadata"]["annotations"][DEFAULTS_ANNOTATION].is_null();
+    let Some(annotation) = pod.annotations[DEFAULTS_ANNOTATION].as_str() else {
+        return ResourceLimits::new();
+    };
+    let ending = entry_ending(container.path, container.name);
+    let entries = annotation.trim_start_matches(DEFAULTS_PREFIX).split("; ");
+    let lists = entries.filter_map(|entry| entry.strip_suffix(&ending));
+    let names: Vec<&str> = lists.flat_map(|list| list.split(", ")).collect();
     let is_default = |(name, amount): &(String, Quantity)| {
+        // Each LimitRange overwrites the annotation, so it may lack the defaults of an earlier one.
         let sets_it = |limit: &GpuLimit| limit.resource == *name && limit.default == Some(*amount);
-        names.contains(name) || (has_defaults && limit_ranges.iter().any(sets_it))
+        names.contains(&name.as_str()) || limit_ranges.iter().any(sets_it)
     };
-    let limits = read_limits(path.get(pod)).unwrap_or_default().into_iter();
-    let (mut defaults, written): (ResourceLimits, ResourceLimits) = limits.partition(is_default);
+    let (defaults, written) = container.limits.clone().into_iter().partition(is_default);
 
-    let is_hami_syntax = |(name, amount): (&String, &Quantity)| {
-        HAMI_RESOURCES.contains(&name.as_str())
-            || (name == NVIDIA_GPU && amount.as_integer().is_some())
-    };
-    let asks_in_another_way = !written.iter().all(is_hami_syntax)
-        || has_gpu_claim(path.get(pod), gpu_claims)
-        || has_kai_size(pod, path);
-    if !asks_in_another_way {
-        // HAMi's resources add up to one request, so a default fills in what is left open.
-        let is_size = |name: &str| name == HAMI_MEMORY || name == HAMI_PERCENTAGE;
-        let has_size = written.keys().any(|name| is_size(name));
-        // A default size wins in HAMi, and a percentage could otherwise exceed the maximum.
-        let has_maximum = |name: &str| {
-            limit_ranges
-                .iter()
-                .any(|limit| limit.resource == name && limit.max.is_some())
-        };
-        let has_other_defaults = defaults.values().any(|amount| *amount > Quantity::ZERO);
-        defaults.retain(|name, amount| match name.as_str() {
-            // Its zero keeps the other defaults from giving every container a GPU.
-            NVIDIA_GPU if written.is_empty() && has_other_defaults => false,
-            _ if *amount == Quantity::ZERO => true,
-            HAMI_MEMORY if has_maximum(name) => false,
-            name => has_size && is_size(name),
-        });
-    }
-    for name in defaults.keys() {
-        remove_resource(path.get_mut(pod), name);
+    let has_gpu_claim = container.has_generated_claim()
+        || gpu_claims
+            .iter()
+            .any(|own| container.claims.contains(&own.as_str()));
+    if hami::understands(&written) && !has_gpu_claim && !kai::gives_size_to(pod, container) {
+        return hami::contradicting_defaults(defaults, &written, limit_ranges);
     }
     defaults
 }
 
-fn has_gpu_claim(container: &Value, gpu_claims: &[String]) -> bool {
-    let mut names = items(&container["resources"]["claims"]).iter().map(name_of);
-    names.any(|name| name.starts_with(CLAIM_PREFIX) || gpu_claims.iter().any(|own| own == name))
-}
-
-fn has_kai_size(pod: &Value, path: ContainerPath) -> bool {
-    let annotations = &pod["metadata"]["annotations"];
-    let is_its_container = match annotations[KAI_CONTAINER].as_str() {
-        Some(name) => name == name_of(path.get(pod)),
-        None => !path.is_init() && path.index == 0,
-    };
-    is_its_container
-        && [KAI_FRACTION, KAI_MEMORY]
-            .iter()
-            .any(|name| !annotations[name].is_null())
-}
-
 /// Checks the amounts that a pod wrote. A resource that it does not name is left to Kubernetes.
-pub fn check_bounds(pod: &Value, limits: &[GpuLimit]) -> Result<(), String> {
+/// `own_limits` has the limits of each container, without the defaults that contradict them.
+pub fn check_bounds(
+    pod: &WrittenPod,
+    own_limits: Vec<ResourceLimits>,
+    limits: &[GpuLimit],
+) -> Result<(), String> {
     if limits.is_empty() {
         return Ok(());
     }
-    let mut recorded = recorded_limits(pod);
+    let mut by_name = pod.recorded_limits.clone();
     let mut spec = PodSpec::default();
-    for (path, container) in containers(pod) {
-        let name = name_of(container);
-        let own = recorded
-            .entry(name.into())
-            .or_insert_with(|| read_limits(container).unwrap_or_default());
+    for (container, own) in pod.containers.iter().zip(own_limits) {
+        let own = by_name.entry(container.name.into()).or_insert(own);
         for limit in limits.iter().filter(|limit| !limit.is_per_pod) {
             check_bound(limit, own, &with_fraction_as_gpus(own.clone()))
-                .map_err(|error| about(container, &error))?;
+                .map_err(|error| about(container.name, &error))?;
         }
-        let list = if path.is_init() {
+        let list = if container.path.is_init() {
             spec.init_containers.get_or_insert_default()
         } else {
             &mut spec.containers
         };
         list.push(Container {
-            name: name.into(),
-            restart_policy: container["restartPolicy"].as_str().map(Into::into),
+            name: container.name.into(),
+            restart_policy: container.is_sidecar.then(|| "Always".into()),
             ..Container::default()
         });
     }
-    let written = pod_total(&spec, |container| recorded[&container.name].clone());
+    let written = pod_total(&spec, |container| by_name[&container.name].clone());
     let counted = pod_total(&spec, |container| {
-        with_fraction_as_gpus(recorded[&container.name].clone())
+        with_fraction_as_gpus(by_name[&container.name].clone())
     });
     let mut per_pod = limits.iter().filter(|limit| limit.is_per_pod);
     per_pod.try_for_each(|limit| check_bound(limit, &written, &counted))
@@ -215,26 +166,16 @@ pub fn amounts_to_leave(removed: &ResourceLimits, limits: &[GpuLimit]) -> Resour
     left
 }
 
-/// An extended resource needs a request that equals its limit.
-pub fn set_resource(container: &mut Value, name: &str, amount: Quantity) {
-    if !container["resources"].is_object() {
-        container["resources"] = json!({});
-    }
-    for list in ["limits", "requests"] {
-        set(
-            &mut container["resources"][list],
-            name,
-            format_amount(amount).into(),
-        );
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+    use tranche_api::names::NVIDIA_GPU;
+
     use super::*;
     use crate::{
+        model::resource_names::{HAMI_MEMORY, HAMI_PERCENTAGE},
         state::fixtures::parse,
-        translate::{PodContext, Settings, gpu_requests_of, translate_pod_in},
+        translate::{PodContext, TranslationOptions, gpu_requests_of, translate_pod},
     };
 
     /// Admits a pod as the API server does, which fills in defaults and calls the webhook twice.
@@ -256,11 +197,11 @@ mod tests {
                     "cpu limit for container a".into(),
                 );
             }
-            let settings = Settings {
+            let options = TranslationOptions {
                 replicas: 1,
-                max_devices: 8,
+                ..Default::default()
             };
-            translate_pod_in(&mut pod, settings.into(), &context)?;
+            translate_pod(&mut pod, options, &context)?;
         }
         let name = gpu_requests_of(&pod).into_keys().next().unwrap_or_default();
         let (amount, _) = name

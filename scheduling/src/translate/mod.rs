@@ -1,32 +1,44 @@
 //! This module turns GPU resource limits, such as `nvidia.com/gpu: 0.5`, into claims.
 //!
-//! The webhook rewrites a pod to name a generated ResourceClaimTemplate, and records in an
-//! annotation what that template has to request. The webhook creates the template at once, and
-//! the leader keeps it up to date from the annotation. Pods are edited as JSON, so that unknown fields survive.
+//! A pod goes through three steps: `read`, `decide` and `write`. It then names a generated
+//! ResourceClaimTemplate, and records in an annotation what that template has to request. The
+//! webhook creates the template at once, and the leader keeps it up to date from the annotation.
 
 mod amounts;
-mod assign;
-mod bursts;
 mod claim_template;
-mod device_plugin;
-pub(crate) mod json;
+mod claims;
+mod decide;
 mod limit_ranges;
 pub mod nvidia_claims;
 mod options;
-mod pod;
-pub(crate) mod resource_limits;
-pub(crate) mod sharing;
-mod syntax;
+mod read;
+pub(crate) mod syntax;
 pub mod templates;
 mod workload;
+mod write;
 
-pub use amounts::{memory_error, percent_error};
-pub(crate) use assign::{SHIM_ANNOTATION, shim_choice};
-pub use limit_ranges::apply_defaults;
-pub(crate) use options::capacity_gate_message;
-pub use options::{MigStrategy, ResourceNaming, Settings, TimesliceClaims, TranslationOptions};
-pub use pod::{
-    NVIDIA_RUNTIME_CLASSES, PodContext, avoid_nodes_with, avoid_our_nodes, gpu_requests_of,
-    translate_pod, translate_pod_in,
+use serde_json::Value;
+
+pub(crate) use self::options::capacity_gate_message;
+pub use self::{
+    amounts::{memory_error, percent_error},
+    decide::{NVIDIA_RUNTIME_CLASSES, PodContext, Translation, decide},
+    limit_ranges::{apply_defaults, has_defaults},
+    options::{MigStrategy, ResourceNaming, TimesliceClaims, TranslationOptions},
+    read::{WrittenPod, gpu_requests_of},
+    workload::{template_pointer, translate_workload},
 };
-pub use workload::{template_pointer, translate_workload};
+
+/// Takes all three steps. Returns warnings for the user, or the message to refuse the pod with.
+pub fn translate_pod(
+    pod: &mut Value,
+    options: TranslationOptions,
+    context: &PodContext,
+) -> Result<Vec<String>, String> {
+    let translation = decide(&WrittenPod::read(pod)?, options, context)?;
+    translation.write_to(pod);
+    Ok(translation.warnings)
+}
+
+#[cfg(test)]
+mod tests;

@@ -13,7 +13,7 @@ use tranche_api::{
     text::clip,
 };
 
-use super::json::{annotate, items, name_of, set};
+use crate::model::json::{annotate, items, name_of, set};
 use crate::model::{
     LIMITS_ANNOTATION,
     quota_usage::{CLAIM_ENTRY, CLASS_KEY_SUFFIX},

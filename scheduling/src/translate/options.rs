@@ -2,16 +2,6 @@
 
 use tranche_api::names::CAPACITY_GATE;
 
-#[derive(Clone, Copy, Debug, clap::Args)]
-pub struct Settings {
-    /// What nvidia.com/gpu: 1 means. 0 leaves it alone, 1 is a whole GPU, N is 1/N of one
-    #[arg(long = "replicas-per-gpu", default_value_t = 0)]
-    pub replicas: u32,
-    /// The most whole GPUs for one container
-    #[arg(long, default_value_t = 8)]
-    pub max_devices: u32,
-}
-
 /// How the device plugin that Tranche replaces named its resources.
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::Args)]
 pub struct ResourceNaming {
@@ -40,7 +30,10 @@ pub enum TimesliceClaims {
 
 #[derive(Clone, Copy, Debug)]
 pub struct TranslationOptions {
-    pub settings: Settings,
+    /// What `nvidia.com/gpu: 1` means. 0 leaves it alone, 1 is a whole GPU, and N is 1/N of one.
+    pub replicas: u32,
+    /// The most whole GPUs for one container.
+    pub max_devices: u32,
     pub naming: ResourceNaming,
     pub timeslice_claims: TimesliceClaims,
     /// The SM limit of a fraction that names none, or 0.
@@ -49,11 +42,12 @@ pub struct TranslationOptions {
     pub consumable_capacity: bool,
 }
 
-impl From<Settings> for TranslationOptions {
-    /// The options for a cluster that allows everything.
-    fn from(settings: Settings) -> Self {
+impl Default for TranslationOptions {
+    /// The chart's defaults.
+    fn default() -> Self {
         Self {
-            settings,
+            replicas: 0,
+            max_devices: 8,
             naming: ResourceNaming::default(),
             timeslice_claims: TimesliceClaims::Allowed,
             fraction_sm_limit: 0,

@@ -7,11 +7,11 @@ use serde_json::Value;
 use tranche_api::names::{GPU_MILLI, NVIDIA_GPU};
 
 use super::{
-    assign::plan_claims,
-    json::{ContainerPath, containers, items, remove_resource, set},
+    decide::{PodContext, decide},
     options::TranslationOptions,
-    resource_limits::{ResourceLimits, read_limits},
+    read::{ResourceLimits, WrittenPod, read_limits},
 };
+use crate::model::json::{ContainerPath, containers, items, remove_resource, set};
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
@@ -34,7 +34,13 @@ pub fn translate_workload(
     let warnings = if is_unchanged {
         Vec::new()
     } else {
-        plan_claims(&template, options)?.warnings
+        // The namespace's LimitRanges apply to each pod when it is created.
+        decide(
+            &WrittenPod::read(&template)?,
+            options,
+            &PodContext::default(),
+        )?
+        .warnings
     };
     replace_fractions(&mut template);
     if let Some(target) = workload.pointer_mut(template_pointer(workload)) {
@@ -150,15 +156,6 @@ mod tests {
     use tranche_api::names::CAPACITY_GATE;
 
     use super::*;
-    use crate::translate::Settings;
-
-    fn options() -> TranslationOptions {
-        Settings {
-            replicas: 0,
-            max_devices: 8,
-        }
-        .into()
-    }
 
     fn workload(limits: &Value) -> Value {
         let container = json!({"name": "a", "resources": {"limits": limits}});
@@ -181,17 +178,20 @@ mod tests {
             ("1", json!({NVIDIA_GPU: "1"})),
         ] {
             let merged = json!({GPU_MILLI: "500", NVIDIA_GPU: applied});
-            assert_eq!(update(&stored, &merged, options()), Ok(workload(&expected)));
+            assert_eq!(
+                update(&stored, &merged, TranslationOptions::default()),
+                Ok(workload(&expected))
+            );
         }
         let both_by_the_user = json!({GPU_MILLI: "250", NVIDIA_GPU: "500m"});
-        assert!(update(&stored, &both_by_the_user, options()).is_err());
+        assert!(update(&stored, &both_by_the_user, TranslationOptions::default()).is_err());
     }
 
     #[test]
     fn an_invalid_template_that_is_already_stored_does_not_block_updates() {
         let invalid = json!({NVIDIA_GPU: "99", "nvidia.com/gpumem": "3000"});
         assert_eq!(
-            update(&invalid, &invalid, options()),
+            update(&invalid, &invalid, TranslationOptions::default()),
             Ok(workload(&invalid))
         );
     }
@@ -200,7 +200,7 @@ mod tests {
     fn without_consumable_capacity_a_new_share_is_refused_and_a_stored_one_is_left_alone() {
         let gate_off = TranslationOptions {
             consumable_capacity: false,
-            ..options()
+            ..TranslationOptions::default()
         };
         let half = json!({GPU_MILLI: "500"});
         let error = translate_workload(&mut workload(&half), None, gate_off).unwrap_err();

@@ -14,7 +14,7 @@ use tranche_scheduling::{
     },
     placement::{PendingPod, Planner, free_gpu_taint, nomination_for},
     state::{ClusterState, Nomination},
-    translate::{Settings, translate_pod},
+    translate::{PodContext, TranslationOptions, translate_pod},
 };
 
 use super::trace::Task;
@@ -119,12 +119,13 @@ struct Requests {
 }
 
 fn translate(task: &Task, sizes: &GpuSizes) -> Result<Requests> {
-    let settings = Settings {
+    let options = TranslationOptions {
         replicas: 0,
-        max_devices: 8,
+        ..Default::default()
     };
     let mut manifest = task.pod("p");
-    translate_pod(&mut manifest, settings.into()).map_err(|error| anyhow!(error))?;
+    translate_pod(&mut manifest, options, &PodContext::default())
+        .map_err(|error| anyhow!(error))?;
     let pod = model::Pod::read(&serde_json::from_value(manifest)?).context("no pod")?;
     let claim = pod
         .waiting

@@ -1,47 +1,62 @@
-//! This file works out what the resources of NVIDIA's device plugin mean: a number of GPUs, of
-//! their replicas, or of MIG instances.
+//! The syntax of NVIDIA's device plugin: a number of GPUs, of their replicas, or of MIG instances.
 
 use tranche_api::{
     names::{GPU_MILLI, NVIDIA_GPU},
     quantity::Quantity,
 };
 
-use super::{
-    amounts::whole_gpus,
-    options::{MigStrategy, TranslationOptions},
-    resource_limits::ResourceLimits,
-};
+use super::{Input, Lines};
 use crate::model::{
     Amount, GpuRequest, Mig,
     resource_names::{is_device_plugin_resource, mig_profile},
 };
+use crate::translate::{
+    amounts::whole_gpus,
+    options::{MigStrategy, TranslationOptions},
+    read::ResourceLimits,
+};
+
+pub(super) fn read(
+    Input {
+        limits, options, ..
+    }: Input,
+    lines: &mut Lines,
+) -> Result<(), String> {
+    if !lines.has_size() {
+        lines.counted = parse_count(limits, options)?;
+    } else if lines.gpus.is_none() {
+        lines.gpus = Some(count_beside_size(limits)?);
+    }
+    Ok(())
+}
 
 /// Returns `None` if the container has none of these resources, or the device plugin serves them.
-pub fn parse_request(
+fn parse_count(
     limits: &ResourceLimits,
     options: TranslationOptions,
 ) -> Result<Option<GpuRequest>, String> {
-    let settings = options.settings;
-    let found = find_count(limits);
-    if settings.replicas == 0 && limits.values().all(|amount| amount.as_integer().is_some()) {
+    let mut amounts = limits
+        .iter()
+        .filter(|(name, _)| is_device_plugin_resource(name));
+    if options.replicas == 0 && amounts.all(|(_, amount)| amount.as_integer().is_some()) {
         return Ok(None);
     }
-    let Some((name, count)) = found? else {
+    let Some((name, count)) = find_count(limits)? else {
         return Ok(None);
     };
     if let Some(profile) = mig_profile(name) {
         return Ok(Some(GpuRequest {
             mig: Mig::Profile(profile.into()),
-            ..whole_gpus(count, settings)?
+            ..whole_gpus(count, options)?
         }));
     }
     let replicas = if name == NVIDIA_GPU && options.naming.rename_by_default {
         1
     } else {
-        settings.replicas
+        options.replicas
     };
     let mut request = if replicas == 1 {
-        whole_gpus(count, settings)?
+        whole_gpus(count, options)?
     } else if count <= i64::from(replicas) {
         GpuRequest::new(Amount::Fraction(count as u32, replicas), 0)
     } else {
@@ -57,7 +72,7 @@ pub fn parse_request(
 }
 
 /// The number of GPUs on which a container wants the size that another of its lines gives.
-pub fn count_beside_size(limits: &ResourceLimits) -> Result<i64, String> {
+fn count_beside_size(limits: &ResourceLimits) -> Result<i64, String> {
     match find_count(limits)? {
         Some((name, _)) if mig_profile(name).is_some() => Err(format!(
             "the MIG instance of {name} has its own size; remove either that line or the size"

@@ -2,6 +2,9 @@
 //! nothing here may panic on a value of the wrong type.
 
 use serde_json::{Value, json};
+use tranche_api::quantity::Quantity;
+
+use super::quota_usage::format_amount;
 
 /// Where a container is in a pod's spec.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,8 +52,8 @@ pub fn name_of(container: &Value) -> &str {
 }
 
 /// Puts the container's name in front of an error or a warning.
-pub fn about(container: &Value, message: &str) -> String {
-    format!("container {}: {message}", name_of(container))
+pub fn about(container: &str, message: &str) -> String {
+    format!("container {container}: {message}")
 }
 
 /// Sets a field. If `object` is not an object, it is replaced by one.
@@ -83,4 +86,45 @@ pub fn annotate(object: &mut Value, name: &str, value: String) {
         object["metadata"] = json!({});
     }
     set(&mut object["metadata"]["annotations"], name, value.into());
+}
+
+/// An extended resource needs a request that equals its limit.
+pub fn set_resource(container: &mut Value, name: &str, amount: Quantity) {
+    if !container["resources"].is_object() {
+        container["resources"] = json!({});
+    }
+    for list in ["limits", "requests"] {
+        set(
+            &mut container["resources"][list],
+            name,
+            format_amount(amount).into(),
+        );
+    }
+}
+
+/// Adds to a pod's required node affinity that the node must not have this label.
+pub fn avoid_nodes_with(pod: &mut Value, label: &str) {
+    let mut field = &mut *pod;
+    for name in [
+        "spec",
+        "affinity",
+        "nodeAffinity",
+        "requiredDuringSchedulingIgnoredDuringExecution",
+    ] {
+        if !field[name].is_object() {
+            set(field, name, json!({}));
+        }
+        field = &mut field[name];
+    }
+    let mut terms = items(&field["nodeSelectorTerms"]).to_vec();
+    if terms.is_empty() {
+        terms.push(json!({}));
+    }
+    let requirement = json!({"key": label, "operator": "DoesNotExist"});
+    for term in &mut terms {
+        if !items(&term["matchExpressions"]).contains(&requirement) {
+            push(term, "matchExpressions", requirement.clone());
+        }
+    }
+    field["nodeSelectorTerms"] = terms.into();
 }

@@ -2,11 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::free_gpu_taint;
 use crate::{
-    model::{ObjectKey, PLACEMENT_ANNOTATION, REQUESTS_ANNOTATION, SCHEDULING_GATE, Strategy},
+    model::{
+        FREE_GPU_TAINT, ObjectKey, PLACEMENT_ANNOTATION, REQUESTS_ANNOTATION, SCHEDULING_GATE,
+        Strategy,
+        json::{items, push},
+    },
     state::ClusterState,
-    translate::json::{items, push},
 };
 
 /// The scheduler takes a nominated node without scoring, which would override these.
@@ -44,9 +46,12 @@ pub fn add_gate(
     }
     // The taint is not meant for GPU pods, and would outweigh the preferences of one that the
     // scheduler places by itself.
-    let toleration = json!({"key": free_gpu_taint::KEY, "operator": "Exists"});
+    let toleration = json!({"key": FREE_GPU_TAINT, "operator": "Exists"});
     if (strategy == Strategy::Off || !accepts_nomination(&pod["spec"]))
-        && state.nodes().iter().any(free_gpu_taint::is_tainted)
+        && state
+            .nodes()
+            .iter()
+            .any(|node| node.taint_value(FREE_GPU_TAINT).is_some())
         && !items(&pod["spec"]["tolerations"]).contains(&toleration)
     {
         push(&mut pod["spec"], "tolerations", toleration);
