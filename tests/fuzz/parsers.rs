@@ -14,7 +14,7 @@ use tranche_driver::{
     host::{mps::reply, process},
 };
 use tranche_scheduling::{
-    selector::{CEL_COST_LIMIT, SelectorCache, SelectorResult, Url},
+    selector::{CEL_COST_LIMIT, SelectorCache, SelectorResult},
     state::ClusterState,
     translate::{PodContext, TranslationOptions, translate_pod, translate_workload},
 };
@@ -52,7 +52,6 @@ pub const PARSERS: &[Parser] = &[
     parser("translation", pods, accepts_pod),
     parser("shim-limit", shim_limits, accepts_shim_limit),
     parser("text", texts, |input| text::decode(input).is_ok()),
-    parser("url", urls, accepts_url),
     Parser {
         slowness: 10,
         ..parser("selector", selectors, accepts_selector)
@@ -191,62 +190,4 @@ fn accepts_shim_limit(input: &[u8]) -> bool {
 
 fn texts() -> Vec<String> {
     owned(&["\u{feff}café: 1\r\n"])
-}
-
-fn urls() -> Vec<String> {
-    owned(&[
-        "https://u:p@gpu.example:443/a%20b?c=1&d=2+3#e",
-        "s3://[::1]:80/é",
-    ])
-}
-
-fn accepts_url(input: &[u8]) -> bool {
-    let Ok(url) = Url::parse(&String::from_utf8_lossy(input)) else {
-        return false;
-    };
-    let (hostname, port) = url.hostname_and_port();
-    assert!(url.host.contains(hostname) && url.host.ends_with(port));
-    assert!(url.escaped_path.is_ascii());
-    url.query_pairs().is_ok()
-}
-
-fn selectors() -> Vec<String> {
-    let lines = include_str!("../e2e/oracle/expressions.txt").lines();
-    let attributes = "device.attributes['gpu.tranche.dev']";
-    lines.map(|line| line.replace('@', attributes)).collect()
-}
-
-static ONE_GPU: LazyLock<ClusterState> = LazyLock::new(|| {
-    let slice = json!({
-        "metadata": {"name": "a"},
-        "spec": {
-            "driver": "gpu.tranche.dev",
-            "nodeName": "a",
-            "pool": {"name": "a", "generation": 1, "resourceSliceCount": 1},
-            "devices": [{
-                "name": "gpu-0",
-                "attributes": {
-                    "type": {"string": "gpu"},
-                    "smCount": {"int": 40},
-                    "cudaComputeCapability": {"version": "7.5.0"},
-                },
-                "capacity": {"memory": {"value": "15Gi"}},
-            }],
-        },
-    });
-    let slice: k8s_openapi::api::resource::v1::ResourceSlice =
-        serde_json::from_value(slice).unwrap();
-    let mut state = ClusterState::new(Cluster::CURRENT);
-    state.apply(&slice);
-    state
-});
-
-fn accepts_selector(input: &[u8]) -> bool {
-    let budget = Cell::new(CEL_COST_LIMIT);
-    let Some(selector) = SelectorCache::default().get(&String::from_utf8_lossy(input), &budget)
-    else {
-        return false;
-    };
-    let result = selector.test(ONE_GPU.one_gpu_per_model()[0], &budget);
-    matches!(result, SelectorResult::Yes | SelectorResult::No)
 }

@@ -16,7 +16,7 @@ use cel::{
 };
 use tranche_api::names::DRIVER;
 
-use super::{comprehensions, cost, functions, libraries, rewrite::call};
+use super::{comprehensions, cost, functions, lists, rewrite::call};
 use crate::model::{Attribute, CapacityName, Gpu};
 
 const BEGIN_BIND: &str = "@begin";
@@ -38,13 +38,13 @@ impl Environment {
         env.add_macro(Macro::receiver("bind", 3, expand_bind))
             .ok()?;
         comprehensions::declare_macros(&mut env).ok()?;
-        libraries::declare_overloads(&mut env).ok()?;
+        lists::declare_overloads(&mut env).ok()?;
         let env = Arc::new(env);
 
         let mut root_context = Context::with_env(env.clone());
         functions::register(&mut root_context).ok()?;
         comprehensions::register(&mut root_context).ok()?;
-        libraries::register(&mut root_context).ok()?;
+        lists::register(&mut root_context).ok()?;
         root_context.add_function(cost::METER, cost::meter).ok()?;
         root_context.add_function(BEGIN_BIND, begin_bind).ok()?;
         root_context.add_function(END_BIND, end_bind).ok()?;

@@ -8,15 +8,13 @@ mod comprehensions;
 mod cost;
 mod environment;
 mod functions;
-mod libraries;
+mod lists;
 mod result;
 mod rewrite;
 #[cfg(test)]
 mod tests;
-mod url_syntax;
 mod value;
 
 pub use cache::{Selector, SelectorCache};
 pub use cost::CEL_COST_LIMIT;
 pub use result::SelectorResult;
-pub use url_syntax::{Url, UrlError};

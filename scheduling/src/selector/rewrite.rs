@@ -7,7 +7,6 @@ use cel::common::ast::{CallExpr, EntryExpr, Expr, IdedExpr, LiteralValue, MapExp
 use super::{
     cost::METER,
     functions::{EQUAL, FORMAT_ARGUMENTS, MATCHES},
-    libraries::format::VALIDATE_WITHOUT_MESSAGES,
 };
 use crate::model::IDENTITY_ATTRIBUTES;
 
@@ -103,7 +102,6 @@ pub fn reads_identity(tree: &mut IdedExpr) -> bool {
 /// every loop step, and every operation that can make a value grow.
 pub fn adapt_to_kubernetes(tree: &mut IdedExpr) {
     let looks_up_domain = is_domain_lookup(tree);
-    skip_unread_messages(tree);
     for child in children(tree) {
         adapt_to_kubernetes(child);
     }
@@ -136,27 +134,6 @@ pub fn adapt_to_kubernetes(tree: &mut IdedExpr) {
             add_meter(&mut comprehension.loop_cond, body_cost);
         }
         _ => {}
-    }
-}
-
-fn calls(tree: &IdedExpr, function: &str) -> bool {
-    matches!(&tree.expr, Expr::Call(call) if call.func_name == function)
-}
-
-/// Replaces `validate` where the selector asks only whether there are messages. It does so with
-/// `hasValue()`, or by comparing with `optional.none()`.
-fn skip_unread_messages(tree: &mut IdedExpr) {
-    let compares_with_none = (calls(tree, operators::EQUALS) || calls(tree, operators::NOT_EQUALS))
-        && children(tree).iter().any(|operand| calls(operand, "none"));
-    if !compares_with_none && !calls(tree, "hasValue") {
-        return;
-    }
-    for operand in children(tree) {
-        if let Expr::Call(call) = &mut operand.expr
-            && call.func_name == "validate"
-        {
-            call.func_name = VALIDATE_WITHOUT_MESSAGES.into();
-        }
     }
 }
 

@@ -7,7 +7,7 @@ use cel::{
     objects::OptionalValue,
 };
 
-use crate::selector::{
+use super::{
     cost,
     value::{CelResult, List, downcast, no_such_overload, optional, run_overload},
 };
