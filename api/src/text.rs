@@ -1,6 +1,7 @@
 //! Small functions for text: a stable hash, shortening, plurals, and decoding the files that users
 //! write.
 
+use encoding_rs::{Encoding, UTF_8};
 use ring::digest::{SHA256, digest};
 
 /// A hash that is the same in every release, for names that outlive a process.
@@ -28,22 +29,10 @@ pub fn plural(count: usize, noun: &str) -> String {
 /// The text of a file as editors save it: UTF-8 or UTF-16, with or without a byte order mark or
 /// CRLF.
 pub fn decode(bytes: &[u8]) -> Result<String, &'static str> {
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => decode_utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => decode_utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    };
+    let (encoding, mark_length) = Encoding::for_bom(bytes).unwrap_or((UTF_8, 0));
+    let text = encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark_length..]);
     let text = text.ok_or("the file is not text; save it as UTF-8")?;
     Ok(text.replace("\r\n", "\n"))
-}
-
-fn decode_utf16(bytes: &[u8], read_unit: fn([u8; 2]) -> u16) -> Option<String> {
-    let (pairs, left_over) = bytes.as_chunks();
-    if !left_over.is_empty() {
-        return None;
-    }
-    let units: Vec<u16> = pairs.iter().copied().map(read_unit).collect();
-    String::from_utf16(&units).ok()
 }
 
 #[cfg(test)]

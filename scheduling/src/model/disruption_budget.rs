@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::{
-    api::policy::v1::PodDisruptionBudget,
-    apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement},
+    api::policy::v1::PodDisruptionBudget, apimachinery::pkg::apis::meta::v1::LabelSelector,
 };
+use kube_core::{Selector, SelectorExt};
 
 /// A pod's labels as `key=value,...`, which takes a tenth of the memory of a map. No label can
 /// contain either separator.
@@ -19,40 +19,21 @@ impl PodLabels {
         Self(pairs.join(",").into())
     }
 
-    fn get(&self, key: &str) -> Option<&str> {
-        let mut pairs = self.0.split(',');
-        pairs.find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='))
-    }
-
+    /// An invalid selector matches nothing.
     pub(super) fn match_selector(&self, selector: &LabelSelector) -> bool {
-        let has_label = |(key, value): (&String, &String)| self.get(key) == Some(value);
-        selector.match_labels.iter().flatten().all(has_label)
-            && selector
-                .match_expressions
-                .iter()
-                .flatten()
-                .all(|each| self.meets(each))
+        Selector::try_from(selector.clone()).is_ok_and(|selector| self.matches(&selector))
     }
 
-    fn meets(&self, requirement: &LabelSelectorRequirement) -> bool {
-        let value = self.get(&requirement.key);
-        let is_listed = requirement
-            .values
-            .iter()
-            .flatten()
-            .any(|listed| Some(listed.as_str()) == value);
-        match requirement.operator.as_str() {
-            "In" => is_listed,
-            "NotIn" => !is_listed,
-            "Exists" => value.is_some(),
-            _ => value.is_none(),
-        }
+    fn matches(&self, selector: &Selector) -> bool {
+        let pairs = self.0.split(',').filter_map(|pair| pair.split_once('='));
+        let labels = pairs.map(|(key, value)| (key.into(), value.into()));
+        selector.matches(&labels.collect())
     }
 }
 
 #[derive(Clone, Debug)]
 pub struct DisruptionBudget {
-    selector: Option<LabelSelector>,
+    selector: Option<Selector>,
     /// How many of its pods the API server would evict now.
     pub allowed: usize,
 }
@@ -65,7 +46,10 @@ impl DisruptionBudget {
             .as_ref()
             .filter(|status| status.observed_generation >= budget.metadata.generation);
         Self {
-            selector: budget.spec.as_ref().and_then(|spec| spec.selector.clone()),
+            selector: budget
+                .spec
+                .as_ref()
+                .and_then(|spec| spec.selector.clone()?.try_into().ok()),
             allowed: status.map_or(0, |status| status.disruptions_allowed.max(0) as usize),
         }
     }
@@ -74,6 +58,6 @@ impl DisruptionBudget {
     pub fn covers(&self, labels: &PodLabels) -> bool {
         self.selector
             .as_ref()
-            .is_some_and(|selector| labels.match_selector(selector))
+            .is_some_and(|selector| labels.matches(selector))
     }
 }
