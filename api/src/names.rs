@@ -22,8 +22,10 @@ pub const GPU_SM_LIMIT: &str = "tranche.dev/sm-limit";
 pub const GPU_MILLI: &str = "tranche.dev/gpu-milli";
 /// This is both the device plugin's resource and the taint that managed clusters put on GPU nodes.
 pub const NVIDIA_GPU: &str = "nvidia.com/gpu";
-/// The key of a ResourceQuota that sets a namespace's budget.
+/// The keys of a ResourceQuota that set a namespace's budget.
 pub const BUDGET: &str = "requests.tranche.dev/gpu-memory";
+pub const SM_BUDGET_KEY: &str = "requests.tranche.dev/sm-percent";
+pub const WHOLE_GPU_BUDGET_KEY: &str = "requests.tranche.dev/whole-gpus";
 
 /// A Node has this label while Tranche stands in for the device plugin on it.
 pub const GPU_NODE_LABEL: &str = "tranche.dev/gpu-node";

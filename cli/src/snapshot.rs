@@ -133,10 +133,12 @@ impl Snapshot {
     /// The published GPUs show that to anyone who can read them. Without GPUs it takes a dry run,
     /// and if the user is not allowed one, the gate counts as on.
     pub async fn detect_capacity_gate(&mut self, client: &Client) {
-        self.state.cluster.consumable_capacity = match self.state.published_gpus_are_shareable() {
+        let is_on = match self.state.published_gpus_are_shareable() {
             Some(is_on) => is_on,
             None => has_consumable_capacity(client).await.unwrap_or(true),
         };
+        self.state
+            .update_cluster(|cluster| cluster.consumable_capacity = is_on);
     }
 }
 

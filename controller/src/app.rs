@@ -208,7 +208,7 @@ impl Replica {
             ..
         } = self;
         for mib in options.node_group.iter().flat_map(NodeGroup::gpu_sizes_mib) {
-            cache.write().expected_gpu_sizes.insert(mib);
+            cache.write().expect_gpu_size(mib);
         }
         let tls = certificates::start(client, options.certificate_seconds, tasks).await?;
         watch::start(client, cache, options.translate_nvidia_claims, tasks).await;

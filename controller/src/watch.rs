@@ -20,6 +20,7 @@ use tranche_api::{
     names::DRIVER,
 };
 use tranche_scheduling::{
+    budget::RESERVATION_SECONDS,
     model::ObjectKey,
     state::{ClusterState, WatchedResource},
     translate::nvidia_claims::translate_template,
@@ -33,6 +34,9 @@ use crate::{
 /// No watch reports that the API server has restarted with other feature gates.
 const PROBE_INTERVAL: Duration = Duration::from_secs(60);
 
+/// A deleted object has to be remembered for longer than its reservation lasts.
+const DELETIONS_KEPT_FOR: Duration = Duration::from_secs(4 * RESERVATION_SECONDS as u64);
+
 /// Starts the watches, and returns once the cache is complete.
 pub async fn start(
     client: &Client,
@@ -42,8 +46,8 @@ pub async fn start(
 ) {
     let our_slices = format!("spec.driver={DRIVER}");
     let live_pods = "status.phase!=Succeeded,status.phase!=Failed";
-    let as_its_claims_will_be: Edit<_> = if nvidia_claims {
-        |template, state| translate_template(template, state.cluster.consumable_capacity)
+    let translate_nvidia_template: Edit<_> = if nvidia_claims {
+        |template, state| translate_template(template, state.cluster().consumable_capacity)
     } else {
         |_, _| {}
     };
@@ -57,7 +61,7 @@ pub async fn start(
         watches.spawn::<api::ResourceSlice>(Some(&our_slices)),
         watches.spawn::<api::DeviceClass>(None),
         watches.spawn::<api::ResourceClaim>(None),
-        watches.spawn_editing::<api::ResourceClaimTemplate>(None, as_its_claims_will_be),
+        watches.spawn_editing::<api::ResourceClaimTemplate>(None, translate_nvidia_template),
         watches.spawn::<core::LimitRange>(None),
         watches.spawn::<PodDisruptionBudget>(None),
         watches.spawn::<core::Node>(None),
@@ -65,6 +69,7 @@ pub async fn start(
         watches.spawn::<core::Pod>(Some(live_pods)),
     ];
     tasks.spawn(taint_rules::watch(client.clone(), cache.clone()));
+    tasks.spawn(keep_forgetting(cache.clone()));
     tasks.spawn(keep_probing(client.clone(), cache.clone()));
     futures::future::join_all(first_lists).await;
 }
@@ -144,6 +149,13 @@ async fn watch<K>(
     }
 }
 
+async fn keep_forgetting(cache: Arc<Cache>) {
+    loop {
+        tokio::time::sleep(DELETIONS_KEPT_FOR).await;
+        cache.write().forget_older_deletions();
+    }
+}
+
 async fn keep_probing(client: Client, cache: Arc<Cache>) {
     loop {
         tokio::time::sleep(PROBE_INTERVAL).await;
@@ -158,14 +170,15 @@ async fn probe_until_ok(client: &Client, cache: &Cache) {
 async fn probe(client: &Client, cache: &Cache) -> Result<()> {
     let consumable_capacity = has_consumable_capacity(client).await?;
     let version = client.apiserver_version().await?;
-    let mut state = cache.write();
-    state.cluster.minor = parse_minor(&version.minor);
-    state.cluster.consumable_capacity = consumable_capacity;
+    cache.write().update_cluster(|cluster| {
+        cluster.minor = parse_minor(&version.minor);
+        cluster.consumable_capacity = consumable_capacity;
+    });
     Ok(())
 }
 
 /// Asks the API server, in a dry run, whether the gate `DRAConsumableCapacity` is on.
-pub async fn has_consumable_capacity(client: &Client) -> Result<bool> {
+async fn has_consumable_capacity(client: &Client) -> Result<bool> {
     let claims = Api::<api::ResourceClaim>::default_namespaced(client.clone());
     let dry_run = PostParams {
         dry_run: true,

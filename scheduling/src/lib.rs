@@ -20,6 +20,7 @@
 //! | [`explain`] | Why a pod's claims cannot be allocated |
 //! | [`repair`] | What to do about a pod that its node refused |
 //! | [`lost_gpus`] | What to do about the tenants of a GPU that is lost |
+//! | [`simulation`] | Where pods would land, for `kubectl tranche plan` |
 
 pub mod admission;
 pub mod advertise;
@@ -34,5 +35,6 @@ pub mod preemption;
 pub mod quota;
 pub mod repair;
 pub mod selector;
+pub mod simulation;
 pub mod state;
 pub mod translate;

@@ -46,7 +46,7 @@ impl LostGpus {
         if self.next_eviction.is_empty() {
             return Vec::new();
         }
-        let pods = state.pods.iter().filter(|(_, pod)| !pod.is_terminating);
+        let pods = state.pods().iter().filter(|(_, pod)| !pod.is_terminating);
         let tenants = pods
             .filter_map(|(key, pod)| self.assess(state, key, pod, evict_after, now))
             .collect();
@@ -94,7 +94,9 @@ impl LostGpus {
         let on_node = self.next_eviction.get(pod.node.as_deref()?)?;
         let (reference, AllocatedDevice { node, device, .. }, due) =
             pod.claims.iter().find_map(|reference| {
-                let claim = state.claims.get(&key.sibling(reference.claim.as_ref()?))?;
+                let claim = state
+                    .claims()
+                    .get(&key.sibling(reference.claim.as_ref()?))?;
                 let mut devices = claim.allocated_devices().iter();
                 devices.find_map(|allocated| {
                     Some((reference, allocated, *on_node.get(&*allocated.device)?))
@@ -143,7 +145,7 @@ mod tests {
             fault: fault.map(Into::into),
             ..cards::find("t4").unwrap().offer("n0", 0)
         };
-        for slice in slices("n0", &[gpu], state.cluster) {
+        for slice in slices("n0", &[gpu], state.cluster()) {
             state.apply(&slice);
         }
     }
@@ -198,7 +200,7 @@ mod tests {
     fn a_pod_is_evicted_only_when_its_gpu_has_stayed_lost() {
         for device_taints in [true, false] {
             let mut state = with_tenant(true, true);
-            state.cluster.device_taints = device_taints;
+            state.update_cluster(|cluster| cluster.device_taints = device_taints);
             let steps = [
                 (0, Some("xid-48"), ""),
                 (100, Some("lost"), "tell"),

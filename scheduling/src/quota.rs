@@ -55,13 +55,29 @@ impl QuotaReservation {
 
     fn is_in(&self, state: &ClusterState, uid: &str) -> bool {
         let key = ObjectKey::new(&self.namespace, &self.name);
-        state.pods.get(&key).is_some_and(|pod| *pod.uid == *uid)
+        state.pods().get(&key).is_some_and(|pod| *pod.uid == *uid)
             || state
-                .claims
+                .claims()
                 .get(&key)
                 .is_some_and(|claim| *claim.uid == *uid)
-            || state.left_quotas.contains_key(uid)
+            || state.was_deleted(uid)
     }
+}
+
+/// Its text has the form of Kubernetes' own refusal, because programs look for that.
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error(
+    "exceeded quota: {quota}, requested: {key}={}, used: {key}={}, limited: {key}={}",
+    format_amount(*requested),
+    format_amount(*used),
+    format_amount(*hard)
+)]
+pub struct QuotaExceeded {
+    quota: String,
+    key: String,
+    requested: Quantity,
+    used: Quantity,
+    hard: Quantity,
 }
 
 /// Whether a quota limits any of what a pod counts for.
@@ -70,13 +86,13 @@ pub fn applies(quota: &GpuQuota, usage: &QuotaUsage) -> bool {
 }
 
 /// Checks that a new pod fits in a quota beside the existing pods and the reserved ones, which are
-/// by UID. The refusal has the form of Kubernetes' own, because programs look for that.
+/// by UID.
 pub fn check(
     state: &ClusterState,
     (key, quota): (&ObjectKey, &GpuQuota),
     usage: &QuotaUsage,
     reservations: &BTreeMap<String, QuotaReservation>,
-) -> Result<(), String> {
+) -> Result<(), QuotaExceeded> {
     if !applies(quota, usage) {
         return Ok(());
     }
@@ -103,12 +119,13 @@ pub fn check(
     for (name, &hard) in &quota.hard {
         let requested = usage.amounts.get(name).copied().unwrap_or_default();
         if requested > Quantity::ZERO && used[name].plus(requested) > hard {
-            let [requested, used, hard] = [requested, used[name], hard].map(format_amount);
-            return Err(format!(
-                "exceeded quota: {}, requested: {name}={requested}, used: {name}={used}, limited: \
-                 {name}={hard}",
-                key.name()
-            ));
+            return Err(QuotaExceeded {
+                quota: key.name().into(),
+                key: name.clone(),
+                requested,
+                used: used[name],
+                hard,
+            });
         }
     }
     Ok(())
@@ -122,8 +139,9 @@ fn used(state: &ClusterState, namespace: &str, quota: &GpuQuota) -> ResourceAmou
         .map(|key| (key.clone(), Quantity::ZERO))
         .collect();
     let usages =
-        in_namespace(&state.pods, namespace).filter_map(|(_, pod)| pod.quota_usage.as_deref());
-    let of_claims = in_namespace(&state.claim_usages, namespace).map(|(_, usage)| usage);
+        in_namespace(state.pods(), namespace).filter_map(|(_, pod)| pod.quota_usage.as_deref());
+    let of_claims = in_namespace(state.claims(), namespace)
+        .filter_map(|(_, claim)| claim.quota_usage.as_deref());
     for usage in usages
         .chain(of_claims)
         .filter(|usage| quota.covers(&usage.scopes))
@@ -154,7 +172,7 @@ impl QuotaStatuses {
     pub fn step(&mut self, state: &ClusterState, now: Instant) -> Vec<StatusUpdate> {
         let earlier = std::mem::take(&mut self.too_high_since);
         let mut updates = Vec::new();
-        for (key, quota) in &state.quotas {
+        for (key, quota) in state.quotas() {
             let mut changed = BTreeMap::new();
             for (name, mut amount) in used(state, key.namespace(), quota) {
                 // The API server accepts a fraction only under `requests.`.
@@ -227,7 +245,7 @@ mod tests {
         for number in 0..9 {
             let name = format!("p{number}");
             let pod = translated(&name, limits);
-            let quota = state.quotas.first_key_value().unwrap();
+            let quota = state.quotas().first_key_value().unwrap();
             if let Some(usage) = QuotaUsage::read(&pod) {
                 if check(&state, quota, &usage, &reservations).is_err() {
                     return number;

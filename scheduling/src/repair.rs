@@ -35,7 +35,7 @@ pub enum Step {
 }
 
 /// What a pod needs according to the cluster's state alone. [`Repairs`] adds the timing.
-pub fn assess(state: &ClusterState, key: &ObjectKey, pod: &Pod, waiting: &Waiting) -> Option<Step> {
+fn assess(state: &ClusterState, key: &ObjectKey, pod: &Pod, waiting: &Waiting) -> Option<Step> {
     if pod.node.is_none() {
         return can_create_claim(state, key, pod).then_some(Step::Nudge);
     }
@@ -51,7 +51,7 @@ pub fn assess(state: &ClusterState, key: &ObjectKey, pod: &Pod, waiting: &Waitin
         .iter()
         .filter_map(|device| state.gpu(device));
     if gpus.any(Gpu::is_overbooked) {
-        Some(evict_or_tell(refusal, waiting))
+        Some(evict_or_tell(refusal, pod, waiting))
     } else {
         Some(Step::Nudge)
     }
@@ -92,14 +92,14 @@ fn overbooks_by_itself(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> bool
     })
 }
 
-fn evict_or_tell(refusal: &str, waiting: &Waiting) -> Step {
-    if waiting.owned && waiting.deletion == Deletion::MayFailOwner {
+fn evict_or_tell(refusal: &str, pod: &Pod, waiting: &Waiting) -> Step {
+    if pod.is_owned && waiting.deletion == Deletion::MayFailOwner {
         return Step::Tell(format!(
             "{refusal}; its owner might count an eviction as a failure, so it waits; delete it to \
              have it placed elsewhere"
         ));
     }
-    if waiting.owned {
+    if pod.is_owned {
         return Step::Evict(format!(
             "{refusal}; it is being replaced, so that it can land elsewhere"
         ));
@@ -182,7 +182,7 @@ impl Repairs {
                     let backoff = previous.remove(&id).unwrap_or(Backoff::new(now));
                     let backoff = self.backoffs.entry(id).or_insert(backoff);
                     let refusal = refused_claim(state, key, pod).map(|(_, refusal)| refusal);
-                    nudge_or_give_up(backoff, refusal, waiting, now)
+                    nudge_or_give_up(backoff, refusal, pod, waiting, now)
                 }
                 Some(step) => vec![step],
             };
@@ -201,6 +201,7 @@ impl Repairs {
 fn nudge_or_give_up(
     backoff: &mut Backoff,
     refusal: Option<&str>,
+    pod: &Pod,
     waiting: &Waiting,
     now: Instant,
 ) -> Vec<Step> {
@@ -208,7 +209,7 @@ fn nudge_or_give_up(
     if let Some(refusal) = refusal
         && backoff.is_exhausted(now)
     {
-        steps.push(evict_or_tell(refusal, waiting));
+        steps.push(evict_or_tell(refusal, pod, waiting));
         if matches!(steps[..], [Step::Evict(_)]) {
             return steps;
         }
@@ -266,7 +267,7 @@ mod tests {
 
     fn refused_share(state: &mut ClusterState, memory: &str) -> ObjectKey {
         let claim = state.allocate("n0", "g0", memory, 0);
-        state.claims.get_mut(&claim).unwrap().refusal = Some("no room".into());
+        state.claim_mut(&claim).refusal = Some("no room".into());
         claim
     }
 
@@ -358,14 +359,7 @@ mod tests {
         let request = GpuRequest::new(Amount::Gpus(1), 0);
         state.add_generated_template(&request);
         let key = state.add_translated_pod(&request);
-        state
-            .pods
-            .get_mut(&key)
-            .unwrap()
-            .waiting
-            .as_mut()
-            .unwrap()
-            .owned = true;
+        state.pod_mut(&key).is_owned = true;
         assert_after_five_nudges(&state, &[(63, "nudge"), (64, ""), (127, "nudge")]);
     }
 }

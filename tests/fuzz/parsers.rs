@@ -191,3 +191,44 @@ fn accepts_shim_limit(input: &[u8]) -> bool {
 fn texts() -> Vec<String> {
     owned(&["\u{feff}café: 1\r\n"])
 }
+
+fn selectors() -> Vec<String> {
+    let lines = include_str!("../e2e/oracle/expressions.txt").lines();
+    let attributes = "device.attributes['gpu.tranche.dev']";
+    lines.map(|line| line.replace('@', attributes)).collect()
+}
+
+static ONE_GPU: LazyLock<ClusterState> = LazyLock::new(|| {
+    let slice = json!({
+        "metadata": {"name": "a"},
+        "spec": {
+            "driver": "gpu.tranche.dev",
+            "nodeName": "a",
+            "pool": {"name": "a", "generation": 1, "resourceSliceCount": 1},
+            "devices": [{
+                "name": "gpu-0",
+                "attributes": {
+                    "type": {"string": "gpu"},
+                    "smCount": {"int": 40},
+                    "cudaComputeCapability": {"version": "7.5.0"},
+                },
+                "capacity": {"memory": {"value": "15Gi"}},
+            }],
+        },
+    });
+    let slice: k8s_openapi::api::resource::v1::ResourceSlice =
+        serde_json::from_value(slice).unwrap();
+    let mut state = ClusterState::new(Cluster::CURRENT);
+    state.apply(&slice);
+    state
+});
+
+fn accepts_selector(input: &[u8]) -> bool {
+    let budget = Cell::new(CEL_COST_LIMIT);
+    let Some(selector) = SelectorCache::default().get(&String::from_utf8_lossy(input), &budget)
+    else {
+        return false;
+    };
+    let result = selector.test(ONE_GPU.one_gpu_per_model()[0], &budget);
+    matches!(result, SelectorResult::Yes | SelectorResult::No)
+}

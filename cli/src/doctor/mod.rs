@@ -74,7 +74,9 @@ async fn check_cluster(client: &Client, options: &Options) -> Result<Vec<Check>>
     let mut checks = vec![version, gate];
 
     let mut snapshot = Snapshot::take(client).await?;
-    snapshot.state.cluster.consumable_capacity = !gate_is_off;
+    snapshot
+        .state
+        .update_cluster(|cluster| cluster.consumable_capacity = !gate_is_off);
     if !snapshot.complete {
         let message = "you may not read all nodes and pods; ask an administrator to run this";
         checks.push(Check::skipped("nodes", message));
@@ -82,7 +84,7 @@ async fn check_cluster(client: &Client, options: &Options) -> Result<Vec<Check>>
     }
 
     let nodes = chosen_nodes(client, &options.node).await?;
-    if !snapshot.state.classes.contains_key(SHARED_CLASS) {
+    if !snapshot.state.classes().contains_key(SHARED_CLASS) {
         let fix = "install the chart, then run this again";
         checks.push(Check::warning("install", "Tranche is not installed", fix));
         checks.extend(nodes.iter().flat_map(node::check_before_install));
@@ -183,7 +185,7 @@ async fn probe_gpu_nodes(
         let check = if options.no_probe {
             Check::skipped("CDI", "--no-probe")
         } else {
-            probe::run(client, state.cluster, node, driver).await
+            probe::run(client, state.cluster(), node, driver).await
         };
         check.on_node(&node.name)
     });

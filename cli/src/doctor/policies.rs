@@ -5,7 +5,10 @@ use tranche_api::{
     names::{BUDGET, GPU_MEMORY, NVIDIA_GPU},
     text::plural,
 };
-use tranche_scheduling::{budget, model::untranslated_resource};
+use tranche_scheduling::{
+    budget,
+    model::{BudgetResource, untranslated_resource},
+};
 
 use super::check::Check;
 use crate::snapshot::Snapshot;
@@ -47,10 +50,9 @@ pub fn check_cloud_gpu_labels(snapshot: &Snapshot) -> Vec<Check> {
 
 pub fn check_quotas(snapshot: &Snapshot) -> Vec<Check> {
     let state = &snapshot.state;
-    let without_budget = state
-        .quotas
-        .iter()
-        .filter(|(key, _)| budget::limit(state, key.namespace()).is_none());
+    let without_budget = state.quotas().iter().filter(|(key, _)| {
+        budget::limit_on(state, key.namespace(), BudgetResource::Memory).is_none()
+    });
     without_budget
         .map(|(key, quota)| {
             let names: Vec<&str> = quota.hard.keys().map(String::as_str).collect();
@@ -67,7 +69,7 @@ pub fn check_untranslated_pods(snapshot: &Snapshot) -> Option<Check> {
     let mut stranded = snapshot.pods.iter().filter_map(|pod| {
         let key = tranche_scheduling::model::ObjectKey::of(pod);
         let resource = untranslated_resource(pod.spec.as_ref()?)?;
-        let is_waiting = snapshot.state.pods.get(&key)?.waits_for_device_plugin;
+        let is_waiting = snapshot.state.pods().get(&key)?.waits_for_device_plugin;
         (is_waiting && !snapshot.others_serve(&resource)).then_some((key, resource))
     });
     let (first, resource) = stranded.next()?;

@@ -31,7 +31,7 @@ pub struct Difference {
 
 pub fn find(snapshot: &Snapshot, workloads: &[Value], values: &Values) -> BTreeSet<Difference> {
     let mut options =
-        ChartValues::default().translation(snapshot.state.cluster.consumable_capacity);
+        ChartValues::default().translation(snapshot.state.cluster().consumable_capacity);
     options.replicas = values.sharing.replicas;
     options.naming = values.sharing.naming;
 

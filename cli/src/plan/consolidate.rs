@@ -60,7 +60,7 @@ pub fn plan(snapshot: Snapshot) -> Consolidation {
     } = snapshot;
     let mut pods_by_node: BTreeMap<String, Vec<&core::Pod>> = BTreeMap::new();
     for object in &pods {
-        if let Some(pod) = state.pods.get(&ObjectKey::of(object))
+        if let Some(pod) = state.pods().get(&ObjectKey::of(object))
             && let Some(node) = pod
                 .node
                 .as_deref()
@@ -135,7 +135,7 @@ fn move_all(
     largest_first.sort_by_cached_key(|object| {
         let key = ObjectKey::of(*object);
         let devices = state
-            .existing_claims(&key, &state.pods[&key])
+            .existing_claims(&key, &state.pods()[&key])
             .flat_map(|claim| claim.allocated_devices());
         let size = devices.fold((0, 0), |(whole, memory), each| {
             (
@@ -148,7 +148,7 @@ fn move_all(
     let mut moves = Vec::new();
     for object in largest_first {
         let key = ObjectKey::of(object);
-        let pod = &state.pods[&key];
+        let pod = &state.pods()[&key];
         if let Some(reason) = reason_to_stay(object, pod) {
             return Err(format!("{key} {reason}"));
         }
@@ -208,7 +208,7 @@ fn find_room(
     key: &ObjectKey,
     reach: &NodeConstraints,
 ) -> Option<Nomination> {
-    let pod = &state.pods[key];
+    let pod = &state.pods()[key];
     let demands: Vec<_> = state
         .existing_claims(key, pod)
         .map(|claim| &claim.demand)

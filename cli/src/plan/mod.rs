@@ -17,13 +17,11 @@ use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result, ensure};
 use kube::Client;
-use tranche_api::{
-    cards,
-    names::{EXCLUSIVE_CLASS, MIG_CLASS, SHARED_CLASS},
-};
+use tranche_api::cards;
 use tranche_scheduling::{
-    model::{Class, Strategy},
-    state::ClusterState,
+    autoscaling::NodeGroup,
+    model::Strategy,
+    simulation::{Settings, Simulation},
     translate::nvidia_claims::translate_template,
 };
 
@@ -68,10 +66,12 @@ pub async fn run(
         output::write(&consolidate::plan(snapshot).render(format)?)?;
         return Ok(ExitCode::SUCCESS);
     }
-    let new_node_gpus = match &options.add_node {
-        Some(list) => cards::parse_list(list)?,
-        None => Vec::new(),
-    };
+    let new_gpus = options
+        .add_node
+        .as_deref()
+        .map(cards::parse_list)
+        .transpose()?;
+    let new_nodes = new_gpus.map(NodeGroup::with_gpus);
     let mut objects = Vec::new();
     for path in &options.filename {
         objects.extend(manifests::read(path)?);
@@ -83,7 +83,7 @@ pub async fn run(
         connection.try_client().await?
     };
     ensure!(
-        client.is_some() || !new_node_gpus.is_empty(),
+        client.is_some() || new_nodes.is_some(),
         "no cluster is configured; say what nodes to plan for, as in --add-node t4:8"
     );
     let (mut snapshot, mut values) = match &client {
@@ -93,14 +93,15 @@ pub async fn run(
         ),
         None => (Snapshot::empty(), ChartValues::default()),
     };
-    add_builtin_classes(&mut snapshot.state);
+    // The chart may not be installed yet.
+    snapshot.state.add_builtin_classes();
     if let Some(replicas) = options.replicas_per_gpu {
         values.translation.replicas = replicas;
     }
     let strategy = options.placement.unwrap_or(values.strategy);
     if values.nvidia_claims {
         for template in &mut snapshot.templates {
-            translate_template(template, snapshot.state.cluster.consumable_capacity);
+            translate_template(template, snapshot.state.cluster().consumable_capacity);
             snapshot.state.apply(template);
         }
     }
@@ -127,22 +128,24 @@ pub async fn run(
     }
     let compare = |workload| Existing::take(&mut snapshot, &live_workloads, workload);
     let existing: Vec<_> = loaded.workloads.iter().map(compare).collect();
-    let mut placer = Placer::new(
-        snapshot.state,
-        strategy,
-        new_node_gpus,
-        values.preemption,
-        values.has_free_gpu_taint,
-    )?;
+    let settings = Settings {
+        default_strategy: strategy,
+        has_free_gpu_taint: values.has_free_gpu_taint,
+        may_preempt: values.preemption,
+        new_nodes,
+        now: jiff::Timestamp::now(),
+    };
+    let mut simulation = Simulation::new(snapshot.state, settings);
+    let mut placer = Placer(&mut simulation);
     let mut pods = Vec::new();
     for (workload, existing) in loaded.workloads.iter().zip(existing) {
-        pods.extend(placer.place_workload(workload, existing)?);
+        pods.extend(placer.place_workload(workload, existing));
     }
 
     placer.mark_preempted(&mut pods);
-    let mut plan = Plan::new(pods, placer.added_nodes(), options.add_node);
+    let mut plan = Plan::new(pods, simulation.added_nodes(), options.add_node);
     plan.warnings = loaded.warnings;
-    plan.preempted = placer.preempted_pods();
+    plan.preempted = simulation.preempted_pods();
     output::write(&plan.render(format)?)?;
     Ok(output::exit_status(plan.waiting == 0))
 }
@@ -158,13 +161,4 @@ async fn read_cluster(client: &Client) -> Result<Snapshot> {
     );
     snapshot.detect_capacity_gate(client).await;
     Ok(snapshot)
-}
-
-/// Lets `plan` work before the chart is installed.
-fn add_builtin_classes(state: &mut ClusterState) {
-    for name in [SHARED_CLASS, EXCLUSIVE_CLASS, MIG_CLASS] {
-        if let Some(class) = Class::builtin(name) {
-            state.classes.entry(name.into()).or_insert(class);
-        }
-    }
 }

@@ -64,7 +64,7 @@ pub fn load(
     namespace: &str,
     values: &ChartValues,
 ) -> Result<Loaded> {
-    let options = values.translation(state.cluster.consumable_capacity);
+    let options = values.translation(state.cluster().consumable_capacity);
     let mut loaded = Loaded::default();
     for mut object in without_repeats(objects, namespace, &mut loaded.warnings) {
         let label = label(&object);
@@ -158,7 +158,7 @@ fn add_to_state(state: &mut ClusterState, object: &Value, namespace: &str) -> Re
             let claim: api::ResourceClaim = parse(object, Some(namespace))?;
             admit_claim(state, &claim.spec)?;
             // A claim that exists cannot be changed, and keeps its allocation.
-            if !state.claims.contains_key(&ObjectKey::of(&claim)) {
+            if !state.claims().contains_key(&ObjectKey::of(&claim)) {
                 state.apply(&claim);
             }
         }
@@ -240,10 +240,10 @@ fn gpu_claims_of(state: &ClusterState, namespace: &str, pod: &Value) -> Vec<Stri
         .filter_map(|entry| {
             let key = |field: &str| Some(ObjectKey::new(namespace, entry[field].as_str()?));
             let spec = match key("resourceClaimName") {
-                Some(claim) => &state.claims.get(&claim)?.demand,
+                Some(claim) => &state.claims().get(&claim)?.demand,
                 None => {
                     &state
-                        .templates
+                        .templates()
                         .get(&key("resourceClaimTemplateName")?)?
                         .demand
                 }
@@ -365,7 +365,7 @@ mod tests {
             let container = json!({"name": "main", "resources": {"limits": {GPU_MILLI: milli}}});
             let pod = json!({"kind": "Pod", "spec": {"containers": [container]}});
             let mut state = ClusterState::new(Cluster::CURRENT);
-            state.cluster.consumable_capacity = false;
+            state.update_cluster(|cluster| cluster.consumable_capacity = false);
             let workloads = load(&mut state, vec![pod], "default", &ChartValues::default());
             workloads
                 .map(|loaded| loaded.workloads.len())

@@ -93,7 +93,7 @@ pub fn collect(
         .map(|claim| (ObjectKey::of(claim), claim))
         .collect();
     let pods_by_claim = pods_by_claim(state);
-    for (key, claim) in &state.claims {
+    for (key, claim) in state.claims() {
         for device in claim.allocated_devices() {
             let gpu = gpus.find_or_add(device);
             let booked = booked_capacity(device.used, gpu.capacity);
@@ -226,7 +226,7 @@ fn booked_capacity(consumed: ConsumedCapacity, total: Option<Capacity>) -> Capac
 /// The names of the pods that use each claim.
 fn pods_by_claim(state: &ClusterState) -> BTreeMap<ObjectKey, Vec<String>> {
     let mut pods: BTreeMap<ObjectKey, Vec<String>> = BTreeMap::new();
-    for (key, pod) in &state.pods {
+    for (key, pod) in state.pods() {
         for claim in pod.claims.iter().filter_map(|each| each.claim.as_ref()) {
             let names = pods.entry(key.sibling(claim)).or_default();
             names.push(key.name().into());

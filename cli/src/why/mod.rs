@@ -124,7 +124,7 @@ async fn investigate(client: &Client, object: core::Pod) -> Result<Why> {
 
     let state = &snapshot.state;
     let key = ObjectKey::of(&object);
-    let Some(pod) = state.pods.get(&key) else {
+    let Some(pod) = state.pods().get(&key) else {
         return Ok(Why::not_waiting(&key, phase(&object)));
     };
     if let Some(crash) = Crash::find(&object) {

@@ -11,7 +11,7 @@ use super::report::Cause;
 
 pub fn under_way(state: &ClusterState, pod: &Pod) -> Option<Cause> {
     let node = &node_kept_for(state, &pod.uid)?.name;
-    let ending = state.pods.iter().filter(|(_, other)| {
+    let ending = state.pods().iter().filter(|(_, other)| {
         other.is_terminating && !other.claims.is_empty() && other.node.as_deref() == Some(node)
     });
     let message = match list(ending.map(|(key, _)| key)) {

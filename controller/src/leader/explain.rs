@@ -7,7 +7,11 @@ use crate::context::Cache;
 
 /// The cache is locked anew for each pod, so that a long pass does not hold up the watches.
 pub fn examine_waiting_pods(cache: &Cache) -> StuckPods {
-    let waiting = cache.read().waiting.clone();
+    let waiting: Vec<_> = cache
+        .read()
+        .waiting_pods()
+        .map(|(key, ..)| key.clone())
+        .collect();
     let mut stuck = StuckPods::default();
     for key in &waiting {
         stuck.examine(&cache.read(), key, Timestamp::now());

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use tranche_scheduling::{
     admission,
     budget::{self, BudgetExceeded, ClaimReservation, RESERVATION_SECONDS},
-    model::{BudgetResource, ClaimSpec, ObjectKey, OwnerPod},
+    model::{Budget, ClaimSpec, ObjectKey, OwnerPod},
     state::ClusterState,
 };
 
@@ -62,11 +62,7 @@ impl Budgets {
             return Ok(true);
         }
         let api = Api::<ResourceQuota>::namespaced(self.client.clone(), namespace);
-        let is_budget = |quota: &ResourceQuota| {
-            BudgetResource::ALL
-                .iter()
-                .any(|resource| resource.limit_in(quota).is_some())
-        };
+        let is_budget = |quota: &ResourceQuota| Budget::read(quota).is_some();
         let quotas = timeout(CHECK_TIMEOUT, api.list(&ListParams::default())).await;
         Ok(quotas.or(Err(BudgetError::Timeout))??.iter().any(is_budget))
     }
@@ -107,10 +103,10 @@ impl Budgets {
             let (key, uid) = (ObjectKey::of(&claim), claim.uid().unwrap_or_default());
             self.wait_for(|state| {
                 state
-                    .claims
+                    .claims()
                     .get(&key)
                     .is_some_and(|known| *known.uid == *uid)
-                    || state.deleted_claims.contains_key(&*uid)
+                    || state.was_deleted(&uid)
             })
             .await;
         }

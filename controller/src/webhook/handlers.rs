@@ -69,7 +69,7 @@ pub fn router(client: Client, cache: Arc<Cache>, config: WebhookConfig) -> Route
 
 async fn translate(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Answer {
     let options = TranslationOptions {
-        consumable_capacity: webhooks.cache.read().cluster.consumable_capacity,
+        consumable_capacity: webhooks.cache.read().cluster().consumable_capacity,
         ..webhooks.config.translation
     };
     let translate_claim =
@@ -140,7 +140,7 @@ async fn uninstall(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Ans
     let mut findings = Findings::default();
     findings
         .errors
-        .extend(uninstall_guard::refusal(&webhooks.cache.read().claims));
+        .extend(uninstall_guard::refusal(webhooks.cache.read().claims()));
     review.answer(findings)
 }
 

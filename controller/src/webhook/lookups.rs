@@ -55,7 +55,7 @@ impl Namespace<'_> {
             return quotas.iter().filter_map(read).collect();
         }
         let state = self.cache.read();
-        in_namespace(&state.quotas, self.name)
+        in_namespace(state.quotas(), self.name)
             .map(|(key, quota)| (key.clone(), quota.clone()))
             .collect()
     }
@@ -84,7 +84,7 @@ impl Namespace<'_> {
         if let Some(claim) = self
             .cache
             .read()
-            .claims
+            .claims()
             .get(&ObjectKey::new(self.name, name))
         {
             return Some(claim.demand.clone());
@@ -97,7 +97,7 @@ impl Namespace<'_> {
         if let Some(template) = self
             .cache
             .read()
-            .templates
+            .templates()
             .get(&ObjectKey::new(self.name, name))
         {
             return Some(template.demand.clone());

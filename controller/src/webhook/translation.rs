@@ -62,7 +62,7 @@ async fn find_or_create(
 ) -> Option<Template> {
     let wanted = {
         let state = namespace.cache.read();
-        if let Some(cached) = state.templates.get(&ObjectKey::new(namespace.name, name)) {
+        if let Some(cached) = state.templates().get(&ObjectKey::new(namespace.name, name)) {
             return Some(cached.clone());
         }
         request.template(namespace.name, &state.sizes_for_fractions())

@@ -73,7 +73,7 @@ pub fn forbidden_timeslice(spec: &api::ResourceClaimSpec) -> Option<String> {
 
 fn sub_request_errors(state: &ClusterState, sub_request: &SubRequest, mode: Mode) -> Vec<String> {
     let class = &sub_request.class;
-    if mode == Mode::Shared && !state.cluster.consumable_capacity {
+    if mode == Mode::Shared && !state.cluster().consumable_capacity {
         let problem = capacity_gate_message(class);
         return vec![format!(
             "{problem}; turn it on, or use {EXCLUSIVE_CLASS} for a whole GPU"
@@ -107,7 +107,7 @@ fn sub_request_errors(state: &ClusterState, sub_request: &SubRequest, mode: Mode
 }
 
 fn selects_mig(state: &ClusterState, class_name: &str) -> bool {
-    let class = state.classes.get(class_name);
+    let class = state.classes().get(class_name);
     let mut selectors = class.iter().flat_map(|class| &class.selectors);
     class_name == MIG_CLASS || selectors.any(|selector| selector.contains("mig"))
 }

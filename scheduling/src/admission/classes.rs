@@ -20,7 +20,7 @@ pub fn check_class(state: &ClusterState, class: &api::DeviceClass) -> Findings {
     let entries = class.spec.config.iter().flatten();
     findings.parse_configs(entries.filter_map(|entry| entry.opaque.as_ref()));
 
-    let has_placeholders = state.cluster.placeholders(1) > 0;
+    let has_placeholders = state.cluster().placeholders(1) > 0;
     if has_placeholders && selects_placeholders(state, &Class::read(class)) {
         findings.warnings.push(format!(
             "this class selects placeholders, which are not GPUs, and pods that get one cannot \
@@ -34,7 +34,7 @@ fn selects_placeholders(state: &ClusterState, class: &Class) -> bool {
     let placeholder = any_placeholder(state);
     let cost_budget = Cell::new(ADMISSION_COST_LIMIT);
     class.selectors.iter().all(|source| {
-        let selector = state.selectors.get(source, &cost_budget);
+        let selector = state.selectors().get(source, &cost_budget);
         let result = selector.map(|selector| selector.test(&placeholder, &cost_budget));
         result == Some(SelectorResult::Yes)
     })
@@ -50,5 +50,5 @@ fn any_placeholder(state: &ClusterState) -> Gpu {
         kind: Kind::Placeholder,
         ..PublishedDevice::default()
     };
-    Gpu::read(&device.to_device(state.cluster))
+    Gpu::read(&device.to_device(state.cluster()))
 }

@@ -190,7 +190,7 @@ fn container_warnings(
 
 fn avoids_mps(state: &ClusterState, sub_request: &SubRequest) -> bool {
     let from_class = state
-        .classes
+        .classes()
         .get(&sub_request.class)
         .map(|class| class.sharing);
     sub_request.sharing.or(from_class) == Some(ClaimSharing::Timeslice)
@@ -209,7 +209,7 @@ fn selects_only_timeslice(state: &ClusterState, sub_request: &SubRequest) -> boo
     let published = state.one_gpu_per_model().into_iter().cloned();
     let catalogue = CARDS
         .iter()
-        .map(|card| Gpu::read(&card.offer("", 0).to_device(state.cluster)));
+        .map(|card| Gpu::read(&card.offer("", 0).to_device(state.cluster())));
     let mut mps_gpus = published.chain(catalogue).map(with_mps);
     !mps_gpus.any(|gpu| {
         matches!(

@@ -63,11 +63,11 @@ impl Advertiser {
         role: Role,
         now: Instant,
     ) -> Vec<(Arc<str>, Value)> {
-        let limits = state.limit_ranges.values().flatten();
+        let limits = state.limit_ranges().values().flatten();
         let kept = limits.filter(|limit| limit.needs_positive_amount);
         let inputs = ClusterInputs {
             kept_resources: kept.map(|limit| limit.resource.clone()).collect(),
-            has_untranslated_pods: !state.waiting_for_device_plugin.is_empty(),
+            has_untranslated_pods: !state.waiting_for_device_plugin().is_empty(),
         };
         if inputs != self.inputs {
             self.inputs = inputs;
@@ -134,9 +134,9 @@ impl Advertiser {
         let message = "it was created before Tranche translated its GPU limit, so it cannot use \
                        Tranche's GPUs, and no further node advertises nvidia.com/gpu while it \
                        waits; delete it, and create it again if no owner does";
-        let pods = state.waiting_for_device_plugin.iter();
+        let pods = state.waiting_for_device_plugin().iter();
         pods.filter_map(|key| {
-            let pod = InvolvedObject::pod(key.namespace(), key.name(), &state.pods.get(key)?.uid);
+            let pod = InvolvedObject::pod(key.namespace(), key.name(), &state.pods().get(key)?.uid);
             Some(EventSpec::warning(pod, "GpuNotTranslated", message))
         })
         .collect()

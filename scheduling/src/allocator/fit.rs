@@ -20,7 +20,7 @@ const MAX_STEPS_PER_NODE: u32 = 20_000;
 const MAX_STEPS_IN_TOTAL: u32 = 2_000_000;
 
 pub struct Allocator<'a> {
-    cluster: &'a Cluster,
+    cluster: Cluster,
     specs: Vec<&'a ClaimSpec>,
     /// The requests of all claims, without those that are only for other drivers.
     pub needs: Vec<RequestMatchers<'a>>,
@@ -42,7 +42,7 @@ impl<'a> Allocator<'a> {
                 let mut matchers = Vec::new();
                 for sub_request in &request.alternatives {
                     let class_name = sub_request.class.as_str();
-                    let class = state.classes.get(class_name).ok_or(class_name)?;
+                    let class = state.classes().get(class_name).ok_or(class_name)?;
                     if class.ours {
                         matchers.push(Matcher::new(state, sub_request, &cost_budget));
                     }
@@ -54,7 +54,7 @@ impl<'a> Allocator<'a> {
             }
         }
         Ok(Self {
-            cluster: &state.cluster,
+            cluster: state.cluster(),
             specs,
             needs: requests,
             fuel: cost_budget,
@@ -103,7 +103,7 @@ impl<'a> Allocator<'a> {
         }
         let allowed_steps = self.steps_left.get().min(MAX_STEPS_PER_NODE);
         let mut search = Search {
-            cluster: *self.cluster,
+            cluster: self.cluster,
             specs: &self.specs,
             requests: &self.needs[..range.end],
             cost_budget: &self.fuel,
@@ -184,7 +184,7 @@ mod tests {
         two_shares["requests"][0]["exactly"]["count"] = 2.into();
         assert_eq!(allocate(&state, two_shares.clone()), Ok(vec!["g0", "g0"]));
 
-        state.cluster.minor = 36;
+        state.update_cluster(|cluster| cluster.minor = 36);
         assert_eq!(allocate(&state, two_shares), Ok(vec!["g0", "g1"]));
     }
 

@@ -53,11 +53,11 @@ struct ModelMatch {
 
 impl<'a> Matcher<'a> {
     pub fn new(state: &ClusterState, sub_request: &'a SubRequest, cost_budget: &Cell<u64>) -> Self {
-        let class = state.classes.get(&sub_request.class);
+        let class = state.classes().get(&sub_request.class);
         let class_sources = class.map_or(&[][..], |class| &class.selectors);
         let sources = class_sources.iter().chain(&sub_request.selectors);
         let selectors: Vec<_> = sources
-            .map(|source| state.selectors.get(source, cost_budget))
+            .map(|source| state.selectors().get(source, cost_budget))
             .collect();
         Self {
             alternative: sub_request,

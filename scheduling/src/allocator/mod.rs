@@ -5,8 +5,10 @@
 
 mod fit;
 mod matcher;
+mod room;
 mod search;
 
 pub use fit::Allocator;
 pub use matcher::{DeviceMatch, Matcher, RequestMatchers};
+pub use room::{NodeRoom, PodRequests};
 pub use search::{Against, AllocationResult, Fit};

@@ -1,13 +1,16 @@
 //! This file keeps the types of node that an autoscaler may add: those that the chart's values list,
 //! and those that the cluster has had.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::{
+    api::core::v1 as core, apimachinery::pkg::api::resource::Quantity as ApiQuantity,
+};
 use serde::Deserialize;
 use tranche_api::{
     cards::{self, Card},
     cluster::Cluster,
+    device::PublishedDevice,
     names::GPU_NODE_LABEL,
     quantity::Quantity,
     slices::slices,
@@ -15,7 +18,7 @@ use tranche_api::{
 };
 
 use crate::{
-    model::{Gpu, Node, NodeInfo, Resources, Taint, fingerprint},
+    model::{Node, Resources, Taint, fingerprint},
     state::ClusterState,
 };
 
@@ -92,25 +95,62 @@ impl NodeGroup {
             .map(|card| card.offer("", 0).capacity.memory.floor_mib())
     }
 
+    /// Nodes with these GPUs, and with more CPU and memory than any pods need.
+    pub fn with_gpus(gpus: Vec<Card>) -> Self {
+        Self {
+            gpus,
+            allocatable: UNLIMITED,
+            labels: BTreeMap::new(),
+        }
+    }
+
+    /// Adds a node of this group to a copy of the cluster's state.
+    pub(crate) fn add_node(
+        &self,
+        state: &mut ClusterState,
+        name: &str,
+        more_labels: &BTreeMap<String, String>,
+    ) {
+        let amounts = [
+            ("cpu", format!("{}m", self.allocatable.milli_cpu)),
+            ("memory", self.allocatable.memory.0.to_string()),
+            ("pods", self.allocatable.pods.to_string()),
+        ];
+        let mut node = core::Node::default();
+        node.metadata.name = Some(name.into());
+        node.metadata.labels = Some(
+            self.labels
+                .clone()
+                .into_iter()
+                .chain(more_labels.clone())
+                .collect(),
+        );
+        node.status.get_or_insert_default().allocatable = Some(
+            amounts
+                .map(|(name, amount)| (name.into(), ApiQuantity(amount)))
+                .into(),
+        );
+        state.apply(&node);
+
+        let device = |(index, card): (_, &Card)| PublishedDevice {
+            name: format!("gpu-{index}"),
+            ..card.offer(name, index)
+        };
+        let devices: Vec<_> = (0..).zip(&self.gpus).map(device).collect();
+        for slice in slices(name, &devices, state.cluster()) {
+            state.apply(&slice);
+        }
+    }
+
     fn node_type(&self, cluster: Cluster) -> NodeType {
-        let offers = (0..)
-            .zip(&self.gpus)
-            .map(|(index, card)| card.offer("new", index));
-        let published = slices("new", &offers.collect::<Vec<_>>(), cluster);
-        let mut info = NodeInfo::read(&core::Node::default());
-        info.labels = self.labels.clone();
-        info.labels.insert(HOSTNAME_LABEL.into(), String::new());
-        info.allocatable = self.allocatable;
-        let mut node = Node::named("new".into());
-        node.machine = Some(info);
-        node.gpus = published
-            .iter()
-            .flat_map(|slice| slice.spec.devices.iter().flatten())
-            .map(Gpu::read)
-            .collect();
-        node.complete = true;
+        let mut state = ClusterState::new(cluster);
+        self.add_node(
+            &mut state,
+            "new",
+            &[(HOSTNAME_LABEL.into(), String::new())].into(),
+        );
         NodeType {
-            node,
+            node: state.node("new").cloned().unwrap_or_default(),
             selector: self.labels.clone(),
         }
     }
@@ -127,12 +167,7 @@ pub(super) struct NodeType {
 impl NodeType {
     /// A node with so many of this card.
     pub fn guess(card: Card, count: usize, cluster: Cluster) -> Self {
-        let group = NodeGroup {
-            gpus: vec![card; count],
-            allocatable: UNLIMITED,
-            labels: BTreeMap::new(),
-        };
-        group.node_type(cluster)
+        NodeGroup::with_gpus(vec![card; count]).node_type(cluster)
     }
 
     /// The CPU and the memory that a stand-in can request and still fit on such a node, whose
@@ -165,7 +200,7 @@ impl NodeType {
     fn like(existing: &Node) -> Self {
         let mut node = existing.as_new();
         let mut selector = BTreeMap::new();
-        if let Some(info) = &mut node.machine {
+        if let Some(info) = node.machine.as_mut().map(Arc::make_mut) {
             info.labels.insert(HOSTNAME_LABEL.into(), String::new());
             info.taints.retain(|taint| !is_passing(taint));
             let instance_type = info.labels.get(INSTANCE_TYPE_LABEL).cloned();
@@ -240,7 +275,7 @@ impl NodeTypes {
             self.seen
                 .insert(identity, (node.version, NodeType::like(node)));
         }
-        self.observed_version = state.version;
+        self.observed_version = state.version();
         if self.seen.len() > MAX_REMEMBERED {
             let mut versions: Vec<u64> = self.seen.values().map(|(version, _)| *version).collect();
             versions.sort();

@@ -19,8 +19,10 @@ use super::{
 };
 use crate::{
     advertise::is_kept_label,
-    allocator::{Against, Allocator, Fit},
-    model::{Node, NodeConstraints, Resources, Toleration, json::avoid_nodes_with},
+    allocator::{Against, Allocator, Fit, NodeRoom},
+    model::{
+        ConsumedCapacity, Node, NodeConstraints, Resources, Toleration, json::avoid_nodes_with,
+    },
     state::ClusterState,
 };
 
@@ -36,7 +38,7 @@ fn fill_existing_nodes<'a>(
     groups: &mut [PodGroup],
     now: Timestamp,
 ) -> Vec<&'a Node> {
-    let mut copies: BTreeMap<&str, Node> = BTreeMap::new();
+    let mut rooms: BTreeMap<&str, NodeRoom> = BTreeMap::new();
     for group in groups {
         let Ok(allocator) = Allocator::for_specs(state, group.claims.iter().map(|(spec, _)| *spec))
         else {
@@ -56,15 +58,17 @@ fn fill_existing_nodes<'a>(
                         && matches!(allocator.fit(node, Against::Expected), Fit::Yes(_)))
             };
             if group.reach.allow(&node.name, &info.labels, &taints) && may_fit() {
-                let copy = copies.entry(&node.name).or_insert_with(|| node.clone());
-                group.count -= group.fill(state, copy, group.count);
+                let room = rooms
+                    .entry(&node.name)
+                    .or_insert_with(|| NodeRoom::with_nominated_pods(node));
+                group.count -= group.fill(state, room, group.count);
             }
         }
     }
     let gets_no_pod = |node: &Node| {
-        copies
+        rooms
             .get(&*node.name)
-            .is_none_or(|copy| copy.advised == node.advised)
+            .is_none_or(|room| room.placed().pods == 0)
     };
     state
         .nodes()
@@ -101,7 +105,7 @@ fn choose_type(
     let candidates = cards
         .into_iter()
         .flat_map(|card| NODE_SIZES.map(|count| (card, count)));
-    let mut guesses = candidates.map(|(card, count)| NodeType::guess(card, count, state.cluster));
+    let mut guesses = candidates.map(|(card, count)| NodeType::guess(card, count, state.cluster()));
     let guess = guesses.find(|each| group.may_run_on(each) && holds_one(each))?;
     // If a known node is as large and does not hold the pod, another such node would not either.
     let is_as_large = |each: &&NodeType| {
@@ -113,6 +117,7 @@ fn choose_type(
 
 struct NewNode<'a> {
     node_type: NodeType,
+    room: NodeRoom,
     reach: &'a NodeConstraints,
     /// The most CPU and the most memory that one of its pods requests.
     largest_pod: Resources,
@@ -124,7 +129,7 @@ struct NewNode<'a> {
 
 impl NewNode<'_> {
     fn take(&mut self, state: &ClusterState, group: &mut PodGroup) {
-        let placed = group.fill(state, &mut self.node_type.node, group.count);
+        let placed = group.fill(state, &mut self.room, group.count);
         group.count -= placed;
         if placed > 0 {
             self.largest_pod = self.largest_pod.max(group.resources);
@@ -134,10 +139,10 @@ impl NewNode<'_> {
 
     /// A full node asks for all its GPUs, so that the autoscaler cannot put two such on one node.
     fn stand_in(&self) -> StandIn {
-        let node = &self.node_type.node;
+        let node = self.room.node();
         let gpus = node
             .real_gpus()
-            .filter(|gpu| self.is_full || gpu.expected != gpu.booked);
+            .filter(|gpu| self.is_full || gpu.booked != ConsumedCapacity::default());
         let limit = self.node_type.safe_request().max(self.largest_pod);
         // A node gets these labels from Tranche, so no autoscaler expects it to have them.
         let is_ours = |key: &str| key == GPU_NODE_LABEL || is_kept_label(key);
@@ -153,8 +158,8 @@ impl NewNode<'_> {
         reach.labels.extend(self.node_type.selector.clone());
         StandIn {
             gpus: gpus.count(),
-            milli_cpu: node.advised.milli_cpu.min(limit.milli_cpu),
-            memory: node.advised.memory.min(limit.memory),
+            milli_cpu: self.room.placed().milli_cpu.min(limit.milli_cpu),
+            memory: self.room.placed().memory.min(limit.memory),
             reach,
         }
     }
@@ -261,7 +266,7 @@ pub fn stand_ins(
     if groups.is_empty() {
         return BTreeMap::new();
     }
-    let known = types.known(state.cluster);
+    let known = types.known(state.cluster());
     let with_type = |group| {
         Some((
             choose_type(state, &group, &known, types.is_complete())?,
@@ -287,6 +292,7 @@ pub fn stand_ins(
         while group.count > 0 && nodes.len() < at_most {
             let mut node = NewNode {
                 node_type: node_type.clone(),
+                room: NodeRoom::of(&node_type.node),
                 reach: group.reach,
                 largest_pod: Resources::default(),
                 since: group.since,

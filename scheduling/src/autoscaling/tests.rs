@@ -11,14 +11,7 @@ use crate::{
 fn add_waiting(state: &mut ClusterState, count: usize, devices: &Value) {
     for _ in 0..count {
         let key = state.add_pending_pod(devices.clone());
-        state
-            .pods
-            .get_mut(&key)
-            .unwrap()
-            .waiting
-            .as_mut()
-            .unwrap()
-            .unschedulable = true;
+        state.pod_mut(&key).waiting.as_mut().unwrap().unschedulable = true;
     }
 }
 
@@ -77,21 +70,14 @@ fn a_fraction_counts_on_any_card_and_a_pod_without_its_claim_does_not_count() {
         .unwrap();
     state.apply::<k8s_openapi::api::resource::v1::ResourceClaimTemplate>(&parse(template.clone()));
     for key in &pods {
-        state
-            .pods
-            .get_mut(key)
-            .unwrap()
-            .waiting
-            .as_mut()
-            .unwrap()
-            .unschedulable = true;
+        state.pod_mut(key).waiting.as_mut().unwrap().unschedulable = true;
     }
     assert_eq!(gpus_asked(&state, &[]), [0; 0]);
 
     for key in &pods {
         let claim = json!({"metadata": {"namespace": "ns", "name": key.name()}, "spec": template["spec"]["spec"]});
         state.apply::<k8s_openapi::api::resource::v1::ResourceClaim>(&parse(claim));
-        state.pods.get_mut(key).unwrap().claims[0].claim = Some(key.name().into());
+        state.pod_mut(key).claims[0].claim = Some(key.name().into());
     }
     assert_eq!(gpus_asked(&state, &[]), [1, 1]);
     assert_eq!(gpus_asked(&state, &["h100:8"]), [2]);
@@ -103,13 +89,7 @@ fn a_pod_that_names_its_node_asks_for_no_other() {
     state.allocate("n0", "g0", "14Gi", 0);
     add_waiting(&mut state, 1, &share_of("3Gi"));
     assert_eq!(gpus_asked(&state, &[]), [1]);
-    let waiting = state
-        .pods
-        .get_mut(&key("p0"))
-        .unwrap()
-        .waiting
-        .as_mut()
-        .unwrap();
+    let waiting = state.pod_mut(&key("p0")).waiting.as_mut().unwrap();
     waiting
         .reach
         .labels
@@ -119,8 +99,7 @@ fn a_pod_that_names_its_node_asks_for_no_other() {
 
 fn change_pods(state: &mut ClusterState, change: impl Fn(&mut Waiting)) {
     state
-        .pods
-        .values_mut()
+        .pods_mut()
         .flat_map(|pod| &mut pod.waiting)
         .for_each(|waiting| change(waiting));
 }
@@ -131,7 +110,7 @@ fn a_pod_counts_for_what_really_keeps_it_waiting() {
     add_waiting(&mut state, 3, &share_of("1Gi"));
     change_pods(&mut state, |waiting| waiting.is_one_per_node = true);
     assert_eq!(gpus_asked(&state, &["t4"]), [1, 1, 1]);
-    for pod in state.pods.values_mut() {
+    for pod in state.pods_mut() {
         pod.claims[0].claim = Some("p0".into());
     }
     assert_eq!(gpus_asked(&state, &["t4"]), [1]);

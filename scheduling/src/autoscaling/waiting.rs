@@ -1,4 +1,4 @@
-//! This file finds the pods that wait for GPU room, and tries them on copies of nodes.
+//! This file finds the pods that wait for GPU room, and tries them on nodes.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,9 +9,9 @@ use jiff::Timestamp;
 
 use super::node_types::NodeType;
 use crate::{
-    allocator::{Against, Allocator, Fit},
-    model::{ClaimSpec, GpuRequest, GpuSizes, Node, NodeConstraints, Resources, fingerprint},
-    state::ClusterState,
+    allocator::{NodeRoom, PodRequests},
+    model::{ClaimSpec, GpuRequest, GpuSizes, NodeConstraints, Resources, fingerprint},
+    state::{ClusterState, PodKind},
 };
 
 /// Waiting pods that ask for the same.
@@ -27,9 +27,12 @@ pub struct PodGroup<'a> {
 }
 
 impl PodGroup<'_> {
-    /// Puts up to `count` of the pods on a copy of a node, and returns how many that is.
-    pub fn fill(&self, state: &ClusterState, node: &mut Node, count: usize) -> usize {
-        let physical = node.real_gpus().filter(|gpu| gpu.model.is_physical_gpu());
+    /// Puts up to `count` of the pods on a node, and returns how many that is.
+    pub fn fill(&self, state: &ClusterState, room: &mut NodeRoom, count: usize) -> usize {
+        let physical = room
+            .node()
+            .real_gpus()
+            .filter(|gpu| gpu.model.is_physical_gpu());
         let sizes = GpuSizes::from_mib(physical.map(|gpu| gpu.model.total.memory().floor_mib()));
         let for_this_node = |(spec, request): &(&Arc<ClaimSpec>, Option<&GpuRequest>)| {
             let generated = request.and_then(|request| request.claim_spec(&sizes));
@@ -41,21 +44,12 @@ impl PodGroup<'_> {
         } else {
             count
         };
-        for placed in 0..count {
-            let fit = Allocator::for_specs(state, &specs)
-                .map(|allocator| allocator.fit(node, Against::Expected));
-            let (Ok(Fit::Yes(results)), true) =
-                (fit, self.resources.fits_in(node.free_resources()))
-            else {
-                return placed;
-            };
-            node.advised = node.advised + self.resources;
-            for result in results {
-                let gpu = &mut node.gpus[result.gpu];
-                gpu.expected = gpu.expected + result.used;
-            }
-        }
-        count
+        let pod = PodRequests {
+            state,
+            specs: specs.iter().collect(),
+            resources: self.resources,
+        };
+        (0..count).take_while(|_| room.try_place(&pod)).count()
     }
 
     pub fn may_run_on(&self, node_type: &NodeType) -> bool {
@@ -65,7 +59,7 @@ impl PodGroup<'_> {
 
     /// How many of the pods an empty node of this type holds.
     pub fn per_node(&self, state: &ClusterState, node_type: &NodeType, at_most: usize) -> usize {
-        self.fill(state, &mut node_type.node.clone(), at_most)
+        self.fill(state, &mut NodeRoom::of(&node_type.node), at_most)
     }
 }
 
@@ -98,13 +92,7 @@ pub fn waiting_groups(state: &ClusterState) -> Vec<PodGroup<'_>> {
                 .find(|reference| reference.claim.as_deref() == Some(claim))?;
             waiting.asks.get(reference.template.as_deref()?)
         };
-        let specs: Vec<_> = claims.specs().collect();
-        let identity = fingerprint((
-            specs,
-            pod.resources,
-            waiting.is_one_per_node,
-            format!("{:?}", waiting.reach),
-        ));
+        let identity = fingerprint(PodKind::of(pod, waiting, &claims));
         let group = groups.entry(identity).or_insert_with(|| PodGroup {
             claims: claims
                 .open
@@ -119,10 +107,10 @@ pub fn waiting_groups(state: &ClusterState) -> Vec<PodGroup<'_>> {
             resources: pod.resources,
             reach: &waiting.reach,
             is_one_per_node: waiting.is_one_per_node,
-            since: waiting.created,
+            since: pod.created,
             count: 0,
         });
-        group.since = group.since.min(waiting.created);
+        group.since = group.since.min(pod.created);
         group.count += 1;
     }
     groups.into_values().collect()

@@ -130,7 +130,7 @@ fn is_counted(state: &ClusterState, sub_request: &SubRequest) -> bool {
         return true;
     }
     // A class that never names our driver can still select our devices.
-    state.classes.contains_key(&sub_request.class) && matches_any_gpu(state, sub_request)
+    state.classes().contains_key(&sub_request.class) && matches_any_gpu(state, sub_request)
 }
 
 fn matches_any_gpu(state: &ClusterState, sub_request: &SubRequest) -> bool {

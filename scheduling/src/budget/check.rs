@@ -1,69 +1,36 @@
 //! This file decides whether a claim, or a pod's claims, fit in the budget.
 
-use std::{collections::BTreeMap, fmt};
+use std::collections::BTreeMap;
 
 use tranche_api::units::Bytes;
 
 use super::{
     charge::{Charge, claim_charge},
-    usage::{ClaimReservation, Reservation, Usage},
+    usage::{ClaimReservation, Usage},
 };
 use crate::{
     model::{BudgetResource, ClaimSpec, ObjectKey, OwnerPod, Pod, in_namespace},
     state::ClusterState,
 };
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
 pub struct BudgetExceeded {
     /// The memory that was asked for. `None` for a whole GPU of unknown size.
     pub asked: Option<Bytes>,
     message: String,
 }
 
-impl fmt::Display for BudgetExceeded {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for BudgetExceeded {}
-
 /// The name and the limit of the namespace's strictest quota on a resource.
-pub(super) fn limit_on<'a>(
+pub fn limit_on<'a>(
     state: &'a ClusterState,
     namespace: &'a str,
     resource: BudgetResource,
 ) -> Option<(&'a str, u64)> {
-    let strictest = |limits| {
-        in_namespace(limits, namespace)
-            .map(|(key, limit): (_, &u64)| (*limit, key))
-            .min()
-    };
-    let (limit, quota) = match resource {
-        BudgetResource::Memory => in_namespace(&state.budgets, namespace)
-            .map(|(key, limit)| (limit.0, key))
-            .min(),
-        BudgetResource::SmPercent => strictest(&state.sm_budgets),
-        BudgetResource::WholeGpus => strictest(&state.whole_gpu_budgets),
-    }?;
-    Some((quota.name(), limit))
-}
-
-/// The same for memory.
-pub fn limit<'a>(state: &'a ClusterState, namespace: &'a str) -> Option<(&'a str, Bytes)> {
-    limit_on(state, namespace, BudgetResource::Memory).map(|(quota, limit)| (quota, Bytes(limit)))
-}
-
-/// The memory that counts against the budget.
-pub fn used(state: &ClusterState, namespace: &str) -> Bytes {
-    Usage::of_claims(state, namespace).total().memory
-}
-
-/// The most memory that a claim can come to hold. Returns `None` if it requests whole GPUs and no
-/// matching GPU is present to give their size.
-pub fn cost(state: &ClusterState, spec: &ClaimSpec) -> Option<Bytes> {
-    let claim = claim_charge(state, spec);
-    (!claim.lacks_size).then_some(claim.charge.memory)
+    let budgets = in_namespace(state.budgets(), namespace);
+    let limits =
+        budgets.filter_map(|(quota, budget)| Some((budget.limit(resource)?, quota.name())));
+    limits.min().map(|(limit, quota)| (quota, limit))
 }
 
 /// A resource that does not grow is no obstacle, even if it is over its limit.
@@ -97,31 +64,6 @@ fn check_growth(
         return Err(BudgetExceeded { asked, message });
     }
     Ok(())
-}
-
-/// Checks that a claim of no pod fits in the budget beside the existing claims and `reserved`.
-///
-/// Returns the memory to reserve for it, or `None` if it counts against no budget.
-pub fn check(
-    state: &ClusterState,
-    namespace: &str,
-    spec: &ClaimSpec,
-    reserved: Bytes,
-) -> Result<Option<Bytes>, BudgetExceeded> {
-    if !state.has_budget(namespace) {
-        return Ok(None);
-    }
-    let mut before = Usage::of_claims(state, namespace).total();
-    before.memory = before.memory + reserved;
-    let claim = claim_charge(state, spec);
-    check_growth(
-        state,
-        namespace,
-        before,
-        before + claim.charge,
-        claim.lacks_size,
-    )?;
-    Ok(Some(claim.charge.memory).filter(|memory| *memory > Bytes(0)))
 }
 
 /// Checks a new claim together with the other claims of its pod. Returns what to reserve for it.
@@ -159,12 +101,10 @@ pub fn admit(
         false,
     )?;
     Ok(Some(ClaimReservation {
-        claim: Reservation {
-            namespace: namespace.into(),
-            name: key.name().into(),
-            bytes: claim.charge.memory,
-            expires,
-        },
+        namespace: namespace.into(),
+        name: key.name().into(),
+        bytes: claim.charge.memory,
+        expires,
         sm_percent: claim.charge.sm_percent,
         whole_gpus: claim.charge.whole_gpus,
         pod: owner.cloned(),

@@ -9,11 +9,9 @@ mod status;
 mod usage;
 
 pub use charge::{Charge, ClaimCharge, claim_charge};
-pub use check::{BudgetExceeded, admit, check, check_pod, cost, limit, used};
+pub use check::{BudgetExceeded, admit, check_pod, limit_on};
 pub use status::{BudgetStatus, excess_events, statuses};
-pub use usage::{
-    ClaimReservation, RESERVATION_SECONDS, Reservation, knows_all_templates, reserved,
-};
+pub use usage::{ClaimReservation, RESERVATION_SECONDS, knows_all_templates};
 
 #[cfg(test)]
 mod tests;

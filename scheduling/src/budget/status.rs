@@ -31,11 +31,11 @@ impl BudgetStatus {
 }
 
 pub fn statuses(state: &ClusterState) -> Vec<BudgetStatus> {
-    let namespaces: BTreeSet<&str> = state.budget_quotas().map(ObjectKey::namespace).collect();
+    let namespaces: BTreeSet<&str> = state.budgets().keys().map(ObjectKey::namespace).collect();
     let mut statuses = Vec::new();
     for namespace in namespaces {
         let used = Usage::of_claims(state, namespace).total();
-        let allocated: Charge = in_namespace(&state.claims, namespace)
+        let allocated: Charge = in_namespace(state.claims(), namespace)
             .map(|(_, claim)| held_by(state, claim))
             .sum();
         for resource in BudgetResource::ALL {

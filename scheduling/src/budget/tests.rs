@@ -15,14 +15,16 @@ use crate::{
 
 const T4_MIB: u64 = 14848;
 
+fn used(state: &ClusterState, namespace: &str) -> Bytes {
+    usage::Usage::of_claims(state, namespace).total().memory
+}
+
 #[test]
 fn a_whole_gpu_counts_as_the_largest_that_it_could_get() {
     let spec = claim_spec(whole_gpus(2));
-    assert_eq!(
-        cost(&cluster(&["t4:2", "m4000"]), &spec),
-        Some(Bytes::mib(2 * T4_MIB))
-    );
-    assert_eq!(cost(&cluster(&[]), &spec), None);
+    let charge = claim_charge(&cluster(&["t4:2", "m4000"]), &spec).charge;
+    assert_eq!(charge.memory, Bytes::mib(2 * T4_MIB));
+    assert!(claim_charge(&cluster(&[]), &spec).lacks_size);
 }
 
 #[test]
@@ -36,36 +38,36 @@ fn an_exclusive_claim_counts_as_its_gpu_or_else_as_what_it_was_allocated() {
     assert_eq!(used(&unpublished, "ns"), Bytes::gib(12));
 }
 
-fn reservation(name: &str, gib: u64) -> (String, Reservation) {
-    let reservation = Reservation {
-        namespace: "ns".into(),
-        name: name.into(),
-        bytes: Bytes::gib(gib),
-        expires: 0,
-    };
-    (name.into(), reservation)
+fn reservation(name: &str, gib: u64) -> (String, ClaimReservation) {
+    let stored = json!({"namespace": "ns", "name": name, "bytes": gib << 30, "expires": 0});
+    (name.into(), parse(stored))
+}
+
+fn admit_share(
+    state: &ClusterState,
+    reservations: &BTreeMap<String, ClaimReservation>,
+    memory: &str,
+) -> Result<(), String> {
+    let spec = claim_spec(share_of(memory));
+    let admitted = admit(state, (&key("c"), &spec, None), reservations, 0);
+    admitted.map(drop).map_err(|error| error.to_string())
 }
 
 #[test]
 fn held_waiting_and_reserved_memory_each_count_once() {
     let mut state = cluster(&["t4"]);
-    state.budgets.insert(key("gpu"), Bytes::gib(8));
+    set_budget(&mut state, "gpu-memory", "8Gi");
     let held = state.allocate("n0", "g0", "3Gi", 0);
     state.add_pending_pod(share_of("2Gi"));
     let reservations = BTreeMap::from([reservation(held.name(), 3), reservation("new", 1)]);
-    let check_share = |state: &ClusterState, memory| {
-        let reserved = reserved(state, "ns", &reservations);
-        check(state, "ns", &claim_spec(share_of(memory)), reserved)
-    };
 
-    assert_eq!(check_share(&state, "2Gi"), Ok(Some(Bytes::gib(2))));
+    assert_eq!(admit_share(&state, &reservations, "2Gi"), Ok(()));
     assert_eq!(
-        check_share(&state, "3Gi").unwrap_err().to_string(),
+        admit_share(&state, &reservations, "3Gi").unwrap_err(),
         "exceeded quota gpu: requests.tranche.dev/gpu-memory asked: 3Gi, used: 6Gi, limit: 8Gi"
     );
-
     state.delete::<ResourceClaim>(held);
-    assert_eq!(check_share(&state, "5Gi"), Ok(Some(Bytes::gib(5))));
+    assert_eq!(admit_share(&state, &reservations, "5Gi"), Ok(()));
 }
 
 #[test]
@@ -73,9 +75,12 @@ fn a_claim_that_is_deleted_after_its_budget_does_not_count_against_the_next_one(
     let mut state = cluster(&["t4"]);
     let held = state.allocate("n0", "g0", "3Gi", 0);
     let reservations = BTreeMap::from([reservation(held.name(), 3)]);
-    state.delete::<ResourceClaim>(held);
-    state.budgets.insert(key("gpu"), Bytes::gib(8));
-    assert_eq!(reserved(&state, "ns", &reservations), Bytes(0));
+    state.delete::<ResourceClaim>(held.clone());
+    set_budget(&mut state, "gpu-memory", "8Gi");
+    state.forget_older_deletions();
+    assert_eq!(admit_share(&state, &reservations, "8Gi"), Ok(()));
+    state.forget_older_deletions();
+    assert!(!state.was_deleted(held.name()));
 }
 
 fn set_budget(state: &mut ClusterState, resource: &str, limit: &str) {
@@ -179,7 +184,7 @@ fn the_first_claim_of_a_pod_takes_the_budget_for_all_whether_it_has_been_seen_or
         if is_seen {
             add_claim(&mut state, "first-a", "first", share_of("2Gi"), json!({}));
             reservations.clear();
-            let fits = |name| check_pod(&state, &key(name), &state.pods[&key(name)]).is_ok();
+            let fits = |name| check_pod(&state, &key(name), &state.pods()[&key(name)]).is_ok();
             assert_eq!((fits("first"), fits("second")), (true, false));
         }
         assert!(!reserve(
@@ -235,9 +240,15 @@ fn only_what_is_allocated_beyond_the_limit_is_reported() {
 }
 
 #[test]
-fn a_reservation_of_the_first_release_opens_whole_and_that_release_opens_ours() {
-    let stored = r#"{"namespace":"ns","name":"c","bytes":1024,"expires":7}"#;
-    let read: ClaimReservation = serde_json::from_str(stored).unwrap();
-    let again: Reservation = serde_json::from_value(json!(read)).unwrap();
-    assert_eq!(serde_json::to_string(&again).unwrap(), stored);
+fn a_reservation_of_each_release_opens_whole_and_keeps_its_keys() {
+    let first = json!({"namespace": "ns", "name": "c", "bytes": 1024, "expires": 7});
+    let read: ClaimReservation = parse(first);
+    assert_eq!((read.bytes, read.expires, read.pod), (Bytes(1024), 7, None));
+
+    let second = json!({
+        "namespace": "ns", "name": "c", "bytes": 1024, "expires": 7, "smPercent": 25, "wholeGpus": 1,
+        "pod": {"name": "p", "uid": "u"},
+        "podTotal": {"memory": 2048, "smPercent": 50, "wholeGpus": 2},
+    });
+    assert_eq!(json!(parse::<ClaimReservation>(second.clone())), second);
 }

@@ -20,45 +20,14 @@ pub const RESERVATION_SECONDS: i64 = 30;
 
 /// A claim that was admitted, and that may not be in the cache of every replica yet.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Reservation {
+#[serde(rename_all = "camelCase")]
+pub struct ClaimReservation {
     pub namespace: String,
     pub name: String,
     pub bytes: Bytes,
     /// In Unix seconds.
     pub expires: i64,
-}
-
-/// The memory that is reserved in a namespace for claims that `state` has not seen. The keys of
-/// `reservations` are claim UIDs.
-pub fn reserved(
-    state: &ClusterState,
-    namespace: &str,
-    reservations: &BTreeMap<String, Reservation>,
-) -> Bytes {
-    let mut total = Bytes(0);
-    for (uid, reservation) in reservations {
-        if reservation.namespace == namespace && !has_seen_claim(state, uid, reservation) {
-            total = total + reservation.bytes;
-        }
-    }
-    total
-}
-
-fn has_seen_claim(state: &ClusterState, uid: &str, reservation: &Reservation) -> bool {
-    let key = ObjectKey::new(&reservation.namespace, &reservation.name);
-    let exists = state
-        .claims
-        .get(&key)
-        .is_some_and(|claim| *claim.uid == *uid);
-    exists || state.deleted_claims.contains_key(uid)
-}
-
-/// A reservation as it is stored. The first release wrote only the fields of `claim`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct ClaimReservation {
-    #[serde(flatten)]
-    pub claim: Reservation,
+    /// The first release wrote neither this field nor those after it.
     #[serde(default)]
     pub sm_percent: u64,
     #[serde(default)]
@@ -67,6 +36,15 @@ pub struct ClaimReservation {
     /// What all claims of that pod count for.
     #[serde(default)]
     pub pod_total: Charge,
+}
+
+impl ClaimReservation {
+    fn is_in(&self, state: &ClusterState, uid: &str) -> bool {
+        let claim = state
+            .claims()
+            .get(&ObjectKey::new(&self.namespace, &self.name));
+        claim.is_some_and(|claim| *claim.uid == *uid)
+    }
 }
 
 /// The spec of each claim that a pod gets from a template, or `None` where that is not known.
@@ -79,7 +57,7 @@ fn template_specs<'a>(
         .claims
         .iter()
         .filter_map(|reference| reference.template.as_deref());
-    names.map(|name| match state.templates.get(&key.sibling(name)) {
+    names.map(|name| match state.templates().get(&key.sibling(name)) {
         Some(template) => Some(template.demand.clone()),
         None => pod
             .waiting
@@ -97,7 +75,7 @@ fn find_pod<'a>(
     owner: &OwnerPod,
 ) -> Option<(&'a ObjectKey, &'a Pod)> {
     let found = state
-        .pods
+        .pods()
         .get_key_value(&ObjectKey::new(namespace, &owner.name));
     found.filter(|(_, pod)| pod.uid == owner.uid)
 }
@@ -135,8 +113,8 @@ impl<'a> Usage<'a> {
             by_pod: BTreeMap::new(),
             charges: HashMap::new(),
         };
-        for (key, claim) in in_namespace(&state.claims, namespace) {
-            let owner = state.claim_owners.get(key);
+        for (_, claim) in in_namespace(state.claims(), namespace) {
+            let owner = claim.owner.as_ref();
             let pod = owner.and_then(|owner| find_pod(state, namespace, owner));
             let mut charge = held_by(state, claim);
             if !(claim.is_allocated() && pod.is_some_and(|(_, pod)| pod.node.is_some())) {
@@ -150,15 +128,13 @@ impl<'a> Usage<'a> {
 
     pub fn add_reservations(&mut self, reservations: &BTreeMap<String, ClaimReservation>) {
         for (uid, reservation) in reservations {
-            if reservation.claim.namespace != self.namespace
-                || self.state.deleted_claims.contains_key(uid.as_str())
-            {
+            if reservation.namespace != self.namespace || self.state.was_deleted(uid) {
                 continue;
             }
             let mut charge = Charge::default();
-            if !has_seen_claim(self.state, uid, &reservation.claim) {
+            if !reservation.is_in(self.state, uid) {
                 charge = Charge {
-                    memory: reservation.claim.bytes,
+                    memory: reservation.bytes,
                     sm_percent: reservation.sm_percent,
                     whole_gpus: reservation.whole_gpus,
                 };

@@ -82,7 +82,7 @@ fn missing_template(
         .iter()
         .filter_map(|name| waiting.asks.get(*name))
         .collect();
-    if !state.cluster.consumable_capacity && requests.iter().any(|request| request.is_share()) {
+    if !state.cluster().consumable_capacity && requests.iter().any(|request| request.is_share()) {
         let message = capacity_gate_message("a share of a GPU");
         let remedy = format!("turn the gate on, or write {GPU_MILLI}: 1000 for a whole GPU");
         return Some(Explanation::new(Reason::NoMatch, message, remedy));
@@ -113,7 +113,7 @@ fn missing_class(
     if !class_name.contains("tranche") && !requests_our_capacity {
         return None;
     }
-    let our_classes = state.classes.iter().filter(|(_, class)| class.ours);
+    let our_classes = state.classes().iter().filter(|(_, class)| class.ours);
     let remedy = match our_classes.min_by_key(|(name, _)| strsim::levenshtein(name, class_name)) {
         Some((nearest, _)) => format!("write deviceClassName: {nearest}"),
         None => "install Tranche".into(),
@@ -223,7 +223,7 @@ mod tests {
 
     fn explain_claim(state: &mut ClusterState, devices: Value) -> Option<Explanation> {
         let key = state.add_pending_pod(devices);
-        explain(state, &key, &state.pods[&key])
+        explain(state, &key, &state.pods()[&key])
     }
 
     #[test]
@@ -276,11 +276,11 @@ mod tests {
     fn a_share_whose_template_cannot_be_made_names_the_feature_gate() {
         let mut state = cluster_without_gate(&["t4"]);
         let half = state.add_translated_pod(&GpuRequest::new(Amount::Fraction(1, 2), 0));
-        let explanation = explain(&state, &half, &state.pods[&half]).unwrap();
+        let explanation = explain(&state, &half, &state.pods()[&half]).unwrap();
         assert_eq!(explanation.reason, Reason::NoMatch);
         assert!(explanation.message.contains(CAPACITY_GATE));
 
         let whole = state.add_translated_pod(&GpuRequest::new(Amount::Gpus(1), 0));
-        assert_eq!(explain(&state, &whole, &state.pods[&whole]), None);
+        assert_eq!(explain(&state, &whole, &state.pods()[&whole]), None);
     }
 }

@@ -1,9 +1,6 @@
 //! This file turns the explanations of all stuck pods into Events and into totals for metrics.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, HashMap};
 
 use jiff::Timestamp;
 use tranche_api::{
@@ -16,8 +13,8 @@ use super::{
     pod::explain,
 };
 use crate::{
-    model::{ObjectKey, Waiting, fingerprint},
-    state::{ClusterState, PodClaims},
+    model::{ObjectKey, fingerprint},
+    state::{ClusterState, PodClaims, PodKind},
 };
 
 /// The pods that wait for one reason, and the GPU memory that they wait for.
@@ -39,14 +36,15 @@ pub struct StuckPods {
 impl StuckPods {
     /// Adds a pod, if it is stuck and GPUs are the obstacle.
     pub fn examine(&mut self, state: &ClusterState, key: &ObjectKey, now: Timestamp) {
-        let Some(pod) = state.pods.get(key).filter(|pod| pod.is_stuck(now)) else {
+        let Some(pod) = state.pods().get(key).filter(|pod| pod.is_stuck(now)) else {
             return;
         };
         let Some(waiting) = &pod.waiting else {
             return;
         };
         let claims = state.pod_claims(key, pod);
-        let cached = self.cache.entry(cache_key(key, waiting, &claims));
+        let kind = PodKind::of(pod, waiting, &claims);
+        let cached = self.cache.entry(cache_key(key, kind, &claims));
         let Some(explanation) = cached.or_insert_with(|| explain(state, key, pod)) else {
             return;
         };
@@ -64,20 +62,14 @@ impl StuckPods {
     }
 }
 
-fn cache_key(key: &ObjectKey, waiting: &Waiting, claims: &PodClaims) -> u64 {
-    let open = claims.open.iter();
-    let specs: Vec<_> = open
-        .map(|(spec, claim)| (Arc::as_ptr(spec), claim.is_some()))
+/// A pod that lacks a claim may be waiting for its namespace's budget.
+fn cache_key(key: &ObjectKey, kind: PodKind, claims: &PodClaims) -> u64 {
+    let exist: Vec<_> = claims
+        .open
+        .iter()
+        .map(|(_, claim)| claim.is_some())
         .collect();
-    // The API's node selector terms do not implement `Hash`.
-    let constraints = format!("{:?}", waiting.reach);
-    fingerprint((
-        key.namespace(),
-        specs,
-        claims.tied_to,
-        &claims.missing,
-        constraints,
-    ))
+    fingerprint((kind, key.namespace(), exist, &claims.missing))
 }
 
 /// The unallocated claims that get the Event too. A pod's only claim always does, since it may

@@ -13,6 +13,7 @@ use super::{
     annotations::{FIELD_MANAGER, SIZES_ANNOTATION},
     capacity::{Amounts, CapacityName, ConsumedCapacity},
     claim_spec::ClaimSpec,
+    quota_usage::QuotaUsage,
     sizes::GpuSizes,
 };
 
@@ -37,6 +38,9 @@ pub struct Claim {
     pub does_without_mps: bool,
     /// For an unallocated claim that was generated for a fraction: the GPU sizes that it covers.
     pub sizes: Option<GpuSizes>,
+    pub owner: Option<OwnerPod>,
+    /// What it counts for in quotas on NVIDIA's classes, if it was translated from one of those.
+    pub quota_usage: Option<Box<QuotaUsage>>,
 }
 
 impl Claim {
@@ -54,6 +58,8 @@ impl Claim {
             refusal: status.and_then(read_refusal),
             does_without_mps: status.is_some_and(does_without_mps),
             sizes,
+            owner: OwnerPod::read(&claim.metadata),
+            quota_usage: QuotaUsage::of_claim(&claim.metadata).map(Box::new),
         }
     }
 

@@ -7,6 +7,8 @@ use k8s_openapi::{
 };
 use kube_core::{Selector, SelectorExt};
 
+use super::key::ObjectKey;
+
 /// A pod's labels as `key=value,...`, which takes a tenth of the memory of a map. No label can
 /// contain either separator.
 #[derive(Clone, Debug, Default)]
@@ -51,6 +53,19 @@ impl DisruptionBudget {
                 .as_ref()
                 .and_then(|spec| spec.selector.clone()?.try_into().ok()),
             allowed: status.map_or(0, |status| status.disruptions_allowed.max(0) as usize),
+        }
+    }
+
+    /// Takes one from what each budget allows that covers an evicted pod.
+    pub fn count_eviction(
+        budgets: &mut BTreeMap<ObjectKey, Self>,
+        pod: &ObjectKey,
+        labels: &PodLabels,
+    ) {
+        for (key, budget) in budgets {
+            if key.namespace() == pod.namespace() && budget.covers(labels) {
+                budget.allowed = budget.allowed.saturating_sub(1);
+            }
         }
     }
 

@@ -45,7 +45,7 @@ pub use node::{Node, NodeInfo};
 pub use node_constraints::NodeConstraints;
 pub use pod::{ClaimRef, Deletion, Pod, PodRole, Waiting, untranslated_resource};
 pub use preemptor::Preemptor;
-pub use quota::{BudgetResource, GpuQuota, gpu_memory_limit};
+pub use quota::{Budget, BudgetResource, GpuQuota};
 pub use resources::Resources;
 pub use sizes::GpuSizes;
 pub use taint::{Taint, Toleration, untolerated_taint};

@@ -109,7 +109,7 @@ impl DeviceUsage {
 pub struct Node {
     pub name: Arc<str>,
     /// `None` while only slices, claims or pods name this node.
-    pub machine: Option<NodeInfo>,
+    pub machine: Option<Arc<NodeInfo>>,
     /// The devices of the pool's newest generation, in the order that the scheduler tries them.
     pub gpus: Vec<Gpu>,
     /// How many placeholders `gpus` starts with, so that a pass over the cluster can skip them.
@@ -155,6 +155,19 @@ impl Node {
             leading_placeholders: self.leading_placeholders,
             complete: true,
             requested: self.requested_by_daemons,
+            ..Self::default()
+        }
+    }
+
+    /// A cheap copy for a trial. It has no nominated pods, and cannot be updated.
+    pub(crate) fn without_slices(&self) -> Self {
+        Self {
+            name: self.name.clone(),
+            machine: self.machine.clone(),
+            gpus: self.gpus.clone(),
+            leading_placeholders: self.leading_placeholders,
+            complete: self.complete,
+            requested: self.requested,
             ..Self::default()
         }
     }

@@ -1,6 +1,10 @@
 //! This file decides which nodes a pod's node selector, node affinity and tolerations allow.
 
-use std::{cmp::Ordering, collections::BTreeMap};
+use std::{
+    cmp::Ordering,
+    collections::BTreeMap,
+    hash::{Hash, Hasher},
+};
 
 use k8s_openapi::api::core::v1 as core;
 
@@ -13,6 +17,21 @@ pub struct NodeConstraints {
     /// The terms of its required node affinity. A node has to match one of them.
     pub terms: Vec<core::NodeSelectorTerm>,
     pub tolerations: Vec<Toleration>,
+}
+
+/// The API's node selector terms do not implement `Hash`.
+impl Hash for NodeConstraints {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        (&self.labels, &self.tolerations, self.terms.len()).hash(hasher);
+        for term in &self.terms {
+            for requirements in [&term.match_expressions, &term.match_fields] {
+                requirements.as_ref().map(Vec::len).hash(hasher);
+                for each in requirements.iter().flatten() {
+                    (&each.key, &each.operator, &each.values).hash(hasher);
+                }
+            }
+        }
+    }
 }
 
 impl NodeConstraints {

@@ -123,8 +123,15 @@ impl Pod {
             .claims
             .iter()
             .any(|reference| reference.claim.is_none());
-        let is_overdue = lacks_claim && waiting.age(now) > CLAIM_CREATION_TIMEOUT;
+        let is_overdue = lacks_claim && self.age(now) > CLAIM_CREATION_TIMEOUT;
         self.node.is_none() && (waiting.unschedulable || is_overdue)
+    }
+
+    /// Zero if the API server's clock is ahead of ours.
+    pub fn age(&self, now: Timestamp) -> Duration {
+        now.duration_since(self.created)
+            .try_into()
+            .unwrap_or_default()
     }
 
     /// Whether it still waits behind our scheduling gate.
@@ -199,7 +206,6 @@ impl Deletion {
 pub struct Waiting {
     /// The pod's `resourceVersion`.
     pub version: String,
-    pub created: Timestamp,
     /// Which nodes it may run on.
     pub reach: NodeConstraints,
     /// Whether it has our scheduling gate.
@@ -208,8 +214,6 @@ pub struct Waiting {
     pub held_by_others: bool,
     /// Whether the scheduler has tried it and found no node.
     pub unschedulable: bool,
-    /// Whether a controller will replace it if it is deleted.
-    pub owned: bool,
     /// Whether a host port or its anti-affinity keeps its replicas on different nodes.
     pub is_one_per_node: bool,
     /// Whether the scheduler has found that a volume of it does not exist.
@@ -224,16 +228,13 @@ pub struct Waiting {
 impl Waiting {
     fn read(metadata: &ObjectMeta, spec: &core::PodSpec, status: &core::PodStatus) -> Self {
         let annotation = |name| Some(metadata.annotations.as_ref()?.get(name)?.as_str());
-        let created = metadata.creation_timestamp.as_ref().map(|time| time.0);
         let mut gates = spec.scheduling_gates.iter().flatten();
         Self {
             version: metadata.resource_version.clone().unwrap_or_default(),
-            created: created.unwrap_or_default(),
             reach: NodeConstraints::read(spec),
             gated: has_our_gate(spec),
             held_by_others: gates.any(|gate| gate.name != SCHEDULING_GATE),
             unschedulable: is_unschedulable(status),
-            owned: has_controller(metadata),
             is_one_per_node: is_one_per_node(metadata, spec),
             lacks_volume: lacks_volume(status),
             deletion: Deletion::read(metadata, spec),
@@ -243,13 +244,6 @@ impl Waiting {
                 .map(read_gpu_requests)
                 .unwrap_or_default(),
         }
-    }
-
-    /// Zero if the API server's clock is ahead of ours.
-    pub fn age(&self, now: Timestamp) -> Duration {
-        now.duration_since(self.created)
-            .try_into()
-            .unwrap_or_default()
     }
 }
 

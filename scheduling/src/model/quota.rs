@@ -3,7 +3,7 @@
 
 use k8s_openapi::api::core::v1::{ResourceQuota, ScopedResourceSelectorRequirement};
 use tranche_api::{
-    names::{BUDGET, GPU_MEMORY, GPU_SM_PERCENT},
+    names::{BUDGET, GPU_MEMORY, GPU_SM_PERCENT, SM_BUDGET_KEY, WHOLE_GPU_BUDGET_KEY},
     units::Bytes,
 };
 
@@ -28,13 +28,13 @@ impl BudgetResource {
     pub fn key(self) -> &'static str {
         match self {
             Self::Memory => BUDGET,
-            Self::SmPercent => "requests.tranche.dev/sm-percent",
-            Self::WholeGpus => "requests.tranche.dev/whole-gpus",
+            Self::SmPercent => SM_BUDGET_KEY,
+            Self::WholeGpus => WHOLE_GPU_BUDGET_KEY,
         }
     }
 
     /// A quota with scopes sets no budget, because scopes select pods and budgets count claims.
-    pub fn limit_in(self, quota: &ResourceQuota) -> Option<u64> {
+    fn limit_in(self, quota: &ResourceQuota) -> Option<u64> {
         let spec = quota.spec.as_ref()?;
         if spec.scopes.is_some() || spec.scope_selector.is_some() {
             return None;
@@ -50,8 +50,20 @@ impl BudgetResource {
     }
 }
 
-pub fn gpu_memory_limit(quota: &ResourceQuota) -> Option<Bytes> {
-    BudgetResource::Memory.limit_in(quota).map(Bytes)
+/// The limits that one ResourceQuota sets on what a namespace's claims hold.
+#[derive(Clone, Copy, Debug)]
+pub struct Budget([Option<u64>; BudgetResource::ALL.len()]);
+
+impl Budget {
+    /// Returns `None` for a quota that sets no such limit.
+    pub fn read(quota: &ResourceQuota) -> Option<Self> {
+        let limits = BudgetResource::ALL.map(|resource| resource.limit_in(quota));
+        limits.iter().any(Option::is_some).then_some(Self(limits))
+    }
+
+    pub fn limit(&self, resource: BudgetResource) -> Option<u64> {
+        self.0[resource as usize]
+    }
 }
 
 /// The part of a ResourceQuota that is about GPU resources, such as `requests.nvidia.com/gpu`.

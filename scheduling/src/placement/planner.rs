@@ -4,7 +4,7 @@
 //! in use. `Spread` takes the node with the most free GPU memory. One placement changes only one
 //! node, so scores are cached.
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::{collections::HashMap, sync::Arc};
 
 use super::{fragmentation::Forecast, history::WorkloadHistory, node_cost};
 use crate::{
@@ -115,7 +115,7 @@ impl Planner {
 /// because they are checked apart from the score.
 fn cache_key(state: &ClusterState, pod: &PendingPod, allocator: &Allocator) -> u64 {
     let matchers = allocator.needs.iter().flat_map(|request| &request.matchers);
-    let classes = matchers.filter_map(|matcher| state.classes.get(&matcher.alternative.class));
+    let classes = matchers.filter_map(|matcher| state.classes().get(&matcher.alternative.class));
     let class_selectors: Vec<_> = classes.map(|class| &class.selectors).collect();
     fingerprint((&pod.demands, pod.resources, pod.strategy, class_selectors))
 }
@@ -267,7 +267,7 @@ pub fn nomination_for(
         resources,
         devices: results.iter().map(device).collect(),
         spare: pods_that_fit.saturating_sub(1),
-        given: Instant::now(),
+        chosen_at: None,
     }
 }
 

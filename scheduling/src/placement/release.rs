@@ -101,14 +101,14 @@ impl GatedPods {
     pub fn undecided(&mut self, state: &ClusterState) -> Vec<ObjectKey> {
         self.decided.retain(|key, uid| {
             state
-                .pods
+                .pods()
                 .get(key)
                 .is_some_and(|pod| pod.uid == *uid && pod.is_gated())
         });
         let mut by_age = Vec::new();
-        for (key, _, waiting) in state.waiting_pods() {
+        for (key, pod, waiting) in state.waiting_pods() {
             if waiting.gated && !self.decided.contains_key(key) {
-                by_age.push((waiting.created, key));
+                by_age.push((pod.created, key));
             }
         }
         by_age.sort();
@@ -118,7 +118,7 @@ impl GatedPods {
     /// Chooses a node for a pod and queues the pod. The action has to be carried out before the
     /// next pod is decided on.
     pub fn decide(&mut self, state: &ClusterState, key: &ObjectKey, now: Now) -> Option<Action> {
-        let pod = state.pods.get(key)?;
+        let pod = state.pods().get(key)?;
         let waiting = pod.waiting.as_ref()?;
         let claims = state.pod_claims(key, pod);
         // The watch may not have brought a generated template yet, but the pod says what it has.
@@ -134,7 +134,7 @@ impl GatedPods {
             })
             .collect();
         let lacks_template = claims.missing.len() > generated.len();
-        if lacks_template && waiting.age(now.timestamp) <= TEMPLATE_TIMEOUT {
+        if lacks_template && pod.age(now.timestamp) <= TEMPLATE_TIMEOUT {
             return None;
         }
         self.decided.insert(key.clone(), pod.uid.clone());
@@ -162,7 +162,7 @@ impl GatedPods {
         let Some(mut nomination) = planner.nominate(state, &pending) else {
             return Some(Action::Count(Outcome::NoFit));
         };
-        nomination.given = now.instant;
+        nomination.chosen_at = Some(now.instant);
         Some(Action::Reserve {
             pod: key.clone(),
             nomination,
@@ -203,7 +203,7 @@ impl GatedPods {
 /// A new leader has seen no arrivals, so it takes the bound pods as its history.
 fn planner_for_bound_pods(state: &ClusterState, has_free_gpu_taint: bool) -> Planner {
     let mut planner = Planner::new(has_free_gpu_taint);
-    for (key, pod) in state.pods.iter().filter(|(_, pod)| pod.node.is_some()) {
+    for (key, pod) in state.pods().iter().filter(|(_, pod)| pod.node.is_some()) {
         let specs = state.existing_claims(key, pod).map(|claim| &claim.demand);
         let ours: Vec<_> = specs.filter(|spec| state.uses_our_classes(spec)).collect();
         if !ours.is_empty() {
@@ -217,7 +217,7 @@ fn planner_for_bound_pods(state: &ClusterState, has_free_gpu_taint: bool) -> Pla
 pub fn gated_for(state: &ClusterState, min_age: Duration, now: Now) -> Vec<ObjectKey> {
     state
         .waiting_pods()
-        .filter(|(.., waiting)| waiting.gated && waiting.age(now.timestamp) >= min_age)
+        .filter(|(_, pod, waiting)| waiting.gated && pod.age(now.timestamp) >= min_age)
         .map(|(key, ..)| key.clone())
         .collect()
 }
@@ -245,7 +245,7 @@ pub fn after_release(
     } else if release.node.is_some() {
         actions.push(Action::Count(Outcome::Nominated));
     }
-    if result.is_err() && state.pods.get(&pod).is_some_and(Pod::is_gated) {
+    if result.is_err() && state.pods().get(&pod).is_some_and(Pod::is_gated) {
         actions.push(Action::Release(Release::without_node(pod)));
     }
     actions
@@ -261,10 +261,10 @@ pub fn retire_nominations(state: &ClusterState, now: Now) -> Vec<Action> {
 }
 
 fn is_over(state: &ClusterState, key: &ObjectKey, nomination: &Nomination, now: Now) -> bool {
-    let Some(pod) = state.pods.get(key).filter(|pod| !pod.is_terminating) else {
+    let Some(pod) = state.pods().get(key).filter(|pod| !pod.is_terminating) else {
         return true;
     };
-    let age = now.instant - nomination.given;
+    let age = now.instant - nomination.chosen_at.unwrap_or(now.instant);
     if age > NOMINATION_TIMEOUT {
         return true;
     }
@@ -303,7 +303,7 @@ mod tests {
     }
 
     fn the_pod(state: &mut ClusterState) -> &mut Pod {
-        state.pods.get_mut(&key("p0")).unwrap()
+        state.pod_mut(&key("p0"))
     }
 
     fn describe(actions: &[Action]) -> String {

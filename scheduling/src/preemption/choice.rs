@@ -4,10 +4,10 @@ use std::fmt;
 
 use super::{
     tenants::{Tenant, Tenants},
-    victims::{Harm, Need, Search},
+    victims::{Harm, Search},
 };
 use crate::{
-    allocator::{Against, Allocator, Fit},
+    allocator::{Against, Allocator, Fit, PodRequests},
     model::{Node, ObjectKey, Pod, Preemptor},
     state::ClusterState,
 };
@@ -24,7 +24,7 @@ pub struct Choice<'a> {
 /// Why nobody is evicted for a pod.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Obstacle {
-    /// It may not preempt, it has no need to, or it would not fit even then.
+    /// It may not preempt, it has no reason to, or it would not fit even then.
     NoUse,
     DisruptionBudget,
     OtherConstraints,
@@ -44,17 +44,17 @@ impl fmt::Display for Obstacle {
 }
 
 /// Returns `None` unless all the pod's claims can be had, and all are for our GPUs.
-pub(super) fn need_of<'a>(
+pub(super) fn requests_of<'a>(
     state: &'a ClusterState,
     key: &ObjectKey,
     pod: &'a Pod,
-) -> Option<Need<'a>> {
+) -> Option<PodRequests<'a>> {
     let claims = state.pod_claims(key, pod);
     let are_ours = claims
         .specs()
         .flat_map(|spec| spec.sub_requests())
         .all(|each| state.mode_of(&each.class).is_some());
-    (are_ours && claims.missing.is_empty() && !claims.open.is_empty()).then(|| Need {
+    (are_ours && claims.missing.is_empty() && !claims.open.is_empty()).then(|| PodRequests {
         state,
         specs: claims.specs().collect(),
         resources: pod.resources,
@@ -72,8 +72,8 @@ pub fn choose<'a>(
         .waiting
         .as_ref()
         .filter(|waiting| waiting.preemptor != Preemptor::Never);
-    let (waiting, need) = waiting
-        .zip(need_of(state, key, pod))
+    let (waiting, requests) = waiting
+        .zip(requests_of(state, key, pod))
         .ok_or(Obstacle::NoUse)?;
     let tied_to = state.pod_claims(key, pod).tied_to;
     let mut nodes: Vec<&Node> = match only_node {
@@ -83,7 +83,7 @@ pub fn choose<'a>(
     nodes.retain(|node| {
         tied_to.is_none_or(|name| *name == *node.name) && node.satisfies(&waiting.reach)
     });
-    if !is_short_of_gpus(&need, &nodes) {
+    if !is_short_of_gpus(&requests, &nodes) {
         return Err(Obstacle::NoUse);
     }
 
@@ -122,12 +122,12 @@ pub fn choose<'a>(
             continue;
         }
         let mut search = Search {
-            need: &need,
-            node: tenants.once_left(node, pod),
+            preemptor: &requests,
+            room: tenants.once_left(node, pod),
             candidates,
             budgets: &tenants.budgets,
         };
-        if need.fits(&search.node) {
+        if requests.fit_on(search.room.node()) {
             let victims = Vec::new();
             return is_certain
                 .then_some(Choice { node, victims })
@@ -164,15 +164,17 @@ pub fn choose<'a>(
 }
 
 /// False if the pod fits somewhere already, or if a selector's error keeps it off all nodes.
-fn is_short_of_gpus(need: &Need, nodes: &[&Node]) -> bool {
-    let Ok(allocator) = Allocator::for_specs(need.state, need.specs.iter().copied()) else {
+fn is_short_of_gpus(requests: &PodRequests, nodes: &[&Node]) -> bool {
+    let Ok(allocator) = Allocator::for_specs(requests.state, requests.specs.iter().copied()) else {
         return false;
     };
     nodes
         .iter()
         .all(|node| match allocator.fit(node, Against::Booked) {
             Fit::No => true,
-            Fit::Yes(_) => !need.resources.fits_in(node.free_resources() + node.advised),
+            Fit::Yes(_) => !requests
+                .resources
+                .fits_in(node.free_resources() + node.advised),
             Fit::Unknown | Fit::Error { .. } => false,
         })
 }

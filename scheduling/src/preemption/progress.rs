@@ -13,14 +13,15 @@ use tranche_api::{
 };
 
 use super::{
-    choice::{Choice, Obstacle, choose, need_of},
+    choice::{Choice, Obstacle, choose, requests_of},
     tenants::{Tenant, Tenants},
 };
 use crate::{
+    allocator::NodeRoom,
     model::{
         Node, NodeConstraints, Now, ObjectKey, Pod, PodLabels, Preemptor, Toleration, fingerprint,
     },
-    state::ClusterState,
+    state::{ClusterState, PodKind},
 };
 
 /// Its value is the preemptor's UID. The prefix keeps Cluster Autoscaler from expecting new nodes
@@ -170,7 +171,7 @@ impl Preemptions {
             return actions;
         }
         let bound = state
-            .pods
+            .pods()
             .values()
             .filter(|pod| pod.node.is_some() && !pod.claims.is_empty());
         let lowest = bound.map(|pod| pod.priority).min().unwrap_or(i32::MAX);
@@ -212,14 +213,14 @@ impl Preemptions {
     fn tenants<'a>(&mut self, state: &'a ClusterState, now: Now) -> Tenants<'a> {
         let mut tenants = Tenants::new(state, now.timestamp, |uid| self.evicted.contains_key(uid));
         let in_use: HashSet<_> = state
-            .pods
+            .pods()
             .iter()
             .filter(|(_, pod)| pod.node.is_some())
             .flat_map(|(key, pod)| state.existing_claims(key, pod))
             .map(std::ptr::from_ref)
             .collect();
         let earlier = std::mem::take(&mut self.orphans);
-        for claim in state.claims.values() {
+        for claim in state.claims().values() {
             if claim.is_allocated() && !in_use.contains(&std::ptr::from_ref(claim)) {
                 let since = earlier.get(&claim.uid).copied().unwrap_or(now.instant);
                 self.orphans.insert(claim.uid.clone(), since);
@@ -272,8 +273,8 @@ struct Pass<'a> {
     tenants: Tenants<'a>,
     now: Instant,
     actions: Vec<Action>,
-    /// Copies of the nodes that have a preemptor, as they will be once it is bound.
-    busy_nodes: Vec<Node>,
+    /// The nodes that have a preemptor, as they will be once it is bound.
+    busy_nodes: Vec<NodeRoom>,
     /// The replicas of a workload meet the same obstacle, which is worked out once.
     obstacles: HashMap<u64, Obstacle>,
     starts: usize,
@@ -281,20 +282,20 @@ struct Pass<'a> {
 
 impl<'a> Pass<'a> {
     fn go_on(&mut self, key: &ObjectKey, pod: &'a Pod, node: &'a Node, history: &mut History) {
-        let mut copy = self.tenants.once_left(node, pod);
+        let mut room = self.tenants.once_left(node, pod);
         // A claim is allocated just before its pod is bound.
         let is_allocated = self.state.pod_claims(key, pod).open.is_empty();
         if is_allocated
-            || need_of(self.state, key, pod).is_some_and(|need| need.take_room(&mut copy))
+            || requests_of(self.state, key, pod).is_some_and(|requests| room.try_place(&requests))
         {
-            if need_of(self.state, key, pod).is_some_and(|need| !need.fits(node)) {
+            if requests_of(self.state, key, pod).is_some_and(|requests| !requests.fit_on(node)) {
                 history.has_room_since = None;
             }
             if self.now - *history.has_room_since.get_or_insert(self.now) > BINDING_TIMEOUT {
                 history.give_up_for_now(self.now);
                 self.actions.push(release(node));
             }
-            return self.busy_nodes.push(copy);
+            return self.busy_nodes.push(room);
         }
         // An earlier leader did not finish the evictions, or another pod has taken the room.
         let choice = choose(self.state, &self.tenants, (key, pod), Some(node));
@@ -309,7 +310,8 @@ impl<'a> Pass<'a> {
     }
 
     fn start(&mut self, key: &ObjectKey, pod: &'a Pod, history: &History) {
-        let (Some(need), Some(waiting)) = (need_of(self.state, key, pod), &pod.waiting) else {
+        let (Some(requests), Some(waiting)) = (requests_of(self.state, key, pod), &pod.waiting)
+        else {
             return;
         };
         if let Some(reason) = history.reason_to_pause(self.now) {
@@ -321,19 +323,12 @@ impl<'a> Pass<'a> {
         if self
             .busy_nodes
             .iter_mut()
-            .any(|node| node.satisfies(&reach) && need.take_room(node))
+            .any(|room| room.node().satisfies(&reach) && room.try_place(&requests))
         {
             return;
         }
-        let tied_to = self.state.pod_claims(key, pod).tied_to;
-        let kind = fingerprint((
-            &need.specs,
-            pod.resources,
-            pod.priority,
-            waiting.preemptor,
-            tied_to,
-            format!("{reach:?}"),
-        ));
+        let kind = PodKind::of(pod, waiting, &self.state.pod_claims(key, pod));
+        let kind = fingerprint((kind, pod.priority, waiting.preemptor));
         let outcome = match self.obstacles.get(&kind) {
             Some(obstacle) => Err(*obstacle),
             None => choose(self.state, &self.tenants, (key, pod), None),
@@ -366,7 +361,7 @@ impl<'a> Pass<'a> {
             || self
                 .busy_nodes
                 .iter()
-                .any(|node| node.name == choice.node.name);
+                .any(|room| room.node().name == choice.node.name);
         !is_busy && (lower_is_leaving || !choice.victims.is_empty())
     }
 
@@ -380,7 +375,7 @@ impl<'a> Pass<'a> {
 
     fn preempt(&mut self, key: &ObjectKey, pod: &'a Pod, choice: Choice) {
         let node = &choice.node.name;
-        let mut copy = self.tenants.once_left(choice.node, pod);
+        let mut room = self.tenants.once_left(choice.node, pod);
         let is_victim = |tenant: &&Tenant| {
             tenant
                 .to_evict
@@ -388,12 +383,12 @@ impl<'a> Pass<'a> {
                 .any(|(key, _)| choice.victims.iter().any(|(victim, _)| victim == *key))
         };
         for tenant in self.tenants.on(choice.node).iter().filter(is_victim) {
-            tenant.remove_from(&mut copy);
+            tenant.remove_from(&mut room);
         }
-        if let Some(need) = need_of(self.state, key, pod) {
-            need.take_room(&mut copy);
+        if let Some(requests) = requests_of(self.state, key, pod) {
+            room.try_place(&requests);
         }
-        self.busy_nodes.push(copy);
+        self.busy_nodes.push(room);
         self.starts += 1;
 
         let mut victims = Vec::new();

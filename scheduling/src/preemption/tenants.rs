@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
+    allocator::NodeRoom,
     model::{
         AllocatedDevice, Claim, DisruptionBudget, Node, ObjectKey, Pod, PodLabels, Resources,
         in_namespace,
@@ -60,23 +61,12 @@ impl Tenant<'_> {
             .fold(Resources::default(), |sum, (_, pod)| sum + pod.resources)
     }
 
-    /// Takes it off a copy of its node.
-    pub fn remove_from(&self, node: &mut Node) {
-        node.requested = node.requested - self.resources();
-        for device in self.devices() {
-            node.update_usage(&device.device, |usage| {
-                usage.allocated = usage.allocated - device.used
-            });
-        }
+    pub fn remove_from(&self, room: &mut NodeRoom) {
+        room.remove(self.resources(), self.devices());
     }
 
-    pub fn add_to(&self, node: &mut Node) {
-        node.requested = node.requested + self.resources();
-        for device in self.devices() {
-            node.update_usage(&device.device, |usage| {
-                usage.allocated = usage.allocated + device.used
-            });
-        }
+    pub fn add_to(&self, room: &mut NodeRoom) {
+        room.put_back(self.resources(), self.devices());
     }
 }
 
@@ -94,7 +84,7 @@ impl<'a> Tenants<'a> {
         was_evicted: impl Fn(&str) -> bool,
     ) -> Self {
         let mut by_node: HashMap<&str, Vec<Tenant>> = HashMap::new();
-        for (key, pod) in &state.pods {
+        for (key, pod) in state.pods() {
             let mut claims: Vec<_> = state.existing_claims(key, pod).collect();
             claims.retain(|claim| !claim.allocated_devices().is_empty());
             let Some(node) = pod.node.as_deref().filter(|_| !claims.is_empty()) else {
@@ -116,7 +106,7 @@ impl<'a> Tenants<'a> {
         }
         Self {
             by_node,
-            budgets: state.disruption_budgets.clone(),
+            budgets: state.disruption_budgets().clone(),
         }
     }
 
@@ -134,27 +124,22 @@ impl<'a> Tenants<'a> {
         self.by_node.get(&*node.name).map_or(&[], Vec::as_slice)
     }
 
-    /// A copy of a node as it will be once the pods that are ending have gone.
-    pub(super) fn once_left(&self, node: &Node, preemptor: &Pod) -> Node {
-        let mut copy = node.clone();
+    /// A node as it will be once the pods that are ending have gone.
+    pub(super) fn once_left(&self, node: &Node, preemptor: &Pod) -> NodeRoom {
         // A pod that is only nominated cannot pass the taint.
-        copy.advised = Resources::default();
+        let mut room = NodeRoom::of(node);
         for tenant in self
             .on(node)
             .iter()
             .filter(|tenant| tenant.is_leaving_for(preemptor))
         {
-            tenant.remove_from(&mut copy);
+            tenant.remove_from(&mut room);
         }
-        copy
+        room
     }
 
     pub(super) fn use_up_budgets(&mut self, victim: &ObjectKey, labels: &PodLabels) {
-        for (key, budget) in &mut self.budgets {
-            if key.namespace() == victim.namespace() && budget.covers(labels) {
-                budget.allowed = budget.allowed.saturating_sub(1);
-            }
-        }
+        DisruptionBudget::count_eviction(&mut self.budgets, victim, labels);
     }
 }
 

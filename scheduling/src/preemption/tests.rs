@@ -36,13 +36,13 @@ fn with_tenants(gpus: &str, tenants: &[(u32, u32, i32)]) -> ClusterState {
 }
 
 fn waiting<'a>(state: &'a mut ClusterState, key: &ObjectKey) -> &'a mut Waiting {
-    state.pods.get_mut(key).unwrap().waiting.as_mut().unwrap()
+    state.pod_mut(key).waiting.as_mut().unwrap()
 }
 
 /// It has priority 10.
 fn add_preemptor(state: &mut ClusterState, devices: Value) -> ObjectKey {
     let key = state.add_pending_pod(devices);
-    state.pods.get_mut(&key).unwrap().priority = 10;
+    state.pod_mut(&key).priority = 10;
     waiting(state, &key).unschedulable = true;
     key
 }
@@ -57,7 +57,7 @@ fn allow_disruptions(state: &mut ClusterState, name: &str, allowed: i32) {
 
 fn victims(state: &ClusterState, key: &ObjectKey) -> Result<Vec<ObjectKey>, Obstacle> {
     let tenants = Tenants::new(state, start_time().timestamp, |_| false);
-    let choice = choose(state, &tenants, (key, &state.pods[key]), None)?;
+    let choice = choose(state, &tenants, (key, &state.pods()[key]), None)?;
     let mut keys: Vec<_> = choice.victims.into_iter().map(|(key, _)| key).collect();
     keys.sort();
     Ok(keys)
@@ -68,7 +68,7 @@ fn named(names: &[&str]) -> Result<Vec<ObjectKey>, Obstacle> {
 }
 
 fn remove(state: &mut ClusterState, pod: &ObjectKey) {
-    let claim = state.pods[pod].claims[0].claim.clone().unwrap();
+    let claim = state.pods()[pod].claims[0].claim.clone().unwrap();
     state.delete::<ResourceClaim>(key(&claim));
     state.delete::<core::Pod>(pod.clone());
 }
@@ -223,7 +223,7 @@ fn victims_are_lower_and_enough_and_none_could_be_spared() {
             let (mut state, preemptor) = random_case(seed);
             gone.into_iter().for_each(|pod| remove(&mut state, pod));
             let allocator =
-                Allocator::for_specs(&state, [&state.claims[&preemptor].demand]).unwrap();
+                Allocator::for_specs(&state, [&state.claims()[&preemptor].demand]).unwrap();
             matches!(
                 allocator.fit(&state.nodes()[0], Against::Booked),
                 Fit::Yes(_)
@@ -231,7 +231,7 @@ fn victims_are_lower_and_enough_and_none_could_be_spared() {
         };
         let (state, preemptor) = random_case(seed);
         let lower = state
-            .pods
+            .pods()
             .iter()
             .filter(|(_, pod)| pod.priority < 10)
             .map(|(key, _)| key);
@@ -250,12 +250,12 @@ fn victims_are_lower_and_enough_and_none_could_be_spared() {
         assert!(
             victims
                 .iter()
-                .all(|victim| state.pods[victim].priority < 10),
+                .all(|victim| state.pods()[victim].priority < 10),
             "seed {seed}"
         );
         assert!(
             state
-                .disruption_budgets
+                .disruption_budgets()
                 .values()
                 .all(|budget| victims.len() <= budget.allowed),
             "seed {seed}"
@@ -324,7 +324,7 @@ fn one_eviction_serves_all_who_fit_in_its_room_however_late_the_watches_are() {
     // The victim's claim outlasts it for a moment.
     state.delete::<core::Pod>(key("t0"));
     assert_eq!(step(&mut preemptions, &state, 3), "");
-    state.pods.get_mut(&first).unwrap().node = Some("n0".into());
+    state.pod_mut(&first).node = Some("n0".into());
     assert_eq!(step(&mut preemptions, &state, 4), "release");
 }
 
@@ -333,7 +333,7 @@ fn a_new_leader_finishes_or_ends_what_it_finds() {
     let mut state = with_tenants("t4", &[(0, 7, 0), (0, 7, 0)]);
     let preemptor = add_preemptor(&mut state, whole_gpus(1));
     set_taint(&mut state, Some(&preemptor));
-    state.pods.get_mut(&key("t0")).unwrap().is_terminating = true;
+    state.pod_mut(&key("t0")).is_terminating = true;
     assert_eq!(step(&mut Preemptions::default(), &state, 0), "p2 evicts 1");
 
     let turned_off = Preemptions::default().step(&state, false, start_time());

@@ -4,52 +4,13 @@
 //! one after the other for as long as the preemptor fits. So no victim could have been spared. The
 //! order decides how many are left, and several orders are tried.
 
-use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use super::tenants::{Tenant, budgets_allow};
 use crate::{
-    allocator::{Against, Allocator, Fit},
-    model::{ClaimSpec, DisruptionBudget, Node, ObjectKey, Resources, in_namespace},
-    state::ClusterState,
+    allocator::{NodeRoom, PodRequests},
+    model::{DisruptionBudget, ObjectKey, in_namespace},
 };
-
-/// What a preemptor needs of a node.
-pub(super) struct Need<'a> {
-    pub state: &'a ClusterState,
-    pub specs: Vec<&'a Arc<ClaimSpec>>,
-    pub resources: Resources,
-}
-
-impl Need<'_> {
-    /// Each try gets an allocator of its own, because an allocator's work is limited in total.
-    fn fit(&self, node: &Node) -> Fit {
-        match Allocator::for_specs(self.state, self.specs.iter().copied()) {
-            Ok(allocator) if self.resources.fits_in(node.free_resources()) => {
-                allocator.fit(node, Against::Booked)
-            }
-            _ => Fit::No,
-        }
-    }
-
-    pub fn fits(&self, node: &Node) -> bool {
-        matches!(self.fit(node), Fit::Yes(_))
-    }
-
-    /// Puts the preemptor on a copy of a node, if it fits.
-    pub fn take_room(&self, node: &mut Node) -> bool {
-        let Fit::Yes(results) = self.fit(node) else {
-            return false;
-        };
-        node.requested = node.requested + self.resources;
-        for result in results {
-            let device = node.gpus[result.gpu].name().to_owned();
-            node.update_usage(&device, |usage| {
-                usage.allocated = usage.allocated + result.used
-            });
-        }
-        true
-    }
-}
 
 /// Lower is better. As in kube-scheduler, the highest priority among the victims counts first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -84,20 +45,20 @@ impl Harm {
 }
 
 pub(super) struct Search<'a, 't> {
-    pub need: &'a Need<'a>,
+    pub preemptor: &'a PodRequests<'a>,
     /// The node, without the pods that are ending anyway.
-    pub node: Node,
+    pub room: NodeRoom,
     pub candidates: Vec<&'t Tenant<'t>>,
     pub budgets: &'a BTreeMap<ObjectKey, DisruptionBudget>,
 }
 
 impl<'t> Search<'_, 't> {
-    fn node_without(&self, tenants: &[&Tenant]) -> Node {
-        let mut node = self.node.clone();
+    fn room_without(&self, tenants: &[&Tenant]) -> NodeRoom {
+        let mut room = self.room.clone();
         tenants
             .iter()
-            .for_each(|tenant| tenant.remove_from(&mut node));
-        node
+            .for_each(|tenant| tenant.remove_from(&mut room));
+        room
     }
 
     fn is_allowed(&self, victims: &[&Tenant]) -> bool {
@@ -108,14 +69,16 @@ impl<'t> Search<'_, 't> {
     /// The lowest priority up to which pods have to go, if disruption budgets are left aside.
     pub fn lowest_priority_needed(&mut self) -> Option<i32> {
         self.candidates.sort_by_key(|tenant| tenant.priority());
-        let mut node = self.node.clone();
+        let mut room = self.room.clone();
         self.candidates
             .chunk_by(|left, right| left.priority() == right.priority())
             .find_map(|level| {
                 level
                     .iter()
-                    .for_each(|tenant| tenant.remove_from(&mut node));
-                self.need.fits(&node).then(|| level[0].priority())
+                    .for_each(|tenant| tenant.remove_from(&mut room));
+                self.preemptor
+                    .fit_on(room.node())
+                    .then(|| level[0].priority())
             })
     }
 
@@ -137,7 +100,7 @@ impl<'t> Search<'_, 't> {
     }
 
     fn best_of_orders(&self, candidates: &[&'t Tenant<'t>]) -> Option<Vec<&'t Tenant<'t>>> {
-        if !self.need.fits(&self.node_without(candidates)) {
+        if !self.preemptor.fit_on(self.room_without(candidates).node()) {
             return None;
         }
         let has_budget = |tenant: &Tenant| {
@@ -167,7 +130,7 @@ impl<'t> Search<'_, 't> {
             )
         });
         let mut orders = Vec::new();
-        for gpu in self.node.real_gpus() {
+        for gpu in self.room.node().real_gpus() {
             let mut order = by_size.clone();
             order.sort_by_key(|tenant| is_on(tenant, gpu.name()));
             if order.iter().any(|tenant| has_budget(tenant)) {
@@ -184,12 +147,12 @@ impl<'t> Search<'_, 't> {
     }
 
     fn spare_in_order(&self, mut victims: Vec<&'t Tenant<'t>>) -> Vec<&'t Tenant<'t>> {
-        let mut node = self.node_without(&victims);
+        let mut room = self.room_without(&victims);
         victims.retain(|tenant| {
-            tenant.add_to(&mut node);
-            let is_needed = !self.need.fits(&node);
+            tenant.add_to(&mut room);
+            let is_needed = !self.preemptor.fit_on(room.node());
             if is_needed {
-                tenant.remove_from(&mut node);
+                tenant.remove_from(&mut room);
             }
             is_needed
         });
@@ -216,7 +179,7 @@ impl<'t> Search<'_, 't> {
             });
             let better =
                 exchanged.filter(|set| Harm::of(set) < Harm::of(&victims) && self.is_allowed(set));
-            let enough = better.filter(|set| self.need.fits(&self.node_without(set)));
+            let enough = better.filter(|set| self.preemptor.fit_on(self.room_without(set).node()));
             if let Some(set) = enough.min_by_key(|set| Harm::of(set)) {
                 victims = self.spare_in_order(set);
             }

@@ -6,13 +6,13 @@ use std::{
     time::Instant,
 };
 
-use tranche_api::{cluster::Cluster, config::Mode, units::Bytes};
+use tranche_api::{cluster::Cluster, config::Mode};
 
 use crate::{
     model::{
-        AllocatedDevice, Claim, ClaimSpec, Class, ConsumedCapacity, DisruptionBudget, Gpu,
-        GpuLimit, GpuModel, GpuQuota, GpuSizes, Node, ObjectKey, OwnerPod, Pod, Resources,
-        TaintRule, Template, Waiting, in_namespace, quota_usage::QuotaUsage,
+        AllocatedDevice, Budget, Claim, ClaimSpec, Class, ConsumedCapacity, DisruptionBudget, Gpu,
+        GpuLimit, GpuModel, GpuQuota, GpuSizes, Node, ObjectKey, Pod, Resources, TaintRule,
+        Template, Waiting, in_namespace,
     },
     selector::SelectorCache,
 };
@@ -30,44 +30,36 @@ pub struct Nomination {
     pub devices: Vec<(Box<str>, ConsumedCapacity)>,
     /// How many more such pods would fit on the node's GPUs afterwards.
     pub spare: usize,
-    /// When the node was chosen.
-    pub given: Instant,
+    /// When the controller chose the node. It is `None` in a simulation.
+    pub chosen_at: Option<Instant>,
 }
 
+/// Its fields depend on each other, so only its own methods change them.
 pub struct ClusterState {
     /// The Kubernetes version and its feature gates.
-    pub cluster: Cluster,
-    pub classes: BTreeMap<String, Class>,
-    pub claims: BTreeMap<ObjectKey, Claim>,
-    pub templates: BTreeMap<ObjectKey, Template>,
-    pub pods: BTreeMap<ObjectKey, Pod>,
+    pub(super) cluster: Cluster,
+    pub(super) classes: BTreeMap<String, Class>,
+    pub(super) claims: BTreeMap<ObjectKey, Claim>,
+    pub(super) templates: BTreeMap<ObjectKey, Template>,
+    pub(super) pods: BTreeMap<ObjectKey, Pod>,
     /// The pods that have [`Pod::waiting`].
-    pub waiting: BTreeSet<ObjectKey>,
-    /// Limits on GPU memory, by the ResourceQuota that sets them.
-    pub budgets: BTreeMap<ObjectKey, Bytes>,
-    /// The same for SMs, in percent of a GPU, and for whole GPUs.
-    pub sm_budgets: BTreeMap<ObjectKey, u64>,
-    pub whole_gpu_budgets: BTreeMap<ObjectKey, u64>,
-    /// The pod of each claim that was made from a template.
-    pub claim_owners: BTreeMap<ObjectKey, OwnerPod>,
-    pub disruption_budgets: BTreeMap<ObjectKey, DisruptionBudget>,
-    /// The UIDs of claims that were recently deleted.
-    pub deleted_claims: HashMap<Box<str>, Instant>,
-    pub quotas: BTreeMap<ObjectKey, GpuQuota>,
-    /// What translated claims count for in those quotas.
-    pub claim_usages: BTreeMap<ObjectKey, QuotaUsage>,
-    /// The UIDs of pods and claims that have recently stopped counting in such a quota.
-    pub left_quotas: HashMap<Box<str>, Instant>,
-    /// What each LimitRange says about GPU resources.
-    pub limit_ranges: BTreeMap<ObjectKey, Vec<GpuLimit>>,
+    pub(super) waiting: BTreeSet<ObjectKey>,
     /// The pods that have [`Pod::waits_for_device_plugin`].
-    pub waiting_for_device_plugin: BTreeSet<ObjectKey>,
+    pub(super) waiting_for_device_plugin: BTreeSet<ObjectKey>,
+    /// By the ResourceQuota that sets each.
+    pub(super) budgets: BTreeMap<ObjectKey, Budget>,
+    pub(super) quotas: BTreeMap<ObjectKey, GpuQuota>,
+    pub(super) disruption_budgets: BTreeMap<ObjectKey, DisruptionBudget>,
+    /// What each LimitRange says about GPU resources.
+    pub(super) limit_ranges: BTreeMap<ObjectKey, Vec<GpuLimit>>,
+    /// The UIDs of the claims and pods that have gone since the last call of
+    /// [`Self::forget_older_deletions`], and of those before it.
+    pub(super) deleted: [HashSet<Box<str>>; 2],
     /// The sizes of all GPUs that were ever published, and of those that an autoscaler can add.
-    pub expected_gpu_sizes: GpuSizes,
+    pub(super) expected_gpu_sizes: GpuSizes,
     pub(super) taint_rules: Vec<TaintRule>,
-    pub selectors: SelectorCache,
-    /// Changes whenever any other field does.
-    pub version: u64,
+    pub(super) selectors: SelectorCache,
+    pub(super) version: u64,
     nodes: Vec<Node>,
     /// The position of each node in `nodes`.
     node_index: HashMap<Arc<str>, usize>,
@@ -90,14 +82,9 @@ impl ClusterState {
             pods: BTreeMap::new(),
             waiting: BTreeSet::new(),
             budgets: BTreeMap::new(),
-            sm_budgets: BTreeMap::new(),
-            whole_gpu_budgets: BTreeMap::new(),
-            claim_owners: BTreeMap::new(),
             disruption_budgets: BTreeMap::new(),
-            deleted_claims: HashMap::new(),
+            deleted: Default::default(),
             quotas: BTreeMap::new(),
-            claim_usages: BTreeMap::new(),
-            left_quotas: HashMap::new(),
             limit_ranges: BTreeMap::new(),
             waiting_for_device_plugin: BTreeSet::new(),
             expected_gpu_sizes: GpuSizes::default(),
@@ -111,6 +98,60 @@ impl ClusterState {
             models: HashMap::new(),
             specs: HashSet::new(),
         }
+    }
+
+    pub fn classes(&self) -> &BTreeMap<String, Class> {
+        &self.classes
+    }
+
+    pub fn claims(&self) -> &BTreeMap<ObjectKey, Claim> {
+        &self.claims
+    }
+
+    pub fn templates(&self) -> &BTreeMap<ObjectKey, Template> {
+        &self.templates
+    }
+
+    pub fn pods(&self) -> &BTreeMap<ObjectKey, Pod> {
+        &self.pods
+    }
+
+    pub fn waiting_for_device_plugin(&self) -> &BTreeSet<ObjectKey> {
+        &self.waiting_for_device_plugin
+    }
+
+    pub fn budgets(&self) -> &BTreeMap<ObjectKey, Budget> {
+        &self.budgets
+    }
+
+    pub fn quotas(&self) -> &BTreeMap<ObjectKey, GpuQuota> {
+        &self.quotas
+    }
+
+    pub fn disruption_budgets(&self) -> &BTreeMap<ObjectKey, DisruptionBudget> {
+        &self.disruption_budgets
+    }
+
+    pub fn limit_ranges(&self) -> &BTreeMap<ObjectKey, Vec<GpuLimit>> {
+        &self.limit_ranges
+    }
+
+    pub fn selectors(&self) -> &SelectorCache {
+        &self.selectors
+    }
+
+    pub fn cluster(&self) -> Cluster {
+        self.cluster
+    }
+
+    /// Changes whenever anything else does.
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    /// Whether the claim or the pod with this UID has gone so lately that it may still be reserved.
+    pub fn was_deleted(&self, uid: &str) -> bool {
+        self.deleted.iter().any(|uids| uids.contains(uid))
     }
 
     /// In no particular order.
@@ -201,18 +242,8 @@ impl ClusterState {
             .any(|sub_request| self.mode_of(&sub_request.class).is_some())
     }
 
-    /// The ResourceQuotas that set a budget. One that limits several resources comes several times.
-    pub fn budget_quotas(&self) -> impl Iterator<Item = &ObjectKey> {
-        self.budgets
-            .keys()
-            .chain(self.sm_budgets.keys())
-            .chain(self.whole_gpu_budgets.keys())
-    }
-
     pub fn has_budget(&self, namespace: &str) -> bool {
-        let mut others = in_namespace(&self.sm_budgets, namespace)
-            .chain(in_namespace(&self.whole_gpu_budgets, namespace));
-        in_namespace(&self.budgets, namespace).next().is_some() || others.next().is_some()
+        in_namespace(&self.budgets, namespace).next().is_some()
     }
 
     /// What the namespace's LimitRanges say about GPU resources.

@@ -10,12 +10,12 @@ use tranche_api::{
     cluster::Cluster,
     config::{API_VERSION, KIND},
     device::PublishedDevice,
-    names::{DRIVER, EXCLUSIVE_CLASS, MIG_CLASS, SHARED_CLASS},
+    names::{DRIVER, EXCLUSIVE_CLASS, SHARED_CLASS},
     slices::slices,
 };
 
 use super::cluster::ClusterState;
-use crate::model::{ClaimSpec, Class, GpuRequest, Now, ObjectKey, REQUESTS_ANNOTATION};
+use crate::model::{Claim, ClaimSpec, GpuRequest, Now, ObjectKey, Pod, REQUESTS_ANNOTATION};
 
 const KUBERNETES_1_34: Cluster = Cluster {
     minor: 34,
@@ -66,11 +66,7 @@ pub fn cluster_without_gate(nodes: &[&str]) -> ClusterState {
 
 fn cluster_of(kubernetes: Cluster, nodes: &[&str]) -> ClusterState {
     let mut state = ClusterState::new(kubernetes);
-    for name in [SHARED_CLASS, EXCLUSIVE_CLASS, MIG_CLASS] {
-        state
-            .classes
-            .insert(name.into(), Class::builtin(name).unwrap());
-    }
+    state.add_builtin_classes();
     for (number, gpus) in nodes.iter().enumerate() {
         state.add_gpu_node(&format!("n{number}"), gpus);
     }
@@ -123,6 +119,18 @@ fn metadata(name: &str) -> Value {
 }
 
 impl ClusterState {
+    pub fn pod_mut(&mut self, key: &ObjectKey) -> &mut Pod {
+        self.pods.get_mut(key).unwrap()
+    }
+
+    pub fn pods_mut(&mut self) -> impl Iterator<Item = &mut Pod> {
+        self.pods.values_mut()
+    }
+
+    pub fn claim_mut(&mut self, key: &ObjectKey) -> &mut Claim {
+        self.claims.get_mut(key).unwrap()
+    }
+
     pub fn add_gpu_node(&mut self, name: &str, gpus: &str) {
         self.apply::<core::Node>(&parse(json!({
             "metadata": {"name": name},

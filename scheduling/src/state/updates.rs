@@ -1,34 +1,18 @@
 //! This file says how each kind of API object changes the cluster's state.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use k8s_openapi::api::{core::v1 as core, policy::v1::PodDisruptionBudget, resource::v1 as api};
-use tranche_api::names::{DRIVER, WITHDRAWN_ANNOTATION};
+use tranche_api::{
+    cluster::Cluster,
+    names::{DRIVER, EXCLUSIVE_CLASS, MIG_CLASS, SHARED_CLASS, WITHDRAWN_ANNOTATION},
+};
 
 use super::cluster::ClusterState;
 use crate::model::{
-    AllocatedDevice, BudgetResource, Claim, Class, DisruptionBudget, Gpu, GpuLimit, GpuQuota, Node,
-    NodeInfo, ObjectKey, OwnerPod, Pod, PodRole, Resources, Slice, Template, gpu_memory_limit,
-    quota_usage::QuotaUsage,
+    AllocatedDevice, Budget, Claim, Class, DisruptionBudget, Gpu, GpuLimit, GpuQuota, Node,
+    NodeInfo, ObjectKey, Pod, PodLabels, PodRole, Resources, Slice, Template,
 };
-
-/// How long an object that has gone is remembered. It has to outlast the object's reservation.
-const RETENTION: Duration = Duration::from_secs(120);
-
-/// Without this, the reservation of an object that has gone would count again. That also holds
-/// where the quota went first, because it may be made again at once.
-fn remember(gone: &mut HashMap<Box<str>, Instant>, uid: Box<str>) {
-    // Old entries go only when the map would grow, so that many deletions stay cheap.
-    if gone.len() == gone.capacity() {
-        gone.retain(|_, time| time.elapsed() < RETENTION);
-        gone.reserve(gone.len());
-    }
-    gone.insert(uid, Instant::now());
-}
 
 /// A kind of API object that the state keeps track of.
 pub trait WatchedResource: kube_core::Resource<DynamicType = ()> {
@@ -51,6 +35,30 @@ impl ClusterState {
         K::set(self, key, None);
     }
 
+    pub fn update_cluster(&mut self, update: impl FnOnce(&mut Cluster)) {
+        self.version += 1;
+        update(&mut self.cluster);
+    }
+
+    /// Adds those of the chart's classes that are missing.
+    pub fn add_builtin_classes(&mut self) {
+        for name in [SHARED_CLASS, EXCLUSIVE_CLASS, MIG_CLASS] {
+            if let Some(class) = Class::builtin(name) {
+                self.classes.entry(name.into()).or_insert(class);
+            }
+        }
+    }
+
+    pub fn expect_gpu_size(&mut self, mib: u64) {
+        self.expected_gpu_sizes.insert(mib);
+    }
+
+    /// Forgets what was deleted before the previous call. The calls have to be further apart than a
+    /// reservation lasts, or that of a deleted object would count again.
+    pub fn forget_older_deletions(&mut self) {
+        self.deleted = [Default::default(), std::mem::take(&mut self.deleted[0])];
+    }
+
     /// Adds, replaces or removes a claim, and updates what is allocated on its devices.
     pub fn set_claim(&mut self, key: ObjectKey, claim: Option<Claim>) {
         let old = self.claims.remove(&key);
@@ -62,7 +70,7 @@ impl ClusterState {
         if let Some(old) = old
             && claim.as_ref().is_none_or(|new| new.uid != old.uid)
         {
-            remember(&mut self.deleted_claims, old.uid);
+            self.deleted[0].insert(old.uid);
         }
         if let Some(mut claim) = claim {
             claim.demand = self.intern(claim.demand);
@@ -88,6 +96,21 @@ impl ClusterState {
         if let Some(first) = after.first() {
             self.rebalance_nominations(&first.node);
         }
+    }
+
+    /// Removes a node together with its slices.
+    pub(crate) fn delete_node_and_slices(&mut self, name: &str) {
+        let of_node = self.slice_nodes.iter().filter(|(_, node)| ***node == *name);
+        let slices: Vec<_> = of_node.map(|(slice, _)| slice.clone()).collect();
+        for slice in &slices {
+            self.remove_slice(slice);
+        }
+        self.delete::<core::Node>(ObjectKey::new("", name));
+    }
+
+    /// Counts an eviction against the PodDisruptionBudgets, as the API server does.
+    pub(crate) fn count_eviction(&mut self, pod: &ObjectKey, labels: &PodLabels) {
+        DisruptionBudget::count_eviction(&mut self.disruption_budgets, pod, labels);
     }
 
     fn remove_slice(&mut self, key: &ObjectKey) {
@@ -145,7 +168,7 @@ impl WatchedResource for api::ResourceSlice {
 
 impl WatchedResource for core::Node {
     fn set(state: &mut ClusterState, key: ObjectKey, node: Option<&Self>) {
-        let new = node.map(NodeInfo::read);
+        let new = node.map(NodeInfo::read).map(Arc::new);
         let old = state
             .node(key.name())
             .and_then(|node| node.machine.as_ref());
@@ -172,18 +195,6 @@ impl WatchedResource for api::ResourceClaim {
             let pod = key.sibling(&consumer.name);
             state.update_nomination(&pod, |nomination| nomination.devices.clear());
         }
-        if let Some(usage) = claim.and_then(|claim| QuotaUsage::of_claim(&claim.metadata)) {
-            state.claim_usages.insert(key.clone(), usage);
-        } else if state.claim_usages.remove(&key).is_some()
-            && let Some(old) = state.claims.get(&key)
-        {
-            remember(&mut state.left_quotas, old.uid.clone());
-        }
-        store(
-            &mut state.claim_owners,
-            &key,
-            claim.and_then(|claim| OwnerPod::read(&claim.metadata)),
-        );
         state.set_claim(key, claim.map(Claim::read));
     }
 
@@ -291,7 +302,7 @@ impl WatchedResource for core::Pod {
         if !is_same_pod {
             state.set_nomination(&key, None);
             if let Some(old) = old.as_ref().filter(|old| old.quota_usage.is_some()) {
-                remember(&mut state.left_quotas, old.uid.clone());
+                state.deleted[0].insert(old.uid.clone());
             }
         }
         if new.as_ref().is_some_and(|pod| pod.waits_for_device_plugin) {
@@ -316,23 +327,12 @@ impl WatchedResource for core::Pod {
 
 impl WatchedResource for core::ResourceQuota {
     fn set(state: &mut ClusterState, key: ObjectKey, quota: Option<&Self>) {
-        let limit = |resource: BudgetResource| resource.limit_in(quota?);
         store(&mut state.quotas, &key, quota.and_then(GpuQuota::read));
-        store(&mut state.budgets, &key, quota.and_then(gpu_memory_limit));
-        store(
-            &mut state.sm_budgets,
-            &key,
-            limit(BudgetResource::SmPercent),
-        );
-        store(
-            &mut state.whole_gpu_budgets,
-            &key,
-            limit(BudgetResource::WholeGpus),
-        );
+        store(&mut state.budgets, &key, quota.and_then(Budget::read));
     }
 
     fn keys(state: &ClusterState) -> Vec<ObjectKey> {
-        let keys = state.budget_quotas().chain(state.quotas.keys());
+        let keys = state.budgets.keys().chain(state.quotas.keys());
         keys.cloned().collect()
     }
 }

@@ -352,7 +352,7 @@ mod tests {
             values: vec![value.into()],
         };
         let selector = state
-            .selectors
+            .selectors()
             .get(&filter_expression(&filter), &cost_budget)
             .unwrap();
         selector.test(state.one_gpu_per_model()[0], &cost_budget)

@@ -22,22 +22,25 @@ const LOST_CLAIM_TIMEOUT: Duration = Duration::from_secs(3);
 /// A fraction is outdated when a GPU of a new size has joined. Templates and claims cannot be
 /// edited, so they are deleted and created again.
 #[derive(Debug, Default, PartialEq)]
-pub struct Plan {
+struct Plan {
     /// The templates that are missing.
-    pub create: BTreeMap<ObjectKey, Value>,
+    create: BTreeMap<ObjectKey, Value>,
     /// With their UIDs.
-    pub outdated_templates: BTreeMap<ObjectKey, String>,
-    pub outdated_claims: BTreeSet<ObjectKey>,
+    outdated_templates: BTreeMap<ObjectKey, String>,
+    outdated_claims: BTreeSet<ObjectKey>,
     /// Replacements for deleted claims that a pod still names. Kubernetes should create these, but
     /// on 1.34 its controller's cache can keep a deleted claim for an hour.
-    pub lost_claims: BTreeMap<ObjectKey, Value>,
+    lost_claims: BTreeMap<ObjectKey, Value>,
     /// The templates that no pod names, with their UIDs.
-    pub unused: BTreeMap<ObjectKey, String>,
+    unused: BTreeMap<ObjectKey, String>,
 }
 
-pub fn plan(state: &ClusterState) -> Plan {
+fn plan(state: &ClusterState) -> Plan {
     let mut plan = Plan::default();
-    let has_templates = state.templates.values().any(|template| template.generated);
+    let has_templates = state
+        .templates()
+        .values()
+        .any(|template| template.generated);
     let has_requests = state
         .waiting_pods()
         .any(|(.., waiting)| !waiting.asks.is_empty());
@@ -62,7 +65,7 @@ pub fn plan(state: &ClusterState) -> Plan {
                     reference,
                     request,
                 };
-                plan.provide_for(&claim, state, &sizes);
+                plan.add_missing_objects(&claim, state, &sizes);
             }
         }
     }
@@ -70,7 +73,9 @@ pub fn plan(state: &ClusterState) -> Plan {
 }
 
 struct Sizes {
+    /// A template or a claim that lacks one of these is outdated.
     published: GpuSizes,
+    /// The same sizes, or a guess while no GPU is published.
     for_new_claims: GpuSizes,
 }
 
@@ -107,7 +112,7 @@ fn is_outdated(covered: &Option<GpuSizes>, present: &GpuSizes) -> bool {
 impl Plan {
     fn find_unwanted_templates(&mut self, state: &ClusterState, sizes: &GpuSizes) {
         let mut in_use = BTreeSet::new();
-        for (key, pod) in &state.pods {
+        for (key, pod) in state.pods() {
             let names = pod
                 .claims
                 .iter()
@@ -115,7 +120,7 @@ impl Plan {
             in_use.extend(names.map(|name| (key.namespace(), name)));
         }
         for (key, template) in state
-            .templates
+            .templates()
             .iter()
             .filter(|(_, template)| template.generated)
         {
@@ -128,14 +133,19 @@ impl Plan {
         }
     }
 
-    fn provide_for(&mut self, generated: &GeneratedClaim, state: &ClusterState, sizes: &Sizes) {
+    fn add_missing_objects(
+        &mut self,
+        generated: &GeneratedClaim,
+        state: &ClusterState,
+        sizes: &Sizes,
+    ) {
         // Our own webhook would refuse the template. The pod's Event names the feature gate.
-        if generated.request.is_share() && !state.cluster.consumable_capacity {
+        if generated.request.is_share() && !state.cluster().consumable_capacity {
             return;
         }
         let template_name = generated.reference.template.as_deref().unwrap_or_default();
         let template_key = generated.pod_key.sibling(template_name);
-        match state.templates.get(&template_key) {
+        match state.templates().get(&template_key) {
             None if self.create.contains_key(&template_key) => {}
             None => {
                 if let Some(object) = generated
@@ -156,7 +166,7 @@ impl Plan {
             return;
         };
         let key = generated.pod_key.sibling(name);
-        if let Some(claim) = state.claims.get(&key) {
+        if let Some(claim) = state.claims().get(&key) {
             if is_outdated(&claim.sizes, &sizes.published) {
                 self.outdated_claims.insert(key);
             }
@@ -188,7 +198,7 @@ pub enum TemplateAction {
     },
 }
 
-/// Delays the parts of a [`Plan`] that may settle by themselves.
+/// Delays the parts of a plan that may settle by themselves.
 #[derive(Default)]
 pub struct TemplateTimers {
     /// By template UID.
@@ -230,7 +240,7 @@ impl TemplateTimers {
         self.lost_since = lost_since;
 
         for key in plan.outdated_claims {
-            let uid = state.claims[&key].uid.to_string();
+            let uid = state.claims()[&key].uid.to_string();
             actions.push(TemplateAction::DeleteClaim { key, uid });
         }
         actions
@@ -284,7 +294,7 @@ mod tests {
         let mut state = cluster(&["t4"]);
         let pod = state.add_translated_pod(&half_a_gpu());
         state.add_generated_template(&half_a_gpu());
-        state.pods.get_mut(&pod).unwrap().claims[0].claim = Some("deleted".into());
+        state.pod_mut(&pod).claims[0].claim = Some("deleted".into());
         assert_steps(&state, &[(0, ""), (3, ""), (4, "create claim"), (5, "")]);
     }
 
@@ -294,8 +304,8 @@ mod tests {
         let pod = state.add_translated_pod(&half_a_gpu());
         state.add_generated_template(&half_a_gpu());
         let claim = state.add_pending_pod(share_of("1Gi"));
-        state.claims.get_mut(&claim).unwrap().sizes = Some(state.gpu_sizes());
-        state.pods.get_mut(&pod).unwrap().claims[0].claim = Some(claim.name().into());
+        state.claim_mut(&claim).sizes = Some(state.gpu_sizes());
+        state.pod_mut(&pod).claims[0].claim = Some(claim.name().into());
 
         state.add_gpu_node("n1", "l4");
         assert_steps(&state, &[(0, "delete template")]);

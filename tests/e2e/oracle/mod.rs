@@ -108,7 +108,7 @@ fn load<K: WatchedResource + DeserializeOwned>(cluster: &Cluster, state: &mut Cl
 fn our_outcome(state: &ClusterState, case: &Case) -> Outcome {
     let claims = (0..case.claims.len())
         .map(|index| ObjectKey::new(NAMESPACE, &claim_name(case, index)))
-        .map(|key| &*state.claims[&key].demand)
+        .map(|key| &*state.claims()[&key].demand)
         .collect();
     let allocator = Allocator::new(state, claims).unwrap();
     let node = state.node(&case.node).unwrap();

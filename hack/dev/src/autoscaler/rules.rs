@@ -134,7 +134,7 @@ impl Scan<'_> {
             template
                 .labels_mut()
                 .insert(GPU_NODE_LABEL.into(), "true".into());
-            for slice in slices(&machine.name, &machine.devices, simulation.state.cluster) {
+            for slice in slices(&machine.name, &machine.devices, simulation.state.cluster()) {
                 simulation.state.apply(&slice);
             }
         }
@@ -183,7 +183,7 @@ impl Simulation {
     fn try_place(&mut self, object: &core::Pod, name: &str) -> Option<()> {
         let key = ObjectKey::of(object);
         let spec = object.spec.as_ref()?;
-        let pod = self.state.pods.get(&key)?;
+        let pod = self.state.pods().get(&key)?;
         let node = self
             .state
             .node(name)

@@ -74,10 +74,10 @@ impl Model {
                 };
                 let size = model.random_size();
                 let key = model.add_pod(size, Some(location))?;
-                let demand = &model.state.claims[&key].demand;
+                let demand = &model.state.claims()[&key].demand;
                 model
                     .planner
-                    .learn(&[demand], model.state.pods[&key].resources);
+                    .learn(&[demand], model.state.pods()[&key].resources);
             }
         }
         Ok(model)
@@ -90,7 +90,7 @@ impl Model {
     /// Adds a pod that asks for one to four CPUs, and a claim of the same name. The pod is running
     /// if it has a location, and pending if not.
     fn add_pod(&mut self, memory: &str, location: Option<Location>) -> Result<ObjectKey> {
-        let name = format!("a-workload-of-some-team-{:010x}", self.state.pods.len());
+        let name = format!("a-workload-of-some-team-{:010x}", self.state.pods().len());
         let uid = cards::made_up_uuid(&name);
         let metadata = json!({"metadata": {"namespace": "default", "uid": uid}});
 
@@ -118,8 +118,8 @@ impl Model {
     fn time_placement(&mut self) -> Result<Duration> {
         let size = self.random_size();
         let key = self.add_pod(size, None)?;
-        let demand = Arc::clone(&self.state.claims[&key].demand);
-        let resources = self.state.pods[&key].resources;
+        let demand = Arc::clone(&self.state.claims()[&key].demand);
+        let resources = self.state.pods()[&key].resources;
         let (took, nomination) = timed(|| {
             self.planner.learn(&[&demand], resources);
             let pod = PendingPod {
@@ -138,7 +138,7 @@ impl Model {
     /// Times the explanation of why a new pod with this much memory has to wait.
     fn time_explanation(&mut self, memory: &str) -> Result<Duration> {
         let key = self.add_pod(memory, None)?;
-        let (took, explanation) = timed(|| explain(&self.state, &key, &self.state.pods[&key]));
+        let (took, explanation) = timed(|| explain(&self.state, &key, &self.state.pods()[&key]));
         explanation.context("a pod got no explanation")?;
         Ok(took)
     }

@@ -8,16 +8,10 @@ use kube::{
 };
 use serde_json::{Value, json};
 use tranche_api::{
-    cards::Card,
-    cluster::Cluster,
-    device::PublishedDevice,
-    names::{EXCLUSIVE_CLASS, SHARED_CLASS},
-    slices::slices,
-    units::Bytes,
+    cards::Card, cluster::Cluster, device::PublishedDevice, slices::slices, units::Bytes,
 };
 use tranche_driver::inventory::publish;
-use tranche_scheduling::{model::Class, state::ClusterState};
-
+use tranche_scheduling::state::ClusterState;
 /// Every hollow node has this label. Tranche's own pods do not land on these nodes, because the
 /// nodes lack the label `kubernetes.io/os`.
 pub const LABEL: &str = "tranche.dev/hollow";
@@ -69,7 +63,7 @@ impl HollowNode {
     /// Adds the node and its slices to a controller's view of a cluster.
     pub fn add_to(&self, state: &mut ClusterState) -> Result<()> {
         state.apply(&serde_json::from_value::<Node>(self.manifest())?);
-        for slice in slices(&self.name, &self.devices, state.cluster) {
+        for slice in slices(&self.name, &self.devices, state.cluster()) {
             state.apply(&slice);
         }
         Ok(())
@@ -103,11 +97,7 @@ impl HollowNode {
 /// Returns what a controller would know of an empty cluster with these nodes.
 pub fn cluster_state(nodes: &[HollowNode]) -> Result<ClusterState> {
     let mut state = ClusterState::new(Cluster::CURRENT);
-    for name in [SHARED_CLASS, EXCLUSIVE_CLASS] {
-        if let Some(class) = Class::builtin(name) {
-            state.classes.insert(name.to_owned(), class);
-        }
-    }
+    state.add_builtin_classes();
     for node in nodes {
         node.add_to(&mut state)?;
     }
