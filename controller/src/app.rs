@@ -37,8 +37,8 @@ use tranche_scheduling::{
 use crate::{
     context::{CONTROLLER_NAME, Cache},
     leader::{
-        self, NodeDuties, eviction::Evictions, keepers, lost_gpus::Evictor, placing,
-        preemption::Preempter, runtime_classes, stand_ins::StandIns,
+        NodeDuties, Reconciler, eviction::Evictions, keepers, lost_gpus::Evictor, passes::Leading,
+        placing, preemption::Preempter, runtime_classes, stand_ins::StandIns,
     },
     metrics::Metrics,
     watch,
@@ -207,6 +207,7 @@ impl Replica {
             leading,
             ..
         } = self;
+        let leading = Leading(leading.subscribe());
         for mib in options.node_group.iter().flat_map(NodeGroup::gpu_sizes_mib) {
             cache.write().expect_gpu_size(mib);
         }
@@ -225,7 +226,7 @@ impl Replica {
             metrics.clone(),
             GatedPods::new(options.placement, options.has_free_gpu_taint()),
         );
-        tasks.spawn(placer.run(leading.subscribe()));
+        tasks.spawn(placer.run(leading.clone()));
         let evictions = Evictions::new().await?;
         let preempter = Preempter {
             client: client.clone(),
@@ -234,34 +235,31 @@ impl Replica {
             metrics: metrics.clone(),
             is_enabled: options.preempt,
         };
-        tasks.spawn(preempter.run(leading.subscribe()));
+        tasks.spawn(preempter.run(leading.clone()));
         let evict_after = options
             .evict_from_lost_gpus_after_seconds
             .map(|seconds| Duration::from_secs(seconds.into()));
-        tasks.spawn(leader::reconcile(
-            client.clone(),
-            cache.clone(),
-            leading.subscribe(),
-            metrics.clone(),
-            Evictor {
+        let reconciler = Reconciler {
+            client: client.clone(),
+            cache: cache.clone(),
+            metrics: metrics.clone(),
+            evictor: Evictor {
                 evictions,
                 evict_after,
             },
-            options.node_duties(),
-        ));
+            nodes: options.node_duties(),
+        };
+        tasks.spawn(reconciler.run(leading.clone()));
+
         let handler = options
             .replace_device_plugin
             .then(|| options.runtime_handler.clone());
         tasks.spawn(runtime_classes::run(
             client.clone(),
             handler,
-            leading.subscribe(),
+            leading.clone(),
         ));
-        tasks.spawn(keepers::run(
-            client.clone(),
-            cache.clone(),
-            leading.subscribe(),
-        ));
+        tasks.spawn(keepers::run(client.clone(), cache.clone(), leading.clone()));
 
         let lease = LeaseManagerBuilder::new(client.clone(), CONTROLLER_NAME)
             .with_namespace(client.default_namespace())

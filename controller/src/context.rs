@@ -12,8 +12,8 @@ use tranche_scheduling::{model::FIELD_MANAGER, state::ClusterState};
 /// The name of the controller's Service and Lease, and the source of its Events.
 pub const CONTROLLER_NAME: &str = "tranche-controller";
 
-/// Whether this replica holds the Lease.
-pub type Leading = watch::Receiver<bool>;
+/// How many writes of one kind are under way at once.
+pub const CONCURRENT_WRITES: usize = 8;
 
 /// The cluster's state, with a signal for its changes. The lock must not be held across an `await`.
 pub struct Cache {
@@ -57,15 +57,24 @@ pub fn as_controller() -> PostParams {
     }
 }
 
-/// Returns whether a write needs no retry, and logs the error otherwise. A write that lost a race
-/// needs none, because the watch will deliver the write that won.
-pub fn ignore_conflict_or_not_found<T>(action: &str, result: kube::Result<T>) -> bool {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Write {
+    Done,
+    /// Another write has won a race, and the watch will deliver that one.
+    Conflict,
+    NotFound,
+    Failed,
+}
+
+/// Logs the error of a write, unless it is a conflict or the object has gone.
+pub fn log_failure<T>(action: &str, result: kube::Result<T>) -> Write {
     match result {
-        Ok(_) => true,
-        Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => true,
+        Ok(_) => Write::Done,
+        Err(kube::Error::Api(status)) if status.code == 404 => Write::NotFound,
+        Err(kube::Error::Api(status)) if status.code == 409 => Write::Conflict,
         Err(error) => {
             tracing::warn!("{action}: {error}");
-            false
+            Write::Failed
         }
     }
 }

@@ -15,7 +15,7 @@ use kube::{
 use serde_json::json;
 use tranche_api::event::{EventSpec, InvolvedObject};
 
-use crate::context::{CONTROLLER_NAME, ignore_conflict_or_not_found};
+use crate::context::{CONCURRENT_WRITES, CONTROLLER_NAME, Write, log_failure};
 
 /// On a busy cluster the numbers in a message change all the time. A thousand waiting pods need
 /// not hear of each change.
@@ -24,7 +24,6 @@ const SAME_REASON_INTERVAL: Duration = Duration::from_secs(10);
 const REFRESH_INTERVAL: Duration = Duration::from_secs(50 * 60);
 /// Keeps a flood of Events from holding up repairs.
 const MAX_EVENTS_PER_PASS: usize = 200;
-const CONCURRENT_WRITES: usize = 8;
 
 /// Remembers the last Event of each object.
 #[derive(Default)]
@@ -114,7 +113,7 @@ pub async fn send(client: &Client, spec: &EventSpec, refresh_existing: bool) -> 
         Err(kube::Error::Api(status)) if status.is_forbidden() => return true,
         result => result,
     };
-    ignore_conflict_or_not_found("sending an Event", result)
+    log_failure("sending an Event", result) != Write::Failed
 }
 
 #[cfg(test)]

@@ -7,6 +7,8 @@
 mod app;
 mod context;
 mod events;
+#[cfg(test)]
+mod fake_api;
 mod leader;
 mod metrics;
 mod taint_rules;

@@ -30,7 +30,7 @@ use tranche_scheduling::{
 };
 
 use crate::{
-    context::{CONTROLLER_NAME, ignore_conflict_or_not_found},
+    context::{CONTROLLER_NAME, Write, log_failure},
     leader::{placing::remove_gate, runtime_classes, statuses::patch_node, taints},
     uninstall_guard::{self, GUARD_NAME},
 };
@@ -119,7 +119,7 @@ async fn restore_nodes(client: &Client) -> Result<bool> {
                 all.retain(|taint| !is_ours(&taint.key))
             })
             .await;
-            all_restored &= ignore_conflict_or_not_found("removing a taint", result);
+            all_restored &= log_failure("removing a taint", result) != Write::Failed;
         }
         if let Some(patch) = removal_patch(&info) {
             all_restored &= patch_node(client, &node.name_any(), patch).await;
@@ -147,7 +147,7 @@ pub async fn clean_up() -> Result<()> {
     let leases = Api::<Lease>::default_namespaced(client);
     for name in [CONTROLLER_NAME, GUARD_NAME] {
         let result = leases.delete(name, &DeleteParams::default()).await;
-        all_removed &= ignore_conflict_or_not_found("deleting a lease", result);
+        all_removed &= log_failure("deleting a lease", result) != Write::Failed;
     }
     ensure!(
         all_removed,
@@ -175,7 +175,7 @@ async fn delete_slices(client: &Client) -> Result<bool> {
         let result = slices
             .delete(&slice.name_any(), &DeleteParams::default())
             .await;
-        all_removed &= ignore_conflict_or_not_found("deleting a slice", result);
+        all_removed &= log_failure("deleting a slice", result) != Write::Failed;
     }
     Ok(all_removed)
 }
@@ -192,7 +192,7 @@ async fn delete_generated_templates(client: &Client) -> Result<bool> {
         let key = ObjectKey::of(template);
         let templates = Api::<ResourceClaimTemplate>::namespaced(client.clone(), key.namespace());
         let result = templates.delete(key.name(), &DeleteParams::default()).await;
-        all_removed &= ignore_conflict_or_not_found("deleting a template", result);
+        all_removed &= log_failure("deleting a template", result) != Write::Failed;
     }
     Ok(all_removed)
 }

@@ -12,7 +12,7 @@ use kube::{Api, Client, api::PostParams};
 use tranche_api::text::{clip, plural};
 use tranche_scheduling::model::{Claim, ObjectKey};
 
-use crate::context::{Cache, ignore_conflict_or_not_found};
+use crate::context::{Cache, log_failure};
 
 pub const GUARD_NAME: &str = "tranche-uninstall-guard";
 /// The Lease is not watched, and someone may have deleted it while the webhook was down.
@@ -59,7 +59,7 @@ impl UninstallGuard {
         lease.metadata.name = Some(GUARD_NAME.into());
         let leases = Api::<Lease>::default_namespaced(client.clone());
         let result = leases.create(&PostParams::default(), &lease).await;
-        ignore_conflict_or_not_found("creating the uninstall guard", result);
+        log_failure("creating the uninstall guard", result);
         self.last_created = Some(Instant::now());
     }
 }

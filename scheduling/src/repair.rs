@@ -24,7 +24,7 @@ const MAX_NUDGE_DELAY: Duration = Duration::from_secs(600);
 const MAX_NUDGES_OF_REFUSED_POD: u32 = 5;
 
 /// What a pod needs. The messages are for its Event.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Step {
     /// Its owner will create another pod, which the scheduler places afresh.
     Evict(String),
@@ -111,7 +111,7 @@ fn evict_or_tell(refusal: &str, pod: &Pod, waiting: &Waiting) -> Step {
 }
 
 /// A step to carry out now.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Repair {
     pub step: Step,
     pub pod: ObjectKey,

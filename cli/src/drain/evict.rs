@@ -8,10 +8,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Pod;
-use kube::{
-    Api, Client,
-    api::{DeleteParams, EvictParams, Preconditions},
-};
+use kube::{Api, Client};
+use tranche_scheduling::model::Eviction;
 
 use super::tenants::Tenant;
 use crate::{cordon::DryRun, output::printable};
@@ -59,18 +57,12 @@ impl Evictor {
         if self.dry_run == DryRun::Client {
             return Ok(Progress::Accepted);
         }
-        // The UID spares a StatefulSet's replacement, which has the same name.
-        let mut options = DeleteParams::default().preconditions(Preconditions {
-            uid: Some(pod.uid.clone()),
-            resource_version: None,
-        });
-        options.dry_run = self.dry_run == DryRun::Server;
-        let params = EvictParams {
-            delete_options: Some(options),
-            ..EvictParams::default()
+        let eviction = Eviction {
+            dry_run: self.dry_run == DryRun::Server,
+            ..Eviction::new(&pod.key, &pod.uid)
         };
         let api = Api::<Pod>::namespaced(self.client.clone(), pod.key.namespace());
-        match api.evict(pod.key.name(), &params).await {
+        match api.evict(pod.key.name(), &eviction.params()).await {
             Ok(_) => Ok(Progress::Accepted),
             // The pod has gone already, or goes with its namespace.
             Err(kube::Error::Api(status))

@@ -1,15 +1,12 @@
-//! This file evicts pods that are running.
+//! This file evicts pods.
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Pod;
-use kube::{
-    Api, Client, Config,
-    api::{DeleteParams, EvictParams, PostParams, Preconditions},
-};
-use tranche_scheduling::model::ObjectKey;
+use kube::{Api, Client, Config};
+use tranche_scheduling::model::Eviction;
 
 #[derive(Clone)]
-pub struct Evictions(Client);
+pub struct Evictions(pub(super) Client);
 
 impl Evictions {
     pub async fn new() -> Result<Self> {
@@ -20,20 +17,10 @@ impl Evictions {
         Ok(Self(config.try_into()?))
     }
 
-    /// The UID keeps a StatefulSet's replacement, which has the same name, from being evicted too.
-    pub async fn evict(&self, pod: &ObjectKey, uid: &str, dry_run: bool) -> kube::Result<()> {
-        let preconditions = Preconditions {
-            uid: Some(uid.into()),
-            resource_version: None,
-        };
-        let params = EvictParams {
-            delete_options: Some(DeleteParams::default().preconditions(preconditions)),
-            post_options: PostParams {
-                dry_run,
-                ..PostParams::default()
-            },
-        };
-        let pods = Api::<Pod>::namespaced(self.0.clone(), pod.namespace());
-        pods.evict(pod.name(), &params).await.map(drop)
+    pub async fn evict(&self, eviction: Eviction<'_>) -> kube::Result<()> {
+        let pods = Api::<Pod>::namespaced(self.0.clone(), eviction.pod.namespace());
+        pods.evict(eviction.pod.name(), &eviction.params())
+            .await
+            .map(drop)
     }
 }

@@ -17,7 +17,8 @@ use kube::{
 };
 use tranche_api::names::COMPONENT_LABEL;
 
-use crate::context::{Cache, Leading, ignore_conflict_or_not_found, retry_until_ok};
+use super::passes::Leading;
+use crate::context::{Cache, Write, log_failure, retry_until_ok};
 
 const DAEMON_SET: &str = "tranche-mps";
 const REVISION_ANNOTATION: &str = "tranche.dev/revision";
@@ -25,11 +26,10 @@ const REVISION_ANNOTATION: &str = "tranche.dev/revision";
 const PAUSE: Duration = Duration::from_secs(1);
 
 pub async fn run(client: Client, cache: Arc<Cache>, mut leading: Leading) {
-    while leading.wait_for(|is_leading| *is_leading).await.is_ok() {
-        tokio::select! {
-            () = follow_daemon_set(&client, &cache) => {}
-            _ = leading.changed() => {}
-        }
+    loop {
+        leading
+            .while_leading(follow_daemon_set(&client, &cache))
+            .await;
     }
 }
 
@@ -117,7 +117,7 @@ async fn delete_idle(pods: &Api<Pod>, cache: &Cache, outdated: &mut Vec<Pod>) ->
             let result = pods.delete(&pod.name_any(), &DeleteParams::default()).await;
             // A pod may have been allocated meanwhile.
             in_use = cache.read().nodes_that_may_use_mps();
-            if ignore_conflict_or_not_found("replacing MPS keepers", result) {
+            if log_failure("replacing MPS keepers", result) != Write::Failed {
                 continue;
             }
             has_failed = true;

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use tranche_api::event::{EventSpec, InvolvedObject};
-use tranche_scheduling::lost_gpus::LostTenant;
+use tranche_scheduling::{lost_gpus::LostTenant, model::Eviction};
 
 use super::eviction::Evictions;
-use crate::context::ignore_conflict_or_not_found;
+use crate::context::log_failure;
 
 pub struct Evictor {
     pub evictions: Evictions,
@@ -20,9 +20,11 @@ impl Evictor {
         let mut events = Vec::new();
         for tenant in tenants {
             if tenant.evict_now {
-                ignore_conflict_or_not_found(
+                log_failure(
                     &format!("evicting {} from a lost GPU", tenant.pod),
-                    self.evictions.evict(&tenant.pod, &tenant.uid, false).await,
+                    self.evictions
+                        .evict(Eviction::new(&tenant.pod, &tenant.uid))
+                        .await,
                 );
             }
             let pod = InvolvedObject::pod(tenant.pod.namespace(), tenant.pod.name(), &tenant.uid);

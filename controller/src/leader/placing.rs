@@ -17,18 +17,14 @@ use tranche_scheduling::{
     placement::release::{self, Action, GatedPods, Release, ReleaseError},
 };
 
+use super::passes::{Leading, Passes};
 use crate::{
-    context::{CONTROLLER_NAME, Cache, Leading, ignore_conflict_or_not_found},
+    context::{CONCURRENT_WRITES, CONTROLLER_NAME, Cache, Write, log_failure},
     metrics::Metrics,
 };
 
-/// Lets a burst of changes be handled in one pass.
-const LEADER_PAUSE: Duration = Duration::from_millis(25);
-const STANDBY_PAUSE: Duration = Duration::from_millis(200);
-/// Timers run out without any change to the cluster, so a pass is made at least this often.
-const CHANGE_TIMEOUT: Duration = Duration::from_millis(500);
+const STANDBY_PAUSE: Duration = Duration::from_millis(500);
 const GATE_RETRY_DELAY: Duration = Duration::from_secs(1);
-const CONCURRENT_WRITES: usize = 8;
 
 pub struct Placer {
     client: Client,
@@ -56,27 +52,34 @@ impl Placer {
         }
     }
 
-    pub async fn run(mut self, leading: Leading) {
-        let mut changes = self.cache.subscribe();
+    pub async fn run(mut self, mut leading: Leading) {
         loop {
-            let _ = tokio::time::timeout(CHANGE_TIMEOUT, changes.changed()).await;
-            self.follow_up_writes();
-            let retired = release::retire_nominations(&self.cache.read(), Now::read_clocks());
-            self.carry_out(retired);
+            leading.while_standing_by(self.stand_by()).await;
+            leading.while_leading(self.lead()).await;
+        }
+    }
 
-            let is_leading = *leading.borrow();
-            if is_leading {
+    async fn lead(&mut self) {
+        let mut passes = Passes::new(&self.cache);
+        loop {
+            passes.next().await;
+            passes.decide(|| {
+                self.follow_up();
                 self.place_gated_pods();
-                sleep(LEADER_PAUSE).await;
-            } else {
-                self.stand_by().await;
-                sleep(STANDBY_PAUSE).await;
-            }
+            });
+        }
+    }
+
+    async fn stand_by(&mut self) {
+        loop {
+            self.follow_up();
+            self.release_overdue_pods().await;
+            sleep(STANDBY_PAUSE).await;
         }
     }
 
     /// The Lease is read only if there is a pod that depends on it.
-    async fn stand_by(&mut self) {
+    async fn release_overdue_pods(&mut self) {
         let mut overdue = |has_leader| {
             self.gated_pods
                 .stand_by(&self.cache.read(), has_leader, Now::read_clocks())
@@ -87,13 +90,15 @@ impl Placer {
         }
     }
 
-    fn follow_up_writes(&mut self) {
+    fn follow_up(&mut self) {
         while let Some(joined) = self.writes.try_join_next() {
             if let Ok((release, result)) = joined {
                 let actions = release::after_release(&self.cache.read(), release, result);
                 self.carry_out(actions);
             }
         }
+        let retired = release::retire_nominations(&self.cache.read(), Now::read_clocks());
+        self.carry_out(retired);
     }
 
     /// The cache is locked anew for each pod, so that a burst does not hold up the watches.
@@ -158,7 +163,7 @@ async fn write_release(client: &Client, release: &Release) -> Result<(), Release
         let result = pods
             .patch_status(pod.name(), &PatchParams::default(), &patch)
             .await;
-        if !ignore_conflict_or_not_found("nominating a node", result) {
+        if log_failure("nominating a node", result) == Write::Failed {
             return Err(ReleaseError::Nomination);
         }
     }
@@ -175,14 +180,14 @@ pub async fn remove_gate(client: &Client, pod: &ObjectKey) -> bool {
     let patch = Patch::Strategic(json!({
         "spec": {"schedulingGates": [{"name": SCHEDULING_GATE, "$patch": "delete"}]},
     }));
-    match pods
+    let result = pods
         .patch_metadata(pod.name(), &PatchParams::default(), &patch)
-        .await
-    {
-        // Unlike other conflicts, this one needs a retry: nobody else removes our gate.
-        Err(kube::Error::Api(status)) if status.is_conflict() => false,
-        result => ignore_conflict_or_not_found("releasing a pod", result),
-    }
+        .await;
+    // A conflict needs a retry too, since nobody else removes our gate.
+    matches!(
+        log_failure("releasing a pod", result),
+        Write::Done | Write::NotFound
+    )
 }
 
 pub async fn remove_gates(client: &Client, pods: Vec<ObjectKey>) {
@@ -192,4 +197,25 @@ pub async fn remove_gates(client: &Client, pods: Vec<ObjectKey>) {
     stream::iter(pods)
         .for_each_concurrent(CONCURRENT_WRITES, remove)
         .await;
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::http::StatusCode;
+
+    use super::*;
+    use crate::fake_api::FakeApi;
+
+    #[tokio::test]
+    async fn a_gate_is_removed_again_after_a_conflict_but_not_from_a_pod_that_has_gone() {
+        for (code, is_removed) in [
+            (StatusCode::CONFLICT, false),
+            (StatusCode::INTERNAL_SERVER_ERROR, false),
+            (StatusCode::NOT_FOUND, true),
+        ] {
+            let api = FakeApi::new(move |_, _| Err(code));
+            let pod = ObjectKey::new("ns", "p");
+            assert_eq!(remove_gate(&api.client, &pod).await, is_removed, "{code}");
+        }
+    }
 }

@@ -4,7 +4,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use anyhow::{Result, ensure};
@@ -18,20 +18,21 @@ use kube::{
 };
 use serde_json::json;
 use tranche_scheduling::{
-    model::{DisruptionBudget, Now, ObjectKey},
+    model::{DisruptionBudget, Eviction, Now, ObjectKey},
     preemption::{Action, Preemption, Preemptions, TAINT, Victim, budgets_allow},
 };
 
-use super::{eviction::Evictions, taints};
+use super::{
+    eviction::Evictions,
+    passes::{Leading, Passes},
+    taints,
+};
 use crate::{
-    context::{Cache, Leading, ignore_conflict_or_not_found},
+    context::{Cache, log_failure},
     events::{self, EventRecorder},
     metrics::Metrics,
 };
 
-const MIN_PAUSE: Duration = Duration::from_millis(50);
-/// Timers run out without any change to the cluster, so a pass is made at least this often.
-const CHANGE_TIMEOUT: Duration = Duration::from_secs(1);
 const EFFECT: &str = "NoSchedule";
 
 pub struct Preempter {
@@ -43,21 +44,21 @@ pub struct Preempter {
 }
 
 impl Preempter {
-    pub async fn run(self, leading: Leading) {
-        let mut changes = self.cache.subscribe();
+    pub async fn run(self, mut leading: Leading) {
+        loop {
+            leading.while_leading(self.lead()).await;
+        }
+    }
+
+    async fn lead(&self) {
+        let mut passes = Passes::new(&self.cache);
         let mut preemptions = Preemptions::default();
         let mut recorder = EventRecorder::default();
         loop {
-            let _ = tokio::time::timeout(CHANGE_TIMEOUT, changes.changed()).await;
-            let started = Instant::now();
-            let mut actions = Vec::new();
-            if *leading.borrow() {
-                actions = tokio::task::block_in_place(|| {
-                    preemptions.step(&self.cache.read(), self.is_enabled, Now::read_clocks())
-                });
-            }
-            // However many pods wait, most of the time is left to the webhooks and to placement.
-            let pause = (5 * started.elapsed()).max(MIN_PAUSE);
+            passes.next().await;
+            let actions = passes.decide(|| {
+                preemptions.step(&self.cache.read(), self.is_enabled, Now::read_clocks())
+            });
             let mut events = Vec::new();
             for action in actions {
                 match action {
@@ -77,13 +78,12 @@ impl Preempter {
                             all.retain(|taint| !is_it(taint))
                         })
                         .await;
-                        ignore_conflict_or_not_found("removing a preemptor's taint", result);
+                        log_failure("removing a preemptor's taint", result);
                     }
                     Action::Tell(event) => events.push(event),
                 }
             }
             recorder.record(&self.client, events).await;
-            tokio::time::sleep(pause).await;
         }
     }
 
@@ -121,11 +121,11 @@ impl Preempter {
 
     /// Returns false if the pod has gone by itself.
     async fn evict(&self, victim: &Victim, dry_run: bool) -> kube::Result<bool> {
-        match self
-            .evictions
-            .evict(&victim.key, &victim.uid, dry_run)
-            .await
-        {
+        let eviction = Eviction {
+            dry_run,
+            ..Eviction::new(&victim.key, &victim.uid)
+        };
+        match self.evictions.evict(eviction).await {
             Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => Ok(false),
             result => result.map(|()| true),
         }
@@ -179,5 +179,64 @@ impl Preempter {
         )
         .await?;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::http::StatusCode;
+    use tranche_api::event::{EventSpec, InvolvedObject};
+
+    use super::*;
+    use crate::fake_api::{FakeApi, anything};
+
+    /// Returns the pods that were really evicted, when calls with this line are refused.
+    async fn evicted_if_refused(refused: &'static str) -> Vec<String> {
+        let api = FakeApi::new(move |call, _| match call.line.as_str() {
+            line if line == refused => Err(StatusCode::FORBIDDEN),
+            _ => anything(),
+        });
+        let event =
+            |name: &str| EventSpec::normal(InvolvedObject::pod("ns", name, name), "Test", "");
+        let victim = |name: &str| Victim {
+            key: ObjectKey::new("ns", name),
+            uid: name.into(),
+            labels: Default::default(),
+            event: event(name),
+        };
+        let preemption = Preemption {
+            pod: ObjectKey::new("ns", "urgent"),
+            uid: "urgent".into(),
+            has_toleration: false,
+            node: "n".into(),
+            victims: vec![victim("a"), victim("b")],
+            event: event("urgent"),
+        };
+        let preempter = Preempter {
+            client: api.client.clone(),
+            evictions: Evictions(api.client.clone()),
+            cache: Arc::default(),
+            metrics: Arc::default(),
+            is_enabled: true,
+        };
+        let _ = preempter.preempt(&preemption, &mut 0).await;
+        let evictions = api.calls().into_iter().filter(|call| {
+            call.line.ends_with("/eviction") && call.body["deleteOptions"]["dryRun"].is_null()
+        });
+        evictions.map(|call| call.line).collect()
+    }
+
+    #[tokio::test]
+    async fn nobody_is_evicted_unless_all_victims_can_go_and_the_node_is_kept() {
+        for refused in [
+            "GET poddisruptionbudgets",
+            "POST pods/b/eviction",
+            "PATCH pods/urgent",
+            "PATCH nodes/n",
+        ] {
+            assert_eq!(evicted_if_refused(refused).await, [""; 0], "{refused}");
+        }
+        let both = ["POST pods/a/eviction", "POST pods/b/eviction"];
+        assert_eq!(evicted_if_refused("POST events").await, both);
     }
 }

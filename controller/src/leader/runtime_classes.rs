@@ -14,15 +14,15 @@ use kube::{
 use tranche_api::names::MANAGED_BY_LABEL;
 use tranche_scheduling::translate::NVIDIA_RUNTIME_CLASSES;
 
-use crate::context::{Leading, as_controller, retry_until_ok};
+use super::passes::Leading;
+use crate::context::{as_controller, retry_until_ok};
 
 /// `handler` is `None` if Tranche does not replace the device plugin.
 pub async fn run(client: Client, handler: Option<String>, mut leading: Leading) {
-    while leading.wait_for(|is_leading| *is_leading).await.is_ok() {
-        tokio::select! {
-            () = follow_classes(&client, handler.as_deref()) => {}
-            _ = leading.changed() => {}
-        }
+    loop {
+        leading
+            .while_leading(follow_classes(&client, handler.as_deref()))
+            .await;
     }
 }
 

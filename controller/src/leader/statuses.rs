@@ -11,11 +11,10 @@ use kube::{
 use serde_json::{Value, json};
 use tranche_scheduling::quota::StatusUpdate;
 
-use crate::context::ignore_conflict_or_not_found;
+use crate::context::{CONCURRENT_WRITES, Write, log_failure};
 
 /// Keeps a large cluster's first pass from holding up repairs.
 const MAX_NODES_PER_PASS: usize = 200;
-const CONCURRENT_WRITES: usize = 8;
 
 pub async fn patch_nodes(client: &Client, mut patches: Vec<(Arc<str>, Value)>) {
     patches.truncate(MAX_NODES_PER_PASS);
@@ -33,7 +32,7 @@ pub async fn patch_node(client: &Client, name: &str, patch: Value) -> bool {
     let result = nodes
         .patch_status(name, &PatchParams::default(), &Patch::Merge(patch))
         .await;
-    ignore_conflict_or_not_found("labelling a node", result)
+    log_failure("labelling a node", result) != Write::Failed
 }
 
 pub async fn patch_quotas(client: &Client, updates: Vec<StatusUpdate>) {
@@ -46,6 +45,6 @@ pub async fn patch_quotas(client: &Client, updates: Vec<StatusUpdate>) {
         let result = quotas
             .patch_status(update.quota.name(), &PatchParams::default(), &patch)
             .await;
-        ignore_conflict_or_not_found("updating a quota", result);
+        log_failure("updating a quota", result);
     }
 }

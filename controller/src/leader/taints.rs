@@ -11,11 +11,10 @@ use kube::{
 use serde_json::json;
 use tranche_scheduling::{model::FREE_GPU_TAINT, placement::free_gpu_taint::EFFECT};
 
-use crate::context::ignore_conflict_or_not_found;
+use crate::context::{CONCURRENT_WRITES, log_failure};
 
 /// Keeps a large cluster's first pass from holding up repairs.
 const MAX_NODES_PER_PASS: usize = 100;
-const CONCURRENT_WRITES: usize = 8;
 const MAX_CONFLICTS: usize = 5;
 
 /// Sets and removes the taint of `tranche_scheduling::placement::free_gpu_taint`.
@@ -30,7 +29,7 @@ pub async fn carry_out(client: &Client, mut changes: Vec<(Arc<str>, bool)>) {
                 ..Taint::default()
             }));
         };
-        ignore_conflict_or_not_found("tainting a node", edit(client, &name, change).await);
+        log_failure("tainting a node", edit(client, &name, change).await);
     };
     stream::iter(changes)
         .for_each_concurrent(CONCURRENT_WRITES, write)

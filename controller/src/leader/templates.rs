@@ -8,7 +8,7 @@ use kube::{
 use serde_json::from_value;
 use tranche_scheduling::{model::ObjectKey, translate::templates::TemplateAction};
 
-use crate::context::{as_controller, ignore_conflict_or_not_found};
+use crate::context::{as_controller, log_failure};
 
 /// A write that fails is only logged, because the next pass asks for it again.
 pub async fn carry_out(client: &Client, actions: Vec<TemplateAction>) {
@@ -17,14 +17,14 @@ pub async fn carry_out(client: &Client, actions: Vec<TemplateAction>) {
             TemplateAction::DeleteTemplate { key, uid } => {
                 let params = only_if(uid, None);
                 let result = templates(client, &key).delete(key.name(), &params).await;
-                ignore_conflict_or_not_found("deleting a template", result);
+                log_failure("deleting a template", result);
             }
             TemplateAction::CreateTemplate { key, object } => {
                 if let Ok(template) = from_value(object) {
                     let result = templates(client, &key)
                         .create(&as_controller(), &template)
                         .await;
-                    ignore_conflict_or_not_found("creating a template", result);
+                    log_failure("creating a template", result);
                 }
             }
             TemplateAction::CreateClaim { key, object } => {
@@ -32,12 +32,12 @@ pub async fn carry_out(client: &Client, actions: Vec<TemplateAction>) {
                     let result = claims(client, &key)
                         .create(&PostParams::default(), &claim)
                         .await;
-                    ignore_conflict_or_not_found("replacing a claim", result);
+                    log_failure("replacing a claim", result);
                 }
             }
             TemplateAction::DeleteClaim { key, uid } => {
                 let result = delete_if_unallocated(client, &key, uid).await;
-                ignore_conflict_or_not_found("deleting an outdated claim", result);
+                log_failure("deleting an outdated claim", result);
             }
         }
     }

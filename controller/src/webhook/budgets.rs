@@ -149,16 +149,11 @@ impl Budgets {
 
 #[cfg(test)]
 mod tests {
-    use axum::{Json, Router, http::Uri};
-    use serde::de::DeserializeOwned;
     use serde_json::{Value, json};
     use tranche_api::names::{BUDGET, SHARED_CLASS};
 
     use super::*;
-
-    fn parse<T: DeserializeOwned>(value: Value) -> T {
-        serde_json::from_value(value).unwrap()
-    }
+    use crate::fake_api::{FakeApi, parse};
 
     fn claim(name: &str) -> Value {
         let request =
@@ -175,26 +170,23 @@ mod tests {
     async fn a_budget_holds_while_the_cache_lacks_the_quota_and_the_claims() {
         let cache = Arc::new(Cache::default());
         let watched = cache.clone();
-        let answer = async move |uri: Uri| {
+        let api = FakeApi::new(move |call, _| {
             let quota = json!({"metadata": {"namespace": "ns", "name": "gpu"}, "spec": {"hard": {BUDGET: "3Gi"}}});
             let mut items = Vec::new();
-            if uri.path().ends_with("resourcequotas") {
+            if call.line.ends_with("resourcequotas") {
                 watched
                     .write()
                     .apply::<ResourceQuota>(&parse(quota.clone()));
                 items.push(quota);
-            } else if uri.path().ends_with("resourceclaims") {
+            } else if call.line.ends_with("resourceclaims") {
                 watched
                     .write()
                     .apply::<ResourceClaim>(&parse(claim("earlier")));
                 items.push(claim("earlier"));
             }
-            Json(json!({"metadata": {}, "items": items}))
-        };
-        let budgets = Budgets::new(
-            Client::new(Router::new().fallback(answer), "default"),
-            cache,
-        );
+            Ok(json!({"metadata": {}, "items": items}))
+        });
+        let budgets = Budgets::new(api.client, cache);
         let refusal = budgets
             .admit("ns", &parse(claim("new")), false)
             .await

@@ -82,3 +82,36 @@ fn unexpired<R: DeserializeOwned>(config_map: &ConfigMap, now: i64) -> BTreeMap<
     }
     reservations
 }
+
+#[cfg(test)]
+mod tests {
+    use axum::http::StatusCode;
+
+    use super::*;
+    use crate::fake_api::{FakeApi, anything};
+
+    #[tokio::test]
+    async fn after_a_conflict_the_check_sees_the_other_replicas_reservation() {
+        let api = FakeApi::new(|call, earlier| match (call.line.as_str(), earlier) {
+            ("PUT configmaps/budgets", 0) => Err(StatusCode::CONFLICT),
+            ("GET configmaps/budgets", 1) => {
+                let [live, expired] =
+                    [i64::MAX, 1].map(|time| json!({"expires": time}).to_string());
+                Ok(json!({"metadata": {}, "data": {"theirs": live, "expired": expired}}))
+            }
+            _ => anything(),
+        });
+        let decide = |others: &BTreeMap<String, Value>, _| {
+            Ok::<_, kube::Error>(Some(json!(others.keys().collect::<Vec<_>>())))
+        };
+        let store = ReservationStore::new(api.client.clone(), "budgets");
+        store.reserve("ours", decide).await.unwrap();
+
+        let stored = api.calls().pop().unwrap().body["data"].take();
+        assert_eq!(stored["ours"], r#"["theirs"]"#);
+        assert!(
+            stored["theirs"].is_string() && stored["expired"].is_null(),
+            "{stored}"
+        );
+    }
+}

@@ -12,7 +12,7 @@ use tranche_scheduling::{
 };
 
 use super::lookups::Namespace;
-use crate::context::{as_controller, ignore_conflict_or_not_found};
+use crate::context::{as_controller, log_failure};
 
 /// The leader creates a template that is still missing after this long.
 const CREATE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -75,10 +75,58 @@ async fn find_or_create(
         {
             Err(kube::Error::Api(status)) if status.is_already_exists() => {}
             result => {
-                ignore_conflict_or_not_found("creating a template", result);
+                log_failure("creating a template", result);
                 return None;
             }
         }
     }
     Some(Template::read(&templates.get(name).await.ok()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::http::StatusCode;
+    use serde_json::json;
+    use tranche_api::names::{GPU_MEMORY, NVIDIA_GPU};
+
+    use super::*;
+    use crate::{context::Cache, fake_api::FakeApi};
+
+    /// Translates a pod in a namespace whose LimitRange has yet to reach the cache.
+    async fn translate_with(annotations: Value) -> (Result<Translation, String>, Vec<String>) {
+        let api = FakeApi::new(|call, _| match call.line.as_str() {
+            "GET limitranges" => {
+                let entry = json!({"type": "Container", "max": {GPU_MEMORY: "1Gi"}});
+                let range = json!({"metadata": {"name": "r"}, "spec": {"limits": [entry]}});
+                Ok(json!({"metadata": {}, "items": [range]}))
+            }
+            "POST resourceclaimtemplates" => Ok(call.body.clone()),
+            _ => Err(StatusCode::NOT_FOUND),
+        });
+        let namespace = Namespace {
+            name: "ns",
+            client: &api.client,
+            cache: &Cache::default(),
+        };
+        let container =
+            json!({"name": "a", "resources": {"limits": {GPU_MEMORY: "2Gi", NVIDIA_GPU: "1"}}});
+        let pod =
+            json!({"metadata": {"annotations": annotations}, "spec": {"containers": [container]}});
+        (
+            decide(namespace, &pod, Default::default(), false).await,
+            api.lines(),
+        )
+    }
+
+    #[tokio::test]
+    async fn limit_ranges_are_listed_only_for_a_pod_that_got_a_default() {
+        let (plain, calls) = translate_with(json!({})).await;
+        assert_eq!(plain.unwrap().claims.len(), 1);
+        assert_eq!(calls, ["POST resourceclaimtemplates"]);
+
+        let marked = json!({"kubernetes.io/limit-ranger": "cpu limit for container a"});
+        let (bounded, calls) = translate_with(marked).await;
+        assert!(bounded.is_err_and(|error| error.contains("maximum")));
+        assert_eq!(calls, ["GET limitranges"]);
+    }
 }

@@ -8,6 +8,7 @@ mod claim_spec;
 mod class;
 mod device;
 mod disruption_budget;
+mod eviction;
 mod gpu_request;
 pub mod json;
 mod key;
@@ -37,6 +38,7 @@ pub use claim_spec::{
 pub use class::Class;
 pub use device::{Attribute, DeviceInfo, Gpu, GpuModel, IDENTITY_ATTRIBUTES};
 pub use disruption_budget::{DisruptionBudget, PodLabels};
+pub use eviction::Eviction;
 pub use gpu_request::{Amount, Filter, GpuRequest, Mig, read_gpu_requests};
 pub use key::{ObjectKey, fingerprint, in_namespace};
 pub use limit_range::GpuLimit;
