@@ -2,12 +2,12 @@
 //! Nothing in this crate does I/O.
 
 pub mod advertised;
-pub mod cards;
 pub mod cluster;
 pub mod config;
 pub mod device;
 pub mod event;
 pub mod names;
+pub mod products;
 pub mod quantity;
 pub mod service;
 pub mod slices;

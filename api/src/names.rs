@@ -23,7 +23,7 @@ pub const GPU_MILLI: &str = "tranche.dev/gpu-milli";
 /// This is both the device plugin's resource and the taint that managed clusters put on GPU nodes.
 pub const NVIDIA_GPU: &str = "nvidia.com/gpu";
 /// The keys of a ResourceQuota that set a namespace's budget.
-pub const BUDGET: &str = "requests.tranche.dev/gpu-memory";
+pub const MEMORY_BUDGET_KEY: &str = "requests.tranche.dev/gpu-memory";
 pub const SM_BUDGET_KEY: &str = "requests.tranche.dev/sm-percent";
 pub const WHOLE_GPU_BUDGET_KEY: &str = "requests.tranche.dev/whole-gpus";
 

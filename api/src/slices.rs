@@ -226,7 +226,7 @@ fn normalize_quantity(Quantity(text): &mut Quantity) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cards;
+    use crate::products;
 
     const V1_34: Cluster = Cluster {
         minor: 34,
@@ -235,7 +235,11 @@ mod tests {
 
     fn t4s(count: u32) -> Vec<PublishedDevice> {
         (0..count)
-            .map(|index| cards::find("t4").unwrap().offer("n", index))
+            .map(|index| {
+                products::find("t4")
+                    .unwrap()
+                    .to_published_device("n", index)
+            })
             .collect()
     }
 

@@ -42,7 +42,8 @@ pub struct Problem {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct DeviceStatus {
-    pub offer: PublishedDevice,
+    #[serde(rename = "offer")]
+    pub published: PublishedDevice,
     /// Why the device's `sharing` attribute has its value.
     pub sharing_reason: String,
     /// Whether the driver has let go of the GPU, so that it can be reset.

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use serde::Serialize;
-use tranche_api::names::BUDGET;
+use tranche_api::names::MEMORY_BUDGET_KEY;
 use tranche_scheduling::{budget, model::BudgetResource, state::ClusterState};
 
 use crate::{
@@ -97,7 +97,9 @@ impl Budgets {
 impl Report for Budgets {
     fn text(&self, style: Style) -> String {
         if self.budgets.is_empty() {
-            return format!("No budget is set. To set one, write {BUDGET} in a ResourceQuota.\n");
+            return format!(
+                "No budget is set. To set one, write {MEMORY_BUDGET_KEY} in a ResourceQuota.\n"
+            );
         }
         let rows = self.budgets.iter().map(|budget| {
             vec![

@@ -119,7 +119,7 @@ impl Snapshot {
             .state
             .nodes()
             .iter()
-            .filter_map(|node| node.machine.as_ref());
+            .filter_map(|node| node.info.as_ref());
         resource.starts_with("deviceclass.resource.kubernetes.io/")
             || self.class_resources.iter().any(|name| name == resource)
             || nodes.any(|node| {

@@ -115,7 +115,7 @@ async fn read_aliases(client: &Client, node: &str) -> Result<Aliases> {
     if aliases.values().any(Vec::is_empty)
         && let Ok(status) = drivers::status_of_node(client, node).await
     {
-        for offer in status.devices.into_iter().map(|device| device.offer) {
+        for offer in status.devices.into_iter().map(|device| device.published) {
             aliases.insert(
                 offer.name,
                 vec![offer.index.to_string(), offer.uuid, offer.parent_uuid],

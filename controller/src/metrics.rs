@@ -182,7 +182,7 @@ impl Gauges {
         let mut free = Capacity::default();
         let mut overbooked = 0;
         for gpu in node.real_gpus() {
-            let free_on_gpu = gpu.free(gpu.booked).rounded();
+            let free_on_gpu = gpu.free(gpu.allocated).rounded();
             allocated = allocated + (gpu.model.total.rounded() - free_on_gpu);
             free = free + free_on_gpu;
             overbooked += u64::from(gpu.is_overbooked());

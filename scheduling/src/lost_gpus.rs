@@ -132,7 +132,7 @@ impl LostGpus {
 mod tests {
     use k8s_openapi::api::core::v1 as core;
     use serde_json::json;
-    use tranche_api::{cards, device::PublishedDevice, slices::slices};
+    use tranche_api::{device::PublishedDevice, products, slices::slices};
 
     use super::*;
     use crate::state::fixtures::*;
@@ -143,7 +143,7 @@ mod tests {
         let gpu = PublishedDevice {
             name: "g0".into(),
             fault: fault.map(Into::into),
-            ..cards::find("t4").unwrap().offer("n0", 0)
+            ..products::find("t4").unwrap().to_published_device("n0", 0)
         };
         for slice in slices("n0", &[gpu], state.cluster()) {
             state.apply(&slice);

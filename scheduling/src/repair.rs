@@ -29,7 +29,7 @@ pub enum Step {
     /// Its owner will create another pod, which the scheduler places afresh.
     Evict(String),
     /// Evicting it would not help, so the user is only told.
-    Tell(String),
+    Report(String),
     /// What it waited for is there now.
     Nudge,
 }
@@ -42,7 +42,7 @@ fn assess(state: &ClusterState, key: &ObjectKey, pod: &Pod, waiting: &Waiting) -
     let (claim, refusal) = refused_claim(state, key, pod)?;
     // A replacement would get the same allocation, and be refused in turn.
     if overbooks_by_itself(state, key, pod) {
-        return Some(Step::Tell(format!(
+        return Some(Step::Report(format!(
             "{refusal}; its own requests overlap, so write a count in place of allocationMode: All"
         )));
     }
@@ -51,7 +51,7 @@ fn assess(state: &ClusterState, key: &ObjectKey, pod: &Pod, waiting: &Waiting) -
         .iter()
         .filter_map(|device| state.gpu(device));
     if gpus.any(Gpu::is_overbooked) {
-        Some(evict_or_tell(refusal, pod, waiting))
+        Some(evict_or_report(refusal, pod, waiting))
     } else {
         Some(Step::Nudge)
     }
@@ -92,9 +92,9 @@ fn overbooks_by_itself(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> bool
     })
 }
 
-fn evict_or_tell(refusal: &str, pod: &Pod, waiting: &Waiting) -> Step {
+fn evict_or_report(refusal: &str, pod: &Pod, waiting: &Waiting) -> Step {
     if pod.is_owned && waiting.deletion == Deletion::MayFailOwner {
-        return Step::Tell(format!(
+        return Step::Report(format!(
             "{refusal}; its owner might count an eviction as a failure, so it waits; delete it to \
              have it placed elsewhere"
         ));
@@ -104,7 +104,7 @@ fn evict_or_tell(refusal: &str, pod: &Pod, waiting: &Waiting) -> Step {
             "{refusal}; it is being replaced, so that it can land elsewhere"
         ));
     }
-    Step::Tell(format!(
+    Step::Report(format!(
         "{refusal}; it has no owner to replace it, so it waits; recreate it to have it placed \
          elsewhere"
     ))
@@ -209,7 +209,7 @@ fn nudge_or_give_up(
     if let Some(refusal) = refusal
         && backoff.is_exhausted(now)
     {
-        steps.push(evict_or_tell(refusal, pod, waiting));
+        steps.push(evict_or_report(refusal, pod, waiting));
         if matches!(steps[..], [Step::Evict(_)]) {
             return steps;
         }
@@ -274,7 +274,7 @@ mod tests {
     fn describe(step: &Step) -> &'static str {
         match step {
             Step::Evict(_) => "evict",
-            Step::Tell(_) => "tell",
+            Step::Report(_) => "tell",
             Step::Nudge => "nudge",
         }
     }

@@ -19,7 +19,7 @@ use crate::{
         Waiting, in_namespace, quota_usage::QuotaUsage,
     },
     placement::{PendingPod, Planner},
-    preemption::{self, Tenants},
+    preemption::{self, BoundPods},
     quota::{self, QuotaExceeded},
     state::{ClusterState, PodClaims},
 };
@@ -129,7 +129,7 @@ impl Simulation {
         let claims = self.state.pod_claims(&key, &pod);
         let may_run_on = |name| {
             let node = self.state.node(name);
-            node.is_some_and(|node| node.satisfies(&waiting.reach))
+            node.is_some_and(|node| node.satisfies(&waiting.node_constraints))
         };
         if !may_need_our_gpus(&self.state, &claims) || !required_node.is_none_or(may_run_on) {
             return Outcome::LeftOut;
@@ -147,7 +147,7 @@ impl Simulation {
         let mut choice = self.choose_node(&key, &pod, required_node);
         if choice.is_err()
             && required_node.is_none()
-            && let Some(added) = self.add_node(&waiting.reach.labels)
+            && let Some(added) = self.add_node(&waiting.node_constraints.labels)
         {
             choice = self.choose_node(&key, &pod, None);
             if choice.is_err() {
@@ -187,7 +187,7 @@ impl Simulation {
         {
             waiting.preemptor = Preemptor::Plain;
         }
-        let tenants = Tenants::new(state, self.settings.now, |_| false);
+        let tenants = BoundPods::new(state, self.settings.now, |_| false);
         let only_node = required_node.and_then(|name| state.node(name));
         let victims = preemption::choose(state, &tenants, (key, &pod), only_node)
             .map(|choice| choice.victims)
@@ -215,7 +215,7 @@ impl Simulation {
             .get(&key)
             .filter(|claim| claim.owner.is_none());
         let freed = staying.cloned().map(|claim| Claim {
-            bookings: None,
+            allocation: None,
             ..claim
         });
         self.state.set_claim(key, freed);
@@ -231,7 +231,7 @@ impl Simulation {
 
     /// Creates the templates that the controller would generate for a translated pod.
     fn create_templates(&mut self, namespace: &str, waiting: &Waiting) {
-        for request in waiting.asks.values() {
+        for request in waiting.gpu_requests.values() {
             let template = request.template(namespace, &self.gpu_sizes);
             if let Some(Ok(template)) = template.map(from_value::<api::ResourceClaimTemplate>) {
                 self.state.apply(&template);
@@ -281,9 +281,9 @@ impl Simulation {
             strategy => strategy,
         };
         let pending = PendingPod {
-            demands: claims.specs().collect(),
+            specs: claims.specs().collect(),
             resources: pod.resources,
-            reach: &waiting.reach,
+            node_constraints: &waiting.node_constraints,
             strategy,
         };
         let nomination = self.planner.nominate(state, &pending)?;
@@ -382,7 +382,7 @@ fn allocated_claims(
     node: &Node,
 ) -> Option<Vec<(ObjectKey, Claim)>> {
     let allocator = Allocator::for_specs(state, claims.specs()).ok()?;
-    let Fit::Yes(results) = allocator.fit(node, Against::Booked) else {
+    let Fit::Yes(results) = allocator.fit(node, Against::Allocated) else {
         return None;
     };
     let owner = OwnerPod {
@@ -397,7 +397,7 @@ fn allocated_claims(
         };
         let devices = results
             .iter()
-            .filter(|result| allocator.needs[result.need].claim == index)
+            .filter(|result| allocator.requests[result.request].claim == index)
             .map(|result| AllocatedDevice {
                 node: (*node.name).into(),
                 device: node.gpus[result.gpu].name().into(),
@@ -411,8 +411,8 @@ fn allocated_claims(
                 .as_ref()
                 .and_then(|(_, claim)| claim.quota_usage.clone()),
             uid: "".into(),
-            demand: (*spec).clone(),
-            bookings: Some(devices.collect()),
+            spec: (*spec).clone(),
+            allocation: Some(devices.collect()),
             refusal: None,
             sizes: None,
             does_without_mps: false,

@@ -20,7 +20,7 @@ use nix::sys::{
 };
 use parking_lot::{Condvar, Mutex};
 use serde_json::Value;
-use tranche_api::cards::DEFAULT_DRIVER;
+use tranche_api::products::DEFAULT_DRIVER;
 
 use crate::{
     hardware,

@@ -4,8 +4,8 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tranche_api::{
-    cards::{self, Card, made_up_uuid},
     device::Version,
+    products::{self, GpuProduct, made_up_uuid},
     units::Bytes,
 };
 
@@ -130,11 +130,14 @@ fn parse_groups(text: &str) -> Result<Vec<Group>> {
     if text.trim_start().starts_with('[') {
         return serde_json::from_str(text).context("reading the pool's gpus");
     }
-    let group_of_one = |card: &Card| Group {
+    let group_of_one = |card: &GpuProduct| Group {
         model: Some(card.model.into()),
         ..Group::default()
     };
-    Ok(cards::parse_list(text)?.iter().map(group_of_one).collect())
+    Ok(products::parse_list(text)?
+        .iter()
+        .map(group_of_one)
+        .collect())
 }
 
 fn gpu_count(group: &Group) -> Result<usize> {
@@ -151,7 +154,7 @@ fn build_gpu(node: &str, index: u32, group: &Group) -> Result<Gpu> {
     if group.model.is_none() && (group.name.is_none() || group.memory.is_none()) {
         bail!("each entry of gpus needs a model, or a name and a memory size");
     }
-    let card = cards::find(group.model.as_deref().unwrap_or(FALLBACK_MODEL))?;
+    let card = products::find(group.model.as_deref().unwrap_or(FALLBACK_MODEL))?;
     let name = group
         .name
         .clone()

@@ -33,7 +33,7 @@ fn a_burst_of_50_pods_stays_within_the_budget() {
         refusal,
     );
 
-    let raise = json!({"spec": {"hard": {BUDGET: "8Gi"}}});
+    let raise = json!({"spec": {"hard": {MEMORY_BUDGET_KEY: "8Gi"}}});
     cluster.patch("ResourceQuota", &cluster.ns, "gpu", raise);
     wait_eq("running and pending pods", (4, 46), || {
         (running(), pending().len())
@@ -116,7 +116,7 @@ fn a_claim_is_refused_when_the_webhook_times_out() {
 #[test]
 fn the_claims_of_a_pod_are_admitted_together() {
     let cluster = TestCluster::new("t4");
-    let hard = json!({BUDGET: "5Gi", "requests.tranche.dev/sm-percent": "50", "requests.tranche.dev/whole-gpus": "0"});
+    let hard = json!({MEMORY_BUDGET_KEY: "5Gi", "requests.tranche.dev/sm-percent": "50", "requests.tranche.dev/whole-gpus": "0"});
     cluster.add(quota(hard));
     let containers = [("a", "2Gi"), ("b", "1Gi")]
         .map(|(name, size)| container(name, IDLE, json!({"limits": {GPU_MEMORY: size}})));

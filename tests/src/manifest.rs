@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 use tranche_api::{
-    cards,
-    names::{BUDGET, DRIVER, EXCLUSIVE_CLASS, SHARED_CLASS},
+    names::{DRIVER, EXCLUSIVE_CLASS, MEMORY_BUDGET_KEY, SHARED_CLASS},
+    products,
 };
 
 /// The image of every test pod. It has BusyBox and `gpu-load`.
@@ -99,7 +99,7 @@ pub fn budget(limit: &str) -> Value {
         "v1",
         "ResourceQuota",
         "gpu",
-        json!({"hard": {BUDGET: limit}}),
+        json!({"hard": {MEMORY_BUDGET_KEY: limit}}),
     )
 }
 
@@ -199,7 +199,7 @@ pub fn allocation(node: &str, device: &str, memory: &str, sm_percent: u32) -> Va
         "driver": DRIVER,
         "pool": node,
         "device": device,
-        "shareID": cards::made_up_uuid(&fastrand::u64(..).to_string()),
+        "shareID": products::made_up_uuid(&fastrand::u64(..).to_string()),
         "consumedCapacity": {"memory": memory, "smPercent": sm_percent.to_string(), "shares": "1"},
     });
     let allocation = json!({"devices": {"results": [result]}, "nodeSelector": only_node(node)});

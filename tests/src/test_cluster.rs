@@ -10,7 +10,7 @@ use std::{
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tranche_api::cards;
+use tranche_api::products;
 
 use crate::{
     Cluster, CommandOutput, Pod,
@@ -292,7 +292,7 @@ fn start(options: &[&str]) -> PooledCluster {
 fn simulator_values(gpus: Value) -> Value {
     let gpus = match gpus {
         Value::String(list) => {
-            let cards = cards::parse_list(&list).unwrap();
+            let cards = products::parse_list(&list).unwrap();
             cards
                 .iter()
                 .map(|card| json!({"model": card.model}))
@@ -315,7 +315,7 @@ fn expected_products(values: &Value) -> Option<Vec<Value>> {
         if !has_only_a_model || gpu["model"] == "gb10" {
             return None;
         }
-        let card = cards::find(text(&gpu["model"])).unwrap();
+        let card = products::find(text(&gpu["model"])).unwrap();
         Some(card.product_name.into())
     };
     let gpus = items(&values["simulator"]["pools"]["default"]["gpus"]);

@@ -87,14 +87,18 @@ pub fn check_driver(status: &Result<NodeStatus>) -> Vec<Check> {
     checks.extend(check_driver_root(status));
     checks.extend(check_keeper(status));
     for device in &status.devices {
-        if device.offer.sharing == Sharing::Timeslice {
-            let name = &device.offer.name;
+        if device.published.sharing == Sharing::Timeslice {
+            let name = &device.published.name;
             let message = format!("{name} is time-sliced: {}", device.sharing_reason);
             checks.push(Check::ok("MPS", message));
         }
     }
-    for device in status.devices.iter().filter(|device| device.offer.cordoned) {
-        let name = &device.offer.name;
+    for device in status
+        .devices
+        .iter()
+        .filter(|device| device.published.cordoned)
+    {
+        let name = &device.published.name;
         let fix = format!(
             "when it is ready, run kubectl tranche uncordon {}/{name}",
             status.node
@@ -117,7 +121,7 @@ pub fn check_bookings(node: &model::Node) -> impl Iterator<Item = Check> {
             let message = format!(
                 "{} is overbooked: {} is booked, and it has {}",
                 gpu.name(),
-                gpu.booked.amounts.rounded(),
+                gpu.allocated.amounts.rounded(),
                 gpu.model.total.rounded()
             );
             let fix = "find its claims with kubectl tranche top, and delete the pods or claims \
@@ -171,7 +175,11 @@ fn check_registration(status: &NodeStatus) -> Check {
 fn check_driver_root(status: &NodeStatus) -> Option<Check> {
     let root = status.driver_root.as_ref()?;
     let mut message = format!("{root}, with {}", plural(status.devices.len(), "device"));
-    if status.devices.iter().any(|device| device.offer.simulated) {
+    if status
+        .devices
+        .iter()
+        .any(|device| device.published.simulated)
+    {
         message += ", simulated";
     }
     Some(Check::ok("driver root", message))
@@ -181,7 +189,7 @@ fn check_driver_root(status: &NodeStatus) -> Option<Check> {
 fn check_keeper(status: &NodeStatus) -> Option<Check> {
     let devices = status.devices.iter();
     let mps_gpus = devices
-        .filter(|device| device.offer.sharing == Sharing::Mps)
+        .filter(|device| device.published.sharing == Sharing::Mps)
         .count();
     if mps_gpus == 0 {
         return None;

@@ -2,7 +2,7 @@
 //! the labels that autoscalers read.
 
 use tranche_api::{
-    names::{BUDGET, GPU_MEMORY, NVIDIA_GPU},
+    names::{GPU_MEMORY, MEMORY_BUDGET_KEY, NVIDIA_GPU},
     text::plural,
 };
 use tranche_scheduling::{
@@ -34,7 +34,7 @@ pub fn check_cloud_gpu_labels(snapshot: &Snapshot) -> Vec<Check> {
         .filter(|node| node.gpu_count() > 0);
     gpu_nodes
         .filter_map(|node| {
-            let info = node.machine.as_ref()?;
+            let info = node.info.as_ref()?;
             let label = CLOUD_GPU_LABELS.iter().find(|label| info.labels.contains_key(**label))?;
             let is_ready = info.extended_resources.get(NVIDIA_GPU) > Some(&0)
                 || GKE_DRA_LABELS.iter().any(|label| info.labels.get(*label).is_some_and(|value| value == "true"));
@@ -59,7 +59,7 @@ pub fn check_quotas(snapshot: &Snapshot) -> Vec<Check> {
             Check::warning(
                 "quota",
                 format!("{key} limits {}, which does not cover {GPU_MEMORY}, KAI's annotations, claims, or sizes under other names", names.join(" and ")),
-                format!("add {BUDGET} to the quota, which counts every way of asking"),
+                format!("add {MEMORY_BUDGET_KEY} to the quota, which counts every way of asking"),
             )
         })
         .collect()

@@ -43,7 +43,7 @@ pub async fn run(client: &Client, cluster: Cluster, node: &Node, driver: &Pod) -
 }
 
 fn has_room(gpu: &Gpu) -> bool {
-    let free = gpu.free(gpu.booked);
+    let free = gpu.free(gpu.allocated);
     !gpu.tainted && free.memory() >= MIN_SHARE && free.shares() > 0
 }
 

@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client};
 use tranche_scheduling::model::Eviction;
 
-use super::tenants::Tenant;
+use super::tenants::DrainedPod;
 use crate::{cordon::DryRun, output::printable};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
@@ -24,7 +24,7 @@ enum Progress {
 pub struct Evictor {
     client: Client,
     dry_run: DryRun,
-    progress: BTreeMap<Tenant, Progress>,
+    progress: BTreeMap<DrainedPod, Progress>,
 }
 
 impl Evictor {
@@ -37,7 +37,7 @@ impl Evictor {
     }
 
     /// Asks for the eviction of each pod that is new, or whose retry is due.
-    pub async fn evict(&mut self, pods: impl Iterator<Item = Tenant>) -> Result<()> {
+    pub async fn evict(&mut self, pods: impl Iterator<Item = DrainedPod>) -> Result<()> {
         for pod in pods {
             match self.progress.get(&pod) {
                 None => self.dry_run.report(&format!("evicting pod {}", pod.key))?,
@@ -53,7 +53,7 @@ impl Evictor {
         Ok(())
     }
 
-    async fn ask(&self, pod: &Tenant) -> Result<Progress> {
+    async fn ask(&self, pod: &DrainedPod) -> Result<Progress> {
         if self.dry_run == DryRun::Client {
             return Ok(Progress::Accepted);
         }

@@ -12,7 +12,7 @@ use anyhow::{Result, anyhow, bail};
 use jiff::SignedDuration;
 use kube::Client;
 
-use self::{evict::Evictor, losses::Consent, tenants::Tenants};
+use self::{evict::Evictor, losses::Consent, tenants::DrainedPods};
 use crate::{
     connect::Connection,
     cordon::{self, Action, DryRun},
@@ -80,7 +80,7 @@ async fn drain(
 
     // A claim that was allocated just before the cordon can turn up in a later round.
     loop {
-        let mut tenants = Tenants::find(client, targets).await?;
+        let mut tenants = DrainedPods::find(client, targets).await?;
         if tenants.pods().next().is_none() {
             break;
         }

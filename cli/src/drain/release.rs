@@ -33,17 +33,17 @@ fn awaits_release(status: &NodeStatus, name: &str) -> bool {
     let Some(device) = status
         .devices
         .iter()
-        .find(|device| device.offer.name == name)
+        .find(|device| device.published.name == name)
     else {
         return false;
     };
-    let is_lost = OutOfService::of(&device.offer).is_some_and(OutOfService::is_lost);
+    let is_lost = OutOfService::of(&device.published).is_some_and(OutOfService::is_lost);
     // The driver keeps a GPU in MIG mode open for its other instances.
     let keeps_gpu_open = |other: &DeviceStatus| {
-        let is_sibling = other.offer.kind == Kind::Mig
-            && other.offer.parent_uuid == device.offer.parent_uuid
-            && other.offer.name != name;
-        is_sibling && (!other.offer.cordoned || !other.claims.is_empty())
+        let is_sibling = other.published.kind == Kind::Mig
+            && other.published.parent_uuid == device.published.parent_uuid
+            && other.published.name != name;
+        is_sibling && (!other.published.cordoned || !other.claims.is_empty())
     };
     !device.released && !is_lost && !status.devices.iter().any(keeps_gpu_open)
 }

@@ -12,17 +12,17 @@ use super::losses::Losses;
 use crate::{snapshot, target::Target};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Tenant {
+pub struct DrainedPod {
     pub key: ObjectKey,
     pub uid: String,
 }
 
-pub struct Tenants {
-    by_claim: BTreeMap<ObjectKey, BTreeSet<Tenant>>,
+pub struct DrainedPods {
+    by_claim: BTreeMap<ObjectKey, BTreeSet<DrainedPod>>,
 }
 
 /// Returns no pod unless the claim is allocated on one of the targets.
-fn pods_of(claim: &ResourceClaim, targets: &[Target]) -> BTreeSet<Tenant> {
+fn pods_of(claim: &ResourceClaim, targets: &[Target]) -> BTreeSet<DrainedPod> {
     let is_on_target = Claim::read(claim)
         .allocated_devices()
         .iter()
@@ -37,14 +37,14 @@ fn pods_of(claim: &ResourceClaim, targets: &[Target]) -> BTreeSet<Tenant> {
         .flat_map(|status| status.reserved_for.iter().flatten());
     consumers
         .filter(|consumer| consumer.resource == "pods")
-        .map(|pod| Tenant {
+        .map(|pod| DrainedPod {
             key: ObjectKey::of(claim).sibling(&pod.name),
             uid: pod.uid.clone(),
         })
         .collect()
 }
 
-impl Tenants {
+impl DrainedPods {
     pub async fn find(client: &Client, targets: &[Target]) -> Result<Self> {
         let claims = snapshot::list_all::<ResourceClaim>(client).await?;
         ensure!(
@@ -62,8 +62,8 @@ impl Tenants {
     }
 
     /// Lists each pod once, however many claims it has.
-    pub fn pods(&self) -> impl Iterator<Item = Tenant> + use<> {
-        let pods: BTreeSet<Tenant> = self.by_claim.values().flatten().cloned().collect();
+    pub fn pods(&self) -> impl Iterator<Item = DrainedPod> + use<> {
+        let pods: BTreeSet<DrainedPod> = self.by_claim.values().flatten().cloned().collect();
         pods.into_iter()
     }
 
@@ -85,7 +85,7 @@ impl Tenants {
         &mut self,
         client: &Client,
         targets: &[Target],
-    ) -> Result<Vec<Tenant>> {
+    ) -> Result<Vec<DrainedPod>> {
         let before = self.pods();
         for (key, known) in &mut self.by_claim {
             let api = Api::<ResourceClaim>::namespaced(client.clone(), key.namespace());
@@ -103,7 +103,7 @@ impl Tenants {
             *known = present;
         }
         self.by_claim.retain(|_, pods| !pods.is_empty());
-        let remaining: BTreeSet<Tenant> = self.pods().collect();
+        let remaining: BTreeSet<DrainedPod> = self.pods().collect();
         Ok(before.filter(|pod| !remaining.contains(pod)).collect())
     }
 }

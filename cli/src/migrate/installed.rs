@@ -134,7 +134,7 @@ impl Installed {
             of_kind("Deployment").flat_map(|each| items(&pod_template(each)["spec"]["containers"]));
         // The device plugin often runs on nodes without a GPU too.
         let advertises_gpus = |name: &str| {
-            let info = state.node(name).and_then(|node| node.machine.as_ref());
+            let info = state.node(name).and_then(|node| node.info.as_ref());
             info.is_some_and(|info| {
                 info.extended_resources
                     .keys()

@@ -54,7 +54,7 @@ impl Values {
         for plugin in installed.agents_of(Program::DevicePlugin) {
             values.sharing = read_plugin(plugin, None)?;
             for name in plugin.nodes.intersection(&installed.nodes) {
-                let info = state.node(name).and_then(|node| node.machine.as_ref());
+                let info = state.node(name).and_then(|node| node.info.as_ref());
                 let file = info.and_then(|info| info.labels.get(CONFIG_LABEL));
                 by_node.insert(
                     name.as_str(),

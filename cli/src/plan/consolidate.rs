@@ -90,7 +90,7 @@ pub fn plan(snapshot: Snapshot) -> Consolidation {
         nodes_in_use: in_use.len(),
         ..Consolidation::default()
     };
-    let mut planner = Planner::default();
+    let mut planner = Planner::new(true);
     let mut targets = BTreeSet::new();
     for (_, object) in in_use {
         let node = object.name_any();
@@ -120,7 +120,7 @@ pub fn plan(snapshot: Snapshot) -> Consolidation {
 fn booked_gpus(node: &Node) -> f32 {
     let free = node.real_gpus().map(|gpu| {
         gpu.model
-            .fraction(gpu.free(gpu.booked), CapacityName::Memory)
+            .fraction(gpu.free(gpu.allocated), CapacityName::Memory)
     });
     node.gpu_count() as f32 - free.sum::<f32>()
 }
@@ -152,12 +152,12 @@ fn move_all(
         if let Some(reason) = reason_to_stay(object, pod) {
             return Err(format!("{key} {reason}"));
         }
-        let reach = object
+        let node_constraints = object
             .spec
             .as_ref()
             .map(NodeConstraints::read)
             .unwrap_or_default();
-        let nomination = find_room(state, planner, &key, &reach)
+        let nomination = find_room(state, planner, &key, &node_constraints)
             .ok_or_else(|| format!("{key} fits on no other node in use"))?;
         moves.push(Move {
             namespace: key.namespace().into(),
@@ -206,27 +206,28 @@ fn find_room(
     state: &ClusterState,
     planner: &mut Planner,
     key: &ObjectKey,
-    reach: &NodeConstraints,
+    node_constraints: &NodeConstraints,
 ) -> Option<Nomination> {
     let pod = &state.pods()[key];
-    let demands: Vec<_> = state
+    let specs: Vec<_> = state
         .existing_claims(key, pod)
-        .map(|claim| &claim.demand)
+        .map(|claim| &claim.spec)
         .collect();
-    if demands.is_empty() {
+    if specs.is_empty() {
         let nodes = state.nodes().iter();
-        let with_room = nodes
-            .filter(|node| node.satisfies(reach) && pod.resources.fits_in(node.free_resources()));
+        let with_room = nodes.filter(|node| {
+            node.satisfies(node_constraints) && pod.resources.fits_in(node.free_resources())
+        });
         // A node without GPUs is best, and then one that is unlikely to be emptied.
         let node =
             with_room.max_by_key(|node| (node.gpu_count() == 0, booked_gpus(node) as u32))?;
         return Some(nomination_for(node, &[], pod.resources));
     }
-    planner.learn(&demands, pod.resources);
+    planner.learn(&specs, pod.resources);
     let pending = PendingPod {
-        demands,
+        specs,
         resources: pod.resources,
-        reach,
+        node_constraints,
         strategy: Strategy::Pack,
     };
     planner.nominate(state, &pending)

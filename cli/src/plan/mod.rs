@@ -17,7 +17,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result, ensure};
 use kube::Client;
-use tranche_api::cards;
+use tranche_api::products;
 use tranche_scheduling::{
     autoscaling::NodeGroup,
     model::Strategy,
@@ -69,7 +69,7 @@ pub async fn run(
     let new_gpus = options
         .add_node
         .as_deref()
-        .map(cards::parse_list)
+        .map(products::parse_list)
         .transpose()?;
     let new_nodes = new_gpus.map(NodeGroup::with_gpus);
     let mut objects = Vec::new();

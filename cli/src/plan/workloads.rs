@@ -67,7 +67,7 @@ pub fn load(
     let options = values.translation(state.cluster().consumable_capacity);
     let mut loaded = Loaded::default();
     for mut object in without_repeats(objects, namespace, &mut loaded.warnings) {
-        let label = label(&object);
+        let display_name = display_name(&object);
         let mut warnings = Vec::new();
         if is_foreign(&object) {
             if asks_for_gpus(&object) {
@@ -75,20 +75,24 @@ pub fn load(
             }
         } else {
             if values.nvidia_claims {
-                warnings = translate_claim(&mut object, options).context(label.clone())?;
+                warnings = translate_claim(&mut object, options).context(display_name.clone())?;
             }
-            add_to_state(state, &object, namespace).context(label.clone())?;
+            add_to_state(state, &object, namespace).context(display_name.clone())?;
             let workload = Workload::read(state, object, namespace, options, &mut warnings);
-            loaded.workloads.extend(workload.context(label.clone())?);
+            loaded
+                .workloads
+                .extend(workload.context(display_name.clone())?);
         }
-        loaded
-            .warnings
-            .extend(warnings.iter().map(|warning| format!("{label}: {warning}")));
+        loaded.warnings.extend(
+            warnings
+                .iter()
+                .map(|warning| format!("{display_name}: {warning}")),
+        );
     }
     Ok(loaded)
 }
 
-fn label(object: &Value) -> String {
+fn display_name(object: &Value) -> String {
     format!("{} {}", kind_of(object), name_of(object))
 }
 
@@ -99,14 +103,18 @@ fn without_repeats(objects: Vec<Value>, namespace: &str, warnings: &mut Vec<Stri
     for object in objects {
         let metadata = &object["metadata"];
         let namespace = metadata["namespace"].as_str().unwrap_or(namespace);
-        let identity = (is_foreign(&object), label(&object), namespace.to_owned());
+        let identity = (
+            is_foreign(&object),
+            display_name(&object),
+            namespace.to_owned(),
+        );
         let position = *positions.entry(identity).or_insert(unique.len());
         if position == unique.len() || metadata["name"].is_null() {
             unique.push(object);
         } else {
             warnings.push(format!(
                 "{}: it is given twice, and the last one counts",
-                label(&object)
+                display_name(&object)
             ));
             unique[position] = object;
         }
@@ -240,12 +248,12 @@ fn gpu_claims_of(state: &ClusterState, namespace: &str, pod: &Value) -> Vec<Stri
         .filter_map(|entry| {
             let key = |field: &str| Some(ObjectKey::new(namespace, entry[field].as_str()?));
             let spec = match key("resourceClaimName") {
-                Some(claim) => &state.claims().get(&claim)?.demand,
+                Some(claim) => &state.claims().get(&claim)?.spec,
                 None => {
                     &state
                         .templates()
                         .get(&key("resourceClaimTemplateName")?)?
-                        .demand
+                        .spec
                 }
             };
             entry["name"]

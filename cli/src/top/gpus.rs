@@ -239,7 +239,7 @@ fn device_status<'a>(statuses: &'a Statuses, gpu: &GpuEntry) -> Option<&'a Devic
     let node = statuses.get(gpu.node.as_str())?.as_ref().ok()?;
     node.devices
         .iter()
-        .find(|device| device.offer.name == gpu.name)
+        .find(|device| device.published.name == gpu.name)
 }
 
 fn claim_usage(device: Option<&DeviceStatus>, claim_uid: &str) -> Option<Usage> {

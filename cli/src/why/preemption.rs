@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use tranche_scheduling::{
     model::{ObjectKey, Pod},
-    preemption::{Obstacle, Tenants, choose, node_kept_for},
+    preemption::{BoundPods, Obstacle, choose, node_kept_for},
     state::ClusterState,
 };
 
@@ -23,9 +23,9 @@ pub fn under_way(state: &ClusterState, pod: &Pod) -> Option<Cause> {
 
 /// What to add to the explanation of a pod that finds no room.
 pub fn prospect(state: &ClusterState, key: &ObjectKey, pod: &Pod, is_enabled: bool) -> String {
-    let tenants = Tenants::new(state, Timestamp::now(), |_| false);
+    let tenants = BoundPods::new(state, Timestamp::now(), |_| false);
     match choose(state, &tenants, (key, pod), None) {
-        Err(Obstacle::NoUse) => String::new(),
+        Err(Obstacle::NotHelpful) => String::new(),
         Ok(choice) if choice.victims.is_empty() => format!(
             "; pods that are ending will leave room on {}",
             choice.node.name

@@ -34,22 +34,22 @@ pub fn for_pod(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> Vec<Verdict>
         return Vec::new();
     };
     let mut verdicts = Vec::new();
-    for request in &allocator.needs {
+    for request in &allocator.requests {
         for node in state.nodes() {
             for gpu in node.real_gpus() {
                 let Some(matcher) = nearest_sub_request(&allocator, request, gpu) else {
                     continue;
                 };
-                let obstacle = if node.satisfies(&waiting.reach) {
+                let obstacle = if node.satisfies(&waiting.node_constraints) {
                     obstacle(&allocator, matcher, gpu)
                 } else {
                     Some("the node is ruled out by nodeSelector, affinity or a taint".into())
                 };
                 verdicts.push(Verdict {
-                    request: matcher.alternative.name.clone(),
+                    request: matcher.sub_request.name.clone(),
                     node: node.name.to_string(),
                     gpu: gpu.name().into(),
-                    free: gpu.free(gpu.booked).rounded(),
+                    free: gpu.free(gpu.allocated).rounded(),
                     fits: obstacle.is_none(),
                     verdict: obstacle.unwrap_or_else(|| "has room".into()),
                 });
@@ -91,7 +91,7 @@ fn obstacle(allocator: &Allocator, matcher: &Matcher, gpu: &Gpu) -> Option<Strin
         DeviceFit::TooSmall => format!("too small: it has {} in all", gpu.model.total.memory()),
         DeviceFit::Undecided => "a selector cannot be evaluated".into(),
         DeviceFit::Rejected(selector) if selector < matcher.class_selectors => {
-            format!("not in class {}", matcher.alternative.class)
+            format!("not in class {}", matcher.sub_request.class)
         }
         DeviceFit::Rejected(selector) => {
             format!(

@@ -19,7 +19,7 @@ use kube::{
 use serde_json::json;
 use tranche_scheduling::{
     model::{DisruptionBudget, Eviction, Now, ObjectKey},
-    preemption::{Action, Preemption, Preemptions, TAINT, Victim, budgets_allow},
+    preemption::{Action, Preemption, Preemptions, TAINT, Victim, disruption_budgets_allow},
 };
 
 use super::{
@@ -70,7 +70,7 @@ impl Preempter {
                             tracing::warn!("making room for {}: {error:#}", preemption.pod);
                         }
                     }
-                    Action::Release { node, uid } => {
+                    Action::RemoveTaint { node, uid } => {
                         let is_it = |taint: &Taint| {
                             taint.key == TAINT && taint.value.as_deref().unwrap_or_default() == uid
                         };
@@ -80,7 +80,7 @@ impl Preempter {
                         .await;
                         log_failure("removing a preemptor's taint", result);
                     }
-                    Action::Tell(event) => events.push(event),
+                    Action::Report(event) => events.push(event),
                 }
             }
             recorder.record(&self.client, events).await;
@@ -146,7 +146,7 @@ impl Preempter {
         }
         let pods = victims.iter().map(|victim| (&victim.key, &victim.labels));
         ensure!(
-            budgets_allow(&budgets, pods),
+            disruption_budgets_allow(&budgets, pods),
             "a PodDisruptionBudget no longer allows it"
         );
         Ok(())

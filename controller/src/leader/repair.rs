@@ -30,7 +30,7 @@ pub async fn carry_out(
     for repair in &repairs {
         let pods = Api::<Pod>::namespaced(client.clone(), repair.pod.namespace());
         match &repair.step {
-            Step::Tell(message) => waiting.push(overbooked_event(repair, message)),
+            Step::Report(message) => waiting.push(overbooked_event(repair, message)),
             Step::Nudge => {
                 log_failure("nudging a pod", nudge(&pods, repair).await);
             }

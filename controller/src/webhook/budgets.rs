@@ -150,7 +150,7 @@ impl Budgets {
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, json};
-    use tranche_api::names::{BUDGET, SHARED_CLASS};
+    use tranche_api::names::{MEMORY_BUDGET_KEY, SHARED_CLASS};
 
     use super::*;
     use crate::fake_api::{FakeApi, parse};
@@ -171,7 +171,7 @@ mod tests {
         let cache = Arc::new(Cache::default());
         let watched = cache.clone();
         let api = FakeApi::new(move |call, _| {
-            let quota = json!({"metadata": {"namespace": "ns", "name": "gpu"}, "spec": {"hard": {BUDGET: "3Gi"}}});
+            let quota = json!({"metadata": {"namespace": "ns", "name": "gpu"}, "spec": {"hard": {MEMORY_BUDGET_KEY: "3Gi"}}});
             let mut items = Vec::new();
             if call.line.ends_with("resourcequotas") {
                 watched

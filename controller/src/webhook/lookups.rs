@@ -87,7 +87,7 @@ impl Namespace<'_> {
             .claims()
             .get(&ObjectKey::new(self.name, name))
         {
-            return Some(claim.demand.clone());
+            return Some(claim.spec.clone());
         }
         let claim: api::ResourceClaim = self.api().get(name).await.ok()?;
         Some(Arc::new(ClaimSpec::read(&claim.spec)))
@@ -100,7 +100,7 @@ impl Namespace<'_> {
             .templates()
             .get(&ObjectKey::new(self.name, name))
         {
-            return Some(template.demand.clone());
+            return Some(template.spec.clone());
         }
         // The checks do not depend on the GPU's size.
         if let Some(request) = gpu_requests_of(pod).get(name) {

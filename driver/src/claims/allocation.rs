@@ -75,7 +75,7 @@ pub fn is_current(prepared: &PreparedClaim, claim: &ResourceClaim, node: &str) -
     let allocated =
         results(claim, node).map(|result| (&result.request, &result.device, &result.share_id));
     let recorded = prepared
-        .grants
+        .devices
         .iter()
         .map(|device| (&device.request, &device.device, &device.share_id));
     claim.metadata.uid.as_deref() == Some(prepared.uid.as_str()) && allocated.eq(recorded)
@@ -107,7 +107,7 @@ pub fn to_prepared_claim<'a>(
         namespace: claim.namespace().unwrap_or_default(),
         name: claim.name_any(),
         prepared_at: now,
-        grants: devices,
+        devices,
     })
 }
 
@@ -245,7 +245,7 @@ fn names_memory(claim: &ResourceClaim, full_name: &str) -> Option<bool> {
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, json};
-    use tranche_api::cards;
+    use tranche_api::products;
 
     use super::*;
 
@@ -284,10 +284,10 @@ mod tests {
         });
         let claim = serde_json::from_value(claim).unwrap();
 
-        let t4 = cards::find("t4").unwrap().offer("n", 0);
+        let t4 = products::find("t4").unwrap().to_published_device("n", 0);
         let find_device = |name: &str| (name == "gpu-1").then_some(&t4);
         let uid = ClaimUid::parse("u").unwrap();
-        let mut devices = to_prepared_claim(&uid, &claim, "n", find_device, 0)?.grants;
+        let mut devices = to_prepared_claim(&uid, &claim, "n", find_device, 0)?.devices;
         assert_eq!(devices.len(), 1);
         Ok(devices.remove(0))
     }

@@ -37,16 +37,16 @@ impl BurstPolicy {
     ) {
         let configs = allocated_devices(claim).and_then(|devices| devices.config.as_deref());
         let devices: Vec<String> = prepared
-            .grants
+            .devices
             .iter()
             .map(|each| each.device.clone())
             .collect();
-        for share in prepared.grants.iter_mut().filter(|each| each.is_share()) {
+        for share in prepared.devices.iter_mut().filter(|each| each.is_share()) {
             let settings =
                 config::settings(configs.unwrap_or_default(), &share.request).unwrap_or_default();
             let gpu_memory = inventory
                 .device(&share.device)
-                .map(|gpu| gpu.offer.capacity.memory);
+                .map(|gpu| gpu.published.capacity.memory);
             share.burst = self.burst(share, settings, gpu_memory.unwrap_or_default());
             let is_alone = devices
                 .iter()
@@ -125,7 +125,7 @@ mod tests {
     #[test]
     fn a_limit_is_held_between_the_request_and_the_caps_with_a_reason() {
         // The share has 3Gi and 25% of the SMs.
-        let share = &PreparedClaim::example("a").grants[0];
+        let share = &PreparedClaim::example("a").devices[0];
         for (config, asked, expected, note) in [
             ("", (12, 100), (Some(12), Some(100)), ""),
             ("", (99, 25), (Some(14), None), ""),

@@ -164,7 +164,7 @@ impl Attempt {
         let mut prepared = result?;
         self.burst_policy
             .apply(&mut prepared, &self.claim, &self.inventory);
-        for device in &prepared.grants {
+        for device in &prepared.devices {
             ensure!(
                 self.allow_timeslice_claims || !device.opted_out_of_mps,
                 "it asks for sharing: timeslice on {}, which has MPS, and \
@@ -201,7 +201,7 @@ impl Attempt {
         let capacity_of = |name: &str| {
             let device = self.inventory.device(name);
             device
-                .map(|device| device.offer.capacity)
+                .map(|device| device.published.capacity)
                 .unwrap_or_default()
         };
         if let Err(no_room) = ledger.claims().check(prepared, capacity_of) {

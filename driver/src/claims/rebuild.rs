@@ -54,7 +54,7 @@ fn decide(
     let Some(claim) = live else {
         return Action::Remove;
     };
-    let find_device = |name: &str| inventory.device(name).map(|device| &device.offer);
+    let find_device = |name: &str| inventory.device(name).map(|device| &device.published);
     match allocation::to_prepared_claim(uid, claim, node, find_device, now) {
         Ok(prepared) => Action::Restore(prepared),
         Err(InvalidAllocation::NotAllocated) => Action::Remove,
@@ -232,7 +232,7 @@ fn apply(setup: &NodeSetup, uid: &ClaimUid, action: Action) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use serde_json::json;
-    use tranche_api::{cards, device::PublishedDevice, names::DRIVER};
+    use tranche_api::{device::PublishedDevice, names::DRIVER, products};
 
     use super::*;
     use crate::inventory::Device;
@@ -250,13 +250,13 @@ mod tests {
             let status = json!({"allocation": {"devices": {"results": [result]}}});
             serde_json::from_value(json!({"metadata": {}, "spec": {}, "status": status})).unwrap()
         });
-        let offer = PublishedDevice {
+        let published = PublishedDevice {
             name: "gpu-1".into(),
-            ..cards::find("t4").unwrap().offer("n", 0)
+            ..products::find("t4").unwrap().to_published_device("n", 0)
         };
         let inventory = Inventory {
             devices: vec![Device {
-                offer,
+                published,
                 ..Device::default()
             }],
             ..Inventory::default()

@@ -98,7 +98,7 @@ impl NodeSetup {
         };
         let mut devices = Vec::new();
         for cdi_device in cdi::cdi_devices(claim) {
-            let name = &cdi_device.grant.device;
+            let name = &cdi_device.prepared.device;
             let gpu = inventory
                 .device(name)
                 .filter(|gpu| !gpu.nodes.is_empty())
@@ -115,8 +115,8 @@ impl NodeSetup {
             }
             let mut device = DeviceSetup::new(cdi_device, gpu);
             // A MIG instance cannot draw, and these nodes would reach its whole GPU.
-            if gpu.offer.kind == Kind::Gpu {
-                for node in root.drm_nodes(&self.paths.host(), &gpu.offer.pci_bus_id) {
+            if gpu.published.kind == Kind::Gpu {
+                for node in root.drm_nodes(&self.paths.host(), &gpu.published.pci_bus_id) {
                     device.edits.add_device_node(root, &node);
                 }
             }
@@ -147,7 +147,7 @@ impl NodeSetup {
     /// Takes the memory limit back to the request wherever an enforcer cannot promise more.
     pub fn remove_unsafe_bursts(&self, claim: &mut PreparedClaim) {
         for share in claim
-            .grants
+            .devices
             .iter_mut()
             .filter(|share| share.burst.memory.is_some())
         {
@@ -174,7 +174,7 @@ impl NodeSetup {
             self.prepare_devices(&claim, inventory)?;
         }
         let started = Instant::now();
-        for share in claim.grants.iter().filter(|each| each.is_share()) {
+        for share in claim.devices.iter().filter(|each| each.is_share()) {
             let device = &share.device;
             while self
                 .ledger
@@ -197,7 +197,7 @@ impl NodeSetup {
     }
 
     fn compat_libraries(&self, claim: &PreparedClaim, root: &DriverRoot) -> CompatLibraries {
-        let has_share = claim.grants.iter().any(PreparedDevice::is_share);
+        let has_share = claim.devices.iter().any(PreparedDevice::is_share);
         match &root.cdi_hook {
             Some(hook)
                 if !has_share && self.hook_probe.has_cuda_compat(&self.paths.host(), hook) =>

@@ -83,7 +83,7 @@ mod tests {
     #[test]
     fn a_claim_is_stale_once_its_allocation_and_its_processes_have_gone() {
         let prepared = PreparedClaim::example("a");
-        let device = &prepared.grants[0];
+        let device = &prepared.devices[0];
         let live = |uid: &str, node: &str| {
             let result = json!({
                 "request": device.request,

@@ -9,7 +9,7 @@ use tranche_api::{device::Version, status::Usage, units::Bytes};
 pub struct NvmlSnapshot {
     pub driver_version: Version,
     pub cuda_version: Version,
-    pub cards: Vec<PhysicalGpu>,
+    pub gpus: Vec<PhysicalGpu>,
     /// The index and the error of each GPU that did not answer.
     pub unreadable: Vec<(u32, String)>,
     /// The indexes of those among them that answered only that they need a reset.
@@ -19,7 +19,7 @@ pub struct NvmlSnapshot {
 impl NvmlSnapshot {
     pub(crate) fn indexes(&self) -> BTreeSet<u32> {
         let unreadable = self.unreadable.iter().map(|(index, _)| *index);
-        self.cards
+        self.gpus
             .iter()
             .map(|gpu| gpu.index)
             .chain(unreadable)
@@ -28,7 +28,7 @@ impl NvmlSnapshot {
 
     /// Whether a GPU or a MIG instance with this UUID has answered.
     pub(crate) fn has_device(&self, uuid: &str) -> bool {
-        self.cards.iter().any(|gpu| {
+        self.gpus.iter().any(|gpu| {
             gpu.uuid == uuid
                 || gpu
                     .instances

@@ -149,13 +149,13 @@ fn own_program() -> Result<Command> {
     Ok(command)
 }
 
-pub struct Tenant {
+pub struct CudaProcess {
     child: Child,
     replies: Receiver<String>,
     pub sm_count: u32,
 }
 
-impl Tenant {
+impl CudaProcess {
     pub fn start(library: &Path, environment: &[(&str, String)], uid: Option<u32>) -> Result<Self> {
         let mut command = Self::command(library, environment)?;
         if let Some(uid) = uid {
@@ -265,7 +265,7 @@ pub(crate) fn is_out_of_memory(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(CudaError::OutOfMemory))
 }
 
-impl Drop for Tenant {
+impl Drop for CudaProcess {
     /// The end of its input lets it leave by itself, which is the safe way under MPS.
     fn drop(&mut self) {
         self.child.stdin = None;

@@ -4,11 +4,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tranche_api::{
-    cards,
     device::{
         Kind, MPS_CLIENTS, MPS_HEADROOM, PublishedDevice, Sharing, VOLTA, default_shares,
         device_name,
     },
+    products,
     status::RuleStatus,
     units::{Bytes, Capacity, MIN_SHARE},
 };
@@ -77,7 +77,7 @@ pub fn decide_inventory(
         inventory.problems.push(problem("GpuUnreadable", message));
     }
     let mut gpus = Vec::new();
-    for gpu in &snapshot.cards {
+    for gpu in &snapshot.gpus {
         let decision = GpuDecision {
             snapshot,
             inputs,
@@ -115,11 +115,11 @@ fn check_rules(inputs: &InventoryInputs, gpus: &[PublishedDevice], inventory: &m
 }
 
 fn add_device(inventory: &mut Inventory, device: Device) {
-    if inventory.device(&device.offer.name).is_none() {
+    if inventory.device(&device.published.name).is_none() {
         inventory.devices.push(device);
         return;
     }
-    let uuid = &device.offer.uuid;
+    let uuid = &device.published.uuid;
     let message = format!("{uuid} is not offered: another device's UUID starts the same");
     inventory.problems.push(problem("GpuNotOffered", message));
 }
@@ -182,8 +182,8 @@ impl GpuDecision<'_> {
             ..rule
         };
         for device in self.devices(&rule).into_iter().flatten() {
-            let has_tenants = self.inputs.tenants.contains_key(&device.offer.uuid);
-            if has_tenants && inventory.device(&device.offer.name).is_none() {
+            let has_tenants = self.inputs.tenants.contains_key(&device.published.uuid);
+            if has_tenants && inventory.device(&device.published.name).is_none() {
                 inventory.devices.push(device.unpublished());
             }
         }
@@ -198,11 +198,11 @@ impl GpuDecision<'_> {
             index: gpu.index,
             product_name: gpu.name.clone(),
             brand: gpu.brand.clone(),
-            architecture: cards::architecture(gpu.compute_capability).into(),
+            architecture: products::architecture(gpu.compute_capability).into(),
             compute_capability: gpu.compute_capability,
             driver_version: self.snapshot.driver_version,
             cuda_driver_version: self.snapshot.cuda_version,
-            sm_count: gpu.cores / cards::cores_per_sm(gpu.compute_capability),
+            sm_count: gpu.cores / products::cores_per_sm(gpu.compute_capability),
             pcie_root: (self.inputs.pcie_root)(&gpu.bus_id).unwrap_or_default(),
             pci_bus_id: gpu.bus_id.clone(),
             simulated: self.inputs.root.simulated,
@@ -213,7 +213,7 @@ impl GpuDecision<'_> {
     /// Returns the GPU itself or its MIG instances. An error is the reason why one is not offered.
     fn devices(&self, rule: &Rule) -> Vec<Result<Device, String>> {
         // A node's only GPU has the first device node. With more, a guess could hand out another's.
-        let is_only_gpu = self.snapshot.cards.len() + self.snapshot.unreadable.len() == 1;
+        let is_only_gpu = self.snapshot.gpus.len() + self.snapshot.unreadable.len() == 1;
         let Some(minor) = self.gpu.minor.or(is_only_gpu.then_some(0)) else {
             return vec![Err("NVML does not say which device node is its own".into())];
         };
@@ -271,7 +271,7 @@ impl GpuDecision<'_> {
         );
         let total_memory = self.gpu.total_memory.max(usable);
         Ok(Device {
-            offer: PublishedDevice {
+            published: PublishedDevice {
                 sharing,
                 capacity: Capacity {
                     memory,
@@ -376,7 +376,7 @@ impl GpuDecision<'_> {
         let gpu_instance = format!("gpu{minor}/gi{}", instance.gpu_instance);
         let compute_instance = format!("{gpu_instance}/ci{}", instance.compute_instance);
         Ok(Device {
-            offer: PublishedDevice {
+            published: PublishedDevice {
                 name: device_name(Kind::Mig, &instance.uuid),
                 kind: Kind::Mig,
                 uuid: instance.uuid.clone(),
@@ -466,7 +466,7 @@ mod tests {
         };
         let busy_gpus = case.is_busy.then(|| gpu.uuid.clone()).into_iter().collect();
         let snapshot = NvmlSnapshot {
-            cards: vec![gpu],
+            gpus: vec![gpu],
             ..NvmlSnapshot::default()
         };
         decide_inventory(&snapshot, &inputs, &busy_gpus)
@@ -512,7 +512,11 @@ mod tests {
             (t4(), with_mps_tenants, Sharing::Mps),
         ] {
             let device = &decide(gpu, case).devices[0];
-            assert_eq!(device.offer.sharing, expected, "{}", device.sharing_reason);
+            assert_eq!(
+                device.published.sharing, expected,
+                "{}",
+                device.sharing_reason
+            );
         }
     }
 
@@ -556,7 +560,7 @@ mod tests {
             )
             .devices[0];
             assert_eq!(
-                (device.offer.sharing, device.awaits_mps_trial),
+                (device.published.sharing, device.awaits_mps_trial),
                 (sharing, awaits_trial)
             );
             assert!(

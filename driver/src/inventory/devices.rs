@@ -14,7 +14,8 @@ use crate::host::root::DriverRoot;
 #[serde(rename_all = "camelCase")]
 pub struct Device {
     /// What the ResourceSlice says about it.
-    pub offer: PublishedDevice,
+    #[serde(rename = "offer")]
+    pub published: PublishedDevice,
     /// Its own device nodes, relative to `/dev`.
     pub nodes: Vec<String>,
     /// What CUDA reports as its total memory.
@@ -35,27 +36,27 @@ pub struct Device {
 impl Device {
     /// The UUID of the physical GPU, which for a MIG instance is its parent's.
     pub(crate) fn gpu_uuid(&self) -> &str {
-        match self.offer.kind {
-            Kind::Mig => &self.offer.parent_uuid,
-            _ => &self.offer.uuid,
+        match self.published.kind {
+            Kind::Mig => &self.published.parent_uuid,
+            _ => &self.published.uuid,
         }
     }
 
     /// A device that is no longer offered stays in the inventory for as long as it has tenants, so
     /// that they are still watched. It has no shares, and is left out of the ResourceSlices.
     pub(crate) fn is_published(&self) -> bool {
-        self.offer.capacity.shares > 0
+        self.published.capacity.shares > 0
     }
 
     pub(crate) fn is_in_service(&self) -> bool {
         self.is_published()
             && !self.is_released
-            && !self.offer.cordoned
-            && self.offer.fault.is_none()
+            && !self.published.cordoned
+            && self.published.fault.is_none()
     }
 
     pub(super) fn unpublished(mut self) -> Self {
-        self.offer.capacity.shares = 0;
+        self.published.capacity.shares = 0;
         self
     }
 }
@@ -94,19 +95,21 @@ impl Inventory {
     }
 
     pub fn device(&self, name: &str) -> Option<&Device> {
-        self.devices.iter().find(|device| device.offer.name == name)
+        self.devices
+            .iter()
+            .find(|device| device.published.name == name)
     }
 
     /// The devices that belong in the ResourceSlices. One that is out of service is named there
     /// even if it is no longer offered, so that the controller can tell that it is lost.
     pub(crate) fn for_slices(&self) -> Vec<PublishedDevice> {
         let is_named = |device: &&Device| {
-            device.is_published() || device.offer.fault.is_some() || device.offer.cordoned
+            device.is_published() || device.published.fault.is_some() || device.published.cordoned
         };
         self.devices
             .iter()
             .filter(is_named)
-            .map(|device| device.offer.clone())
+            .map(|device| device.published.clone())
             .collect()
     }
 
@@ -115,6 +118,6 @@ impl Inventory {
         self.devices
             .iter()
             .filter(|device| device.is_published())
-            .map(|device| &device.offer)
+            .map(|device| &device.published)
     }
 }

@@ -48,7 +48,7 @@ impl MissedXids {
         let log = root.kernel_log(host).ok_or(io::ErrorKind::NotFound)?;
         let on_gpu = |logged: &LoggedXid| {
             let gpu = snapshot
-                .cards
+                .gpus
                 .iter()
                 .find(|gpu| gpu.bus_id.starts_with(&logged.pci_device))?;
             Some(Xid {

@@ -275,7 +275,7 @@ impl MonitorThread {
                 .tracker
                 .devices()
                 .iter()
-                .all(|device| is_cordoned(&device.offer.name))
+                .all(|device| is_cordoned(&device.published.name))
     }
 
     fn take_inventory(
@@ -328,10 +328,10 @@ impl MonitorThread {
         for device in inventory
             .devices
             .iter_mut()
-            .filter(|device| device.offer.fault.is_none())
+            .filter(|device| device.published.fault.is_none())
         {
             if let Err(error) = device_nodes::ensure(&self.host, root, &device.nodes) {
-                let message = format!("{} is not offered: {error:#}", device.offer.name);
+                let message = format!("{} is not offered: {error:#}", device.published.name);
                 inventory.problems.push(problem("GpuNotOffered", message));
                 *device = device.clone().unpublished();
             }
@@ -345,7 +345,7 @@ impl MonitorThread {
             .devices()
             .iter()
             .filter(|device| !device.is_released);
-        open.map(|device| (device.gpu_uuid().into(), device.offer.fault.is_none()))
+        open.map(|device| (device.gpu_uuid().into(), device.published.fault.is_none()))
             .collect()
     }
 
@@ -358,9 +358,11 @@ impl MonitorThread {
             .iter()
             .filter(|device| !device.is_released)
         {
-            match library.map(|library| library.sample(&device.offer.uuid)) {
+            match library.map(|library| library.sample(&device.published.uuid)) {
                 Some(Ok(sample)) => {
-                    samples.by_device.insert(device.offer.name.clone(), sample);
+                    samples
+                        .by_device
+                        .insert(device.published.name.clone(), sample);
                 }
                 Some(Err(_)) | None => has_failed = true,
             }

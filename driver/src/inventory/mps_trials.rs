@@ -89,7 +89,7 @@ impl MpsTrials {
 
 #[cfg(test)]
 mod tests {
-    use tranche_api::{cards, device::Version};
+    use tranche_api::{device::Version, products};
 
     use super::*;
 
@@ -97,7 +97,7 @@ mod tests {
     fn format_1_opens_and_holds_only_for_its_own_driver_and_protocol() {
         let fixture = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("fixtures/mps-trials-v1");
         let outcomes = MpsTrials::at(fixture).outcomes();
-        let mut gpu = cards::find("t4").unwrap().offer("n", 0);
+        let mut gpu = products::find("t4").unwrap().to_published_device("n", 0);
         assert_eq!(outcomes.get(&gpu, Protocol::V2), None);
         gpu.driver_version = Version(555, 58, 2);
         let obstacle = outcomes

@@ -16,7 +16,7 @@ pub fn cuda(target: &Target) -> Result<String> {
     let mut tenant = target.start_plain_tenant()?;
     ensure!(tenant.allocates(BLOCK)?, "{BLOCK} cannot be allocated");
     // Discovery gives 0 for a model whose SMs it cannot count.
-    let discovered = target.device.offer.sm_count;
+    let discovered = target.device.published.sm_count;
     let counted = tenant.sm_count;
     ensure!(
         discovered == 0 || discovered == counted,
@@ -45,7 +45,7 @@ pub fn killed_parent(target: &Target) -> Result<String> {
     let (parent_pid, child_pid) = (parent.pid(), parent.fork()?);
     let sample = parent
         .kill()
-        .and_then(|()| Ok(target.nvml.sample(&target.device.offer.uuid)?));
+        .and_then(|()| Ok(target.nvml.sample(&target.device.published.uuid)?));
     kill(Pid::from_raw(child_pid as i32), Signal::SIGKILL)?;
     let sample = sample?;
 

@@ -53,7 +53,7 @@ pub fn run(host: &Host, config: Config, options: &Options) -> Result<Report> {
     if let Err(busy) = &idle {
         ensure!(target.free_memory()? >= ROOM_BESIDE_OTHERS, "{busy}");
     }
-    let mut report = Report::new(target.device.offer.simulated);
+    let mut report = Report::new(target.device.published.simulated);
     report.note("machine", describe_machine(&target));
 
     match &idle {
@@ -95,7 +95,7 @@ fn describe_trial(context: Option<Bytes>, sm_count: u32) -> String {
 }
 
 fn check_shim<'a>(target: &'a Target, is_idle: bool, report: &mut Report) -> Result<Share<'a>> {
-    let gpu = &target.device.offer;
+    let gpu = &target.device.published;
     let dir = target.scratch_dir();
     let libraries = Libraries::install(&dir.join("shim"), &target.host, &target.root)?;
     let trial =

@@ -33,7 +33,7 @@ fn ensure_mounts_are_allowed() -> Result<()> {
 
 fn run_trial(target: &Target, protocol: Protocol) -> Result<TrialOutcome> {
     ensure_mounts_are_allowed()?;
-    let gpu = &target.device.offer;
+    let gpu = &target.device.published;
     let dir = target.scratch_dir().join(format!("isolation-{protocol:?}"));
     let [shm, gate_dir] = ["shm", "gate"].map(|name| dir.join(name));
     fs::create_dir_all(&shm)?;

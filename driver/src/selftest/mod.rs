@@ -35,7 +35,7 @@ pub struct Options {
 pub fn run(host: &Host, config: Config, options: &Options) -> Result<Report> {
     let target = Target::find(host, config, options.gpu.as_deref())?;
     target.ensure_idle()?;
-    let mut report = Report::new(target.device.offer.simulated);
+    let mut report = Report::new(target.device.published.simulated);
     check_gpu(&target, &mut report);
     if target.has_mps() {
         let question = "does an idle server keep others out?";
@@ -51,7 +51,7 @@ pub fn run(host: &Host, config: Config, options: &Options) -> Result<Report> {
 /// Runs the checks that change no setting of the GPU.
 fn check_gpu(target: &Target, report: &mut Report) {
     let device = &target.device;
-    let gpu = &device.offer;
+    let gpu = &device.published;
     let found = format!(
         "{}, {}, driver {}; {}: {}",
         gpu.product_name,

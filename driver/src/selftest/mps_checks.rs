@@ -184,7 +184,7 @@ pub fn clients_survive_the_daemon(server: MpsServer) -> Result<String> {
 
 /// This changes the GPU's compute mode, and puts it back.
 pub fn idle_server_keeps_others_out(target: &Target) -> Result<String> {
-    let uuid = &target.device.offer.uuid;
+    let uuid = &target.device.published.uuid;
     let former_mode = target.nvml.compute_mode(uuid)?;
     target
         .nvml

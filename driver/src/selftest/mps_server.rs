@@ -11,7 +11,7 @@ use crate::{
     enforce::shim::trial::GpuAccess,
     host::{
         mps::{Daemon, Launch, Protocol},
-        tenant::Tenant,
+        tenant::CudaProcess,
     },
 };
 
@@ -36,7 +36,7 @@ fn pipe_variable(daemon: &Daemon) -> (&'static str, String) {
 impl<'a> MpsServer<'a> {
     /// `name` tells its directory from those of other servers.
     pub fn start(target: &'a Target, name: &str) -> Result<Self> {
-        let uuid = &target.device.offer.uuid;
+        let uuid = &target.device.published.uuid;
         let dir = target.scratch_dir().join(name);
         fs::create_dir_all(&dir)?;
         // A client with another UID has to reach the pipe.
@@ -58,7 +58,7 @@ impl<'a> MpsServer<'a> {
             daemon.start_server(uuid)?
         } else {
             // Only root may ask for root's server. A first client starts the user's own.
-            drop(Tenant::start(
+            drop(CudaProcess::start(
                 &target.libcuda()?,
                 &[pipe_variable(&daemon)],
                 None,
@@ -79,13 +79,13 @@ impl<'a> MpsServer<'a> {
 
     pub fn access(&self) -> GpuAccess {
         GpuAccess {
-            gpu_uuid: self.target.device.offer.uuid.clone(),
+            gpu_uuid: self.target.device.published.uuid.clone(),
             environment: vec![pipe_variable(&self.daemon)],
             shm: None,
         }
     }
 
-    pub fn start_client(&self, memory: Bytes, sm_percent: u32) -> Result<Tenant> {
+    pub fn start_client(&self, memory: Bytes, sm_percent: u32) -> Result<CudaProcess> {
         self.start_client_with(&format!("0={}M", memory.floor_mib()), sm_percent, None)
     }
 
@@ -95,12 +95,12 @@ impl<'a> MpsServer<'a> {
         memory_limit: &str,
         sm_percent: u32,
         uid: Option<u32>,
-    ) -> Result<Tenant> {
+    ) -> Result<CudaProcess> {
         let environment = [
             pipe_variable(&self.daemon),
             ("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", memory_limit.into()),
             ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", sm_percent.to_string()),
         ];
-        Tenant::start(&self.target.libcuda()?, &environment, uid)
+        CudaProcess::start(&self.target.libcuda()?, &environment, uid)
     }
 }

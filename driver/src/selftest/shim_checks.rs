@@ -10,7 +10,7 @@ use tranche_cuda::AllocationMethod;
 use super::{report::CannotRun, target::Target};
 use crate::{
     enforce::shim::{self, Libraries, Limit, Standalone, trial::GpuAccess},
-    host::tenant::{CudaError, Tenant},
+    host::tenant::{CudaError, CudaProcess},
 };
 
 const SHARE: Bytes = Bytes::gib(4);
@@ -37,7 +37,7 @@ impl<'a> Share<'a> {
         libraries: &Libraries,
         context: Option<Bytes>,
     ) -> Result<Self> {
-        let gpu = &target.device.offer;
+        let gpu = &target.device.published;
         // The card has to hold more than the share, or a refusal could be its own.
         let size = SHARE.min(percent_of(gpu.capacity.memory, 60));
         let context = context.unwrap_or(shim::estimated_context(gpu.sm_count));
@@ -58,7 +58,7 @@ impl<'a> Share<'a> {
         })
     }
 
-    fn start(&self) -> Result<Tenant> {
+    fn start(&self) -> Result<CudaProcess> {
         self.access.start_tenant(&self.files)
     }
 

@@ -18,7 +18,7 @@ use crate::{
     config::Config,
     enforce::shim::trial::GpuAccess,
     host::{
-        filesystem::Host, gpu::SampledProcess, nvml::Library, root::DriverRoot, tenant::Tenant,
+        filesystem::Host, gpu::SampledProcess, nvml::Library, root::DriverRoot, tenant::CudaProcess,
     },
     inventory::{Device, Inventory, monitor},
 };
@@ -38,10 +38,11 @@ fn choose_gpu<'a>(inventory: &'a Inventory, wanted: Option<&str>) -> Result<&'a 
     let mut gpus = inventory
         .devices
         .iter()
-        .filter(|device| device.offer.kind == Kind::Gpu);
+        .filter(|device| device.published.kind == Kind::Gpu);
     if let Some(id) = wanted {
-        let is_wanted =
-            |device: &&Device| device.offer.uuid == id || device.offer.index.to_string() == id;
+        let is_wanted = |device: &&Device| {
+            device.published.uuid == id || device.published.index.to_string() == id
+        };
         return gpus
             .find(is_wanted)
             .with_context(|| format!("there is no shareable GPU {id}"));
@@ -76,7 +77,7 @@ impl Target {
     }
 
     pub fn ensure_idle(&self) -> Result<()> {
-        let gpu = &self.device.offer;
+        let gpu = &self.device.published;
         let busy = self.nvml.sample(&gpu.uuid)?.processes.len();
         ensure!(
             busy == 0,
@@ -89,7 +90,11 @@ impl Target {
 
     /// Returns `None` where NVML gives no figure.
     pub fn used_memory(&self) -> Result<Option<Bytes>> {
-        Ok(self.nvml.sample(&self.device.offer.uuid)?.used.memory_bytes)
+        Ok(self
+            .nvml
+            .sample(&self.device.published.uuid)?
+            .used
+            .memory_bytes)
     }
 
     pub fn free_memory(&self) -> Result<Bytes> {
@@ -98,7 +103,7 @@ impl Target {
     }
 
     pub fn has_mps(&self) -> bool {
-        self.device.offer.compute_capability >= VOLTA && self.root.mps_control.is_some()
+        self.device.published.compute_capability >= VOLTA && self.root.mps_control.is_some()
     }
 
     pub fn libcuda(&self) -> Result<PathBuf> {
@@ -109,14 +114,14 @@ impl Target {
     }
 
     /// Starts a CUDA process without MPS and without the shim.
-    pub fn start_plain_tenant(&self) -> Result<Tenant> {
-        let access = GpuAccess::without_mps(&self.device.offer.uuid);
-        Tenant::start(&self.libcuda()?, &access.environment, None)
+    pub fn start_plain_tenant(&self) -> Result<CudaProcess> {
+        let access = GpuAccess::without_mps(&self.device.published.uuid);
+        CudaProcess::start(&self.libcuda()?, &access.environment, None)
     }
 
     /// Returns what NVML shows for the tenant's process.
-    pub fn sample(&self, tenant: &Tenant) -> Result<SampledProcess> {
-        let processes = self.nvml.sample(&self.device.offer.uuid)?.processes;
+    pub fn sample(&self, tenant: &CudaProcess) -> Result<SampledProcess> {
+        let processes = self.nvml.sample(&self.device.published.uuid)?.processes;
         let found = processes
             .into_iter()
             .find(|process| process.pid == tenant.pid());

@@ -127,7 +127,7 @@ fn mps_devices(claim: &ResourceClaim, node: &str, inventory: &Inventory) -> Vec<
     let uid = claim.metadata.uid.as_deref().and_then(ClaimUid::parse);
     let prepared =
         uid.and_then(|uid| allocation::to_prepared_claim(&uid, claim, node, find_device, 0).ok());
-    let shares = prepared.into_iter().flat_map(|prepared| prepared.grants);
+    let shares = prepared.into_iter().flat_map(|prepared| prepared.devices);
     shares
         .filter(|share| share.access == Access::Mps)
         .map(|share| share.device)

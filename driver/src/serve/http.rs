@@ -67,11 +67,11 @@ async fn status(State(sources): State<NodeSources>) -> Json<NodeStatus> {
 }
 
 fn device_status(state: &NodeState, device: &Device) -> DeviceStatus {
-    let name = &device.offer.name;
+    let name = &device.published.name;
     let readings = &state.watchdog_report.readings;
     let claims = state.claims.iter().filter(|claim| claim.uses(name));
     DeviceStatus {
-        offer: device.offer.clone(),
+        published: device.published.clone(),
         sharing_reason: device.sharing_reason.clone(),
         released: device.is_released,
         used: readings

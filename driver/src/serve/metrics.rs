@@ -177,13 +177,13 @@ impl Page {
             self.add_gpu(
                 state,
                 device,
-                &with_labels(&labels, [("gpu", &device.offer.name)]),
+                &with_labels(&labels, [("gpu", &device.published.name)]),
             );
         }
     }
 
     fn add_gpu(&mut self, state: &NodeState, device: &Device, labels: &Labels) {
-        let gpu = &device.offer;
+        let gpu = &device.published;
         let info_labels = with_labels(
             labels,
             [

@@ -71,7 +71,7 @@ fn node_event(node: &str, reason: &'static str, problem: &Problem) -> EventSpec 
 fn mps_restart_events(state: &NodeState) -> HashSet<EventSpec> {
     let mut events = HashSet::new();
     for server in &state.mps_servers {
-        let Some(restart) = &server.incident else {
+        let Some(restart) = &server.last_restart else {
             continue;
         };
         let message = format!(

@@ -94,8 +94,8 @@ impl NodeState {
     pub fn problems(&self) -> Vec<Problem> {
         let mut problems = self.inventory.problems.clone();
         for device in &self.inventory.devices {
-            let name = &device.offer.name;
-            if let Some(fault) = &device.offer.fault {
+            let name = &device.published.name;
+            if let Some(fault) = &device.published.fault {
                 let remedy = remedy(fault, &format!("{}/{name}", self.node));
                 problems.push(problem(
                     "GpuUnhealthy",

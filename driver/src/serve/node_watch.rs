@@ -105,8 +105,8 @@ mod tests {
     #[test]
     fn a_plugin_that_has_only_excluded_gpus_does_not_overlap() {
         let mut offered = Device::default();
-        offered.offer.uuid = "GPU-aaaa".into();
-        offered.offer.capacity.shares = 48;
+        offered.published.uuid = "GPU-aaaa".into();
+        offered.published.capacity.shares = 48;
         let inventory = Inventory {
             devices: vec![offered],
             excluded_gpus: 1,

@@ -8,7 +8,7 @@ mod hollow;
 use anyhow::{Result, ensure};
 use clap::Parser;
 use serde_json::{Value, json};
-use tranche_api::cards;
+use tranche_api::products;
 
 use crate::hollow::HollowNode;
 
@@ -40,14 +40,14 @@ fn main() -> Result<()> {
         Cli::Bench(options) => bench::run(options),
         Cli::Hollow { nodes, gpus } => run_hollow_nodes(nodes, &gpus),
         Cli::Autoscale { like, gpus } => {
-            let cards = cards::parse_list(&gpus)?;
+            let cards = products::parse_list(&gpus)?;
             with_client(async |client| autoscaler::run(client, like, &cards).await)
         }
     }
 }
 
 fn print_pool(gpus: &str) -> Result<()> {
-    let cards = cards::parse_list(gpus)?;
+    let cards = products::parse_list(gpus)?;
     ensure!(cards.len() <= 32, "a simulated node has at most 32 GPUs");
     let groups: Value = cards
         .chunk_by(|a, b| a == b)
@@ -58,7 +58,7 @@ fn print_pool(gpus: &str) -> Result<()> {
 }
 
 fn run_hollow_nodes(count: usize, gpus: &str) -> Result<()> {
-    let cards = cards::parse_list(gpus)?;
+    let cards = products::parse_list(gpus)?;
     let nodes = (0..count)
         .map(|number| HollowNode::large(format!("hollow-{number:04}"), &cards))
         .collect();

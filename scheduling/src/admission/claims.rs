@@ -33,9 +33,9 @@ pub fn check_claim(state: &ClusterState, spec: &api::ResourceClaimSpec) -> Findi
         ));
     }
 
-    let cost_budget = Cell::new(ADMISSION_COST_LIMIT);
+    let cel_cost_left = Cell::new(ADMISSION_COST_LIMIT);
     for request in ClaimSpec::read(spec).requests {
-        for sub_request in &request.alternatives {
+        for sub_request in &request.sub_requests {
             let Some(mode) = state.mode_of(&sub_request.class) else {
                 continue;
             };
@@ -44,8 +44,8 @@ pub fn check_claim(state: &ClusterState, spec: &api::ResourceClaimSpec) -> Findi
             if errors.is_empty() && mode == Mode::Shared {
                 warnings.extend(memory_warning(sub_request));
                 // In `firstAvailable`, it is normal that some entries fit no present GPU.
-                if request.alternatives.len() == 1 {
-                    warnings.extend(too_large_warning(state, sub_request, &cost_budget));
+                if request.sub_requests.len() == 1 {
+                    warnings.extend(too_large_warning(state, sub_request, &cel_cost_left));
                 }
             }
             let with_name = |message| format!("request {}: {message}", sub_request.name);
@@ -144,13 +144,13 @@ fn memory_warning(sub_request: &SubRequest) -> Option<String> {
 fn too_large_warning(
     state: &ClusterState,
     sub_request: &SubRequest,
-    cost_budget: &Cell<u64>,
+    cel_cost_left: &Cell<u64>,
 ) -> Option<String> {
     let requested = sub_request.requested_memory()?;
-    let matcher = Matcher::new(state, sub_request, cost_budget);
+    let matcher = Matcher::new(state, sub_request, cel_cost_left);
     let mut largest = None;
     for gpu in state.nodes().iter().flat_map(Node::real_gpus) {
-        match matcher.match_device(gpu, cost_budget) {
+        match matcher.match_device(gpu, cel_cost_left) {
             DeviceMatch::TooSmall => largest = largest.max(Some(gpu.model.total.memory())),
             DeviceMatch::Rejected(_) => {}
             _ => return None,

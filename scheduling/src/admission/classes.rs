@@ -32,10 +32,10 @@ pub fn check_class(state: &ClusterState, class: &api::DeviceClass) -> Findings {
 
 fn selects_placeholders(state: &ClusterState, class: &Class) -> bool {
     let placeholder = any_placeholder(state);
-    let cost_budget = Cell::new(ADMISSION_COST_LIMIT);
+    let cel_cost_left = Cell::new(ADMISSION_COST_LIMIT);
     class.selectors.iter().all(|source| {
-        let selector = state.selectors().get(source, &cost_budget);
-        let result = selector.map(|selector| selector.test(&placeholder, &cost_budget));
+        let selector = state.selectors().get(source, &cel_cost_left);
+        let result = selector.map(|selector| selector.test(&placeholder, &cel_cost_left));
         result == Some(SelectorResult::Yes)
     })
 }

@@ -82,11 +82,11 @@ fn may_be_ours(state: &ClusterState, namespace: &str, reference: &Value) -> bool
     if let Some(name) = reference["resourceClaimTemplateName"].as_str() {
         // A template that came in the same file as the pod may not have been seen yet.
         let template = state.templates().get(&ObjectKey::new(namespace, name));
-        return template.is_none_or(|template| state.uses_our_classes(&template.demand));
+        return template.is_none_or(|template| state.uses_our_classes(&template.spec));
     }
     let name = reference["resourceClaimName"].as_str().unwrap_or_default();
     let claim = state.claims().get(&ObjectKey::new(namespace, name));
-    claim.is_some_and(|claim| !claim.is_allocated() && state.uses_our_classes(&claim.demand))
+    claim.is_some_and(|claim| !claim.is_allocated() && state.uses_our_classes(&claim.spec))
 }
 
 fn has_several_gpu_nodes(state: &ClusterState) -> bool {

@@ -142,10 +142,7 @@ fn unknown_resource(state: &ClusterState, name: &str, value: &str) -> Option<Str
         return None;
     }
     let line = line_that_was_meant(name, value)?;
-    let mut nodes = state
-        .nodes()
-        .iter()
-        .filter_map(|node| node.machine.as_ref());
+    let mut nodes = state.nodes().iter().filter_map(|node| node.info.as_ref());
     let is_served = nodes.any(|node| node.extended_resources.get(name) > Some(&0));
     (!is_served)
         .then(|| format!("no node has {name}, and Tranche does not translate it; write {line}"))

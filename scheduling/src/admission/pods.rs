@@ -8,9 +8,9 @@ use std::{cell::Cell, collections::BTreeMap, sync::Arc};
 use k8s_openapi::api::core::v1::{Container, PodSpec, ResourceClaim as ClaimReference};
 use serde_json::Value;
 use tranche_api::{
-    cards::CARDS,
     config::{ClaimSharing, ClaimShim, Mode},
     names::{self, DRIVER, EXCLUSIVE_CLASS},
+    products::PRODUCTS,
 };
 
 use super::findings::{ADMISSION_COST_LIMIT, Findings};
@@ -56,7 +56,7 @@ fn used_requests<'a>(
                         .as_ref()
                         .is_none_or(|name| *name == request.name)
             });
-            if is_named && request.alternatives.iter().any(takes_our_device) {
+            if is_named && request.sub_requests.iter().any(takes_our_device) {
                 used.push(UsedRequest {
                     claim,
                     spec,
@@ -96,7 +96,7 @@ fn container_error(
     let references = container.resources.as_ref()?.claims.as_ref()?;
     let used = used_requests(state, references, specs);
     let claim = used.first()?.claim;
-    let sub_requests = used.iter().flat_map(|used| &used.request.alternatives);
+    let sub_requests = used.iter().flat_map(|used| &used.request.sub_requests);
     let shares: Vec<_> = sub_requests
         .filter(|sub_request| is_share(state, sub_request))
         .collect();
@@ -139,7 +139,7 @@ fn are_tied_to_one_gpu(used: &[UsedRequest]) -> bool {
         return false;
     }
     first.spec.constraints.iter().any(|constraint| {
-        let mut sub_requests = used.iter().flat_map(|used| &used.request.alternatives);
+        let mut sub_requests = used.iter().flat_map(|used| &used.request.sub_requests);
         !constraint.distinct
             && UNIQUE_ATTRIBUTES.contains(&names::bare(&constraint.attribute))
             && sub_requests.all(|sub_request| constraint.covers(sub_request))
@@ -167,7 +167,7 @@ fn container_warnings(
         serde_json::from_value(container["resources"]["claims"].clone()).unwrap_or_default();
     let mut handwritten_shares = Vec::new();
     for UsedRequest { claim, request, .. } in used_requests(state, &references, specs) {
-        for sub_request in &request.alternatives {
+        for sub_request in &request.sub_requests {
             if is_share(state, sub_request) && !claim.starts_with(CLAIM_PREFIX) {
                 handwritten_shares.push((claim, sub_request));
             }
@@ -199,21 +199,21 @@ fn avoids_mps(state: &ClusterState, sub_request: &SubRequest) -> bool {
 
 /// Whether the selectors read the attribute `sharing`, and reject every known model with MPS.
 fn selects_only_timeslice(state: &ClusterState, sub_request: &SubRequest) -> bool {
-    let cost_budget = Cell::new(ADMISSION_COST_LIMIT);
-    let matcher = Matcher::new(state, sub_request, &cost_budget);
+    let cel_cost_left = Cell::new(ADMISSION_COST_LIMIT);
+    let matcher = Matcher::new(state, sub_request, &cel_cost_left);
     let reads_sharing =
         (0..matcher.selectors.len()).any(|index| matcher.source(index).contains("sharing"));
     if !reads_sharing {
         return false;
     }
     let published = state.one_gpu_per_model().into_iter().cloned();
-    let catalogue = CARDS
+    let catalogue = PRODUCTS
         .iter()
-        .map(|card| Gpu::read(&card.offer("", 0).to_device(state.cluster())));
+        .map(|card| Gpu::read(&card.to_published_device("", 0).to_device(state.cluster())));
     let mut mps_gpus = published.chain(catalogue).map(with_mps);
     !mps_gpus.any(|gpu| {
         matches!(
-            matcher.match_device(&gpu, &cost_budget),
+            matcher.match_device(&gpu, &cel_cost_left),
             DeviceMatch::Yes(_)
         )
     })
@@ -226,7 +226,7 @@ fn with_mps(mut gpu: Gpu) -> Gpu {
         .insert("sharing".into(), Attribute::Text("mps".into()));
     // Selector results are cached by these IDs.
     model.id = fingerprint(&*model);
-    let info = Arc::make_mut(&mut gpu.card);
+    let info = Arc::make_mut(&mut gpu.info);
     info.id = fingerprint((model.id, info.id));
     gpu
 }

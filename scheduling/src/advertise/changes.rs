@@ -78,7 +78,7 @@ impl Advertiser {
 
         let mut patches = Vec::new();
         for node in state.nodes() {
-            let Some(info) = &node.machine else {
+            let Some(info) = &node.info else {
                 continue;
             };
             if self.settled.get(&node.name) == Some(&node.version) {

@@ -23,9 +23,9 @@ pub struct Allocator<'a> {
     cluster: Cluster,
     specs: Vec<&'a ClaimSpec>,
     /// The requests of all claims, without those that are only for other drivers.
-    pub needs: Vec<RequestMatchers<'a>>,
+    pub requests: Vec<RequestMatchers<'a>>,
     /// The CEL cost that selectors may still have.
-    pub fuel: Cell<u64>,
+    pub cel_cost_left: Cell<u64>,
     steps_left: Cell<u32>,
     /// Whether another driver could satisfy one of the requests. A "no" is then not final.
     has_other_drivers: bool,
@@ -34,21 +34,21 @@ pub struct Allocator<'a> {
 impl<'a> Allocator<'a> {
     /// Fails with the name of a class that does not exist.
     pub fn new(state: &'a ClusterState, specs: Vec<&'a ClaimSpec>) -> Result<Self, &'a str> {
-        let cost_budget = Cell::new(CEL_COST_LIMIT);
+        let cel_cost_left = Cell::new(CEL_COST_LIMIT);
         let mut requests = Vec::new();
         let mut has_other_drivers = false;
         for (claim, spec) in specs.iter().enumerate() {
             for request in &spec.requests {
                 let mut matchers = Vec::new();
-                for sub_request in &request.alternatives {
+                for sub_request in &request.sub_requests {
                     let class_name = sub_request.class.as_str();
                     let class = state.classes().get(class_name).ok_or(class_name)?;
                     if class.ours {
-                        matchers.push(Matcher::new(state, sub_request, &cost_budget));
+                        matchers.push(Matcher::new(state, sub_request, &cel_cost_left));
                     }
                 }
                 if !matchers.is_empty() {
-                    has_other_drivers |= matchers.len() < request.alternatives.len();
+                    has_other_drivers |= matchers.len() < request.sub_requests.len();
                     requests.push(RequestMatchers { claim, matchers });
                 }
             }
@@ -56,8 +56,8 @@ impl<'a> Allocator<'a> {
         Ok(Self {
             cluster: state.cluster(),
             specs,
-            needs: requests,
-            fuel: cost_budget,
+            requests,
+            cel_cost_left,
             steps_left: Cell::new(MAX_STEPS_IN_TOTAL),
             has_other_drivers,
         })
@@ -74,13 +74,13 @@ impl<'a> Allocator<'a> {
     /// The matchers of the only request, provided that a node cannot fit unless one of them finds a
     /// device with room there.
     pub fn only_request(&self) -> Option<&[Matcher<'a>]> {
-        let [request] = &self.needs[..] else {
+        let [request] = &self.requests[..] else {
             return None;
         };
         let has_admin_access = request
             .matchers
             .iter()
-            .any(|matcher| matcher.alternative.admin);
+            .any(|matcher| matcher.sub_request.admin);
         if self.has_other_drivers || has_admin_access {
             return None;
         }
@@ -89,7 +89,7 @@ impl<'a> Allocator<'a> {
 
     /// Tries all requests on a node.
     pub fn fit(&self, node: &Node, against: Against) -> Fit {
-        self.fit_requests(0..self.needs.len(), node, against)
+        self.fit_requests(0..self.requests.len(), node, against)
     }
 
     /// Tries only the requests at these positions.
@@ -105,8 +105,8 @@ impl<'a> Allocator<'a> {
         let mut search = Search {
             cluster: self.cluster,
             specs: &self.specs,
-            requests: &self.needs[..range.end],
-            cost_budget: &self.fuel,
+            requests: &self.requests[..range.end],
+            cel_cost_left: &self.cel_cost_left,
             node,
             against,
             results: Vec::new(),
@@ -126,12 +126,14 @@ impl<'a> Allocator<'a> {
     /// The scheduler runs the selectors of `allocationMode: All` on every device before it
     /// searches, so their errors come first.
     fn selector_error_in_mode_all(&self, range: Range<usize>, node: &Node) -> Option<Fit> {
-        let matchers = self.needs[range]
+        let matchers = self.requests[range]
             .iter()
             .flat_map(|request| &request.matchers);
-        for matcher in matchers.filter(|matcher| matcher.alternative.count.is_none()) {
+        for matcher in matchers.filter(|matcher| matcher.sub_request.count.is_none()) {
             for gpu in &node.gpus {
-                if let DeviceMatch::Failed(index, message) = matcher.match_device(gpu, &self.fuel) {
+                if let DeviceMatch::Failed(index, message) =
+                    matcher.match_device(gpu, &self.cel_cost_left)
+                {
                     return Some(Fit::selector_error(matcher, index, message));
                 }
             }
@@ -152,7 +154,7 @@ mod tests {
         let spec = claim_spec(devices);
         let node = &state.nodes()[0];
         let allocator = Allocator::new(state, vec![&spec]).unwrap();
-        match allocator.fit(node, Against::Booked) {
+        match allocator.fit(node, Against::Allocated) {
             Fit::Yes(results) => Ok(results
                 .iter()
                 .map(|result| node.gpus[result.gpu].name())

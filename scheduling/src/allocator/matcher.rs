@@ -35,7 +35,7 @@ pub struct RequestMatchers<'a> {
 
 /// One subrequest, with its selectors compiled.
 pub struct Matcher<'a> {
-    pub alternative: &'a SubRequest,
+    pub sub_request: &'a SubRequest,
     /// The class's selectors, then the request's. `None` where compiling would have cost too much.
     pub selectors: Vec<Option<Arc<Selector>>>,
     /// How many of the selectors come from the class.
@@ -52,16 +52,23 @@ struct ModelMatch {
 }
 
 impl<'a> Matcher<'a> {
-    pub fn new(state: &ClusterState, sub_request: &'a SubRequest, cost_budget: &Cell<u64>) -> Self {
+    pub fn new(
+        state: &ClusterState,
+        sub_request: &'a SubRequest,
+        cel_cost_left: &Cell<u64>,
+    ) -> Self {
         let class = state.classes().get(&sub_request.class);
         let class_sources = class.map_or(&[][..], |class| &class.selectors);
         let sources = class_sources.iter().chain(&sub_request.selectors);
         let selectors: Vec<_> = sources
-            .map(|source| state.selectors().get(source, cost_budget))
+            .map(|source| state.selectors().get(source, cel_cost_left))
             .collect();
         Self {
-            alternative: sub_request,
-            per_device: selectors.iter().flatten().any(|selector| selector.per_card),
+            sub_request,
+            per_device: selectors
+                .iter()
+                .flatten()
+                .any(|selector| selector.per_device),
             selectors,
             class_selectors: class_sources.len(),
             by_model: RefCell::default(),
@@ -69,17 +76,17 @@ impl<'a> Matcher<'a> {
     }
 
     #[inline]
-    pub fn match_device(&self, gpu: &Gpu, cost_budget: &Cell<u64>) -> DeviceMatch {
+    pub fn match_device(&self, gpu: &Gpu, cel_cost_left: &Cell<u64>) -> DeviceMatch {
         for cached in self.by_model.borrow().iter() {
             if cached.model_id == gpu.model.id {
                 return cached.result.clone();
             }
         }
-        self.evaluate_and_cache(gpu, cost_budget)
+        self.evaluate_and_cache(gpu, cel_cost_left)
     }
 
-    fn evaluate_and_cache(&self, gpu: &Gpu, cost_budget: &Cell<u64>) -> DeviceMatch {
-        let result = self.evaluate(gpu, cost_budget);
+    fn evaluate_and_cache(&self, gpu: &Gpu, cel_cost_left: &Cell<u64>) -> DeviceMatch {
+        let result = self.evaluate(gpu, cel_cost_left);
         if !self.per_device {
             let entry = ModelMatch {
                 model_id: gpu.model.id,
@@ -90,22 +97,22 @@ impl<'a> Matcher<'a> {
         result
     }
 
-    fn evaluate(&self, gpu: &Gpu, cost_budget: &Cell<u64>) -> DeviceMatch {
+    fn evaluate(&self, gpu: &Gpu, cel_cost_left: &Cell<u64>) -> DeviceMatch {
         for (index, selector) in self.selectors.iter().enumerate() {
             let Some(selector) = selector else {
                 return DeviceMatch::Unknown;
             };
-            match selector.test(gpu, cost_budget) {
+            match selector.test(gpu, cel_cost_left) {
                 SelectorResult::Yes => {}
                 SelectorResult::No => return DeviceMatch::Rejected(index),
                 SelectorResult::Error(message) => return DeviceMatch::Failed(index, message),
                 SelectorResult::Unknown => return DeviceMatch::Unknown,
             }
         }
-        if !self.alternative.unknown_capacities.is_empty() {
+        if !self.sub_request.unknown_capacities.is_empty() {
             return DeviceMatch::TooSmall;
         }
-        match gpu.model.consume(&self.alternative.capacity) {
+        match gpu.model.consume(&self.sub_request.capacity) {
             Some(amounts) => DeviceMatch::Yes(amounts),
             None => DeviceMatch::TooSmall,
         }
@@ -125,7 +132,7 @@ impl<'a> Matcher<'a> {
         if !gpu.tainted {
             return None;
         }
-        untolerated_taint(&gpu.card.taints, &self.alternative.tolerations)
+        untolerated_taint(&gpu.info.taints, &self.sub_request.tolerations)
     }
 
     pub fn tolerates(&self, gpu: &Gpu) -> bool {

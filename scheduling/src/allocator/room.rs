@@ -26,7 +26,7 @@ impl PodRequests<'_> {
             return None;
         }
         let allocator = Allocator::for_specs(self.state, self.specs.iter().copied()).ok()?;
-        match allocator.fit(node, Against::Booked) {
+        match allocator.fit(node, Against::Allocated) {
             Fit::Yes(results) => Some(results),
             _ => None,
         }
@@ -57,9 +57,9 @@ impl NodeRoom {
     /// The pods that are nominated take room too.
     pub fn with_nominated_pods(node: &Node) -> Self {
         let mut room = Self::of(node);
-        room.node.requested = node.requested + node.advised;
+        room.node.requested = node.requested + node.nominated;
         for gpu in &mut room.node.gpus {
-            gpu.booked = gpu.expected;
+            gpu.allocated = gpu.expected;
         }
         room
     }
@@ -82,7 +82,7 @@ impl NodeRoom {
         self.node.requested = self.node.requested + pod.resources;
         for result in results {
             let gpu = &mut self.node.gpus[result.gpu];
-            gpu.booked = gpu.booked + result.used;
+            gpu.allocated = gpu.allocated + result.used;
         }
         true
     }
@@ -114,7 +114,7 @@ impl NodeRoom {
         for device in devices {
             let mut gpus = self.node.gpus.iter_mut();
             if let Some(gpu) = gpus.find(|gpu| *gpu.name() == *device.device) {
-                gpu.booked = operation(gpu.booked, device.used);
+                gpu.allocated = operation(gpu.allocated, device.used);
             }
         }
     }

@@ -15,7 +15,7 @@ const MAX_RESULTS_PER_CLAIM: usize = 32;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AllocationResult {
     /// The position of the request in `Allocator::needs`.
-    pub need: usize,
+    pub request: usize,
     /// The position of the chosen subrequest among that request's matchers.
     pub matcher: usize,
     /// The position of the device in `Node::gpus`.
@@ -52,7 +52,7 @@ impl Fit {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Against {
     /// What the scheduler has allocated.
-    Booked,
+    Allocated,
     /// That, and what nominated pods are expected to be allocated.
     Expected,
 }
@@ -74,7 +74,7 @@ pub(super) struct Search<'a> {
     pub specs: &'a [&'a ClaimSpec],
     /// The search is done when it has passed the last of these.
     pub requests: &'a [RequestMatchers<'a>],
-    pub cost_budget: &'a Cell<u64>,
+    pub cel_cost_left: &'a Cell<u64>,
     pub node: &'a Node,
     pub against: Against,
     /// The devices chosen so far.
@@ -95,7 +95,7 @@ impl Search<'_> {
                 claim_index: request.claim,
                 matcher,
             };
-            let found = match matcher.alternative.count {
+            let found = match matcher.sub_request.count {
                 Some(count) => self.allocate_count(choice, count, 0)?,
                 None => self.allocate_all(choice)?,
             };
@@ -186,7 +186,7 @@ impl Search<'_> {
     ) -> SearchResult<Option<AllocationResult>> {
         self.count_step()?;
         let gpu = &self.node.gpus[gpu_index];
-        let amounts = match choice.matcher.match_device(gpu, self.cost_budget) {
+        let amounts = match choice.matcher.match_device(gpu, self.cel_cost_left) {
             DeviceMatch::Yes(amounts) => amounts,
             DeviceMatch::Rejected(_) | DeviceMatch::TooSmall => return Ok(None),
             DeviceMatch::Failed(index, message) => {
@@ -198,7 +198,7 @@ impl Search<'_> {
             }
             DeviceMatch::Unknown => return Err(Box::new(Fit::Unknown)),
         };
-        let used = if choice.matcher.alternative.admin {
+        let used = if choice.matcher.sub_request.admin {
             ConsumedCapacity::default()
         } else if gpu.model.shareable {
             ConsumedCapacity::share(amounts)
@@ -206,7 +206,7 @@ impl Search<'_> {
             ConsumedCapacity::whole_device()
         };
         Ok(Some(AllocationResult {
-            need: choice.request_index,
+            request: choice.request_index,
             matcher: choice.matcher_index,
             gpu: gpu_index,
             amounts,
@@ -216,7 +216,7 @@ impl Search<'_> {
 
     fn already_used<'g>(&self, gpu: &'g Gpu) -> &'g ConsumedCapacity {
         match self.against {
-            Against::Booked => &gpu.booked,
+            Against::Allocated => &gpu.allocated,
             Against::Expected => &gpu.expected,
         }
     }
@@ -228,7 +228,7 @@ impl Search<'_> {
     }
 
     fn claim_index(&self, result: &AllocationResult) -> usize {
-        self.requests[result.need].claim
+        self.requests[result.request].claim
     }
 
     /// Whether `amounts` fit beside what other pods take of the device.
@@ -237,7 +237,7 @@ impl Search<'_> {
         !gpu.model.shareable || (self.already_used(gpu).amounts + amounts).fits_in(gpu.model.total)
     }
 
-    /// The same, counting also what this search has already chosen on the device.
+    /// Whether the device has room beside what this search has already chosen on it.
     fn has_room_beside_results(&self, new: &AllocationResult) -> bool {
         let mut amounts = new.amounts;
         for result in self.results_on(new.gpu) {
@@ -250,7 +250,7 @@ impl Search<'_> {
     fn is_taken(&self, choice: Choice, gpu_index: usize) -> bool {
         let gpu = &self.node.gpus[gpu_index];
         let mut results = self.results_on(gpu_index);
-        if choice.matcher.alternative.admin {
+        if choice.matcher.sub_request.admin {
             return !gpu.model.shareable
                 && results.any(|result| self.claim_index(result) == choice.claim_index);
         }
@@ -272,7 +272,7 @@ impl Search<'_> {
         choice.matcher.tolerates(gpu)
             && constraints
                 .iter()
-                .filter(|constraint| constraint.covers(choice.matcher.alternative))
+                .filter(|constraint| constraint.covers(choice.matcher.sub_request))
                 .all(|constraint| self.meets(constraint, choice.claim_index, gpu))
     }
 
@@ -281,8 +281,8 @@ impl Search<'_> {
             return false;
         };
         for result in &self.results {
-            let request = &self.requests[result.need];
-            let sub_request = request.matchers[result.matcher].alternative;
+            let request = &self.requests[result.request];
+            let sub_request = request.matchers[result.matcher].sub_request;
             if request.claim != claim_index || !constraint.covers(sub_request) {
                 continue;
             }

@@ -8,10 +8,10 @@ use k8s_openapi::{
 };
 use serde::Deserialize;
 use tranche_api::{
-    cards::{self, Card},
     cluster::Cluster,
     device::PublishedDevice,
     names::GPU_NODE_LABEL,
+    products::{self, GpuProduct},
     quantity::Quantity,
     slices::slices,
     units::Bytes,
@@ -43,7 +43,7 @@ const SMALL_NODE: Resources = Resources {
 /// An entry of the chart value `autoscaling.nodeGroups`.
 #[derive(Clone, Debug)]
 pub struct NodeGroup {
-    gpus: Vec<Card>,
+    gpus: Vec<GpuProduct>,
     allocatable: Resources,
     labels: BTreeMap<String, String>,
 }
@@ -80,7 +80,7 @@ impl std::str::FromStr for NodeGroup {
             pods: amount("pods")?.map_or(MAX_PODS, Quantity::ceil),
         };
         Ok(Self {
-            gpus: cards::parse_list(&written.gpus).map_err(|error| error.to_string())?,
+            gpus: products::parse_list(&written.gpus).map_err(|error| error.to_string())?,
             allocatable,
             labels: written.labels,
         })
@@ -92,11 +92,11 @@ impl NodeGroup {
     pub fn gpu_sizes_mib(&self) -> impl Iterator<Item = u64> {
         self.gpus
             .iter()
-            .map(|card| card.offer("", 0).capacity.memory.floor_mib())
+            .map(|card| card.to_published_device("", 0).capacity.memory.floor_mib())
     }
 
     /// Nodes with these GPUs, and with more CPU and memory than any pods need.
-    pub fn with_gpus(gpus: Vec<Card>) -> Self {
+    pub fn with_gpus(gpus: Vec<GpuProduct>) -> Self {
         Self {
             gpus,
             allocatable: UNLIMITED,
@@ -132,9 +132,9 @@ impl NodeGroup {
         );
         state.apply(&node);
 
-        let device = |(index, card): (_, &Card)| PublishedDevice {
+        let device = |(index, card): (_, &GpuProduct)| PublishedDevice {
             name: format!("gpu-{index}"),
-            ..card.offer(name, index)
+            ..card.to_published_device(name, index)
         };
         let devices: Vec<_> = (0..).zip(&self.gpus).map(device).collect();
         for slice in slices(name, &devices, state.cluster()) {
@@ -166,7 +166,7 @@ pub(super) struct NodeType {
 
 impl NodeType {
     /// A node with so many of this card.
-    pub fn guess(card: Card, count: usize, cluster: Cluster) -> Self {
+    pub fn guess(card: GpuProduct, count: usize, cluster: Cluster) -> Self {
         NodeGroup::with_gpus(vec![card; count]).node_type(cluster)
     }
 
@@ -175,7 +175,7 @@ impl NodeType {
     pub fn safe_request(&self) -> Resources {
         let total = self
             .node
-            .machine
+            .info
             .as_ref()
             .map(|info| info.allocatable)
             .unwrap_or_default();
@@ -200,7 +200,7 @@ impl NodeType {
     fn like(existing: &Node) -> Self {
         let mut node = existing.as_new();
         let mut selector = BTreeMap::new();
-        if let Some(info) = node.machine.as_mut().map(Arc::make_mut) {
+        if let Some(info) = node.info.as_mut().map(Arc::make_mut) {
             info.labels.insert(HOSTNAME_LABEL.into(), String::new());
             info.taints.retain(|taint| !is_passing(taint));
             let instance_type = info.labels.get(INSTANCE_TYPE_LABEL).cloned();
@@ -257,7 +257,7 @@ impl NodeTypes {
             .filter(|node| node.version > self.observed_version)
         {
             let is_whole = node.complete && node.withdrawn.is_none() && node.gpu_count() > 0;
-            let Some(info) = node.machine.as_ref().filter(|_| is_whole) else {
+            let Some(info) = node.info.as_ref().filter(|_| is_whole) else {
                 continue;
             };
             let is_shared = |name: &String| {
@@ -312,7 +312,7 @@ impl NodeTypes {
         // A node of the group tells its true size, so that a wrong value cannot ask for nodes for ever.
         let with_true_size = |group: &NodeGroup| {
             let is_member = |each: &&NodeType| {
-                let labels = each.node.machine.iter().flat_map(|info| &info.labels);
+                let labels = each.node.info.iter().flat_map(|info| &info.labels);
                 labels
                     .filter(|(name, value)| group.labels.get(*name) == Some(value))
                     .count()

@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::NodeSelectorRequirement;
 use serde_json::{Value, json};
 use tranche_api::{
-    cards::CARDS,
     names::{GPU_NODE_LABEL, NVIDIA_GPU},
+    products::PRODUCTS,
     text::stable_hash,
     units::Bytes,
 };
@@ -45,7 +45,7 @@ fn fill_existing_nodes<'a>(
             continue;
         };
         for node in state.nodes().iter().filter(|node| node.gpu_count() > 0) {
-            let Some(info) = node.machine.as_ref().filter(|_| group.count > 0) else {
+            let Some(info) = node.info.as_ref().filter(|_| group.count > 0) else {
                 continue;
             };
             let is_starting = now < info.created + STARTUP_TIME;
@@ -57,7 +57,11 @@ fn fill_existing_nodes<'a>(
                     || (!group.is_one_per_node
                         && matches!(allocator.fit(node, Against::Expected), Fit::Yes(_)))
             };
-            if group.reach.allow(&node.name, &info.labels, &taints) && may_fit() {
+            if group
+                .node_constraints
+                .allow(&node.name, &info.labels, &taints)
+                && may_fit()
+            {
                 let room = rooms
                     .entry(&node.name)
                     .or_insert_with(|| NodeRoom::with_nominated_pods(node));
@@ -97,7 +101,7 @@ fn choose_type(
     }
     // The autoscaler would add more of the cards that it has added before.
     let gpus = || allowed.iter().flat_map(|each| each.node.real_gpus());
-    let mut cards = CARDS.to_vec();
+    let mut cards = PRODUCTS.to_vec();
     cards.retain(|card| {
         allowed.is_empty() || gpus().any(|gpu| gpu.model.text("productName") == card.product_name)
     });
@@ -118,7 +122,7 @@ fn choose_type(
 struct NewNode<'a> {
     node_type: NodeType,
     room: NodeRoom,
-    reach: &'a NodeConstraints,
+    node_constraints: &'a NodeConstraints,
     /// The most CPU and the most memory that one of its pods requests.
     largest_pod: Resources,
     /// Since when its first pods have waited.
@@ -142,42 +146,46 @@ impl NewNode<'_> {
         let node = self.room.node();
         let gpus = node
             .real_gpus()
-            .filter(|gpu| self.is_full || gpu.booked != ConsumedCapacity::default());
+            .filter(|gpu| self.is_full || gpu.allocated != ConsumedCapacity::default());
         let limit = self.node_type.safe_request().max(self.largest_pod);
         // A node gets these labels from Tranche, so no autoscaler expects it to have them.
         let is_ours = |key: &str| key == GPU_NODE_LABEL || is_kept_label(key);
-        let mut reach = self.reach.clone();
-        reach.labels.retain(|key, _| !is_ours(key));
-        for requirements in reach
+        let mut node_constraints = self.node_constraints.clone();
+        node_constraints.labels.retain(|key, _| !is_ours(key));
+        for requirements in node_constraints
             .terms
             .iter_mut()
             .flat_map(|term| &mut term.match_expressions)
         {
             requirements.retain(|requirement| !is_ours(&requirement.key));
         }
-        reach.labels.extend(self.node_type.selector.clone());
+        node_constraints
+            .labels
+            .extend(self.node_type.selector.clone());
         StandIn {
             gpus: gpus.count(),
             milli_cpu: self.room.placed().milli_cpu.min(limit.milli_cpu),
             memory: self.room.placed().memory.min(limit.memory),
-            reach,
+            node_constraints,
         }
     }
 
     /// Whether a node such as the stand-in asks for has come already, and is of no use to the pods.
     /// Asking on would add nodes for ever.
-    fn came_in_vain(&self, idle: &Node) -> bool {
+    fn is_like_idle_node(&self, idle: &Node) -> bool {
         let stand_in = self.stand_in();
         let resources = Resources {
             milli_cpu: stand_in.milli_cpu,
             memory: stand_in.memory,
             pods: 1,
         };
-        idle.machine.as_ref().is_some_and(|info| {
+        idle.info.as_ref().is_some_and(|info| {
             info.created > self.since
                 && stand_in.gpus <= idle.gpu_count()
                 && resources.fits_in(idle.free_resources())
-                && stand_in.reach.allow(&idle.name, &info.labels, &[])
+                && stand_in
+                    .node_constraints
+                    .allow(&idle.name, &info.labels, &[])
         })
     }
 }
@@ -188,7 +196,7 @@ pub struct StandIn {
     pub gpus: usize,
     milli_cpu: u64,
     memory: Bytes,
-    reach: NodeConstraints,
+    node_constraints: NodeConstraints,
 }
 
 impl StandIn {
@@ -196,7 +204,7 @@ impl StandIn {
         if hostnames.is_empty() {
             return;
         }
-        let terms = &mut self.reach.terms;
+        let terms = &mut self.node_constraints.terms;
         terms.resize_with(terms.len().max(1), Default::default);
         for term in terms {
             term.match_expressions
@@ -217,9 +225,14 @@ impl StandIn {
             "requests": {"cpu": format!("{}m", self.milli_cpu), "memory": self.memory.0.to_string()},
             "limits": {NVIDIA_GPU: self.gpus.to_string()},
         });
-        spec["nodeSelector"] = json!(self.reach.labels);
-        spec["tolerations"] = self.reach.tolerations.iter().map(toleration).collect();
-        let required = json!({"nodeSelectorTerms": self.reach.terms});
+        spec["nodeSelector"] = json!(self.node_constraints.labels);
+        spec["tolerations"] = self
+            .node_constraints
+            .tolerations
+            .iter()
+            .map(toleration)
+            .collect();
+        let required = json!({"nodeSelectorTerms": self.node_constraints.terms});
         spec["affinity"] =
             json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}});
         avoid_nodes_with(&mut pod, GPU_NODE_LABEL);
@@ -229,10 +242,7 @@ impl StandIn {
 
 /// A stand-in would start on a node that has the device plugin's resource, and take a real GPU.
 fn device_plugin_nodes(state: &ClusterState) -> Vec<String> {
-    let nodes = state
-        .nodes()
-        .iter()
-        .filter_map(|node| node.machine.as_ref());
+    let nodes = state.nodes().iter().filter_map(|node| node.info.as_ref());
     let of_plugin = nodes.filter(|info| {
         info.extended_resources.get(NVIDIA_GPU) > Some(&0)
             && !info.labels.contains_key(GPU_NODE_LABEL)
@@ -284,8 +294,11 @@ pub fn stand_ins(
     let for_each_group = (at_most / groups.len().max(1)).max(1);
     let mut nodes: Vec<NewNode> = Vec::new();
     for (node_type, mut group) in groups {
-        let reach = group.reach;
-        for node in nodes.iter_mut().filter(|node| node.reach == reach) {
+        let node_constraints = group.node_constraints;
+        for node in nodes
+            .iter_mut()
+            .filter(|node| node.node_constraints == node_constraints)
+        {
             node.take(state, &mut group);
         }
         let at_most = at_most.min(nodes.len() + for_each_group);
@@ -293,13 +306,13 @@ pub fn stand_ins(
             let mut node = NewNode {
                 node_type: node_type.clone(),
                 room: NodeRoom::of(&node_type.node),
-                reach: group.reach,
+                node_constraints: group.node_constraints,
                 largest_pod: Resources::default(),
                 since: group.since,
                 is_full: false,
             };
             node.take(state, &mut group);
-            if idle_nodes.iter().any(|idle| node.came_in_vain(idle)) {
+            if idle_nodes.iter().any(|idle| node.is_like_idle_node(idle)) {
                 break;
             }
             nodes.push(node);

@@ -91,7 +91,7 @@ fn a_pod_that_names_its_node_asks_for_no_other() {
     assert_eq!(gpus_asked(&state, &[]), [1]);
     let waiting = state.pod_mut(&key("p0")).waiting.as_mut().unwrap();
     waiting
-        .reach
+        .node_constraints
         .labels
         .insert("kubernetes.io/hostname".into(), "n0".into());
     assert_eq!(gpus_asked(&state, &[]), [0; 0]);

@@ -19,7 +19,7 @@ pub struct PodGroup<'a> {
     /// Each claim, with the request that it was generated from. That can be had for any GPU.
     pub claims: Vec<(&'a Arc<ClaimSpec>, Option<&'a GpuRequest>)>,
     pub resources: Resources,
-    pub reach: &'a NodeConstraints,
+    pub node_constraints: &'a NodeConstraints,
     pub is_one_per_node: bool,
     /// When the oldest of them was created.
     pub since: Timestamp,
@@ -53,8 +53,11 @@ impl PodGroup<'_> {
     }
 
     pub fn may_run_on(&self, node_type: &NodeType) -> bool {
-        let info = node_type.node.machine.as_ref();
-        info.is_some_and(|info| self.reach.may_allow_new(&info.labels, &info.taints))
+        let info = node_type.node.info.as_ref();
+        info.is_some_and(|info| {
+            self.node_constraints
+                .may_allow_new(&info.labels, &info.taints)
+        })
     }
 
     /// How many of the pods an empty node of this type holds.
@@ -90,7 +93,7 @@ pub fn waiting_groups(state: &ClusterState) -> Vec<PodGroup<'_>> {
                 .claims
                 .iter()
                 .find(|reference| reference.claim.as_deref() == Some(claim))?;
-            waiting.asks.get(reference.template.as_deref()?)
+            waiting.gpu_requests.get(reference.template.as_deref()?)
         };
         let identity = fingerprint(PodKind::of(pod, waiting, &claims));
         let group = groups.entry(identity).or_insert_with(|| PodGroup {
@@ -105,7 +108,7 @@ pub fn waiting_groups(state: &ClusterState) -> Vec<PodGroup<'_>> {
                 })
                 .collect(),
             resources: pod.resources,
-            reach: &waiting.reach,
+            node_constraints: &waiting.node_constraints,
             is_one_per_node: waiting.is_one_per_node,
             since: pod.created,
             count: 0,

@@ -106,14 +106,14 @@ pub struct ClaimCharge {
 }
 
 pub fn claim_charge(state: &ClusterState, spec: &ClaimSpec) -> ClaimCharge {
-    let cost_budget = Cell::new(CEL_COST_LIMIT);
+    let cel_cost_left = Cell::new(CEL_COST_LIMIT);
     let mut total = ClaimCharge::default();
     for request in &spec.requests {
         let counted = request
-            .alternatives
+            .sub_requests
             .iter()
             .filter(|each| is_counted(state, each));
-        let charges = counted.map(|each| sub_request_charge(state, each, &cost_budget));
+        let charges = counted.map(|each| sub_request_charge(state, each, &cel_cost_left));
         if let Some(largest) = charges.reduce(Charge::max) {
             total.charge = total.charge + largest;
             total.lacks_size |= largest.memory == Bytes(0);
@@ -134,26 +134,30 @@ fn is_counted(state: &ClusterState, sub_request: &SubRequest) -> bool {
 }
 
 fn matches_any_gpu(state: &ClusterState, sub_request: &SubRequest) -> bool {
-    let cost_budget = Cell::new(CEL_COST_LIMIT);
-    let matcher = Matcher::new(state, sub_request, &cost_budget);
+    let cel_cost_left = Cell::new(CEL_COST_LIMIT);
+    let matcher = Matcher::new(state, sub_request, &cel_cost_left);
     let gpus = state.one_gpu_per_model();
-    gpus.iter()
-        .any(|gpu| matches!(matcher.match_device(gpu, &cost_budget), DeviceMatch::Yes(_)))
+    gpus.iter().any(|gpu| {
+        matches!(
+            matcher.match_device(gpu, &cel_cost_left),
+            DeviceMatch::Yes(_)
+        )
+    })
 }
 
 fn sub_request_charge(
     state: &ClusterState,
     sub_request: &SubRequest,
-    cost_budget: &Cell<u64>,
+    cel_cost_left: &Cell<u64>,
 ) -> Charge {
-    let matcher = Matcher::new(state, sub_request, cost_budget);
+    let matcher = Matcher::new(state, sub_request, cel_cost_left);
     let mut largest: Option<Charge> = None;
     let mut most_on_one_node = 1;
     for node in state.nodes() {
         let mut matching = 0;
         for charge in node
             .real_gpus()
-            .filter_map(|gpu| charge_on(gpu, &matcher, cost_budget))
+            .filter_map(|gpu| charge_on(gpu, &matcher, cel_cost_left))
         {
             largest = Some(charge.max(largest.unwrap_or_default()));
             matching += 1;
@@ -189,15 +193,15 @@ fn without_gpu(sub_request: &SubRequest) -> Charge {
 }
 
 /// What a subrequest would hold on a GPU, unless it is certain not to get that GPU.
-fn charge_on(gpu: &Gpu, matcher: &Matcher, cost_budget: &Cell<u64>) -> Option<Charge> {
-    let as_share = match matcher.match_device(gpu, cost_budget) {
+fn charge_on(gpu: &Gpu, matcher: &Matcher, cel_cost_left: &Cell<u64>) -> Option<Charge> {
+    let as_share = match matcher.match_device(gpu, cel_cost_left) {
         DeviceMatch::Yes(amounts) => Some(amounts.memory()),
-        DeviceMatch::Unknown => matcher.alternative.requested_memory(),
+        DeviceMatch::Unknown => matcher.sub_request.requested_memory(),
         _ => return None,
     };
     Some(match as_share {
         Some(memory) if gpu.model.shareable => {
-            Charge::of_device(&gpu.model, memory, requested_sms(matcher.alternative))
+            Charge::of_device(&gpu.model, memory, requested_sms(matcher.sub_request))
         }
         _ => Charge::of_device(&gpu.model, gpu.model.total.memory(), 0),
     })

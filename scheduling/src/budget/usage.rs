@@ -58,11 +58,11 @@ fn template_specs<'a>(
         .iter()
         .filter_map(|reference| reference.template.as_deref());
     names.map(|name| match state.templates().get(&key.sibling(name)) {
-        Some(template) => Some(template.demand.clone()),
+        Some(template) => Some(template.spec.clone()),
         None => pod
             .waiting
             .as_ref()?
-            .asks
+            .gpu_requests
             .get(name)?
             .claim_spec(&state.sizes_for_fractions())
             .map(Arc::new),
@@ -118,7 +118,7 @@ impl<'a> Usage<'a> {
             let pod = owner.and_then(|owner| find_pod(state, namespace, owner));
             let mut charge = held_by(state, claim);
             if !(claim.is_allocated() && pod.is_some_and(|(_, pod)| pod.node.is_some())) {
-                charge = charge.max(usage.charge_of(&claim.demand).charge);
+                charge = charge.max(usage.charge_of(&claim.spec).charge);
             }
             let total = owner.map(|owner| usage.pod_total(owner).charge);
             usage.add(owner, charge, total.unwrap_or_default());

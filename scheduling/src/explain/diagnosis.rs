@@ -19,18 +19,18 @@ use crate::{
 const LOOSEN_CONSTRAINTS: &str = "loosen the constraints";
 
 pub fn diagnose(summary: &FitSummary, matcher: &Matcher, nodes: &[&Node]) -> Explanation {
-    let sub_request = matcher.alternative;
+    let sub_request = matcher.sub_request;
     let count = sub_request.count.unwrap_or(1);
     // A matching device tells how the requested amount is rounded.
     let memory = match summary.most_free {
         Some(candidate) => candidate.needed.memory(),
         None => sub_request.requested_memory().unwrap_or_default(),
     };
-    let needs = describe_request(sub_request, memory, count);
+    let requests = describe_request(sub_request, memory, count);
     let diagnosis = Diagnosis {
         summary,
         matcher,
-        needs,
+        requests,
     };
 
     let mut explanation = match (diagnosis.unhealthy(nodes), summary.most_free) {
@@ -74,12 +74,12 @@ struct Diagnosis<'a> {
     summary: &'a FitSummary<'a>,
     matcher: &'a Matcher<'a>,
     /// How most messages start, such as "needs 6Gi".
-    needs: String,
+    requests: String,
 }
 
 impl Diagnosis<'_> {
     fn explanation(&self, reason: Reason, obstacle: &str, remedy: &str) -> Explanation {
-        Explanation::new(reason, format!("{}; {obstacle}", self.needs), remedy)
+        Explanation::new(reason, format!("{}; {obstacle}", self.requests), remedy)
     }
 
     fn unhealthy(&self, nodes: &[&Node]) -> Option<Explanation> {
@@ -132,7 +132,7 @@ impl Diagnosis<'_> {
     }
 
     fn no_usable_device(&self) -> Explanation {
-        let sub_request = self.matcher.alternative;
+        let sub_request = self.matcher.sub_request;
         if let Some(name) = sub_request.unknown_capacities.first() {
             let message = format!("no GPU has a capacity called {name:?}");
             let remedy = format!("use only {}", CAPACITIES.join(", "));
@@ -236,7 +236,7 @@ impl Diagnosis<'_> {
                 candidate.name()
             );
         }
-        if self.matcher.alternative.requested_memory().is_none() {
+        if self.matcher.sub_request.requested_memory().is_none() {
             return format!("ask for a share of at most {}", free.memory);
         }
         let mut changes = Vec::new();

@@ -35,8 +35,8 @@ pub fn explain(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> Option<Expla
         Ok(allocator) => allocator,
         Err(class_name) => return missing_class(state, class_name, &claims),
     };
-    let nodes = candidate_nodes(state, &waiting.reach, &claims);
-    if allocator.needs.is_empty() || nodes.is_empty() {
+    let nodes = candidate_nodes(state, &waiting.node_constraints, &claims);
+    if allocator.requests.is_empty() || nodes.is_empty() {
         return None;
     }
     match try_nodes(&allocator, &nodes) {
@@ -80,7 +80,7 @@ fn missing_template(
     let requests: Vec<_> = claims
         .missing
         .iter()
-        .filter_map(|name| waiting.asks.get(*name))
+        .filter_map(|name| waiting.gpu_requests.get(*name))
         .collect();
     if !state.cluster().consumable_capacity && requests.iter().any(|request| request.is_share()) {
         let message = capacity_gate_message("a share of a GPU");
@@ -144,7 +144,7 @@ fn try_nodes<'a>(allocator: &Allocator, nodes: &[&'a Node]) -> Attempt<'a> {
         if !is_worth_searching {
             continue;
         }
-        match allocator.fit(node, Against::Booked) {
+        match allocator.fit(node, Against::Allocated) {
             Fit::No => {}
             Fit::Yes(_) | Fit::Unknown => may_fit = true,
             Fit::Error { selector, message } => {
@@ -175,7 +175,7 @@ fn explain_no_fit<'a>(
     mut summaries: Vec<FitSummary<'a>>,
 ) -> Option<Explanation> {
     let Some(index) = request_that_fits_nowhere(allocator, nodes) else {
-        let requests = plural(allocator.needs.len(), "GPU request");
+        let requests = plural(allocator.requests.len(), "GPU request");
         let message = format!(
             "each of its {requests} fits somewhere, but no node has room for all within their \
              constraints"
@@ -183,7 +183,7 @@ fn explain_no_fit<'a>(
         let remedy = "ask for less, or split the pod";
         return Some(Explanation::new(Reason::Split, message, remedy));
     };
-    let matchers = &allocator.needs[index].matchers;
+    let matchers = &allocator.requests[index].matchers;
     if summaries.is_empty() {
         summaries.extend(
             matchers
@@ -201,11 +201,11 @@ fn explain_no_fit<'a>(
 
 /// The position of the first request that fits on no node even without the pod's other requests.
 fn request_that_fits_nowhere(allocator: &Allocator, nodes: &[&Node]) -> Option<usize> {
-    if allocator.needs.len() == 1 {
+    if allocator.requests.len() == 1 {
         return Some(0);
     }
-    (0..allocator.needs.len()).find(|&index| {
-        let fit_alone = |node| allocator.fit_requests(index..index + 1, node, Against::Booked);
+    (0..allocator.requests.len()).find(|&index| {
+        let fit_alone = |node| allocator.fit_requests(index..index + 1, node, Against::Allocated);
         nodes.iter().all(|node| fit_alone(node) == Fit::No)
     })
 }

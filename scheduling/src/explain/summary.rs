@@ -21,12 +21,12 @@ pub enum DeviceFit<'a> {
 
 #[inline]
 pub fn device_fit<'a>(allocator: &Allocator, matcher: &Matcher, gpu: &'a Gpu) -> DeviceFit<'a> {
-    match matcher.match_device(gpu, &allocator.fuel) {
+    match matcher.match_device(gpu, &allocator.cel_cost_left) {
         DeviceMatch::Rejected(index) => DeviceFit::Rejected(index),
         DeviceMatch::TooSmall => DeviceFit::TooSmall,
         DeviceMatch::Failed(..) | DeviceMatch::Unknown => DeviceFit::Undecided,
         DeviceMatch::Yes(needed) => {
-            let free = gpu.free(gpu.booked);
+            let free = gpu.free(gpu.allocated);
             match matcher.untolerated_taint(gpu) {
                 Some(taint) => DeviceFit::Tainted(taint, needed.fits_in(free)),
                 None => DeviceFit::Open(needed, free),
@@ -171,7 +171,7 @@ impl<'a> FitSummary<'a> {
         }
         self.devices_with_room += with_room;
         self.most_matching_on_one_node = self.most_matching_on_one_node.max(matching);
-        if matcher.alternative.count > Some(1) {
+        if matcher.sub_request.count > Some(1) {
             self.update_best_node(&node.name, with_room);
         }
         is_undecided || with_room > 0

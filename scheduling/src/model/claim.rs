@@ -29,9 +29,9 @@ pub struct AllocatedDevice {
 pub struct Claim {
     pub uid: Box<str>,
     /// What it requests.
-    pub demand: Arc<ClaimSpec>,
+    pub spec: Arc<ClaimSpec>,
     /// `None` until it is allocated. Devices with admin access are left out: they take nothing.
-    pub bookings: Option<Box<[AllocatedDevice]>>,
+    pub allocation: Option<Box<[AllocatedDevice]>>,
     /// The node's message, if it refused to prepare the claim because the GPU has no room.
     pub refusal: Option<Box<str>>,
     /// Whether its node has prepared it, and has given it MPS on no device.
@@ -53,8 +53,8 @@ impl Claim {
         };
         Self {
             uid: claim.metadata.uid.as_deref().unwrap_or_default().into(),
-            demand: Arc::new(ClaimSpec::read(&claim.spec)),
-            bookings: allocation.map(read_allocation),
+            spec: Arc::new(ClaimSpec::read(&claim.spec)),
+            allocation: allocation.map(read_allocation),
             refusal: status.and_then(read_refusal),
             does_without_mps: status.is_some_and(does_without_mps),
             sizes,
@@ -64,12 +64,12 @@ impl Claim {
     }
 
     pub fn is_allocated(&self) -> bool {
-        self.bookings.is_some()
+        self.allocation.is_some()
     }
 
     /// Empty if the claim is not allocated.
     pub fn allocated_devices(&self) -> &[AllocatedDevice] {
-        self.bookings.as_deref().unwrap_or_default()
+        self.allocation.as_deref().unwrap_or_default()
     }
 }
 
@@ -156,7 +156,7 @@ impl OwnerPod {
 pub struct Template {
     pub uid: String,
     /// What its claims request.
-    pub demand: Arc<ClaimSpec>,
+    pub spec: Arc<ClaimSpec>,
     /// Whether the controller made it for a translated pod.
     pub generated: bool,
     /// For a template that was generated for a fraction: the GPU sizes that it covers.
@@ -167,7 +167,7 @@ impl Template {
     pub fn read(template: &api::ResourceClaimTemplate) -> Self {
         Self {
             uid: template.metadata.uid.clone().unwrap_or_default(),
-            demand: Arc::new(ClaimSpec::read(&template.spec.spec)),
+            spec: Arc::new(ClaimSpec::read(&template.spec.spec)),
             generated: is_generated(&template.metadata),
             sizes: template.spec.metadata.as_ref().and_then(read_sizes),
         }

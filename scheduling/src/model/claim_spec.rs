@@ -48,7 +48,7 @@ impl ClaimSpec {
         }
         let mut merged: Option<SubRequest> = None;
         for (min_index, request) in self.requests.iter().rev().enumerate() {
-            let [only] = &request.alternatives[..] else {
+            let [only] = &request.sub_requests[..] else {
                 return None;
             };
             let (last, selectors) = only.selectors.split_last()?;
@@ -67,7 +67,7 @@ impl ClaimSpec {
         }
         let request = Request {
             name: "gpu".into(),
-            alternatives: vec![merged?],
+            sub_requests: vec![merged?],
         };
         Some(Self {
             requests: vec![request],
@@ -79,7 +79,7 @@ impl ClaimSpec {
     pub fn sub_requests(&self) -> impl Iterator<Item = &SubRequest> {
         self.requests
             .iter()
-            .flat_map(|request| &request.alternatives)
+            .flat_map(|request| &request.sub_requests)
     }
 }
 
@@ -87,7 +87,7 @@ impl ClaimSpec {
 pub struct Request {
     pub name: String,
     /// The entries of `firstAvailable`, or a single one for `exactly`.
-    pub alternatives: Vec<SubRequest>,
+    pub sub_requests: Vec<SubRequest>,
 }
 
 impl Request {
@@ -96,16 +96,16 @@ impl Request {
             .exactly
             .as_ref()
             .and_then(|exact| exact.admin_access);
-        let mut alternatives = Vec::new();
+        let mut sub_requests = Vec::new();
         for (name, api_sub_request) in api_sub_requests(request) {
             let mut sub_request = SubRequest::read(name, &api_sub_request);
             sub_request.admin = admin_access == Some(true);
             sub_request.apply_configs(configs);
-            alternatives.push(sub_request);
+            sub_requests.push(sub_request);
         }
         Self {
             name: request.name.clone(),
-            alternatives,
+            sub_requests,
         }
     }
 }

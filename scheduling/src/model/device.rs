@@ -120,13 +120,13 @@ pub struct DeviceInfo {
 #[derive(Clone, Debug)]
 pub struct Gpu {
     pub model: Arc<GpuModel>,
-    pub card: Arc<DeviceInfo>,
+    pub info: Arc<DeviceInfo>,
     pub tainted: bool,
     /// Whether it only pads the slice. See `Cluster::placeholders` for the reason.
     pub placeholder: bool,
     /// What the scheduler has allocated.
-    pub booked: ConsumedCapacity,
-    /// The same, plus what nominated pods are expected to be allocated.
+    pub allocated: ConsumedCapacity,
+    /// What is allocated, and what nominated pods are expected to be allocated.
     pub expected: ConsumedCapacity,
 }
 
@@ -155,20 +155,20 @@ impl Gpu {
         Self {
             tainted: !info.taints.is_empty(),
             placeholder: model.text("type") == "placeholder",
-            card: Arc::new(info),
+            info: Arc::new(info),
             model: Arc::new(model),
-            booked: ConsumedCapacity::default(),
+            allocated: ConsumedCapacity::default(),
             expected: ConsumedCapacity::default(),
         }
     }
 
     /// The device's name in its ResourceSlice.
     pub fn name(&self) -> &str {
-        &self.card.name
+        &self.info.name
     }
 
     pub fn attributes(&self) -> impl Iterator<Item = (&str, &Attribute)> {
-        let own = self.card.identity.iter().map(|(name, value)| (name, value));
+        let own = self.info.identity.iter().map(|(name, value)| (name, value));
         own.chain(&self.model.attributes)
             .map(|(name, value)| (name.as_str(), value))
     }
@@ -192,14 +192,14 @@ impl Gpu {
 
     /// Reads the taints that the driver sets. It returns `None` if the device has neither.
     pub fn out_of_service(&self) -> Option<OutOfService<'_>> {
-        let taint = |key| self.card.taints.iter().find(|taint| taint.key == key);
+        let taint = |key| self.info.taints.iter().find(|taint| taint.key == key);
         let fault = taint(names::UNHEALTHY_TAINT).map(|taint| taint.value.as_str());
         OutOfService::new(fault, taint(names::CORDONED_TAINT).is_some())
     }
 
     /// Whether the scheduler has allocated more than the device can serve.
     pub fn is_overbooked(&self) -> bool {
-        self.booked.exceeds(self.model.total)
+        self.allocated.exceeds(self.model.total)
     }
 }
 

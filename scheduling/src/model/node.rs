@@ -100,7 +100,7 @@ pub(crate) struct DeviceUsage {
 
 impl DeviceUsage {
     fn copy_to(self, gpu: &mut Gpu) {
-        gpu.booked = self.allocated;
+        gpu.allocated = self.allocated;
         gpu.expected = self.allocated + self.nominated;
     }
 }
@@ -109,7 +109,7 @@ impl DeviceUsage {
 pub struct Node {
     pub name: Arc<str>,
     /// `None` while only slices, claims or pods name this node.
-    pub machine: Option<Arc<NodeInfo>>,
+    pub info: Option<Arc<NodeInfo>>,
     /// The devices of the pool's newest generation, in the order that the scheduler tries them.
     pub gpus: Vec<Gpu>,
     /// How many placeholders `gpus` starts with, so that a pass over the cluster can skip them.
@@ -125,7 +125,7 @@ pub struct Node {
     /// How many of those pods are no daemons, and have no device.
     pub pods_without_devices: u64,
     /// What the pods that are nominated for this node, and not yet bound, request.
-    pub advised: Resources,
+    pub nominated: Resources,
     /// Changes whenever any other field does.
     pub version: u64,
     slices: BTreeMap<String, Slice>,
@@ -144,13 +144,13 @@ impl Node {
     /// A copy that has its daemons and no other pod, and whose devices are healthy.
     pub(crate) fn as_new(&self) -> Self {
         let fresh = |gpu: &Gpu| Gpu {
-            booked: ConsumedCapacity::default(),
+            allocated: ConsumedCapacity::default(),
             expected: ConsumedCapacity::default(),
             tainted: false,
             ..gpu.clone()
         };
         Self {
-            machine: self.machine.clone(),
+            info: self.info.clone(),
             gpus: self.gpus.iter().map(fresh).collect(),
             leading_placeholders: self.leading_placeholders,
             complete: true,
@@ -163,7 +163,7 @@ impl Node {
     pub(crate) fn without_slices(&self) -> Self {
         Self {
             name: self.name.clone(),
-            machine: self.machine.clone(),
+            info: self.info.clone(),
             gpus: self.gpus.clone(),
             leading_placeholders: self.leading_placeholders,
             complete: self.complete,
@@ -210,7 +210,7 @@ impl Node {
         for (gpu, taints) in self.gpus.iter_mut().zip(taints) {
             if !taints.is_empty() {
                 gpu.tainted = true;
-                Arc::make_mut(&mut gpu.card).taints.extend(taints);
+                Arc::make_mut(&mut gpu.info).taints.extend(taints);
             }
         }
     }
@@ -229,12 +229,12 @@ impl Node {
 
     /// Whether no object names this node any more, so that it can be forgotten.
     pub(crate) fn is_unreferenced(&self) -> bool {
-        let pods = (self.requested + self.advised).pods;
-        self.machine.is_none() && self.slices.is_empty() && self.usage.is_empty() && pods == 0
+        let pods = (self.requested + self.nominated).pods;
+        self.info.is_none() && self.slices.is_empty() && self.usage.is_empty() && pods == 0
     }
 
     pub fn taint_value(&self, key: &str) -> Option<&str> {
-        let mut taints = self.machine.as_ref()?.taints.iter();
+        let mut taints = self.info.as_ref()?.taints.iter();
         Some(&taints.find(|taint| taint.key == key)?.value)
     }
 
@@ -278,20 +278,20 @@ impl Node {
 
     /// The bound and the nominated pods that have devices.
     pub fn pods_with_devices(&self) -> u64 {
-        let pods = (self.requested + self.advised - self.requested_by_daemons).pods;
+        let pods = (self.requested + self.nominated - self.requested_by_daemons).pods;
         pods.saturating_sub(self.pods_without_devices)
     }
 
     /// The CPU, host memory and pod slots that neither bound nor nominated pods take.
     pub fn free_resources(&self) -> Resources {
-        match &self.machine {
-            Some(info) => info.allocatable - self.requested - self.advised,
+        match &self.info {
+            Some(info) => info.allocatable - self.requested - self.nominated,
             None => Resources::default(),
         }
     }
 
     pub fn satisfies(&self, constraints: &NodeConstraints) -> bool {
-        let Some(info) = &self.machine else {
+        let Some(info) = &self.info else {
             return false;
         };
         constraints.allow(&self.name, &info.labels, &info.taints)

@@ -207,7 +207,7 @@ pub struct Waiting {
     /// The pod's `resourceVersion`.
     pub version: String,
     /// Which nodes it may run on.
-    pub reach: NodeConstraints,
+    pub node_constraints: NodeConstraints,
     /// Whether it has our scheduling gate.
     pub gated: bool,
     /// Whether it has any other scheduling gate.
@@ -222,7 +222,7 @@ pub struct Waiting {
     pub preemptor: Preemptor,
     pub strategy: Option<Strategy>,
     /// What its generated templates have to request, by template name.
-    pub asks: BTreeMap<String, GpuRequest>,
+    pub gpu_requests: BTreeMap<String, GpuRequest>,
 }
 
 impl Waiting {
@@ -231,7 +231,7 @@ impl Waiting {
         let mut gates = spec.scheduling_gates.iter().flatten();
         Self {
             version: metadata.resource_version.clone().unwrap_or_default(),
-            reach: NodeConstraints::read(spec),
+            node_constraints: NodeConstraints::read(spec),
             gated: has_our_gate(spec),
             held_by_others: gates.any(|gate| gate.name != SCHEDULING_GATE),
             unschedulable: is_unschedulable(status),
@@ -240,7 +240,7 @@ impl Waiting {
             deletion: Deletion::read(metadata, spec),
             preemptor: Preemptor::read(spec, status),
             strategy: annotation(PLACEMENT_ANNOTATION).and_then(|text| text.parse().ok()),
-            asks: annotation(REQUESTS_ANNOTATION)
+            gpu_requests: annotation(REQUESTS_ANNOTATION)
                 .map(read_gpu_requests)
                 .unwrap_or_default(),
         }

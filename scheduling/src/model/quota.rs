@@ -3,7 +3,7 @@
 
 use k8s_openapi::api::core::v1::{ResourceQuota, ScopedResourceSelectorRequirement};
 use tranche_api::{
-    names::{BUDGET, GPU_MEMORY, GPU_SM_PERCENT, SM_BUDGET_KEY, WHOLE_GPU_BUDGET_KEY},
+    names::{GPU_MEMORY, GPU_SM_PERCENT, MEMORY_BUDGET_KEY, SM_BUDGET_KEY, WHOLE_GPU_BUDGET_KEY},
     units::Bytes,
 };
 
@@ -27,7 +27,7 @@ impl BudgetResource {
     /// Its key in a ResourceQuota.
     pub fn key(self) -> &'static str {
         match self {
-            Self::Memory => BUDGET,
+            Self::Memory => MEMORY_BUDGET_KEY,
             Self::SmPercent => SM_BUDGET_KEY,
             Self::WholeGpus => WHOLE_GPU_BUDGET_KEY,
         }

@@ -16,7 +16,7 @@ use crate::{
 const REMAINDER_WEIGHT: f32 = 0.3;
 /// For GPU that one kind of pod cannot use because CPU or host memory would run out first.
 const HOST_LIMIT_WEIGHT: f32 = 0.3;
-/// The same for the average pod.
+/// For GPU that the average pod cannot use for that reason.
 const AVERAGE_HOST_LIMIT_WEIGHT: f32 = 0.3;
 
 /// Keeps rounding errors from making an exact fit look too large.
@@ -247,11 +247,11 @@ fn fit_group(free_gpus: &[FreeGpu], group_index: usize, group_weight: f32) -> Gr
 /// For simplicity, every request of a pod is assumed to be like its first.
 fn gpu_fraction(state: &ClusterState, group: &ClaimGroup, gpu: &Gpu) -> Option<GpuFraction> {
     let allocator = Allocator::for_specs(state, &group.specs).ok()?;
-    for matcher in &allocator.needs.first()?.matchers {
-        if let DeviceMatch::Yes(amounts) = matcher.match_device(gpu, &allocator.fuel) {
-            let count = matcher.alternative.count.unwrap_or(1);
+    for matcher in &allocator.requests.first()?.matchers {
+        if let DeviceMatch::Yes(amounts) = matcher.match_device(gpu, &allocator.cel_cost_left) {
+            let count = matcher.sub_request.count.unwrap_or(1);
             return Some(GpuFraction {
-                count: count.saturating_mul(allocator.needs.len()) as f32,
+                count: count.saturating_mul(allocator.requests.len()) as f32,
                 memory: fraction_taken(gpu, amounts, CapacityName::Memory),
                 sms: fraction_taken(gpu, amounts, CapacityName::SmPercent),
             });

@@ -41,7 +41,7 @@ pub fn nodes_with_pods_without_gpus(state: &ClusterState) -> usize {
 pub fn is_needed(state: &ClusterState) -> bool {
     let is_alternative = |node: &&Node| {
         let takes_any_pod = node
-            .machine
+            .info
             .as_ref()
             .is_some_and(|info| untolerated_taint(&info.taints, &[]).is_none());
         takes_any_pod && !has_free_gpu(node)
@@ -66,7 +66,7 @@ pub fn changes(state: &ClusterState, is_enabled: bool) -> Vec<(Arc<str>, bool)> 
     let nodes = state.nodes().iter();
     nodes
         .filter_map(|node| {
-            let is_karpenters = node.machine.as_ref()?.labels.contains_key(KARPENTER_LABEL);
+            let is_karpenters = node.info.as_ref()?.labels.contains_key(KARPENTER_LABEL);
             let is_wanted = is_needed && has_free_gpu(node) && !is_karpenters;
             (is_wanted != is_tainted(node)).then(|| (node.name.clone(), is_wanted))
         })

@@ -23,10 +23,10 @@ const MAX_NEW_SCORES: usize = 1000;
 /// A pod to be placed.
 pub struct PendingPod<'a> {
     /// The specs of its unallocated claims.
-    pub demands: Vec<&'a Arc<ClaimSpec>>,
+    pub specs: Vec<&'a Arc<ClaimSpec>>,
     pub resources: Resources,
     /// Which nodes it may run on.
-    pub reach: &'a NodeConstraints,
+    pub node_constraints: &'a NodeConstraints,
     pub strategy: Strategy,
 }
 
@@ -47,10 +47,9 @@ struct Cached<T> {
     value: T,
 }
 
-#[derive(Default)]
 pub struct Planner {
-    /// Whether the nodes never get the taint of [`super::free_gpu_taint`].
-    is_without_taint: bool,
+    /// Whether the nodes may get the taint of [`super::free_gpu_taint`].
+    has_free_gpu_taint: bool,
     history: WorkloadHistory,
     forecast: Forecast,
     /// The fragmentation of each node under the present forecast, by the node's position.
@@ -62,8 +61,11 @@ pub struct Planner {
 impl Planner {
     pub fn new(has_free_gpu_taint: bool) -> Self {
         Self {
-            is_without_taint: !has_free_gpu_taint,
-            ..Self::default()
+            has_free_gpu_taint,
+            history: WorkloadHistory::default(),
+            forecast: Forecast::default(),
+            fragmentation: Vec::new(),
+            scores: HashMap::new(),
         }
     }
 
@@ -82,7 +84,7 @@ impl Planner {
         if self.scores.len() >= MAX_CACHED_POD_KINDS {
             self.scores.clear();
         }
-        let allocator = Allocator::for_specs(state, pod.demands.iter().copied()).ok()?;
+        let allocator = Allocator::for_specs(state, pod.specs.iter().copied()).ok()?;
         let node_count = state.nodes().len();
         let scores = self
             .scores
@@ -99,7 +101,7 @@ impl Planner {
             fragmentation: &mut self.fragmentation,
             new_scores: 0,
         };
-        let keeps_nodes_empty = !(self.is_without_taint && node_cost::empty_nodes_are_lost(state));
+        let keeps_nodes_empty = self.has_free_gpu_taint || !node_cost::empty_nodes_are_lost(state);
         let node = scorer.best_node(
             scores,
             keeps_nodes_empty || pod.strategy == Strategy::Spread,
@@ -114,10 +116,13 @@ impl Planner {
 /// Everything but the node that a score depends on. The pod's node constraints are left out,
 /// because they are checked apart from the score.
 fn cache_key(state: &ClusterState, pod: &PendingPod, allocator: &Allocator) -> u64 {
-    let matchers = allocator.needs.iter().flat_map(|request| &request.matchers);
-    let classes = matchers.filter_map(|matcher| state.classes().get(&matcher.alternative.class));
+    let matchers = allocator
+        .requests
+        .iter()
+        .flat_map(|request| &request.matchers);
+    let classes = matchers.filter_map(|matcher| state.classes().get(&matcher.sub_request.class));
     let class_selectors: Vec<_> = classes.map(|class| &class.selectors).collect();
-    fingerprint((&pod.demands, pod.resources, pod.strategy, class_selectors))
+    fingerprint((&pod.specs, pod.resources, pod.strategy, class_selectors))
 }
 
 /// Scores nodes for one pod.
@@ -149,7 +154,9 @@ impl<'a> Scorer<'a> {
                 }
                 let cached = &mut scores[index];
                 if cached.node_version != node.version {
-                    if self.new_scores == MAX_NEW_SCORES || !node.satisfies(self.pod.reach) {
+                    if self.new_scores == MAX_NEW_SCORES
+                        || !node.satisfies(self.pod.node_constraints)
+                    {
                         continue;
                     }
                     *cached = self.score(index, node);
@@ -173,7 +180,7 @@ impl<'a> Scorer<'a> {
             let is_better = best.is_none_or(|(best_rank, best_node)| {
                 (rank, &node.name) < (best_rank, &best_node.name)
             });
-            if is_better && node.satisfies(self.pod.reach) {
+            if is_better && node.satisfies(self.pod.node_constraints) {
                 best = Some((rank, node));
             }
         }
@@ -301,18 +308,18 @@ pub(super) mod tests {
             json!({"memory": "3Gi", "smPercent": "25"}),
         )));
         let pod = PendingPod {
-            demands: vec![&spec],
+            specs: vec![&spec],
             resources: Resources {
                 pods: 1,
                 ..Resources::default()
             },
-            reach: &NodeConstraints::default(),
+            node_constraints: &NodeConstraints::default(),
             strategy,
         };
-        let mut planner = Planner::default();
+        let mut planner = Planner::new(true);
         let mut nodes = Vec::new();
         for number in 0..pods {
-            planner.learn(&pod.demands, pod.resources);
+            planner.learn(&pod.specs, pod.resources);
             if let Some(nomination) = planner.nominate(state, &pod) {
                 nodes.push(nomination.node.to_string());
                 state.set_nomination(&key(&number.to_string()), Some(nomination));
@@ -341,19 +348,19 @@ pub(super) mod tests {
             ("t4", 8, 128),
         ] {
             let mut state = cluster(&vec![gpus; 2 * expected + 8]);
-            let mut planner = Planner::default();
+            let mut planner = Planner::new(true);
             let specs = [vec![&half; 16 * scale], vec![&quarter; 32 * scale]].concat();
             for (number, spec) in specs.into_iter().enumerate() {
                 let pod = PendingPod {
-                    demands: vec![spec],
+                    specs: vec![spec],
                     resources: Resources {
                         pods: 1,
                         ..Resources::default()
                     },
-                    reach: &NodeConstraints::default(),
+                    node_constraints: &NodeConstraints::default(),
                     strategy: Strategy::Pack,
                 };
-                planner.learn(&pod.demands, pod.resources);
+                planner.learn(&pod.specs, pod.resources);
                 let nomination = planner.nominate(&state, &pod);
                 state.set_nomination(&key(&number.to_string()), nomination);
             }

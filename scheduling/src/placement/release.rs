@@ -19,7 +19,7 @@ use crate::{
 const TEMPLATE_TIMEOUT: Duration = Duration::from_secs(2);
 /// After this, a replica that does not lead releases a pod without a nomination, if none leads.
 const NO_LEADER_TIMEOUT: Duration = Duration::from_secs(20);
-/// The same if a leader holds its Lease, and so is probably just busy.
+/// A leader that holds its Lease is probably just busy, so it gets this long.
 const BUSY_LEADER_TIMEOUT: Duration = Duration::from_secs(300);
 /// How long a pod keeps its nomination if the scheduler or its budget has turned it down.
 const STUCK_POD_TIMEOUT: Duration = Duration::from_secs(10);
@@ -125,7 +125,7 @@ impl GatedPods {
         let generated = claims
             .missing
             .iter()
-            .filter_map(|name| waiting.asks.get(*name));
+            .filter_map(|name| waiting.gpu_requests.get(*name));
         let generated: Vec<Arc<ClaimSpec>> = generated
             .filter_map(|request| {
                 request
@@ -141,16 +141,16 @@ impl GatedPods {
         self.queue.push(key.clone());
 
         let pending = PendingPod {
-            demands: claims
+            specs: claims
                 .specs()
                 .chain(&generated)
                 .filter(|spec| state.uses_our_classes(spec))
                 .collect(),
             resources: pod.resources,
-            reach: &waiting.reach,
+            node_constraints: &waiting.node_constraints,
             strategy: waiting.strategy.unwrap_or(self.default_strategy),
         };
-        let has_choice = !lacks_template && claims.tied_to.is_none() && !pending.demands.is_empty();
+        let has_choice = !lacks_template && claims.tied_to.is_none() && !pending.specs.is_empty();
         // Another gate may hold the pod for hours, and room cannot be reserved for that long.
         if !has_choice || pending.strategy == Strategy::Off || waiting.held_by_others {
             return None;
@@ -158,7 +158,7 @@ impl GatedPods {
         let planner = self
             .planner
             .get_or_insert_with(|| planner_for_bound_pods(state, self.has_free_gpu_taint));
-        planner.learn(&pending.demands, pending.resources);
+        planner.learn(&pending.specs, pending.resources);
         let Some(mut nomination) = planner.nominate(state, &pending) else {
             return Some(Action::Count(Outcome::NoFit));
         };
@@ -204,7 +204,7 @@ impl GatedPods {
 fn planner_for_bound_pods(state: &ClusterState, has_free_gpu_taint: bool) -> Planner {
     let mut planner = Planner::new(has_free_gpu_taint);
     for (key, pod) in state.pods().iter().filter(|(_, pod)| pod.node.is_some()) {
-        let specs = state.existing_claims(key, pod).map(|claim| &claim.demand);
+        let specs = state.existing_claims(key, pod).map(|claim| &claim.spec);
         let ours: Vec<_> = specs.filter(|spec| state.uses_our_classes(spec)).collect();
         if !ours.is_empty() {
             planner.learn(&ours, pod.resources);

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{
-    tenants::{Tenant, Tenants},
+    bound_pods::{BoundPods, PodsOfClaim},
     victims::{Harm, Search},
 };
 use crate::{
@@ -25,7 +25,7 @@ pub struct Choice<'a> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Obstacle {
     /// It may not preempt, it has no reason to, or it would not fit even then.
-    NoUse,
+    NotHelpful,
     DisruptionBudget,
     OtherConstraints,
 }
@@ -33,7 +33,7 @@ pub enum Obstacle {
 impl fmt::Display for Obstacle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::NoUse => "no pods of lower priority are in its way",
+            Self::NotHelpful => "no pods of lower priority are in its way",
             Self::DisruptionBudget => "pods of lower priority could make room, but a PodDisruptionBudget does not allow their eviction",
             Self::OtherConstraints => {
                 "pods of lower priority could make room, but its volumes, host ports or rules about \
@@ -64,7 +64,7 @@ pub(super) fn requests_of<'a>(
 /// `only_node` is the node that is kept for the pod already, if there is one.
 pub fn choose<'a>(
     state: &'a ClusterState,
-    tenants: &Tenants,
+    bound_pods: &BoundPods,
     (key, pod): (&ObjectKey, &'a Pod),
     only_node: Option<&'a Node>,
 ) -> Result<Choice<'a>, Obstacle> {
@@ -74,21 +74,21 @@ pub fn choose<'a>(
         .filter(|waiting| waiting.preemptor != Preemptor::Never);
     let (waiting, requests) = waiting
         .zip(requests_of(state, key, pod))
-        .ok_or(Obstacle::NoUse)?;
+        .ok_or(Obstacle::NotHelpful)?;
     let tied_to = state.pod_claims(key, pod).tied_to;
     let mut nodes: Vec<&Node> = match only_node {
         Some(node) => vec![node],
         None => state.nodes().iter().collect(),
     };
     nodes.retain(|node| {
-        tied_to.is_none_or(|name| *name == *node.name) && node.satisfies(&waiting.reach)
+        tied_to.is_none_or(|name| *name == *node.name) && node.satisfies(&waiting.node_constraints)
     });
     if !is_short_of_gpus(&requests, &nodes) {
-        return Err(Obstacle::NoUse);
+        return Err(Obstacle::NotHelpful);
     }
 
     let has_resources = |node: &&Node| {
-        node.machine
+        node.info
             .as_ref()
             .is_some_and(|info| pod.resources.fits_in(info.allocatable - node.requested))
     };
@@ -100,7 +100,7 @@ pub fn choose<'a>(
     }
 
     let own_claims: Vec<_> = state.existing_claims(key, pod).collect();
-    let is_candidate = |tenant: &&Tenant| {
+    let is_candidate = |tenant: &&PodsOfClaim| {
         let shares_claim = tenant
             .claims
             .iter()
@@ -112,9 +112,9 @@ pub fn choose<'a>(
     };
     let mut searches = Vec::new();
     for node in nodes {
-        let candidates: Vec<_> = tenants.on(node).iter().filter(is_candidate).collect();
+        let candidates: Vec<_> = bound_pods.on(node).iter().filter(is_candidate).collect();
         if candidates.is_empty()
-            && !tenants
+            && !bound_pods
                 .on(node)
                 .iter()
                 .any(|tenant| tenant.is_leaving_for(pod))
@@ -123,15 +123,15 @@ pub fn choose<'a>(
         }
         let mut search = Search {
             preemptor: &requests,
-            room: tenants.once_left(node, pod),
+            room: bound_pods.without_terminating(node, pod),
             candidates,
-            budgets: &tenants.budgets,
+            disruption_budgets: &bound_pods.disruption_budgets,
         };
         if requests.fit_on(search.room.node()) {
             let victims = Vec::new();
             return is_certain
                 .then_some(Choice { node, victims })
-                .ok_or(Obstacle::NoUse);
+                .ok_or(Obstacle::NotHelpful);
         }
         searches.extend(
             search
@@ -140,7 +140,7 @@ pub fn choose<'a>(
         );
     }
     if searches.is_empty() {
-        return Err(Obstacle::NoUse);
+        return Err(Obstacle::NotHelpful);
     }
     if !is_certain {
         return Err(Obstacle::OtherConstraints);
@@ -170,11 +170,11 @@ fn is_short_of_gpus(requests: &PodRequests, nodes: &[&Node]) -> bool {
     };
     nodes
         .iter()
-        .all(|node| match allocator.fit(node, Against::Booked) {
+        .all(|node| match allocator.fit(node, Against::Allocated) {
             Fit::No => true,
             Fit::Yes(_) => !requests
                 .resources
-                .fits_in(node.free_resources() + node.advised),
+                .fits_in(node.free_resources() + node.nominated),
             Fit::Unknown | Fit::Error { .. } => false,
         })
 }

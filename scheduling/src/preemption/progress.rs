@@ -13,8 +13,8 @@ use tranche_api::{
 };
 
 use super::{
+    bound_pods::{BoundPods, PodsOfClaim},
     choice::{Choice, Obstacle, choose, requests_of},
-    tenants::{Tenant, Tenants},
 };
 use crate::{
     allocator::NodeRoom,
@@ -71,9 +71,9 @@ pub enum Action {
     /// [`Preemptions::record`].
     Preempt(Preemption),
     /// Remove the taint, if it still has this value.
-    Release { node: Arc<str>, uid: String },
+    RemoveTaint { node: Arc<str>, uid: String },
     /// This is repeated for as long as it is true.
-    Tell(EventSpec),
+    Report(EventSpec),
 }
 
 #[derive(Default)]
@@ -159,7 +159,7 @@ impl Preemptions {
                 Some(uid) if uids.contains(uid) && !kept.contains_key(uid) => {
                     kept.insert(uid.to_owned(), node);
                 }
-                Some(_) => actions.push(release(node)),
+                Some(_) => actions.push(remove_taint(node)),
                 None => kept.extend(
                     self.tainted
                         .get(&node.name)
@@ -191,7 +191,7 @@ impl Preemptions {
         });
 
         let mut pass = Pass {
-            tenants: self.tenants(state, now),
+            bound_pods: self.bound_pods(state, now),
             state,
             now: now.instant,
             actions,
@@ -202,7 +202,7 @@ impl Preemptions {
         for (key, pod) in waiting {
             let history = self.preemptors.entry(pod.uid.clone()).or_default();
             match kept.get(&*pod.uid) {
-                Some(node) => pass.go_on(key, pod, node, history),
+                Some(node) => pass.continue_preemption(key, pod, node, history),
                 None if pass.starts < MAX_STARTS_PER_PASS => pass.start(key, pod, history),
                 None => {}
             }
@@ -210,8 +210,9 @@ impl Preemptions {
         pass.actions
     }
 
-    fn tenants<'a>(&mut self, state: &'a ClusterState, now: Now) -> Tenants<'a> {
-        let mut tenants = Tenants::new(state, now.timestamp, |uid| self.evicted.contains_key(uid));
+    fn bound_pods<'a>(&mut self, state: &'a ClusterState, now: Now) -> BoundPods<'a> {
+        let mut bound_pods =
+            BoundPods::new(state, now.timestamp, |uid| self.evicted.contains_key(uid));
         let in_use: HashSet<_> = state
             .pods()
             .iter()
@@ -225,11 +226,11 @@ impl Preemptions {
                 let since = earlier.get(&claim.uid).copied().unwrap_or(now.instant);
                 self.orphans.insert(claim.uid.clone(), since);
                 if now.instant - since < LAG {
-                    tenants.add_leaving_claim(claim);
+                    bound_pods.add_leaving_claim(claim);
                 }
             }
         }
-        tenants
+        bound_pods
     }
 }
 
@@ -249,8 +250,8 @@ fn is_turned_down(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> bool {
             .is_none()
 }
 
-fn release(node: &Node) -> Action {
-    Action::Release {
+fn remove_taint(node: &Node) -> Action {
+    Action::RemoveTaint {
         node: node.name.clone(),
         uid: node.taint_value(TAINT).unwrap_or_default().into(),
     }
@@ -270,7 +271,7 @@ fn subject(key: &ObjectKey, pod: &Pod) -> InvolvedObject {
 
 struct Pass<'a> {
     state: &'a ClusterState,
-    tenants: Tenants<'a>,
+    bound_pods: BoundPods<'a>,
     now: Instant,
     actions: Vec<Action>,
     /// The nodes that have a preemptor, as they will be once it is bound.
@@ -281,8 +282,14 @@ struct Pass<'a> {
 }
 
 impl<'a> Pass<'a> {
-    fn go_on(&mut self, key: &ObjectKey, pod: &'a Pod, node: &'a Node, history: &mut History) {
-        let mut room = self.tenants.once_left(node, pod);
+    fn continue_preemption(
+        &mut self,
+        key: &ObjectKey,
+        pod: &'a Pod,
+        node: &'a Node,
+        history: &mut History,
+    ) {
+        let mut room = self.bound_pods.without_terminating(node, pod);
         // A claim is allocated just before its pod is bound.
         let is_allocated = self.state.pod_claims(key, pod).open.is_empty();
         if is_allocated
@@ -293,18 +300,18 @@ impl<'a> Pass<'a> {
             }
             if self.now - *history.has_room_since.get_or_insert(self.now) > BINDING_TIMEOUT {
                 history.give_up_for_now(self.now);
-                self.actions.push(release(node));
+                self.actions.push(remove_taint(node));
             }
             return self.busy_nodes.push(room);
         }
         // An earlier leader did not finish the evictions, or another pod has taken the room.
-        let choice = choose(self.state, &self.tenants, (key, pod), Some(node));
+        let choice = choose(self.state, &self.bound_pods, (key, pod), Some(node));
         match choice
             .ok()
             .filter(|_| history.reason_to_pause(self.now).is_none())
         {
             Some(choice) => self.preempt(key, pod, choice),
-            None if node.taint_value(TAINT).is_some() => self.actions.push(release(node)),
+            None if node.taint_value(TAINT).is_some() => self.actions.push(remove_taint(node)),
             None => {}
         }
     }
@@ -315,15 +322,15 @@ impl<'a> Pass<'a> {
             return;
         };
         if let Some(reason) = history.reason_to_pause(self.now) {
-            return self.tell(key, pod, reason.into());
+            return self.report_obstacle(key, pod, reason.into());
         }
         // Another pod's victims may leave enough room for this one too.
-        let mut reach: NodeConstraints = waiting.reach.clone();
-        reach.tolerations.push(toleration(None));
+        let mut node_constraints: NodeConstraints = waiting.node_constraints.clone();
+        node_constraints.tolerations.push(toleration(None));
         if self
             .busy_nodes
             .iter_mut()
-            .any(|room| room.node().satisfies(&reach) && room.try_place(&requests))
+            .any(|room| room.node().satisfies(&node_constraints) && room.try_place(&requests))
         {
             return;
         }
@@ -331,26 +338,26 @@ impl<'a> Pass<'a> {
         let kind = fingerprint((kind, pod.priority, waiting.preemptor));
         let outcome = match self.obstacles.get(&kind) {
             Some(obstacle) => Err(*obstacle),
-            None => choose(self.state, &self.tenants, (key, pod), None),
+            None => choose(self.state, &self.bound_pods, (key, pod), None),
         };
         let obstacle = match outcome {
-            Ok(choice) if self.is_worth_a_taint(pod, &choice) => {
+            Ok(choice) if self.needs_taint(pod, &choice) => {
                 return self.preempt(key, pod, choice);
             }
-            Ok(_) => Obstacle::NoUse,
+            Ok(_) => Obstacle::NotHelpful,
             Err(obstacle) => obstacle,
         };
         self.obstacles.insert(kind, obstacle);
-        if obstacle != Obstacle::NoUse {
-            self.tell(key, pod, obstacle.to_string());
+        if obstacle != Obstacle::NotHelpful {
+            self.report_obstacle(key, pod, obstacle.to_string());
         }
     }
 
     /// A node serves one preemptor at a time. The room of a pod that ends anyway is kept only if
     /// that pod has a lower priority, because its replacement would then have to be evicted.
-    fn is_worth_a_taint(&self, pod: &Pod, choice: &Choice) -> bool {
+    fn needs_taint(&self, pod: &Pod, choice: &Choice) -> bool {
         let leaving = self
-            .tenants
+            .bound_pods
             .on(choice.node)
             .iter()
             .filter(|tenant| tenant.is_leaving_for(pod));
@@ -365,8 +372,8 @@ impl<'a> Pass<'a> {
         !is_busy && (lower_is_leaving || !choice.victims.is_empty())
     }
 
-    fn tell(&mut self, key: &ObjectKey, pod: &Pod, message: String) {
-        self.actions.push(Action::Tell(EventSpec::warning(
+    fn report_obstacle(&mut self, key: &ObjectKey, pod: &Pod, message: String) {
+        self.actions.push(Action::Report(EventSpec::warning(
             subject(key, pod),
             "GpuPreemptionBlocked",
             message,
@@ -375,14 +382,14 @@ impl<'a> Pass<'a> {
 
     fn preempt(&mut self, key: &ObjectKey, pod: &'a Pod, choice: Choice) {
         let node = &choice.node.name;
-        let mut room = self.tenants.once_left(choice.node, pod);
-        let is_victim = |tenant: &&Tenant| {
+        let mut room = self.bound_pods.without_terminating(choice.node, pod);
+        let is_victim = |tenant: &&PodsOfClaim| {
             tenant
                 .to_evict
                 .iter()
                 .any(|(key, _)| choice.victims.iter().any(|(victim, _)| victim == *key))
         };
-        for tenant in self.tenants.on(choice.node).iter().filter(is_victim) {
+        for tenant in self.bound_pods.on(choice.node).iter().filter(is_victim) {
             tenant.remove_from(&mut room);
         }
         if let Some(requests) = requests_of(self.state, key, pod) {
@@ -393,7 +400,7 @@ impl<'a> Pass<'a> {
 
         let mut victims = Vec::new();
         for (victim_key, victim) in choice.victims {
-            self.tenants.use_up_budgets(&victim_key, &victim.labels);
+            self.bound_pods.count_eviction(&victim_key, &victim.labels);
             // The victim's owner may not be allowed to see the other namespace.
             let preemptor = if victim_key.namespace() == key.namespace() {
                 key.name()
@@ -422,10 +429,12 @@ impl<'a> Pass<'a> {
         self.actions.push(Action::Preempt(Preemption {
             pod: key.clone(),
             uid: pod.uid.clone(),
-            has_toleration: pod
-                .waiting
-                .as_ref()
-                .is_some_and(|waiting| waiting.reach.tolerations.contains(&own_toleration)),
+            has_toleration: pod.waiting.as_ref().is_some_and(|waiting| {
+                waiting
+                    .node_constraints
+                    .tolerations
+                    .contains(&own_toleration)
+            }),
             node: node.clone(),
             victims,
             event: EventSpec::normal(subject(key, pod), "GpuPreempting", message),

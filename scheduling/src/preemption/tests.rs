@@ -26,9 +26,9 @@ fn bind(state: &mut ClusterState, name: &str, node: &str, claim: &ObjectKey, pri
 }
 
 /// Each tenant is a GPU of `n0`, a size in Gi and a priority. They are named `t0`, `t1` and so on.
-fn with_tenants(gpus: &str, tenants: &[(u32, u32, i32)]) -> ClusterState {
+fn with_tenants(gpus: &str, bound_pods: &[(u32, u32, i32)]) -> ClusterState {
     let mut state = cluster(&[gpus]);
-    for (number, (gpu, gib, priority)) in tenants.iter().enumerate() {
+    for (number, (gpu, gib, priority)) in bound_pods.iter().enumerate() {
         let claim = state.allocate("n0", &format!("g{gpu}"), &format!("{gib}Gi"), 0);
         bind(&mut state, &format!("t{number}"), "n0", &claim, *priority);
     }
@@ -56,8 +56,8 @@ fn allow_disruptions(state: &mut ClusterState, name: &str, allowed: i32) {
 }
 
 fn victims(state: &ClusterState, key: &ObjectKey) -> Result<Vec<ObjectKey>, Obstacle> {
-    let tenants = Tenants::new(state, start_time().timestamp, |_| false);
-    let choice = choose(state, &tenants, (key, &state.pods()[key]), None)?;
+    let bound_pods = BoundPods::new(state, start_time().timestamp, |_| false);
+    let choice = choose(state, &bound_pods, (key, &state.pods()[key]), None)?;
     let mut keys: Vec<_> = choice.victims.into_iter().map(|(key, _)| key).collect();
     keys.sort();
     Ok(keys)
@@ -75,8 +75,8 @@ fn remove(state: &mut ClusterState, pod: &ObjectKey) {
 
 #[test]
 fn the_victims_are_the_lowest_and_then_the_fewest_and_smallest() {
-    let no_use = Err(Obstacle::NoUse);
-    for (gpus, tenants, devices, expected) in [
+    let no_use = Err(Obstacle::NotHelpful);
+    for (gpus, bound_pods, devices, expected) in [
         (
             "t4",
             &[(0, 10, 0), (0, 4, 0)][..],
@@ -117,15 +117,15 @@ fn the_victims_are_the_lowest_and_then_the_fewest_and_smallest() {
         ("t4", &[(0, 14, 0)], share_of("20Gi"), no_use.clone()),
         ("t4", &[(0, 7, 0)], share_of("3Gi"), no_use),
     ] {
-        let mut state = with_tenants(gpus, tenants);
+        let mut state = with_tenants(gpus, bound_pods);
         let preemptor = add_preemptor(&mut state, devices);
-        assert_eq!(victims(&state, &preemptor), expected, "{tenants:?}");
+        assert_eq!(victims(&state, &preemptor), expected, "{bound_pods:?}");
     }
 }
 
 #[test]
 fn a_shared_claim_is_freed_only_with_all_its_pods() {
-    for (priority, expected) in [(0, named(&["a", "b"])), (10, Err(Obstacle::NoUse))] {
+    for (priority, expected) in [(0, named(&["a", "b"])), (10, Err(Obstacle::NotHelpful))] {
         let mut state = cluster(&["t4"]);
         let claim = state.allocate("n0", "g0", "14Gi", 0);
         bind(&mut state, "a", "n0", &claim, 0);
@@ -157,21 +157,26 @@ fn nobody_is_evicted_for_a_pod_that_may_not_preempt_or_might_not_start() {
             "preemptionPolicy",
             json!("Never"),
             lacks_devices,
-            Err(Obstacle::NoUse),
+            Err(Obstacle::NotHelpful),
         ),
         (
             "schedulerName",
             json!("volcano"),
             lacks_devices,
-            Err(Obstacle::NoUse),
+            Err(Obstacle::NotHelpful),
         ),
         (
             "nodeSelector",
             json!({"pool": "other"}),
             "",
-            Err(Obstacle::NoUse),
+            Err(Obstacle::NotHelpful),
         ),
-        ("overhead", json!({"cpu": "65"}), "", Err(Obstacle::NoUse)),
+        (
+            "overhead",
+            json!({"cpu": "65"}),
+            "",
+            Err(Obstacle::NotHelpful),
+        ),
         ("volumes", volume.clone(), lacks_devices, named(&["t0"])),
         (
             "volumes",
@@ -194,16 +199,16 @@ fn nobody_is_evicted_for_a_pod_that_may_not_preempt_or_might_not_start() {
 
 fn random_case(seed: u64) -> (ClusterState, ObjectKey) {
     let mut rng = Rng::with_seed(seed);
-    let mut tenants = Vec::new();
+    let mut bound_pods = Vec::new();
     for gpu in 0..3 {
         let mut free = 14;
         while free > rng.u32(..3) {
             let gib = rng.u32(1..=free.min(9));
-            tenants.push((gpu, gib, rng.choice([-5, 0, 0, 5, 10, 20]).unwrap()));
+            bound_pods.push((gpu, gib, rng.choice([-5, 0, 0, 5, 10, 20]).unwrap()));
             free -= gib;
         }
     }
-    let mut state = with_tenants("t4:3", &tenants);
+    let mut state = with_tenants("t4:3", &bound_pods);
     if rng.u8(..3) == 0 {
         allow_disruptions(&mut state, "budget", rng.i32(1..4));
     }
@@ -223,9 +228,9 @@ fn victims_are_lower_and_enough_and_none_could_be_spared() {
             let (mut state, preemptor) = random_case(seed);
             gone.into_iter().for_each(|pod| remove(&mut state, pod));
             let allocator =
-                Allocator::for_specs(&state, [&state.claims()[&preemptor].demand]).unwrap();
+                Allocator::for_specs(&state, [&state.claims()[&preemptor].spec]).unwrap();
             matches!(
-                allocator.fit(&state.nodes()[0], Against::Booked),
+                allocator.fit(&state.nodes()[0], Against::Allocated),
                 Fit::Yes(_)
             )
         };
@@ -282,10 +287,13 @@ fn set_taint(state: &mut ClusterState, preemptor: Option<&ObjectKey>) {
         "status": {"allocatable": {"cpu": "64", "memory": "256Gi", "pods": "110"}},
     })));
     if let Some(key) = preemptor {
-        waiting(state, key).reach.tolerations.push(Toleration {
-            key: TAINT.into(),
-            ..Toleration::default()
-        });
+        waiting(state, key)
+            .node_constraints
+            .tolerations
+            .push(Toleration {
+                key: TAINT.into(),
+                ..Toleration::default()
+            });
     }
 }
 
@@ -303,8 +311,8 @@ fn step(preemptions: &mut Preemptions, state: &ClusterState, seconds: u64) -> St
                     preemption.victims.len()
                 ));
             }
-            Action::Release { .. } => words.push("release".into()),
-            Action::Tell(_) => words.push("tell".into()),
+            Action::RemoveTaint { .. } => words.push("release".into()),
+            Action::Report(_) => words.push("tell".into()),
         }
     }
     words.join(", ")
@@ -337,7 +345,7 @@ fn a_new_leader_finishes_or_ends_what_it_finds() {
     assert_eq!(step(&mut Preemptions::default(), &state, 0), "p2 evicts 1");
 
     let turned_off = Preemptions::default().step(&state, false, start_time());
-    assert!(matches!(turned_off[..], [Action::Release { .. }]));
+    assert!(matches!(turned_off[..], [Action::RemoveTaint { .. }]));
     waiting(&mut state, &preemptor).preemptor = Preemptor::Never;
     assert_eq!(step(&mut Preemptions::default(), &state, 0), "release");
 }

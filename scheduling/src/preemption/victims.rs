@@ -6,7 +6,7 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use super::tenants::{Tenant, budgets_allow};
+use super::bound_pods::{PodsOfClaim, disruption_budgets_allow};
 use crate::{
     allocator::{NodeRoom, PodRequests},
     model::{DisruptionBudget, ObjectKey, in_namespace},
@@ -24,7 +24,7 @@ pub(super) struct Harm {
 }
 
 impl Harm {
-    pub fn of(victims: &[&Tenant]) -> Self {
+    pub fn of(victims: &[&PodsOfClaim]) -> Self {
         let pods = || {
             victims
                 .iter()
@@ -48,22 +48,25 @@ pub(super) struct Search<'a, 't> {
     pub preemptor: &'a PodRequests<'a>,
     /// The node, without the pods that are ending anyway.
     pub room: NodeRoom,
-    pub candidates: Vec<&'t Tenant<'t>>,
-    pub budgets: &'a BTreeMap<ObjectKey, DisruptionBudget>,
+    pub candidates: Vec<&'t PodsOfClaim<'t>>,
+    pub disruption_budgets: &'a BTreeMap<ObjectKey, DisruptionBudget>,
 }
 
 impl<'t> Search<'_, 't> {
-    fn room_without(&self, tenants: &[&Tenant]) -> NodeRoom {
+    fn room_without(&self, bound_pods: &[&PodsOfClaim]) -> NodeRoom {
         let mut room = self.room.clone();
-        tenants
+        bound_pods
             .iter()
             .for_each(|tenant| tenant.remove_from(&mut room));
         room
     }
 
-    fn is_allowed(&self, victims: &[&Tenant]) -> bool {
+    fn is_allowed(&self, victims: &[&PodsOfClaim]) -> bool {
         let pods = victims.iter().flat_map(|tenant| &tenant.to_evict);
-        budgets_allow(self.budgets, pods.map(|(key, pod)| (*key, &pod.labels)))
+        disruption_budgets_allow(
+            self.disruption_budgets,
+            pods.map(|(key, pod)| (*key, &pod.labels)),
+        )
     }
 
     /// The lowest priority up to which pods have to go, if disruption budgets are left aside.
@@ -83,7 +86,7 @@ impl<'t> Search<'_, 't> {
     }
 
     /// Returns `None` if the disruption budgets allow no set that would be enough.
-    pub fn victims(&self) -> Option<Vec<&'t Tenant<'t>>> {
+    pub fn victims(&self) -> Option<Vec<&'t PodsOfClaim<'t>>> {
         let mut priorities: Vec<i32> = self
             .candidates
             .iter()
@@ -99,20 +102,23 @@ impl<'t> Search<'_, 't> {
         })
     }
 
-    fn best_of_orders(&self, candidates: &[&'t Tenant<'t>]) -> Option<Vec<&'t Tenant<'t>>> {
+    fn best_of_orders(
+        &self,
+        candidates: &[&'t PodsOfClaim<'t>],
+    ) -> Option<Vec<&'t PodsOfClaim<'t>>> {
         if !self.preemptor.fit_on(self.room_without(candidates).node()) {
             return None;
         }
-        let has_budget = |tenant: &Tenant| {
+        let has_disruption_budget = |tenant: &PodsOfClaim| {
             let mut pods = tenant.to_evict.iter();
             pods.any(|(key, pod)| {
-                in_namespace(self.budgets, key.namespace())
+                in_namespace(self.disruption_budgets, key.namespace())
                     .any(|(_, budget)| budget.covers(&pod.labels))
             })
         };
         let is_on =
-            |tenant: &Tenant, gpu: &str| tenant.devices().any(|device| *device.device == *gpu);
-        let neighbours = |tenant: &Tenant| {
+            |tenant: &PodsOfClaim, gpu: &str| tenant.devices().any(|device| *device.device == *gpu);
+        let neighbours = |tenant: &PodsOfClaim| {
             let first = tenant.devices().next().map_or("", |device| &device.device);
             candidates
                 .iter()
@@ -133,10 +139,11 @@ impl<'t> Search<'_, 't> {
         for gpu in self.room.node().real_gpus() {
             let mut order = by_size.clone();
             order.sort_by_key(|tenant| is_on(tenant, gpu.name()));
-            if order.iter().any(|tenant| has_budget(tenant)) {
+            if order.iter().any(|tenant| has_disruption_budget(tenant)) {
                 let mut protected_first = order.clone();
-                protected_first
-                    .sort_by_key(|tenant| (is_on(tenant, gpu.name()), !has_budget(tenant)));
+                protected_first.sort_by_key(|tenant| {
+                    (is_on(tenant, gpu.name()), !has_disruption_budget(tenant))
+                });
                 orders.push(protected_first);
             }
             orders.push(order);
@@ -146,7 +153,7 @@ impl<'t> Search<'_, 't> {
             .min_by_key(|victims| Harm::of(victims))
     }
 
-    fn spare_in_order(&self, mut victims: Vec<&'t Tenant<'t>>) -> Vec<&'t Tenant<'t>> {
+    fn spare_in_order(&self, mut victims: Vec<&'t PodsOfClaim<'t>>) -> Vec<&'t PodsOfClaim<'t>> {
         let mut room = self.room_without(&victims);
         victims.retain(|tenant| {
             tenant.add_to(&mut room);
@@ -162,9 +169,9 @@ impl<'t> Search<'_, 't> {
     /// Sparing the small pods first can leave a large victim where a smaller or lower one would do.
     fn exchange_for_lesser(
         &self,
-        mut victims: Vec<&'t Tenant<'t>>,
-        candidates: &[&'t Tenant<'t>],
-    ) -> Vec<&'t Tenant<'t>> {
+        mut victims: Vec<&'t PodsOfClaim<'t>>,
+        candidates: &[&'t PodsOfClaim<'t>],
+    ) -> Vec<&'t PodsOfClaim<'t>> {
         for candidate in candidates {
             if victims
                 .iter()

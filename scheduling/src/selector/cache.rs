@@ -37,7 +37,7 @@ const MAX_CACHED_RESULTS: usize = 100_000;
 pub struct Selector {
     pub source: String,
     /// Whether it has to be evaluated for each device, rather than once for each model.
-    pub per_card: bool,
+    pub per_device: bool,
     /// `None` if the source did not parse within our limits.
     program: Option<IdedExpr>,
     stack_bytes: usize,
@@ -49,13 +49,13 @@ impl Selector {
     fn compile(source: &str) -> Self {
         let mut selector = Self {
             source: source.into(),
-            per_card: false,
+            per_device: false,
             program: None,
             stack_bytes: 0,
             results: Mutex::default(),
         };
         if let Some(mut program) = parse_on_large_stack(source) {
-            selector.per_card = rewrite::reads_identity(&mut program);
+            selector.per_device = rewrite::reads_identity(&mut program);
             rewrite::adapt_to_kubernetes(&mut program);
             selector.stack_bytes = rewrite::depth(&mut program) * STACK_BYTES_PER_LEVEL;
             selector.program = Some(program);
@@ -65,16 +65,16 @@ impl Selector {
 
     /// Evaluates the selector, and subtracts the cost from `cost_budget`. With no budget left the
     /// result is unknown, and is not cached.
-    pub fn test(&self, gpu: &Gpu, cost_budget: &Cell<u64>) -> SelectorResult {
-        let key = if self.per_card {
-            gpu.card.id
+    pub fn test(&self, gpu: &Gpu, cel_cost_left: &Cell<u64>) -> SelectorResult {
+        let key = if self.per_device {
+            gpu.info.id
         } else {
             gpu.model.id
         };
         if let Some(result) = self.results.lock().get(&key) {
             return result.clone();
         }
-        let Some(result) = self.evaluate(gpu, cost_budget) else {
+        let Some(result) = self.evaluate(gpu, cel_cost_left) else {
             return SelectorResult::Unknown;
         };
         let mut results = self.results.lock();
@@ -86,9 +86,9 @@ impl Selector {
     }
 
     /// Returns `None` if the evaluation could not start.
-    fn evaluate(&self, gpu: &Gpu, cost_budget: &Cell<u64>) -> Option<SelectorResult> {
+    fn evaluate(&self, gpu: &Gpu, cel_cost_left: &Cell<u64>) -> Option<SelectorResult> {
         let program = self.program.as_ref()?;
-        if cost_budget.get() == 0 {
+        if cel_cost_left.get() == 0 {
             return None;
         }
         let mut context = ENVIRONMENT.as_ref()?.root_context.new_inner_scope();
@@ -98,7 +98,7 @@ impl Selector {
         let outcome = stacker::maybe_grow(self.stack_bytes, self.stack_bytes, || {
             catch_unwind(AssertUnwindSafe(|| context.resolve(program)))
         });
-        cost_budget.set(cost_budget.get().saturating_sub(cost::spent()));
+        cel_cost_left.set(cel_cost_left.get().saturating_sub(cost::spent()));
 
         // An expression such as `x || true` hides the error of `x`, so these are checked apart.
         let is_reliable = !environment::take_bind_failure() && !cost::is_exhausted();
@@ -135,12 +135,12 @@ pub struct SelectorCache(Mutex<HashMap<String, Arc<Selector>>>);
 
 impl SelectorCache {
     /// Returns `None` if the selector has to be compiled and `cost_budget` does not cover that.
-    pub fn get(&self, source: &str, cost_budget: &Cell<u64>) -> Option<Arc<Selector>> {
+    pub fn get(&self, source: &str, cel_cost_left: &Cell<u64>) -> Option<Arc<Selector>> {
         if let Some(selector) = self.0.lock().get(source) {
             return Some(selector.clone());
         }
         let compile_cost = COMPILE_COST_PER_BYTE * source.len() as u64;
-        cost_budget.set(cost_budget.get().checked_sub(compile_cost)?);
+        cel_cost_left.set(cel_cost_left.get().checked_sub(compile_cost)?);
         let selector = Arc::new(Selector::compile(source));
 
         let mut cache = self.0.lock();
@@ -236,7 +236,7 @@ mod tests {
             ("cel.bind(d, device, true)", true),
             ("device.attributes[@.uuid].x", true),
         ] {
-            assert_eq!(compile(source).per_card, per_device, "{source}");
+            assert_eq!(compile(source).per_device, per_device, "{source}");
         }
     }
 }

@@ -6,11 +6,11 @@ use k8s_openapi::api::{core::v1 as core, resource::v1 as api};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tranche_api::{
-    cards,
     cluster::Cluster,
     config::{API_VERSION, KIND},
     device::PublishedDevice,
     names::{DRIVER, EXCLUSIVE_CLASS, SHARED_CLASS},
+    products,
     slices::slices,
 };
 
@@ -53,7 +53,7 @@ pub fn cluster(nodes: &[&str]) -> ClusterState {
     cluster_of(KUBERNETES_1_34, nodes)
 }
 
-/// The same, with `DRAConsumableCapacity` off.
+/// A cluster with `DRAConsumableCapacity` off.
 pub fn cluster_without_gate(nodes: &[&str]) -> ClusterState {
     cluster_of(
         Cluster {
@@ -137,10 +137,10 @@ impl ClusterState {
             "status": {"allocatable": {"cpu": "64", "memory": "256Gi", "pods": "110"}},
         })));
         let mut devices = Vec::new();
-        for (index, card) in (0..).zip(&cards::parse_list(gpus).unwrap()) {
+        for (index, card) in (0..).zip(&products::parse_list(gpus).unwrap()) {
             devices.push(PublishedDevice {
                 name: format!("g{index}"),
-                ..card.offer(name, index)
+                ..card.to_published_device(name, index)
             });
         }
         for slice in slices(name, &devices, self.cluster) {

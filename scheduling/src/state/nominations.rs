@@ -58,7 +58,7 @@ impl ClusterState {
         let node = self.node(node)?;
         node.gpus
             .iter()
-            .filter(|gpu| gpu.expected != gpu.booked && gpu.expected.exceeds(gpu.model.total))
+            .filter(|gpu| gpu.expected != gpu.allocated && gpu.expected.exceeds(gpu.model.total))
             .find_map(|full| self.move_off(node, full))
     }
 
@@ -88,7 +88,7 @@ impl ClusterState {
 }
 
 fn reserve_room(node: &mut Node, nomination: &Nomination) {
-    node.advised = node.advised + nomination.resources;
+    node.nominated = node.nominated + nomination.resources;
     for (device, consumed) in &nomination.devices {
         node.update_usage(device, |usage| {
             usage.nominated = usage.nominated + *consumed
@@ -97,7 +97,7 @@ fn reserve_room(node: &mut Node, nomination: &Nomination) {
 }
 
 fn free_room(node: &mut Node, nomination: &Nomination) {
-    node.advised = node.advised - nomination.resources;
+    node.nominated = node.nominated - nomination.resources;
     for (device, consumed) in &nomination.devices {
         node.update_usage(device, |usage| {
             usage.nominated = usage.nominated - *consumed

@@ -43,7 +43,7 @@ impl ClusterState {
                     }
                 }
                 Some((claim_key, claim)) => {
-                    claims.open.push((&claim.demand, Some((claim_key, claim))));
+                    claims.open.push((&claim.spec, Some((claim_key, claim))));
                 }
                 None => match self.find_template_spec(key, reference) {
                     Some(spec) => claims.open.push((spec, None)),
@@ -78,6 +78,6 @@ impl ClusterState {
 
     fn find_template_spec(&self, pod: &ObjectKey, reference: &ClaimRef) -> Option<&Arc<ClaimSpec>> {
         let key = pod.sibling(reference.template.as_ref()?);
-        Some(&self.templates.get(&key)?.demand)
+        Some(&self.templates.get(&key)?.spec)
     }
 }

@@ -11,7 +11,7 @@ pub struct PodKind<'a> {
     specs: Vec<&'a Arc<ClaimSpec>>,
     tied_to: Option<&'a str>,
     resources: Resources,
-    reach: &'a NodeConstraints,
+    node_constraints: &'a NodeConstraints,
     is_one_per_node: bool,
 }
 
@@ -21,7 +21,7 @@ impl<'a> PodKind<'a> {
             specs: claims.specs().collect(),
             tied_to: claims.tied_to,
             resources: pod.resources,
-            reach: &waiting.reach,
+            node_constraints: &waiting.node_constraints,
             is_one_per_node: waiting.is_one_per_node,
         }
     }

@@ -49,14 +49,15 @@ impl ClusterState {
             Some(None) => return false,
             Some(Some(class)) => &class.selectors,
         };
-        let cost_budget = Cell::new(CEL_COST_LIMIT);
+        let cel_cost_left = Cell::new(CEL_COST_LIMIT);
         let mut sources = of_class
             .iter()
             .map(String::as_str)
             .chain(rule.expressions());
         sources.all(|source| {
-            let selector = self.selectors.get(source, &cost_budget);
-            selector.is_some_and(|selector| selector.test(gpu, &cost_budget) == SelectorResult::Yes)
+            let selector = self.selectors.get(source, &cel_cost_left);
+            selector
+                .is_some_and(|selector| selector.test(gpu, &cel_cost_left) == SelectorResult::Yes)
         })
     }
 }

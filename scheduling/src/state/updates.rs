@@ -73,7 +73,7 @@ impl ClusterState {
             self.deleted[0].insert(old.uid);
         }
         if let Some(mut claim) = claim {
-            claim.demand = self.intern(claim.demand);
+            claim.spec = self.intern(claim.spec);
             self.claims.insert(key, claim);
         }
     }
@@ -169,12 +169,10 @@ impl WatchedResource for api::ResourceSlice {
 impl WatchedResource for core::Node {
     fn set(state: &mut ClusterState, key: ObjectKey, node: Option<&Self>) {
         let new = node.map(NodeInfo::read).map(Arc::new);
-        let old = state
-            .node(key.name())
-            .and_then(|node| node.machine.as_ref());
+        let old = state.node(key.name()).and_then(|node| node.info.as_ref());
         // Most updates are heartbeats, which must not invalidate the node's cached scores.
         if old != new.as_ref() {
-            state.update_node(key.name(), |node| node.machine = new);
+            state.update_node(key.name(), |node| node.info = new);
         }
     }
 
@@ -207,7 +205,7 @@ impl WatchedResource for api::ResourceClaimTemplate {
     fn set(state: &mut ClusterState, key: ObjectKey, template: Option<&Self>) {
         state.templates.remove(&key);
         if let Some(mut template) = template.map(Template::read) {
-            template.demand = state.intern(template.demand);
+            template.spec = state.intern(template.spec);
             state.templates.insert(key, template);
         }
     }
@@ -392,8 +390,8 @@ mod tests {
         state.allocate_exclusive("n0", "g0", "12Gi");
 
         let gpu = only_gpu(&state);
-        assert_eq!(gpu.free(gpu.booked), Amounts::default());
-        assert_eq!(gpu.booked.amounts.memory(), Bytes::gib(12));
+        assert_eq!(gpu.free(gpu.allocated), Amounts::default());
+        assert_eq!(gpu.allocated.amounts.memory(), Bytes::gib(12));
         assert!(!gpu.is_overbooked());
         assert!(state.nodes_that_may_use_mps().is_empty());
     }

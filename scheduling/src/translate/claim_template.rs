@@ -60,7 +60,7 @@ impl GpuRequest {
     /// Whether a template is what would be generated for this request.
     pub fn is_served_by(&self, template: &Template) -> bool {
         let sizes = template.sizes.clone().unwrap_or_default();
-        self.claim_spec(&sizes).as_ref() == Some(&template.demand)
+        self.claim_spec(&sizes).as_ref() == Some(&template.spec)
     }
 
     fn device_request(&self, sizes: &GpuSizes) -> Option<Value> {
@@ -265,7 +265,7 @@ fn filter_expression(filter: &Filter) -> String {
 mod tests {
     use std::cell::Cell;
 
-    use tranche_api::cards::CARDS;
+    use tranche_api::products::PRODUCTS;
 
     use super::*;
     use crate::{
@@ -276,7 +276,7 @@ mod tests {
 
     #[test]
     fn n_shares_of_one_nth_fit_every_model_even_with_more_than_eight_sizes() {
-        let state = cluster(&CARDS.map(|card| card.model));
+        let state = cluster(&PRODUCTS.map(|card| card.model));
         for (amount, copies) in [
             (Amount::Fraction(500, 1000), 2),
             (Amount::Fraction(333, 1000), 3),
@@ -289,7 +289,7 @@ mod tests {
             assert_eq!(spec.sub_requests().count(), MAX_SUB_REQUESTS);
             for node in state.nodes() {
                 let allocator = Allocator::new(&state, vec![&spec; copies]).unwrap();
-                let fit = allocator.fit(node, Against::Booked);
+                let fit = allocator.fit(node, Against::Allocated);
                 assert!(matches!(fit, Fit::Yes(_)), "{amount:?} on {}", node.name);
             }
         }
@@ -305,7 +305,7 @@ mod tests {
             };
             let spec = request.claim_spec(&state.gpu_sizes()).unwrap();
             let allocator = Allocator::new(&state, vec![&spec]).unwrap();
-            let fit_on = |node| allocator.fit(state.node(node).unwrap(), Against::Booked);
+            let fit_on = |node| allocator.fit(state.node(node).unwrap(), Against::Allocated);
 
             assert_eq!(fit_on("n0"), Fit::No);
             let Fit::Yes(results) = fit_on("n1") else {
@@ -338,14 +338,14 @@ mod tests {
             }
             let fit = Allocator::new(&state, vec![&spec])
                 .unwrap()
-                .fit(&state.nodes()[0], Against::Booked);
+                .fit(&state.nodes()[0], Against::Allocated);
             assert_eq!(fit == Fit::No, taken.count_ones() > 2, "{taken:07b}");
         }
     }
 
     fn filter_a_t4(by_uuid: bool, value: &str) -> SelectorResult {
         let state = cluster(&["t4"]);
-        let cost_budget = Cell::new(CEL_COST_LIMIT);
+        let cel_cost_left = Cell::new(CEL_COST_LIMIT);
         let filter = Filter {
             by_uuid,
             exclude: false,
@@ -353,9 +353,9 @@ mod tests {
         };
         let selector = state
             .selectors()
-            .get(&filter_expression(&filter), &cost_budget)
+            .get(&filter_expression(&filter), &cel_cost_left)
             .unwrap();
-        selector.test(state.one_gpu_per_model()[0], &cost_budget)
+        selector.test(state.one_gpu_per_model()[0], &cel_cost_left)
     }
 
     #[test]

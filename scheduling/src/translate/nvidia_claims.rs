@@ -332,7 +332,7 @@ mod tests {
             let allocator = Allocator::new(&state, vec![&spec]).unwrap();
             let nodes = state.nodes().iter();
             let fitting =
-                nodes.filter(|node| matches!(allocator.fit(node, Against::Booked), Fit::Yes(_)));
+                nodes.filter(|node| matches!(allocator.fit(node, Against::Allocated), Fit::Yes(_)));
             assert_eq!(
                 fitting.map(|node| &*node.name).collect::<String>(),
                 expected,

@@ -43,7 +43,7 @@ fn plan(state: &ClusterState) -> Plan {
         .any(|template| template.generated);
     let has_requests = state
         .waiting_pods()
-        .any(|(.., waiting)| !waiting.asks.is_empty());
+        .any(|(.., waiting)| !waiting.gpu_requests.is_empty());
     if !has_templates && !has_requests {
         return plan;
     }
@@ -58,7 +58,7 @@ fn plan(state: &ClusterState) -> Plan {
         }
         for reference in &pod.claims {
             let template_name = reference.template.as_deref();
-            if let Some(request) = template_name.and_then(|name| waiting.asks.get(name)) {
+            if let Some(request) = template_name.and_then(|name| waiting.gpu_requests.get(name)) {
                 let claim = GeneratedClaim {
                     pod_key: key,
                     pod,
@@ -75,7 +75,7 @@ fn plan(state: &ClusterState) -> Plan {
 struct Sizes {
     /// A template or a claim that lacks one of these is outdated.
     published: GpuSizes,
-    /// The same sizes, or a guess while no GPU is published.
+    /// The published sizes, or a guess while no GPU is published.
     for_new_claims: GpuSizes,
 }
 

@@ -84,7 +84,7 @@ pub fn retry_if_card_is_full(gpu: GpuId, real: impl Fn() -> Status) -> Status {
     })
 }
 
-/// The same, for a call that takes memory of which the shim knows nothing.
+/// For a call that takes memory of which the shim knows nothing. It may need the whole request.
 pub fn retry_with_whole_request(real: impl Fn() -> Status) -> Status {
     retry(real, || {
         let id = Current::get()?.gpu;

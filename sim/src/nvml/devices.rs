@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 
 use nvml_wrapper_sys::bindings as sys;
-use tranche_api::cards;
+use tranche_api::products;
 
 use super::{
     handles::{
@@ -111,7 +111,7 @@ exports!(
         }
         write_out(
             out,
-            gpu.sm_count * cards::cores_per_sm(gpu.compute_capability),
+            gpu.sm_count * products::cores_per_sm(gpu.compute_capability),
         )
     }
 

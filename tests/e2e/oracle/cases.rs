@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 use tranche_api::{
-    cards,
     device::{Kind, PublishedDevice},
+    products,
     slices::slices,
 };
 
@@ -41,7 +41,11 @@ pub fn classes() -> [Value; 4] {
 fn published_devices(node: &str, models: &[&str]) -> Vec<PublishedDevice> {
     (0..)
         .zip(models)
-        .map(|(index, model)| cards::find(model).unwrap().offer(node, index))
+        .map(|(index, model)| {
+            products::find(model)
+                .unwrap()
+                .to_published_device(node, index)
+        })
         .collect()
 }
 

@@ -108,11 +108,11 @@ fn load<K: WatchedResource + DeserializeOwned>(cluster: &Cluster, state: &mut Cl
 fn our_outcome(state: &ClusterState, case: &Case) -> Outcome {
     let claims = (0..case.claims.len())
         .map(|index| ObjectKey::new(NAMESPACE, &claim_name(case, index)))
-        .map(|key| &*state.claims()[&key].demand)
+        .map(|key| &*state.claims()[&key].spec)
         .collect();
     let allocator = Allocator::new(state, claims).unwrap();
     let node = state.node(&case.node).unwrap();
-    let results = match allocator.fit(node, Against::Booked) {
+    let results = match allocator.fit(node, Against::Allocated) {
         Fit::Yes(results) => results,
         Fit::No => return Outcome::Refused,
         Fit::Error { .. } => return Outcome::Error,
@@ -120,10 +120,10 @@ fn our_outcome(state: &ClusterState, case: &Case) -> Outcome {
     };
     let allocations = results.iter().map(|result| {
         let gpu = &node.gpus[result.gpu];
-        let matcher = &allocator.needs[result.need].matchers[result.matcher];
+        let matcher = &allocator.requests[result.request].matchers[result.matcher];
         Allocation {
-            request: matcher.alternative.name.clone(),
-            device: gpu.card.name.clone(),
+            request: matcher.sub_request.name.clone(),
+            device: gpu.info.name.clone(),
             consumed: gpu.model.shareable.then_some(result.amounts),
         }
     });
@@ -173,7 +173,7 @@ fn breaks_distinct(state: &ClusterState, case: &Case, allocations: &[Allocation]
         };
         let value_of = |allocation: &Allocation| {
             let mut gpus = node.gpus.iter();
-            let gpu = gpus.find(|gpu| gpu.card.name == allocation.device);
+            let gpu = gpus.find(|gpu| gpu.info.name == allocation.device);
             gpu.unwrap().attribute(attribute)
         };
         let values: Vec<_> = allocations
@@ -195,9 +195,9 @@ fn overbooks_with_all(state: &ClusterState, case: &Case, allocations: &[Allocati
     state.node(&case.node).unwrap().real_gpus().any(|gpu| {
         let booked = allocations
             .iter()
-            .filter(|allocation| allocation.device == gpu.card.name)
+            .filter(|allocation| allocation.device == gpu.info.name)
             .filter_map(|allocation| allocation.consumed)
-            .fold(gpu.booked.amounts, |sum, consumed| sum + consumed);
+            .fold(gpu.allocated.amounts, |sum, consumed| sum + consumed);
         !booked.fits_in(gpu.model.total)
     })
 }

@@ -13,7 +13,7 @@ pub struct CdiDevice {
     /// It starts with the claim's UID. Runtimes cache specs, so no name may serve two claims.
     pub name: String,
     /// What a container gets through this CDI device.
-    pub grant: PreparedDevice,
+    pub prepared: PreparedDevice,
     /// Whether it stands for all of the claim's shares of one GPU together.
     pub is_sum: bool,
 }
@@ -28,19 +28,19 @@ impl CdiDevice {
 /// Gives one CDI device for each prepared device. Where the claim has several shares of one GPU,
 /// their sum comes last, so that its variables override theirs.
 pub fn cdi_devices(claim: &PreparedClaim) -> Vec<CdiDevice> {
-    let all = claim.grants.iter().cloned().chain(sums(claim));
+    let all = claim.devices.iter().cloned().chain(sums(claim));
     all.enumerate()
         .map(|(number, prepared)| CdiDevice {
             name: format!("{}-{number}", claim.uid),
-            grant: prepared,
-            is_sum: number >= claim.grants.len(),
+            prepared,
+            is_sum: number >= claim.devices.len(),
         })
         .collect()
 }
 
 fn sums(claim: &PreparedClaim) -> Vec<PreparedDevice> {
     let mut sums: Vec<PreparedDevice> = Vec::new();
-    for first in claim.grants.iter().filter(|prepared| prepared.is_share()) {
+    for first in claim.devices.iter().filter(|prepared| prepared.is_share()) {
         let shares: Vec<_> = claim
             .on_device(&first.device)
             .filter(|other| other.is_share())
@@ -73,11 +73,11 @@ mod tests {
         let mut claim = PreparedClaim::example("a");
         assert_eq!(cdi_devices(&claim).len(), 1);
 
-        claim.grants.push(claim.grants[0].clone());
+        claim.devices.push(claim.devices[0].clone());
         let devices = cdi_devices(&claim);
         let are_sums: Vec<bool> = devices.iter().map(|device| device.is_sum).collect();
         assert_eq!(are_sums, [false, false, true]);
-        assert_eq!(devices[2].grant.booked.memory, Bytes::gib(6));
-        assert_eq!(devices[2].grant.booked.sm_percent, 50);
+        assert_eq!(devices[2].prepared.booked.memory, Bytes::gib(6));
+        assert_eq!(devices[2].prepared.booked.sm_percent, 50);
     }
 }

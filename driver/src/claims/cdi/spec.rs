@@ -48,9 +48,9 @@ impl<'a> DeviceSetup<'a> {
     /// The part of the reported total that a program can allocate, with room left for its context
     /// and its modules.
     fn memory_fraction(&self) -> f64 {
-        let limit = self.cdi.grant.memory_limit();
+        let limit = self.cdi.prepared.memory_limit();
         // A context grows by about 3 MiB with each SM.
-        let large_context = Bytes::mib(256 + 3 * u64::from(self.gpu.offer.sm_count));
+        let large_context = Bytes::mib(256 + 3 * u64::from(self.gpu.published.sm_count));
         let allowance = CONTEXT_ALLOWANCE.max(large_context);
         let allocatable = (limit - allowance).max(Bytes(limit.0 / 2));
         let ratio = |part: Bytes, whole: Bytes| part.0 as f64 / whole.0.max(1) as f64;
@@ -70,10 +70,12 @@ impl<'a> DeviceSetup<'a> {
         for node in &self.gpu.nodes {
             self.edits.add_device_node(root, node);
         }
-        if self.cdi.grant.access != Access::Admin {
+        if self.cdi.prepared.access != Access::Admin {
             let fraction = format!("{:.3}", self.memory_fraction());
-            self.edits
-                .set_env("TRANCHE_GPU_MEMORY_BYTES", self.cdi.grant.memory_limit().0);
+            self.edits.set_env(
+                "TRANCHE_GPU_MEMORY_BYTES",
+                self.cdi.prepared.memory_limit().0,
+            );
             self.edits.set_env("TRANCHE_GPU_MEMORY_FRACTION", fraction);
         }
         SpecDevice {
@@ -212,7 +214,7 @@ mod tests {
                 total_memory: Bytes::mib(15360),
                 ..Device::default()
             };
-            gpu.offer.sm_count = sm_count;
+            gpu.published.sm_count = sm_count;
             let cdi = cdi_devices(&PreparedClaim::example("a")).remove(0);
             let device = DeviceSetup {
                 reported_total,

@@ -27,10 +27,10 @@ pub struct NoRoom {
 pub struct PreparedClaims {
     by_uid: BTreeMap<ClaimUid, Arc<PreparedClaim>>,
     /// With this index, checking a claim looks only at the tenants of its own devices.
-    tenants_by_device: BTreeMap<String, Vec<Tenant>>,
+    tenants_by_device: BTreeMap<String, Vec<ClaimOnDevice>>,
 }
 
-struct Tenant {
+struct ClaimOnDevice {
     claim: ClaimUid,
     /// This is `None` if it has the device to itself.
     gpu_sharing: Option<Sharing>,
@@ -47,7 +47,7 @@ impl PreparedClaims {
         self.by_uid.values()
     }
 
-    fn tenants(&self, device: &str) -> &[Tenant] {
+    fn tenants(&self, device: &str) -> &[ClaimOnDevice] {
         self.tenants_by_device
             .get(device)
             .map_or(&[], Vec::as_slice)
@@ -126,7 +126,7 @@ impl PreparedClaims {
                 .tenants_by_device
                 .entry(prepared.device.clone())
                 .or_default();
-            tenants.push(Tenant {
+            tenants.push(ClaimOnDevice {
                 claim: claim.uid.clone(),
                 gpu_sharing: prepared.gpu_sharing(),
                 booked: prepared.booked,
@@ -140,7 +140,7 @@ impl PreparedClaims {
         let Some(claim) = self.by_uid.remove(uid) else {
             return;
         };
-        for prepared in &claim.grants {
+        for prepared in &claim.devices {
             if let Some(tenants) = self.tenants_by_device.get_mut(&prepared.device) {
                 tenants.retain(|tenant| tenant.claim != *uid);
             }

@@ -23,7 +23,8 @@ pub struct PreparedClaim {
     /// In Unix seconds.
     pub prepared_at: i64,
     /// The claim's devices on this node.
-    pub grants: Vec<PreparedDevice>,
+    #[serde(rename = "grants")]
+    pub devices: Vec<PreparedDevice>,
 }
 
 /// One result of a claim's allocation.
@@ -148,7 +149,7 @@ impl PreparedClaim {
         &'a self,
         name: &'a str,
     ) -> impl Iterator<Item = &'a PreparedDevice> {
-        self.grants
+        self.devices
             .iter()
             .filter(move |prepared| prepared.device == name)
     }
@@ -159,7 +160,7 @@ impl PreparedClaim {
 
     /// Lists the devices on which the claim books something.
     pub(crate) fn booking(&self) -> impl Iterator<Item = &PreparedDevice> {
-        self.grants
+        self.devices
             .iter()
             .filter(|prepared| prepared.access != Access::Admin)
     }
@@ -190,7 +191,7 @@ impl PreparedClaim {
         let mut claim = Self::parse(include_bytes!("../../../fixtures/ledger-v1")).unwrap();
         claim.uid = ClaimUid::parse(name).unwrap();
         claim.name = name.into();
-        claim.grants.truncate(1);
+        claim.devices.truncate(1);
         claim
     }
 }
@@ -205,7 +206,7 @@ mod tests {
     fn format_1_opens_whole_and_is_written_the_same() {
         let claim = PreparedClaim::parse(V1).unwrap();
         let accesses: Vec<_> = claim
-            .grants
+            .devices
             .iter()
             .map(|prepared| prepared.access)
             .collect();
@@ -219,7 +220,7 @@ mod tests {
             ]
         );
         assert_eq!(
-            claim.grants[0].booked,
+            claim.devices[0].booked,
             Capacity {
                 memory: Bytes::gib(3),
                 sm_percent: 25,
@@ -232,9 +233,9 @@ mod tests {
     #[test]
     fn what_a_claim_opted_out_of_is_stored_in_the_same_format() {
         let mut claim = PreparedClaim::parse(V1).unwrap();
-        claim.grants[1].opted_out_of_mps = true;
-        claim.grants[1].opted_out_of_shim = true;
-        claim.grants[0].burst.memory = Some(Bytes::gib(12));
+        claim.devices[1].opted_out_of_mps = true;
+        claim.devices[1].opted_out_of_shim = true;
+        claim.devices[0].burst.memory = Some(Bytes::gib(12));
         let file = claim.encode();
         assert!(file.starts_with(b"tranche-ledger 1 "));
         assert_eq!(PreparedClaim::parse(&file).unwrap(), claim);

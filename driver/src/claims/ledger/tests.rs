@@ -27,13 +27,13 @@ fn random_device(rng: &mut Rng) -> PreparedDevice {
         device: DEVICES[rng.usize(..DEVICES.len())].into(),
         access,
         booked: if access == Exclusive { CAPACITY } else { share },
-        ..PreparedClaim::example("c").grants.remove(0)
+        ..PreparedClaim::example("c").devices.remove(0)
     }
 }
 
 fn random_claim(rng: &mut Rng) -> PreparedClaim {
     let mut claim = PreparedClaim::example(&format!("c{}", rng.u8(..16)));
-    claim.grants = (0..rng.u8(1..3)).map(|_| random_device(rng)).collect();
+    claim.devices = (0..rng.u8(1..3)).map(|_| random_device(rng)).collect();
     claim
 }
 
@@ -42,7 +42,7 @@ fn is_within_capacity(claims: &BTreeMap<ClaimUid, PreparedClaim>) -> bool {
     DEVICES.iter().all(|device| {
         let booked: Capacity = claims
             .values()
-            .flat_map(|claim| &claim.grants)
+            .flat_map(|claim| &claim.devices)
             .filter(|prepared| prepared.device == *device && prepared.access != Access::Admin)
             .map(|prepared| prepared.booked)
             .sum();

@@ -13,7 +13,7 @@ use tranche_api::{event::EventSpec, units::Bytes};
 
 use super::{
     decisions::{self, Share, Shortage},
-    tenants::{self, Tenant},
+    tenants::{self, PreparedShare},
 };
 use crate::{
     claims::ledger::PreparedClaim,
@@ -86,7 +86,7 @@ impl GpuState {
             .map(|share| share.held() - share.sampled)
             .sum();
         let outside = reading.map_or(Bytes(0), |reading| reading.unattributed + reading.undecided);
-        let capacity = gpu.offer.capacity.memory - (outside - unsampled - gpu.reserved_memory);
+        let capacity = gpu.published.capacity.memory - (outside - unsampled - gpu.reserved_memory);
 
         let shortage = decisions::find_shortage(&shares, capacity).filter(|_| parts.may_kill);
         let may_lend = !report.readings.is_blind_on(device);
@@ -138,7 +138,7 @@ impl GpuState {
     fn answer_after_samples(
         &mut self,
         parts: &Parts,
-        tenants: &[Tenant],
+        tenants: &[PreparedShare],
         is_short: bool,
         report: &WatchdogReport,
     ) {
@@ -188,7 +188,7 @@ impl GpuState {
         &mut self,
         parts: &Parts,
         device: &str,
-        tenant: &Tenant,
+        tenant: &PreparedShare,
         shortage: Shortage,
         report: &WatchdogReport,
     ) {
@@ -240,7 +240,7 @@ impl GpuState {
     }
 }
 
-fn answer_now(tenant: &Tenant) {
+fn answer_now(tenant: &PreparedShare) {
     for (files, header) in tenant
         .files
         .iter()
@@ -255,7 +255,7 @@ fn answer_now(tenant: &Tenant) {
 fn stop(
     parts: &Parts,
     device: &str,
-    tenant: &Tenant,
+    tenant: &PreparedShare,
     victim: &TenantProcess,
     with_context: Vec<u32>,
 ) {

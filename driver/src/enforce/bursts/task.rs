@@ -112,7 +112,7 @@ impl BurstManager {
         mut earlier: BTreeMap<ClaimUid, OpenFiles>,
     ) -> BTreeMap<ClaimUid, OpenFiles> {
         let open = |claim: &Arc<PreparedClaim>| {
-            let devices: BTreeSet<_> = claim.grants.iter().map(|each| &each.device).collect();
+            let devices: BTreeSet<_> = claim.devices.iter().map(|each| &each.device).collect();
             let mut files = Vec::new();
             for device in devices {
                 for share in self.parts.shim.share_files(claim, device) {
@@ -141,7 +141,7 @@ fn may_be_above_request<'a>(
     report: &WatchdogReport,
 ) -> impl Iterator<Item = &'a str> {
     claims.iter().flat_map(move |claim| {
-        let shares = claim.grants.iter().filter(move |share| {
+        let shares = claim.devices.iter().filter(move |share| {
             let used = report.readings.of(&share.device, &claim.uid).memory_bytes;
             share.is_share()
                 && (share.burst.memory.is_some() || used > Some(share.memory_request()))

@@ -22,7 +22,7 @@ use crate::{
 
 /// One claim's shares of the GPU, or those of several claims that one container has. Nobody can tell
 /// which of them an allocation is for.
-pub struct Tenant<'a> {
+pub struct PreparedShare<'a> {
     pub claims: Vec<&'a Arc<PreparedClaim>>,
     pub processes: &'a [TenantProcess],
     pub share: Share,
@@ -35,7 +35,7 @@ pub fn read<'a>(
     device: &str,
     claims: &'a [Arc<PreparedClaim>],
     reading: Option<&'a DeviceReading>,
-) -> Vec<Tenant<'a>> {
+) -> Vec<PreparedShare<'a>> {
     let has_share =
         |claim: &&Arc<PreparedClaim>| claim.on_device(device).any(|each| each.is_share());
     let mut others: Vec<_> = claims.iter().filter(has_share).collect();
@@ -45,18 +45,23 @@ pub fn read<'a>(
             |claim: &mut &Arc<PreparedClaim>| group.claims.iter().any(|each| each.uid == claim.uid);
         let together: Vec<_> = others.extract_if(.., is_in_group).collect();
         if !together.is_empty() {
-            tenants.push(Tenant::read(shim, device, together, &group.processes));
+            tenants.push(PreparedShare::read(
+                shim,
+                device,
+                together,
+                &group.processes,
+            ));
         }
     }
     tenants.extend(
         others
             .into_iter()
-            .map(|claim| Tenant::read(shim, device, vec![claim], &[])),
+            .map(|claim| PreparedShare::read(shim, device, vec![claim], &[])),
     );
     tenants
 }
 
-impl<'a> Tenant<'a> {
+impl<'a> PreparedShare<'a> {
     fn read(
         shim: &Shim,
         device: &str,

@@ -64,12 +64,12 @@ impl Enforcer for CgroupLimit {
     ) -> Result<()> {
         for device in devices
             .iter_mut()
-            .filter(|device| device.cdi.grant.is_share())
+            .filter(|device| device.cdi.prepared.is_share())
         {
             let Ok(command) = self.hook_command(device.gpu) else {
                 continue;
             };
-            let share = &device.cdi.grant;
+            let share = &device.cdi.prepared;
             // The hook adds a container's shares up by itself.
             if !device.cdi.is_sum {
                 let arguments = hook::arguments(

@@ -85,7 +85,7 @@ mod tests {
             pipe: "/p".into(),
             shm: Some("/s".into()),
         };
-        dirs.add_to(&mut edits, &PreparedClaim::example("a").grants[0]);
+        dirs.add_to(&mut edits, &PreparedClaim::example("a").devices[0]);
         let expected = [
             "CUDA_MPS_PIPE_DIRECTORY=/run/tranche-mps",
             "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0=3072M",

@@ -16,7 +16,7 @@ pub fn start(mps: &Arc<Mps>, setup: &NodeSetup, root: &DriverRoot, gpu: &Device)
     if !gpu.is_in_service() {
         return Ok(());
     }
-    let name = gpu.offer.name.clone();
+    let name = gpu.published.name.clone();
     // A prepare records its claim under this lock, and removes the holder file afterwards. So no
     // server can be left under a claim that holds the whole GPU.
     let ledger = setup.ledger.lock()?;

@@ -46,7 +46,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) static EARLY_HOLDER: LazyLock<ClaimUid> =
     LazyLock::new(|| ClaimUid::parse("early").expect("letters are allowed in a UID"));
 
-/// The same, for a server that is started only for its trial.
+/// The holder of a server that is started only for its trial.
 pub(super) static TRIAL_HOLDER: LazyLock<ClaimUid> =
     LazyLock::new(|| ClaimUid::parse("trial").expect("letters are allowed in a UID"));
 
@@ -70,9 +70,9 @@ fn namespace(device: &CdiDevice) -> Namespace {
     Namespace {
         // The name is short, because it becomes a part of a socket's path.
         name: format!("s{:016x}", stable_hash(&device.name)),
-        memory: device.grant.memory_limit(),
-        sm_percent: client::active_thread_percentage(&device.grant),
-        priority: device.grant.priority,
+        memory: device.prepared.memory_limit(),
+        sm_percent: client::active_thread_percentage(&device.prepared),
+        priority: device.prepared.priority,
     }
 }
 
@@ -147,9 +147,9 @@ impl Mps {
         namespaces: Vec<Namespace>,
     ) -> MpsRequest {
         MpsRequest {
-            uuid: gpu.offer.uuid.clone(),
+            uuid: gpu.published.uuid.clone(),
             root: root.clone(),
-            ceiling: gpu.offer.capacity.memory,
+            ceiling: gpu.published.capacity.memory,
             protocol: self.protocol,
             namespaces,
             isolation: None,
@@ -177,7 +177,7 @@ impl Mps {
         gpu: &Device,
         shares: Vec<&mut DeviceSetup>,
     ) -> Result<()> {
-        let (uid, name) = (&claim.uid, &gpu.offer.name);
+        let (uid, name) = (&claim.uid, &gpu.published.name);
         let do_without = |reason| self.allow_timeslicing(uid, root, gpu, Some(reason));
         if let Some(reason) = self.fallback_reason(uid, name) {
             return do_without(reason);
@@ -194,7 +194,7 @@ impl Mps {
             // With an outcome that is known, the holder file is written only once.
             request.isolation = self
                 .trials
-                .known(&gpu.offer, self.protocol)
+                .known(&gpu.published, self.protocol)
                 .and_then(Result::ok);
         }
         request.write(&self.paths, name, uid)?;
@@ -210,7 +210,10 @@ impl Mps {
             (true, Some(Some(isolation))) => isolation,
             (true, earlier) => {
                 let share = &request.namespaces[0];
-                let isolation = match self.trials.known_or_run(root, &gpu.offer, &server, share) {
+                let isolation = match self
+                    .trials
+                    .known_or_run(root, &gpu.published, &server, share)
+                {
                     Ok(Ok(isolation)) => isolation,
                     Ok(Err(obstacle)) => return do_without(obstacle),
                     // Running containers must not lose their server for a reason that may pass.
@@ -231,7 +234,7 @@ impl Mps {
                 dirs.pipe.join(gate::SOCKET).exists(),
                 "MPS on {name} has no pipe for this share; see this node's tranche-mps pod"
             );
-            dirs.add_to(&mut share.edits, &share.cdi.grant);
+            dirs.add_to(&mut share.edits, &share.cdi.prepared);
             if request.sets_connections {
                 let (variable, count) = client::CONNECTIONS;
                 share.edits.set_env(variable, count);
@@ -249,9 +252,9 @@ impl Mps {
         gpu: &Device,
         reason: Option<String>,
     ) -> Result<()> {
-        let name = &gpu.offer.name;
+        let name = &gpu.published.name;
         let request = TimesliceRequest {
-            uuid: gpu.offer.uuid.clone(),
+            uuid: gpu.published.uuid.clone(),
             nvml: root.nvml.clone(),
             reason,
         };
@@ -302,7 +305,7 @@ impl Enforcer for Mps {
     ) -> Result<()> {
         let mut shares_by_gpu: BTreeMap<String, Vec<&mut DeviceSetup>> = BTreeMap::new();
         for device in devices {
-            let prepared = &device.cdi.grant;
+            let prepared = &device.cdi.prepared;
             drop(self.idle_trial_lock(&prepared.device).lock());
             match prepared.access {
                 Access::Mps => shares_by_gpu

@@ -17,16 +17,16 @@ use crate::{
 /// Does nothing if the GPU has a tenant, or if the outcome is known.
 pub fn run(mps: &Mps, setup: &NodeSetup, root: &DriverRoot, gpu: &Device) -> Result<()> {
     // A prepare records its claim before it waits for this lock, so one sees the other.
-    let lock = mps.idle_trial_lock(&gpu.offer.name);
+    let lock = mps.idle_trial_lock(&gpu.published.name);
     let _running = lock.lock();
     let ledger = setup.ledger.lock()?;
     let has_tenants = ledger
         .claims()
         .entries()
-        .any(|claim| claim.uses(&gpu.offer.name));
+        .any(|claim| claim.uses(&gpu.published.name));
     if has_tenants
         || !ledger.damaged().is_empty()
-        || mps.trials.known(&gpu.offer, mps.protocol).is_some()
+        || mps.trials.known(&gpu.published, mps.protocol).is_some()
     {
         return Ok(());
     }
@@ -42,17 +42,17 @@ pub fn clean_up(mps: &Mps) -> Result<()> {
 }
 
 fn start_server_and_try(mps: &Mps, root: &DriverRoot, gpu: &Device) -> Result<()> {
-    let name = &gpu.offer.name;
+    let name = &gpu.published.name;
     // This keeps the GPU in the default compute mode, so that no host process is locked out.
     let default_mode = TimesliceRequest {
-        uuid: gpu.offer.uuid.clone(),
+        uuid: gpu.published.uuid.clone(),
         nvml: root.nvml.clone(),
         reason: None,
     };
     default_mode.write(&mps.paths, name, &TRIAL_HOLDER)?;
     let share = Namespace {
         name: TRIAL_HOLDER.to_string(),
-        memory: gpu.offer.capacity.memory,
+        memory: gpu.published.capacity.memory,
         sm_percent: trial::SM_PERCENT,
         priority: Default::default(),
     };
@@ -63,6 +63,6 @@ fn start_server_and_try(mps: &Mps, root: &DriverRoot, gpu: &Device) -> Result<()
         .context("MPS did not start")?;
     ensure!(server.has_gates, "the keeper is of an earlier release");
     mps.trials
-        .known_or_run(root, &gpu.offer, &server, &share)
+        .known_or_run(root, &gpu.published, &server, &share)
         .map(drop)
 }

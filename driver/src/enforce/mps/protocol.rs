@@ -153,7 +153,8 @@ pub struct MpsServerStatus {
     /// Why protocol 3 is not in use although it was asked for.
     pub fallback: Option<String>,
     /// The last time that the server had to be restarted.
-    pub incident: Option<MpsRestart>,
+    #[serde(rename = "incident")]
+    pub last_restart: Option<MpsRestart>,
     /// Whether the GPU is in the default compute mode, for tenants that do without MPS.
     pub default_mode: bool,
     /// False for a keeper of a release before 0.3.0, whose tenants share its directories.
@@ -268,4 +269,20 @@ pub fn call_keeper<T: DeserializeOwned>(
     exchange()
         .map_err(KeeperError::Unreachable)?
         .map_err(KeeperError::Failed)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn the_status_of_an_earlier_keeper_opens_whole_and_keeps_its_keys() {
+        let fixture = include_str!("../../../fixtures/keeper-status-v1");
+        let status: MpsServerStatus = serde_json::from_str(fixture).unwrap();
+        let mut expected: Value = serde_json::from_str(fixture).unwrap();
+        expected["hasGates"] = false.into();
+        assert_eq!(json!(status), expected);
+    }
 }

@@ -15,7 +15,7 @@ use crate::{
         filesystem::Host,
         mps::Control,
         root::DriverRoot,
-        tenant::{self, Tenant},
+        tenant::{self, CudaProcess},
     },
     inventory::TrialOutcome,
 };
@@ -68,7 +68,7 @@ impl Trial<'_> {
                 format!("0={}M", self.memory.floor_mib()),
             ),
         ];
-        let mut command = Tenant::command(&libraries.join("libcuda.so.1"), &environment)?;
+        let mut command = CudaProcess::command(&libraries.join("libcuda.so.1"), &environment)?;
         let dirs = (self.dirs)(isolation);
         let shm = dirs.shm.as_ref().unwrap_or(&own_shm);
         child::with_mounts(
@@ -77,7 +77,7 @@ impl Trial<'_> {
         )?;
         child::as_nobody(&mut command);
 
-        let mut client = Tenant::spawn(command)?;
+        let mut client = CudaProcess::spawn(command)?;
         ensure!(client.allocates(BLOCK)?, tenant::CudaError::OutOfMemory);
         client.allocate_pinned(BLOCK)?;
         ensure!(

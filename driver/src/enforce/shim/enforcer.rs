@@ -99,7 +99,9 @@ impl Shim {
         let dir = self.claim_dir(&claim.uid);
         cdi::cdi_devices(claim)
             .iter()
-            .filter(|share| share.grant.device == device && share.grant.is_share() && !share.is_sum)
+            .filter(|share| {
+                share.prepared.device == device && share.prepared.is_share() && !share.is_sum
+            })
             .map(|share| ShareFiles::new(&dir, &share.name))
             .collect()
     }
@@ -175,7 +177,7 @@ impl Shim {
             return Err("driver.config.shim is off".into());
         }
         if claim
-            .grants
+            .devices
             .iter()
             .any(|prepared| prepared.opted_out_of_shim)
         {
@@ -185,7 +187,7 @@ impl Shim {
             .install(root)
             .map_err(|error| format!("it cannot be installed: {error:#}"))?;
         for share in shares.iter().filter(|share| !share.cdi.is_sum) {
-            let gpu = &share.gpu.offer.name;
+            let gpu = &share.gpu.published.name;
             match self.run_trial(root, &libraries, share) {
                 Outcome::Passed { context } => {
                     contexts.extend(context.map(|context| (gpu.clone(), context)))
@@ -213,11 +215,11 @@ impl Shim {
     }
 
     fn run_trial(&self, root: &DriverRoot, libraries: &Libraries, share: &DeviceSetup) -> Outcome {
-        let prepared = &share.cdi.grant;
+        let prepared = &share.cdi.prepared;
         let mps_dirs = ClientDirs::find_in(&share.edits);
         let key = TrialKey {
             libraries: libraries.dir.clone(),
-            product_name: share.gpu.offer.product_name.clone(),
+            product_name: share.gpu.published.product_name.clone(),
             mps_sm_percent: mps_dirs.is_some().then_some(prepared.sm_limit()),
         };
         let access = match mps_dirs {
@@ -247,7 +249,7 @@ impl Enforcer for Shim {
     ) -> Result<()> {
         let shares: Vec<_> = devices
             .iter_mut()
-            .filter(|device| device.cdi.grant.is_share())
+            .filter(|device| device.cdi.prepared.is_share())
             .collect();
         if shares.is_empty() {
             return Ok(());
@@ -258,7 +260,7 @@ impl Enforcer for Shim {
         files::write(&self.record_path(&claim.uid), &serde_json::to_vec(&record)?)?;
 
         for share in shares {
-            let gpu = &share.gpu.offer;
+            let gpu = &share.gpu.published;
             let measured = record.contexts.get(&gpu.name).copied();
             let context = measured.unwrap_or(estimated_context(gpu.sm_count));
             if record.libraries.is_ok() {
@@ -343,7 +345,7 @@ impl Enforcer for Shim {
 }
 
 fn mount_share_files(claim_dir: &Path, share: &mut DeviceSetup, context: Bytes) -> Result<()> {
-    let prepared = &share.cdi.grant;
+    let prepared = &share.cdi.prepared;
     let on_host = ShareFiles::new(claim_dir, &share.cdi.name);
     on_host.create(&Limit {
         gpu_uuid: prepared.uuid.clone(),
@@ -365,7 +367,7 @@ fn mount_share_files(claim_dir: &Path, share: &mut DeviceSetup, context: Bytes) 
 
 /// A sum's file replaces those of its shares, as its variables do.
 fn mount_mps_environment(claim_dir: &Path, share: &mut DeviceSetup) -> Result<()> {
-    let variables = client::environment(&share.cdi.grant, Path::new(client::PIPE_DIR));
+    let variables = client::environment(&share.cdi.prepared, Path::new(client::PIPE_DIR));
     let lines: String = variables
         .iter()
         .map(|(name, value)| format!("{name}={value}\n"))

@@ -10,7 +10,7 @@ use tranche_api::units::Bytes;
 use tranche_shim::format::Limit;
 
 use super::{libraries::Libraries, standalone::Standalone};
-use crate::host::{child, filesystem::Host, root::DriverRoot, tenant::Tenant};
+use crate::host::{child, filesystem::Host, root::DriverRoot, tenant::CudaProcess};
 
 const LIMIT: Bytes = Bytes::mib(16);
 /// One fits the limit, and two do not.
@@ -42,13 +42,13 @@ impl GpuAccess {
         }
     }
 
-    pub(crate) fn start_tenant(&self, standalone: &Standalone) -> Result<Tenant> {
-        let mut command = Tenant::command(&standalone.libcuda(), &self.environment)?;
+    pub(crate) fn start_tenant(&self, standalone: &Standalone) -> Result<CudaProcess> {
+        let mut command = CudaProcess::command(&standalone.libcuda(), &self.environment)?;
         command.env("LD_LIBRARY_PATH", &standalone.dir);
         if let Some(shm) = &self.shm {
             child::with_mounts(&mut command, &[(shm, Path::new(child::DEV_SHM))])?;
         }
-        Tenant::spawn(command)
+        CudaProcess::spawn(command)
     }
 }
 

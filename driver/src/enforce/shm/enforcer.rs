@@ -43,7 +43,7 @@ impl Enforcer for ShmSize {
         devices: &mut [DeviceSetup],
     ) -> Result<()> {
         for device in devices {
-            if device.cdi.grant.is_share()
+            if device.cdi.prepared.is_share()
                 && !device.cdi.is_sum
                 && let Ok(mut command) = self.hook_program.command(SUBCOMMAND)
             {

@@ -88,7 +88,7 @@ pub struct Attribution {
 
 /// What the driver knows of its node. Each is `None` until it has been read for the first time.
 #[derive(Clone, Copy)]
-pub struct Tenants<'a> {
+pub struct PodsAndClaims<'a> {
     pub pods: Option<&'a [Arc<Pod>]>,
     pub claims: Option<&'a [Arc<PreparedClaim>]>,
 }
@@ -102,7 +102,7 @@ enum Owner {
     Undecided,
 }
 
-fn find_owner(process: &Process, device: &str, tenants: Tenants) -> Owner {
+fn find_owner(process: &Process, device: &str, tenants: PodsAndClaims) -> Owner {
     if !process.is_in_container() {
         return Owner::Nobody;
     }
@@ -139,7 +139,7 @@ fn find_owner(process: &Process, device: &str, tenants: Tenants) -> Owner {
     }
 }
 
-pub fn attribute(device: &str, processes: Vec<Process>, tenants: Tenants) -> Attribution {
+pub fn attribute(device: &str, processes: Vec<Process>, tenants: PodsAndClaims) -> Attribution {
     let mut attribution = Attribution::default();
     for process in processes {
         match find_owner(&process, device, tenants) {
@@ -255,7 +255,7 @@ pub mod example {
     /// Without `pod`, the pods have not been listed.
     pub fn attribution(processes: &[Process], pod: Option<Pod>) -> Attribution {
         let pods = pod.map(|pod| vec![Arc::new(pod)]);
-        let tenants = Tenants {
+        let tenants = PodsAndClaims {
             pods: pods.as_deref(),
             claims: Some(&claims()),
         };
@@ -327,7 +327,7 @@ mod tests {
         assert_eq!(pids(&listed.undecided), [4]);
 
         assert_eq!(pids(&attribution(&processes, None).undecided), [2, 3, 4]);
-        let no_ledger = Tenants {
+        let no_ledger = PodsAndClaims {
             pods: Some(&[]),
             claims: None,
         };

@@ -33,7 +33,7 @@ pub struct Pod {
     pub claims: Vec<String>,
     /// For each container ID, the names of the ResourceClaims that the container was given.
     pub containers: BTreeMap<String, Vec<String>>,
-    /// The same for each container's name.
+    /// For each container's name, the names of the ResourceClaims that it was given.
     pub claims_by_container_name: BTreeMap<String, Vec<String>>,
     /// Those of its claims that were made for it alone, unless a container may set the variable
     /// [`CONNECTIONS`] itself.
@@ -169,7 +169,7 @@ impl Pods {
         Some(self.by_uid.borrow().as_ref()?.values().cloned().collect())
     }
 
-    /// The same, with the pods whose processes may still run although the API has forgotten them.
+    /// The listed pods, and those whose processes may still run although the API has forgotten them.
     pub(super) fn listed_or_just_deleted(&self) -> Option<Vec<Arc<Pod>>> {
         let mut deleted = self.deleted.lock();
         let earliest = Timestamp::now() - KEPT_AFTER_DELETION;

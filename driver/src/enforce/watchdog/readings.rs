@@ -106,7 +106,7 @@ impl Readings {
     /// Tells whether a process of the claim may be on one of its devices.
     pub fn may_be_active(&self, claim: &PreparedClaim) -> bool {
         claim
-            .grants
+            .devices
             .iter()
             .filter_map(|prepared| self.devices.get(&prepared.device))
             .any(|device| device.has_unknown_container || device.claims.contains_key(&claim.uid))

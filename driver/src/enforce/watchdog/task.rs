@@ -16,7 +16,7 @@ use tranche_api::{
 };
 
 use super::{
-    attribution::{self, Attribution, ClaimProcesses, Process, Tenants},
+    attribution::{self, Attribution, ClaimProcesses, PodsAndClaims, Process},
     decisions::{Action, Now, Violation, WatchdogState},
     identities::Identities,
     pods::Pods,
@@ -43,7 +43,7 @@ pub fn enforcement_status(mode: WatchdogMode) -> EnforcementStatus {
     }
 }
 
-/// The same, for a share of a device that the watchdog cannot measure.
+/// The status of a share of a device that the watchdog cannot measure.
 pub fn blind_status() -> EnforcementStatus {
     EnforcementStatus::inactive(
         "the watchdog is blind, because NVML gives no figures for the GPU's processes".into(),
@@ -101,7 +101,7 @@ impl Watchdog {
         let claims = self.ledger.claims().unwrap_or_default();
         let shares = claims
             .iter()
-            .flat_map(|claim| &claim.grants)
+            .flat_map(|claim| &claim.devices)
             .filter(|prepared| prepared.is_share());
         shares
             .filter(|share| readings.is_blind_on(&share.device))
@@ -112,7 +112,7 @@ impl Watchdog {
     fn check_devices(&self, samples: &Samples, history: &mut History) -> Readings {
         let pods = self.pods.listed_or_just_deleted();
         let claims = self.ledger.claims();
-        let tenants = Tenants {
+        let tenants = PodsAndClaims {
             pods: pods.as_deref(),
             claims: claims.as_deref(),
         };

@@ -14,7 +14,7 @@ impl Library {
         let mut snapshot = NvmlSnapshot::default();
         for index in self.indexes()? {
             match self.physical_gpu(index) {
-                Ok(gpu) => snapshot.cards.push(gpu),
+                Ok(gpu) => snapshot.gpus.push(gpu),
                 Err(error) => {
                     if matches!(error, Error::ResetRequired) {
                         snapshot.reset_required.insert(index);

@@ -87,13 +87,13 @@ impl Tracker {
     ) -> bool {
         let has_moved = |gpu: &PhysicalGpu| {
             self.snapshot
-                .cards
+                .gpus
                 .iter()
                 .any(|earlier| earlier.uuid == gpu.uuid && earlier.index != gpu.index)
         };
         let is_renumbered = !released.is_empty()
             && (fresh.indexes() != &self.snapshot.indexes() - released
-                || fresh.cards.iter().any(has_moved));
+                || fresh.gpus.iter().any(has_moved));
         if is_renumbered {
             self.last_renumbering = Some(now);
         }
@@ -148,7 +148,7 @@ impl Tracker {
 
         let mut inventory = decide_inventory(&snapshot, inputs, &self.busy_gpus);
         for device in self.lost_devices(&snapshot, inputs) {
-            let needs_reset = snapshot.reset_required.contains(&device.offer.index);
+            let needs_reset = snapshot.reset_required.contains(&device.published.index);
             let cause = if needs_reset {
                 Cause::NeedsReset
             } else {
@@ -156,20 +156,22 @@ impl Tracker {
             };
             self.faults.record(device.gpu_uuid(), cause, now);
             // Two UUIDs can give one name, and a slice that has a name twice is refused.
-            if inventory.device(&device.offer.name).is_none() {
+            if inventory.device(&device.published.name).is_none() {
                 inventory.devices.push(device);
             }
         }
-        inventory.devices.sort_by_key(|device| device.offer.index);
+        inventory
+            .devices
+            .sort_by_key(|device| device.published.index);
         for device in &mut inventory.devices {
             let cause = self.faults.cause(device.gpu_uuid());
             let cause = cause.or(observation.is_outdated.then_some(Cause::NeedsReboot));
-            device.offer.fault = cause.map(|cause| cause.to_string());
-            device.offer.cordoned = observation.cordoned.contains(&device.offer.name);
-            device.is_released = observation.released.contains(&device.offer.index);
+            device.published.fault = cause.map(|cause| cause.to_string());
+            device.published.cordoned = observation.cordoned.contains(&device.published.name);
+            device.is_released = observation.released.contains(&device.published.index);
         }
         for gpu in snapshot
-            .cards
+            .gpus
             .iter()
             .filter(|gpu| self.would_gain_from_reset(gpu))
         {
@@ -187,7 +189,7 @@ impl Tracker {
         // A GPU that is out of service is looked at on every tick, so that it is released as soon
         // as it is empty, and returns as soon as it has recovered.
         let is_in_service =
-            |device: &Device| device.offer.fault.is_none() && !device.offer.cordoned;
+            |device: &Device| device.published.fault.is_none() && !device.published.cordoned;
         let is_settled =
             self.devices.iter().all(is_in_service) && self.to_release == *observation.released;
         self.next_snapshot = is_settled.then(|| now + SNAPSHOT_INTERVAL);
@@ -203,9 +205,9 @@ impl Tracker {
             return self.snapshot.clone();
         };
         let earlier = &self.snapshot;
-        snapshot.cards.extend(
+        snapshot.gpus.extend(
             earlier
-                .cards
+                .gpus
                 .iter()
                 .filter(|gpu| released.contains(&gpu.index))
                 .cloned(),
@@ -220,7 +222,7 @@ impl Tracker {
         snapshot
             .reset_required
             .extend(&earlier.reset_required & released);
-        snapshot.cards.sort_by_key(|gpu| gpu.index);
+        snapshot.gpus.sort_by_key(|gpu| gpu.index);
         snapshot.unreadable.sort();
         snapshot
     }
@@ -236,7 +238,7 @@ impl Tracker {
         let mut without_device = GpuIndexes::new();
         let mut awaits_recheck = false;
         for index in self.snapshot.indexes() {
-            let devices = self.devices.iter().map(|device| &device.offer);
+            let devices = self.devices.iter().map(|device| &device.published);
             let offers: Vec<_> = devices.filter(|offer| offer.index == index).collect();
             if offers
                 .iter()
@@ -272,7 +274,7 @@ impl Tracker {
     }
 
     fn needs_reset(&self, index: u32) -> bool {
-        let gpu = self.snapshot.cards.iter().find(|gpu| gpu.index == index);
+        let gpu = self.snapshot.gpus.iter().find(|gpu| gpu.index == index);
         gpu.and_then(|gpu| self.present_fault(gpu)) == Some(Cause::NeedsReset)
             || self.snapshot.reset_required.contains(&index)
     }
@@ -292,7 +294,7 @@ impl Tracker {
     /// MPS would lock a host process out, so a GPU that has one at the start is time-sliced until
     /// that process has left.
     fn update_busy_gpus(&mut self, snapshot: &NvmlSnapshot, inputs: &InventoryInputs) {
-        for gpu in &snapshot.cards {
+        for gpu in &snapshot.gpus {
             let is_new = self.seen_gpus.insert(gpu.uuid.clone());
             if gpu.compute_processes == 0 {
                 self.busy_gpus.remove(&gpu.uuid);
@@ -309,7 +311,7 @@ impl Tracker {
         config: &Health,
         now: Instant,
     ) {
-        for gpu in &snapshot.cards {
+        for gpu in &snapshot.gpus {
             match self.present_fault(gpu) {
                 Some(cause) => self.faults.record(&gpu.uuid, cause, now),
                 // Nobody has looked at it, so it cannot be said to look well.
@@ -330,9 +332,11 @@ impl Tracker {
             lost.extend(self.devices.iter().filter(is_lost).cloned());
         }
         for (uuid, tenants) in inputs.tenants {
-            if !snapshot.has_device(uuid) && !lost.iter().any(|device| device.offer.uuid == *uuid) {
+            if !snapshot.has_device(uuid)
+                && !lost.iter().any(|device| device.published.uuid == *uuid)
+            {
                 let mut device = known_only_by_uuid(uuid);
-                device.offer.sharing = tenants.sharing;
+                device.published.sharing = tenants.sharing;
                 lost.push(device);
             }
         }
@@ -352,7 +356,7 @@ fn known_only_by_uuid(uuid: &str) -> Device {
         Kind::Gpu
     };
     Device {
-        offer: PublishedDevice {
+        published: PublishedDevice {
             name: device_name(kind, uuid),
             uuid: uuid.into(),
             index: u32::MAX,

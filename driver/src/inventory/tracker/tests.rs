@@ -38,7 +38,7 @@ fn snapshot_of(state: Gpu) -> NvmlSnapshot {
             snapshot.unreadable.push((0, "it needs a reset".into()));
             snapshot.reset_required.insert(0);
         }
-        _ => snapshot.cards.push(PhysicalGpu {
+        _ => snapshot.gpus.push(PhysicalGpu {
             uuid: UUID.into(),
             compute_capability: Version(7, 5, 0),
             usable_memory: Some(Bytes::gib(15)),
@@ -121,10 +121,10 @@ fn check_on(node: Node, steps: &[(u64, Gpu, &str)]) {
         }
         let shown = tracker.devices().first().map_or("gone".into(), |device| {
             let state = device
-                .offer
+                .published
                 .fault
                 .as_deref()
-                .unwrap_or(device.offer.sharing.as_str());
+                .unwrap_or(device.published.sharing.as_str());
             format!(
                 "{state}{}",
                 if device.is_released { ", released" } else { "" }
@@ -263,10 +263,10 @@ fn snapshot_with(gpus: &[(u32, &str)]) -> NvmlSnapshot {
         index,
         uuid: format!("GPU-{}", digit.repeat(8)),
         minor: Some(index),
-        ..snapshot_of(Gpu::Idle).cards.remove(0)
+        ..snapshot_of(Gpu::Idle).gpus.remove(0)
     };
     NvmlSnapshot {
-        cards: gpus.iter().map(card).collect(),
+        gpus: gpus.iter().map(card).collect(),
         ..NvmlSnapshot::default()
     }
 }

@@ -119,10 +119,10 @@ impl KubeletService {
     fn describe(&self, device: CdiDevice) -> dra::Device {
         dra::Device {
             cdi_device_ids: vec![device.id()],
-            request_names: vec![device.grant.request],
+            request_names: vec![device.prepared.request],
             pool_name: self.preparer.node.clone(),
-            device_name: device.grant.device,
-            share_id: device.grant.share_id,
+            device_name: device.prepared.device,
+            share_id: device.prepared.share_id,
         }
     }
 
@@ -222,7 +222,7 @@ impl KubeletService {
         let reports = inventories.map(move |inventory| {
             let devices = inventory.devices.iter();
             let devices = devices
-                .map(|device| device_health(&node, &device.offer))
+                .map(|device| device_health(&node, &device.published))
                 .collect();
             Ok(health::NodeWatchResourcesResponse { devices })
         });

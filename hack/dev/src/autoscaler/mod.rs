@@ -15,7 +15,7 @@ use kube::{
     api::{DeleteParams, ListParams},
 };
 use tokio::time::{Instant, sleep};
-use tranche_api::cards::Card;
+use tranche_api::products::GpuProduct;
 
 pub use self::rules::Autoscaler;
 use self::rules::Scan;
@@ -29,7 +29,7 @@ const BOOT_TIME: Duration = Duration::from_millis(1500);
 const UNNEEDED_TIME: Duration = Duration::from_secs(3);
 
 /// Prints a line for each node that it adds or removes.
-pub async fn run(client: Client, autoscaler: Autoscaler, cards: &[Card]) -> Result<()> {
+pub async fn run(client: Client, autoscaler: Autoscaler, cards: &[GpuProduct]) -> Result<()> {
     let name = |number| format!("scaled-{autoscaler:?}-{number:03}").to_lowercase();
     let machines: Vec<_> = (0..MAX_LAUNCHES)
         .map(|number| HollowNode::large(name(number), cards))

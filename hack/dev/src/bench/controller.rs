@@ -15,7 +15,7 @@ use k8s_openapi::{
     api::{core::v1::Pod, resource::v1::ResourceClaim},
 };
 use serde_json::{Value, from_value, json};
-use tranche_api::{cards, names::NVIDIA_GPU};
+use tranche_api::{names::NVIDIA_GPU, products};
 use tranche_scheduling::{
     explain::explain,
     model::{NodeConstraints, ObjectKey, Strategy},
@@ -60,11 +60,11 @@ impl Model {
     fn with_nodes(count: usize) -> Result<Self> {
         let mut model = Self {
             state: hollow::cluster_state(&[])?,
-            planner: Planner::default(),
+            planner: Planner::new(true),
             rng: Rng::with_seed(1),
         };
         for number in 0..count {
-            let cards = cards::parse_list(NODE_GPUS[number % NODE_GPUS.len()])?;
+            let cards = products::parse_list(NODE_GPUS[number % NODE_GPUS.len()])?;
             let node = HollowNode::large(format!("node-{number}"), &cards);
             node.add_to(&mut model.state)?;
             for gpu in node.devices.iter().cycle().take(CLAIMS_PER_NODE) {
@@ -74,7 +74,7 @@ impl Model {
                 };
                 let size = model.random_size();
                 let key = model.add_pod(size, Some(location))?;
-                let demand = &model.state.claims()[&key].demand;
+                let demand = &model.state.claims()[&key].spec;
                 model
                     .planner
                     .learn(&[demand], model.state.pods()[&key].resources);
@@ -91,7 +91,7 @@ impl Model {
     /// if it has a location, and pending if not.
     fn add_pod(&mut self, memory: &str, location: Option<Location>) -> Result<ObjectKey> {
         let name = format!("a-workload-of-some-team-{:010x}", self.state.pods().len());
-        let uid = cards::made_up_uuid(&name);
+        let uid = products::made_up_uuid(&name);
         let metadata = json!({"metadata": {"namespace": "default", "uid": uid}});
 
         let mut claim = with(claim(&name, one(share(memory, 0))), metadata.clone());
@@ -118,14 +118,14 @@ impl Model {
     fn time_placement(&mut self) -> Result<Duration> {
         let size = self.random_size();
         let key = self.add_pod(size, None)?;
-        let demand = Arc::clone(&self.state.claims()[&key].demand);
+        let demand = Arc::clone(&self.state.claims()[&key].spec);
         let resources = self.state.pods()[&key].resources;
         let (took, nomination) = timed(|| {
             self.planner.learn(&[&demand], resources);
             let pod = PendingPod {
-                demands: vec![&demand],
+                specs: vec![&demand],
                 resources,
-                reach: &NodeConstraints::default(),
+                node_constraints: &NodeConstraints::default(),
                 strategy: Strategy::Pack,
             };
             self.planner.nominate(&self.state, &pod)
@@ -147,7 +147,7 @@ impl Model {
     fn time_pass_over_gpus(&self) -> Duration {
         let (took, _) = timed(|| {
             let gpus = self.state.nodes().iter().flat_map(|node| node.real_gpus());
-            let free = gpus.map(|gpu| gpu.free(gpu.booked));
+            let free = gpus.map(|gpu| gpu.free(gpu.allocated));
             black_box(free.max_by_key(|free| free.0[0]))
         });
         took

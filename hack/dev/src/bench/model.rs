@@ -31,7 +31,7 @@ pub enum Policy {
     BestFit,
     /// Tranche places the pods that ask for a GPU, and its taint steers the others.
     Pack,
-    /// The same with `taintFreeGpus: false`.
+    /// `pack` with `taintFreeGpus: false`.
     PackWithoutTaint,
     /// Tranche places every pod, as the policy does in the paper that the traces come from.
     PackAll,
@@ -66,9 +66,9 @@ impl<'a> ModelCluster<'a> {
         }
         let Requests { claim, resources } = &self.translated[task];
         let pod = PendingPod {
-            demands: claim.iter().collect(),
+            specs: claim.iter().collect(),
             resources: *resources,
-            reach: &NodeConstraints::default(),
+            node_constraints: &NodeConstraints::default(),
             strategy: Strategy::Pack,
         };
         let nomination = match (self.policy, claim) {
@@ -129,7 +129,7 @@ fn translate(task: &Task, sizes: &GpuSizes) -> Result<Requests> {
     let pod = model::Pod::read(&serde_json::from_value(manifest)?).context("no pod")?;
     let claim = pod
         .waiting
-        .and_then(|waiting| waiting.asks.values().next()?.claim_spec(sizes));
+        .and_then(|waiting| waiting.gpu_requests.values().next()?.claim_spec(sizes));
     Ok(Requests {
         claim: claim.map(Arc::new),
         resources: pod.resources,
@@ -142,7 +142,7 @@ fn highest_score(
     pod: &PendingPod,
     mut score: impl FnMut(&Node) -> (i64, u32),
 ) -> Option<Nomination> {
-    let allocator = Allocator::for_specs(state, pod.demands.iter().copied()).ok()?;
+    let allocator = Allocator::for_specs(state, pod.specs.iter().copied()).ok()?;
     let mut best = None;
     let mut best_score = None;
     for node in state
@@ -166,7 +166,7 @@ fn highest_score(
 fn least_allocated(node: &Node, pod: &PendingPod) -> i64 {
     let left = node.free_resources() - pod.resources;
     let total = node
-        .machine
+        .info
         .as_ref()
         .map(|info| info.allocatable)
         .unwrap_or_default();

@@ -5,7 +5,7 @@ use std::{collections::HashMap, fs, iter, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use tranche_api::{cards, names::GPU_MILLI, units::Bytes};
+use tranche_api::{names::GPU_MILLI, products, units::Bytes};
 use tranche_tests::manifest;
 
 use crate::hollow::{self, HollowNode};
@@ -97,11 +97,11 @@ pub fn names(dir: &Path) -> Result<Vec<String>> {
 
 /// Reads the nodes, which all traces have in common.
 pub fn nodes(dir: &Path) -> Result<Vec<HollowNode>> {
-    let card = cards::find("t4")?;
+    let card = products::find("t4")?;
     read_csv(&dir.join("openb_node_list_gpu_node.csv"), |row| {
         let name = row.text("sn");
         let device = |index| {
-            let mut device = card.offer(&name, index);
+            let mut device = card.to_published_device(&name, index);
             device.product_name = row.text("model");
             device.capacity.memory = GPU_MEMORY;
             device

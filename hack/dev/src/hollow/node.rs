@@ -8,7 +8,7 @@ use kube::{
 };
 use serde_json::{Value, json};
 use tranche_api::{
-    cards::Card, cluster::Cluster, device::PublishedDevice, slices::slices, units::Bytes,
+    cluster::Cluster, device::PublishedDevice, products::GpuProduct, slices::slices, units::Bytes,
 };
 use tranche_driver::inventory::publish;
 use tranche_scheduling::state::ClusterState;
@@ -26,10 +26,10 @@ pub struct HollowNode {
 
 impl HollowNode {
     /// A node with so much CPU and memory that its GPUs fill up first.
-    pub fn large(name: String, cards: &[Card]) -> Self {
+    pub fn large(name: String, cards: &[GpuProduct]) -> Self {
         let devices = (0..)
             .zip(cards)
-            .map(|(index, card)| card.offer(&name, index))
+            .map(|(index, card)| card.to_published_device(&name, index))
             .collect();
         Self {
             name,

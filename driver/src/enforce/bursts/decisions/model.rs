@@ -8,7 +8,7 @@ use super::*;
 const CAPACITY: Bytes = Bytes::gib(14);
 
 #[derive(Debug, Default)]
-struct Card {
+struct GpuProduct {
     shares: Vec<Share>,
     /// For each share, the memory that the shim cannot refuse.
     kernels: Vec<Bytes>,
@@ -22,7 +22,7 @@ struct Counts {
     waits: u32,
 }
 
-impl Card {
+impl GpuProduct {
     fn really_held(&self, index: usize) -> Bytes {
         self.shares[index].allocated + self.kernels[index]
     }
@@ -138,7 +138,7 @@ fn no_allocation_within_a_request_is_refused() {
     let mut counts = Counts::default();
     for seed in 0..400 {
         let mut rng = Rng::with_seed(seed);
-        let mut card = Card::default();
+        let mut card = GpuProduct::default();
         let loads_kernels = rng.bool();
         let mut is_paused = false;
         card.prepare(&mut rng, &mut counts);

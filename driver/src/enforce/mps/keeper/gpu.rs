@@ -237,7 +237,7 @@ impl Gpu {
         status.server_pid = server.process.pid;
         status.has_gates = true;
         if let Some(cause) = self.restart_cause.take() {
-            status.incident = Some(MpsRestart {
+            status.last_restart = Some(MpsRestart {
                 at: jiff::Timestamp::now().strftime("%FT%TZ").to_string(),
                 cause: cause.into(),
                 claims: claims.iter().cloned().collect(),

@@ -19,7 +19,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use serde_json::{Value, json};
-use tranche_api::{cards, names::GPU_MEMORY, units::Capacity};
+use tranche_api::{names::GPU_MEMORY, products, units::Capacity};
 use tranche_driver::claims::ledger::Ledger;
 use tranche_tests::{Cluster, LEDGER, Pod, manifest::*, text, wait_eq, wait_for};
 
@@ -110,12 +110,12 @@ fn audit_ledger(cluster: &Cluster, done: &AtomicBool) -> Result<usize> {
     let ledger_dir = cluster.file(LEDGER);
     let plugin_dir = ledger_dir.parent().context("no directory")?;
     let ledger = Ledger::new(plugin_dir, &cluster.file("/run/tranche"));
-    let capacity = cards::find("t4")?.offer("", 0).capacity;
+    let capacity = products::find("t4")?.to_published_device("", 0).capacity;
     let mut audits = 0;
     while !done.load(Ordering::Relaxed) {
         let mut booked: HashMap<String, Capacity> = HashMap::new();
         let claims: Vec<_> = ledger.lock()?.claims().entries().cloned().collect();
-        for prepared in claims.iter().flat_map(|claim| &claim.grants) {
+        for prepared in claims.iter().flat_map(|claim| &claim.devices) {
             let sum = booked.entry(prepared.device.clone()).or_default();
             *sum = *sum + prepared.booked;
         }

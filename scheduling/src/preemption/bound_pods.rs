@@ -19,7 +19,7 @@ const LONG_GRACE: SignedDuration = SignedDuration::from_secs(60);
 
 /// Pods that share claims, and so free their GPUs only together. It is usually one pod.
 #[derive(Default)]
-pub(super) struct Tenant<'a> {
+pub(super) struct PodsOfClaim<'a> {
     pub pods: Vec<(&'a ObjectKey, &'a Pod)>,
     pub claims: Vec<&'a Claim>,
     /// Those of the pods that are not ending already.
@@ -30,7 +30,7 @@ pub(super) struct Tenant<'a> {
     is_slow: bool,
 }
 
-impl Tenant<'_> {
+impl PodsOfClaim<'_> {
     pub fn priority(&self) -> i32 {
         self.to_evict
             .iter()
@@ -70,20 +70,20 @@ impl Tenant<'_> {
     }
 }
 
-pub struct Tenants<'a> {
-    by_node: HashMap<&'a str, Vec<Tenant<'a>>>,
+pub struct BoundPods<'a> {
+    by_node: HashMap<&'a str, Vec<PodsOfClaim<'a>>>,
     /// What the disruption budgets still allow.
-    pub(super) budgets: BTreeMap<ObjectKey, DisruptionBudget>,
+    pub(super) disruption_budgets: BTreeMap<ObjectKey, DisruptionBudget>,
 }
 
-impl<'a> Tenants<'a> {
+impl<'a> BoundPods<'a> {
     /// `was_evicted` tells of a pod's UID what the watch may not have brought yet.
     pub fn new(
         state: &'a ClusterState,
         now: Timestamp,
         was_evicted: impl Fn(&str) -> bool,
     ) -> Self {
-        let mut by_node: HashMap<&str, Vec<Tenant>> = HashMap::new();
+        let mut by_node: HashMap<&str, Vec<PodsOfClaim>> = HashMap::new();
         for (key, pod) in state.pods() {
             let mut claims: Vec<_> = state.existing_claims(key, pod).collect();
             claims.retain(|claim| !claim.allocated_devices().is_empty());
@@ -91,7 +91,7 @@ impl<'a> Tenants<'a> {
                 continue;
             };
             let is_ending = pod.is_terminating || was_evicted(&pod.uid);
-            let tenant = Tenant {
+            let tenant = PodsOfClaim {
                 pods: vec![(key, pod)],
                 claims,
                 to_evict: (!is_ending).then_some((key, pod)).into_iter().collect(),
@@ -106,26 +106,29 @@ impl<'a> Tenants<'a> {
         }
         Self {
             by_node,
-            budgets: state.disruption_budgets().clone(),
+            disruption_budgets: state.disruption_budgets().clone(),
         }
     }
 
     /// Counts a claim whose pod has gone, and that Kubernetes is about to free.
     pub(super) fn add_leaving_claim(&mut self, claim: &'a Claim) {
         if let Some(device) = claim.allocated_devices().first() {
-            self.by_node.entry(&device.node).or_default().push(Tenant {
-                claims: vec![claim],
-                ..Tenant::default()
-            });
+            self.by_node
+                .entry(&device.node)
+                .or_default()
+                .push(PodsOfClaim {
+                    claims: vec![claim],
+                    ..PodsOfClaim::default()
+                });
         }
     }
 
-    pub(super) fn on(&self, node: &Node) -> &[Tenant<'a>] {
+    pub(super) fn on(&self, node: &Node) -> &[PodsOfClaim<'a>] {
         self.by_node.get(&*node.name).map_or(&[], Vec::as_slice)
     }
 
     /// A node as it will be once the pods that are ending have gone.
-    pub(super) fn once_left(&self, node: &Node, preemptor: &Pod) -> NodeRoom {
+    pub(super) fn without_terminating(&self, node: &Node, preemptor: &Pod) -> NodeRoom {
         // A pod that is only nominated cannot pass the taint.
         let mut room = NodeRoom::of(node);
         for tenant in self
@@ -138,20 +141,20 @@ impl<'a> Tenants<'a> {
         room
     }
 
-    pub(super) fn use_up_budgets(&mut self, victim: &ObjectKey, labels: &PodLabels) {
-        DisruptionBudget::count_eviction(&mut self.budgets, victim, labels);
+    pub(super) fn count_eviction(&mut self, victim: &ObjectKey, labels: &PodLabels) {
+        DisruptionBudget::count_eviction(&mut self.disruption_budgets, victim, labels);
     }
 }
 
-fn join<'a>(tenants: &mut Vec<Tenant<'a>>, mut new: Tenant<'a>) {
+fn join<'a>(bound_pods: &mut Vec<PodsOfClaim<'a>>, mut new: PodsOfClaim<'a>) {
     let own = new.claims.clone();
-    let shares_claim = |other: &mut Tenant| {
+    let shares_claim = |other: &mut PodsOfClaim| {
         other
             .claims
             .iter()
             .any(|claim| own.iter().any(|own| std::ptr::eq(*own, *claim)))
     };
-    for other in tenants.extract_if(.., shares_claim) {
+    for other in bound_pods.extract_if(.., shares_claim) {
         new.pods.extend(other.pods);
         new.claims.extend(other.claims);
         new.to_evict.extend(other.to_evict);
@@ -161,17 +164,17 @@ fn join<'a>(tenants: &mut Vec<Tenant<'a>>, mut new: Tenant<'a>) {
     let mut seen = HashSet::new();
     new.claims
         .retain(|claim| seen.insert(std::ptr::from_ref(*claim)));
-    tenants.push(new);
+    bound_pods.push(new);
 }
 
 /// Whether the disruption budgets allow all these pods to be evicted together.
-pub fn budgets_allow<'a>(
-    budgets: &BTreeMap<ObjectKey, DisruptionBudget>,
+pub fn disruption_budgets_allow<'a>(
+    disruption_budgets: &BTreeMap<ObjectKey, DisruptionBudget>,
     victims: impl IntoIterator<Item = (&'a ObjectKey, &'a PodLabels)>,
 ) -> bool {
     let mut counts: HashMap<&ObjectKey, usize> = HashMap::new();
     victims.into_iter().all(|(key, labels)| {
-        let covering: Vec<_> = in_namespace(budgets, key.namespace())
+        let covering: Vec<_> = in_namespace(disruption_budgets, key.namespace())
             .filter(|(_, budget)| budget.covers(labels))
             .collect();
         match covering[..] {

@@ -11,7 +11,7 @@ use crate::{
 
 /// One model of GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Card {
+pub struct GpuProduct {
     /// The short name that users write, such as `t4`.
     pub model: &'static str,
     pub product_name: &'static str,
@@ -24,8 +24,8 @@ pub struct Card {
     pub compute_capability: Version,
 }
 
-pub const CARDS: [Card; 13] = [
-    Card {
+pub const PRODUCTS: [GpuProduct; 13] = [
+    GpuProduct {
         model: "m4000",
         product_name: "Quadro M4000",
         brand: "Quadro",
@@ -34,7 +34,7 @@ pub const CARDS: [Card; 13] = [
         sm_count: 13,
         compute_capability: Version(5, 2, 0),
     },
-    Card {
+    GpuProduct {
         model: "t4",
         product_name: "Tesla T4",
         brand: "Nvidia",
@@ -43,7 +43,7 @@ pub const CARDS: [Card; 13] = [
         sm_count: 40,
         compute_capability: Version(7, 5, 0),
     },
-    Card {
+    GpuProduct {
         model: "v100",
         product_name: "Tesla V100-SXM2-16GB",
         brand: "Tesla",
@@ -52,7 +52,7 @@ pub const CARDS: [Card; 13] = [
         sm_count: 80,
         compute_capability: Version(7, 0, 0),
     },
-    Card {
+    GpuProduct {
         model: "a10g",
         product_name: "NVIDIA A10G",
         brand: "Nvidia",
@@ -61,7 +61,7 @@ pub const CARDS: [Card; 13] = [
         sm_count: 80,
         compute_capability: Version(8, 6, 0),
     },
-    Card {
+    GpuProduct {
         model: "l4",
         product_name: "NVIDIA L4",
         brand: "Nvidia",
@@ -70,7 +70,7 @@ pub const CARDS: [Card; 13] = [
         sm_count: 58,
         compute_capability: Version(8, 9, 0),
     },
-    Card {
+    GpuProduct {
         model: "l40s",
         product_name: "NVIDIA L40S",
         brand: "Nvidia",
@@ -79,7 +79,7 @@ pub const CARDS: [Card; 13] = [
         sm_count: 142,
         compute_capability: Version(8, 9, 0),
     },
-    Card {
+    GpuProduct {
         model: "a6000",
         product_name: "NVIDIA RTX A6000",
         brand: "NvidiaRTX",
@@ -88,7 +88,7 @@ pub const CARDS: [Card; 13] = [
         sm_count: 84,
         compute_capability: Version(8, 6, 0),
     },
-    Card {
+    GpuProduct {
         model: "rtx4090",
         product_name: "NVIDIA GeForce RTX 4090",
         brand: "GeForce",
@@ -97,7 +97,7 @@ pub const CARDS: [Card; 13] = [
         sm_count: 128,
         compute_capability: Version(8, 9, 0),
     },
-    Card {
+    GpuProduct {
         model: "a100",
         product_name: "NVIDIA A100-SXM4-40GB",
         brand: "Nvidia",
@@ -106,7 +106,7 @@ pub const CARDS: [Card; 13] = [
         sm_count: 108,
         compute_capability: Version(8, 0, 0),
     },
-    Card {
+    GpuProduct {
         model: "h100",
         product_name: "NVIDIA H100 80GB HBM3",
         brand: "Nvidia",
@@ -115,7 +115,7 @@ pub const CARDS: [Card; 13] = [
         sm_count: 132,
         compute_capability: Version(9, 0, 0),
     },
-    Card {
+    GpuProduct {
         model: "h200",
         product_name: "NVIDIA H200",
         brand: "Nvidia",
@@ -124,7 +124,7 @@ pub const CARDS: [Card; 13] = [
         sm_count: 132,
         compute_capability: Version(9, 0, 0),
     },
-    Card {
+    GpuProduct {
         model: "b200",
         product_name: "NVIDIA B200",
         brand: "Nvidia",
@@ -133,7 +133,7 @@ pub const CARDS: [Card; 13] = [
         sm_count: 148,
         compute_capability: Version(10, 0, 0),
     },
-    Card {
+    GpuProduct {
         model: "gb10",
         product_name: "NVIDIA GB10",
         brand: "NvidiaRTX",
@@ -156,12 +156,12 @@ pub enum ModelError {
 }
 
 fn model_names() -> String {
-    CARDS.map(|card| card.model).join(", ")
+    PRODUCTS.map(|card| card.model).join(", ")
 }
 
 /// Finds a model by its short name, in any case.
-pub fn find(model: &str) -> Result<Card, ModelError> {
-    let known = CARDS
+pub fn find(model: &str) -> Result<GpuProduct, ModelError> {
+    let known = PRODUCTS
         .iter()
         .find(|card| card.model.eq_ignore_ascii_case(model.trim()));
     known
@@ -170,7 +170,7 @@ pub fn find(model: &str) -> Result<Card, ModelError> {
 }
 
 /// One card for each GPU in a list such as `t4:2,h100`.
-pub fn parse_list(list: &str) -> Result<Vec<Card>, ModelError> {
+pub fn parse_list(list: &str) -> Result<Vec<GpuProduct>, ModelError> {
     let mut cards = Vec::new();
     for item in list.split(',') {
         let (model, count) = item.split_once(':').unwrap_or((item, "1"));
@@ -225,9 +225,9 @@ pub fn cores_per_sm(compute_capability: Version) -> u32 {
     }
 }
 
-impl Card {
+impl GpuProduct {
     /// The device that a node with default settings would publish for this card.
-    pub fn offer(&self, node: &str, index: u32) -> PublishedDevice {
+    pub fn to_published_device(&self, node: &str, index: u32) -> PublishedDevice {
         let seed = format!("{node}/{index}/{}", self.product_name);
         let uuid = format!("GPU-{}", made_up_uuid(&seed));
         let uses_mps = self.compute_capability >= VOLTA;
