@@ -155,11 +155,11 @@ impl Pod<'_> {
     }
 
     /// Leaves a process running in the pod, and returns what it has printed once it has got its
-    /// memory or has been refused.
+    /// memory or has been refused or killed.
     #[track_caller]
     pub fn start(&self, command: &str) -> String {
         let until_known =
-            "until grep -qE 'allocated|out of memory|error' $log; do sleep 0.05; done";
+            "while kill -0 $! && ! grep -qE 'allocated|out of memory' $log; do sleep 0.05; done";
         self.exec(&format!(
             "log=$(mktemp); {command} >$log 2>&1 & {until_known}; cat $log"
         ))

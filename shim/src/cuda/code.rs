@@ -76,6 +76,18 @@ pub fn load(
                 .may_hold_with_code(used.saturating_add(size))
         })
     };
+    // The driver would end a process that it finds with code for which there is no room. So it is
+    // asked only while the code is not loaded, until it has agreed.
+    let fits_unasked = |size: u64| {
+        PROCESS.with(|process| {
+            let fits = process
+                .gpu(gpu)
+                .may_hold_with_code(used.saturating_add(size));
+            process.take_shortfall();
+            fits
+        })
+    };
+    let mut has_agreed = false;
     let mut size = u64::MAX;
     for attempt in 0..ATTEMPTS {
         let status = waiting::retry_with_whole_request(&real);
@@ -92,7 +104,7 @@ pub fn load(
         if size < LARGE {
             return status;
         }
-        if fits(size) {
+        if fits_unasked(size) || (has_agreed && fits(size)) {
             if waiting::for_measurement(gpu) {
                 return status;
             }
@@ -111,9 +123,9 @@ pub fn load(
         }
         free = api::free_memory().unwrap_or(free);
         size = size.min(free.saturating_sub(free_with_code));
+        has_agreed = size < LARGE || fits(size);
     }
-    // The last unloading may be the first to show that the code is small enough.
-    if size < LARGE || fits(size) {
+    if has_agreed {
         load_for_good(real)
     } else {
         OUT_OF_MEMORY
