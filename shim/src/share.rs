@@ -119,7 +119,9 @@ impl Share {
 
     /// See [`format::Usage::left_behind`].
     pub fn left_behind(&self) -> u64 {
-        self.usage.map_or(0, |usage| usage.left_behind.load(SeqCst))
+        // Only a driver would correct a figure that is damaged.
+        let usage = self.usage.filter(|_| self.limit.has_driver);
+        usage.map_or(0, |usage| usage.left_behind.load(SeqCst))
     }
 
     /// See [`format::Usage::overdrawn`].

@@ -37,8 +37,11 @@ impl RealDaemon {
         let dir = tempfile::tempdir().unwrap();
         let server = dir.path().join("nvidia-cuda-mps-server");
         let program = checkout().join("tests/e2e/stand-ins/mps_server.py");
-        let python = tool("python3");
-        let script = format!("#!/bin/sh\nexec {python:?} {program:?}\n");
+        // The daemon replaces the PATH, which a wrapper around Python would need.
+        let mut python = Command::new(tool("python3"));
+        let python =
+            CommandOutput::of(python.args(["-c", "import sys; print(sys.executable)"]), "");
+        let script = format!("#!/bin/sh\nexec {:?} {program:?}\n", python.ok().trim());
         // A file that this process had open for writing could be busy in another test's child.
         CommandOutput::of(Command::new("tee").arg(&server), &script).ok();
         fs::set_permissions(&server, Permissions::from_mode(0o755)).unwrap();

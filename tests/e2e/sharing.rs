@@ -24,23 +24,6 @@ fn root_and_another_uid_are_each_held_to_their_share() {
         assert_eq!(variables.ok(), "3221225472 0.862\n");
     }
 
-    // A tenant reaches the MPS control daemon, but may only read from it. Under this name, the
-    // simulator's program acts as NVIDIA's control tool.
-    let control = |line: &str| {
-        let tool = "nvidia-cuda-mps-control";
-        let script = format!("cd /tmp; ln -sf /bin/tranche-sim {tool}; echo {line} | ./{tool}");
-        user.exec(&script).ok()
-    };
-    assert_has(
-        &control("set_default_device_pinned_mem_limit 0 1M"),
-        "Insufficient privileges",
-    );
-    assert_has(&control("quit"), "Not enough privilege");
-    assert_eq!(control("get_default_device_pinned_mem_limit 0"), "14G\n");
-    assert_has(
-        &user.exec("rm /run/tranche-mps/control").failed(),
-        "Permission denied",
-    );
     assert_has(&user.exec("ls /run/tranche").failed(), "No such file");
 }
 

@@ -182,7 +182,10 @@ fn a_full_share_may_load_modules_up_to_a_margin() {
 #[test]
 fn a_container_with_a_share_and_a_whole_gpu_keeps_the_shim_in_either_order() {
     let cluster = TestCluster::new("m4000:2");
-    cluster.add(template("share", one(share("2Gi", 0))));
+    cluster.add(template(
+        "share",
+        with_config(one(share("2Gi", 0)), json!({"sharing": "timeslice"})),
+    ));
     cluster.add(template("whole", one(whole(1))));
     for order in [["share", "whole"], ["whole", "share"]] {
         let claims = order.map(|name| json!({"name": name}));

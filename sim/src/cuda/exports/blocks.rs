@@ -49,6 +49,11 @@ exports!(
         Ok(())
     }
 
+    // No address fits the old form's 32 bits.
+    fn cuMemAlloc(_out: Option<&mut u32>, _size: u32) -> Result<(), Code> {
+        Err(crate::wire::cuda_error::INVALID_CONTEXT)
+    }
+
     fn cuMemAlloc_v2(out: Option<&mut Address>, size: u64) -> Result<(), Code> {
         allocate(out, size)
     }

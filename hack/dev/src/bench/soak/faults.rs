@@ -7,7 +7,7 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 use tranche_tests::{Cluster, LEDGER, Pod, manifest::*, text, wait_eq, wait_for, wait_text};
 
-use super::{NAMESPACE, guarantee};
+use super::guarantee::{self, NAMESPACE};
 
 pub const CONTROLLER_COMMAND: &str = "tranche-controller run";
 const GPU_COUNT: usize = 4;

@@ -5,8 +5,7 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use tranche_tests::{Cluster, Pod, manifest::*};
 
-use super::NAMESPACE;
-
+pub const NAMESPACE: &str = "default";
 const BURST_LOOP: &str = "while true; do gpu-load --memory 7Gi --module 1Gi --seconds 3; \
                           sleep 0.5; done";
 const OWNER_LOOP: &str = "while true; do gpu-load --percent 99 --seconds 0; sleep 1; done";

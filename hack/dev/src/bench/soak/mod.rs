@@ -23,10 +23,12 @@ use tranche_api::{names::GPU_MEMORY, products, units::Capacity};
 use tranche_driver::claims::ledger::Ledger;
 use tranche_tests::{Cluster, LEDGER, Pod, manifest::*, text, wait_eq, wait_for};
 
-use self::faults::{CONTROLLER_COMMAND, kill_controllers, random_fault};
+use self::{
+    faults::{CONTROLLER_COMMAND, kill_controllers, random_fault},
+    guarantee::NAMESPACE,
+};
 use super::report::{Report, resident_mib};
 
-const NAMESPACE: &str = "default";
 const PODS_AT_ONCE: usize = 14;
 const PODS_PER_FAULT: usize = 18;
 const SIZES: [&str; 4] = ["512Mi", "2Gi", "5Gi", "9Gi"];
