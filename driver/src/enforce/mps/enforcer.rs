@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
+use tranche_api::device::Sharing;
 use tranche_api::text::stable_hash;
 
 use super::{
@@ -353,8 +354,13 @@ impl Enforcer for Mps {
         &self,
         claim: &ClaimUid,
         share: &PreparedDevice,
-        _: Option<&Device>,
+        gpu: Option<&Device>,
     ) -> EnforcementStatus {
+        if let Some(gpu) = gpu.filter(|gpu| gpu.published.sharing == Sharing::Timeslice)
+            && share.access == Access::Timeslice
+        {
+            return EnforcementStatus::inactive(format!("no MPS: {}", gpu.sharing_reason));
+        }
         if share.access != Access::Mps {
             return EnforcementStatus::default();
         }
