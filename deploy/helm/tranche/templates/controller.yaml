@@ -100,8 +100,11 @@ spec:
           httpGet: {port: http, path: /readyz}
           periodSeconds: 1
           failureThreshold: 600
+        # The kubelet may wait a whole period after the startup probe has passed.
         readinessProbe:
           httpGet: {port: http, path: /readyz}
+          periodSeconds: 1
+          failureThreshold: 6
           timeoutSeconds: 5
         livenessProbe:
           httpGet: {port: http, path: /healthz}

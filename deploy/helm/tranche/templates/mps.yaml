@@ -22,7 +22,8 @@ containers:
   # No liveness probe: a restart would end every tenant's CUDA context.
   readinessProbe:
     exec: {command: [tranche-driver, keeper-status]}
-    periodSeconds: 30
+    periodSeconds: 5
+    failureThreshold: 18
     timeoutSeconds: 10
   startupProbe:
     exec: {command: [tranche-driver, keeper-status]}
