@@ -1,7 +1,13 @@
 //! This module limits how many clusters run at once, keeps idle ones for the next test, and
 //! decides which waiting test goes next.
 
-use std::thread::{self, ThreadId};
+use std::{
+    env,
+    fs::File,
+    io::Write,
+    thread::{self, ThreadId},
+    time::Instant,
+};
 
 use parking_lot::{Condvar, Mutex};
 use serde_json::Value;
@@ -37,41 +43,86 @@ static POOL: Mutex<Pool> = Mutex::new(Pool {
 static POOL_CHANGED: Condvar = Condvar::new();
 
 impl Pool {
-    /// A Helm upgrade takes as long as most tests do, so a test that needs none goes first. Tests
-    /// with a cluster of their own go last, because an idle cluster has to stop for them.
+    /// A Helm upgrade takes as long as most tests do, so a test that needs none goes first, and then
+    /// one that restarts only the simulator. Tests with a cluster of their own go last, because an
+    /// idle cluster has to stop for them.
     fn next_test(&self) -> Option<ThreadId> {
         if self.in_use >= MAX_CLUSTERS {
             return None;
         }
         let next = self.waiting.iter().min_by_key(|test| match &test.values {
-            Some(values) if self.idle_with(values).is_some() => 0,
-            Some(_) => 1,
-            None => 2,
+            Some(values) => (false, self.nearest_idle(values).map(|(change, _)| change)),
+            None => (true, None),
         });
         next.map(|test| test.thread)
     }
 
-    fn idle_with(&self, values: &Value) -> Option<usize> {
-        self.idle.iter().position(|idle| idle.values == *values)
+    /// Returns what the idle cluster nearest to `values` needs, and its position.
+    fn nearest_idle(&self, values: &Value) -> Option<(Change, usize)> {
+        let changes = self
+            .idle
+            .iter()
+            .map(|idle| Change::between(&idle.values, values));
+        changes.zip(0..).min()
+    }
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Change {
+    Nothing,
+    Simulator,
+    More,
+}
+
+impl Change {
+    fn between(from: &Value, to: &Value) -> Self {
+        let without_simulator = |values: &Value| {
+            let mut values = values.as_object()?.clone();
+            values.remove("simulator");
+            Some(values)
+        };
+        if from == to {
+            Self::Nothing
+        } else if without_simulator(from) == without_simulator(to) {
+            Self::Simulator
+        } else {
+            Self::More
+        }
     }
 }
 
 /// The right to use one cluster. Dropping it lets the next test start, even after a panic.
-pub struct Permit(());
+pub struct Permit {
+    since: Instant,
+}
 
 impl Drop for Permit {
     fn drop(&mut self) {
         POOL.lock().in_use -= 1;
         POOL_CHANGED.notify_all();
+        // The test runner's own times would be mostly the wait for a turn.
+        if let Some(path) = env::var_os("TRANCHE_TEST_TIMES") {
+            let seconds = self.since.elapsed().as_secs_f32();
+            let line = format!(
+                "{seconds:5.1} s  {}\n",
+                thread::current().name().unwrap_or_default()
+            );
+            let mut file = File::options()
+                .create(true)
+                .append(true)
+                .open(path)
+                .unwrap();
+            file.write_all(line.as_bytes()).unwrap();
+        }
     }
 }
 
 /// Waits for this test's turn, and takes an idle cluster if there is one. It prefers one that
 /// already has `values`.
 pub fn acquire(values: &Value) -> (Permit, Option<PooledCluster>) {
-    wait_for_turn(Some(values), |pool| match pool.idle_with(values) {
-        Some(index) => Some(pool.idle.remove(index)),
-        None => pool.idle.pop(),
+    wait_for_turn(Some(values), |pool| {
+        let (_, index) = pool.nearest_idle(values)?;
+        Some(pool.idle.remove(index))
     })
 }
 
@@ -103,5 +154,10 @@ fn wait_for_turn(
     pool.waiting.retain(|test| test.thread != thread);
     pool.in_use += 1;
     POOL_CHANGED.notify_all();
-    (Permit(()), take(&mut pool))
+    (
+        Permit {
+            since: Instant::now(),
+        },
+        take(&mut pool),
+    )
 }
