@@ -23,8 +23,11 @@ fn killing_the_leader_loses_nothing() {
     let cluster = TestCluster::new("t4");
     let explained = cluster.launch("explained", share("20Gi", 0), IDLE);
     explained.wait_event("GpuTooSmall");
-    let lease = cluster.get("Lease", SYSTEM_NAMESPACE, "tranche-controller");
-    let leader = text(&lease["spec"]["holderIdentity"]);
+    let holder = || {
+        let lease = cluster.get("Lease", SYSTEM_NAMESPACE, "tranche-controller");
+        text(&lease["spec"]["holderIdentity"]).to_owned()
+    };
+    let leader = holder();
     let mut pids = cluster.pids_of("tranche-controller run");
     pids.retain(|pid| {
         let environment =
@@ -32,7 +35,13 @@ fn killing_the_leader_loses_nothing() {
         environment.contains(&format!("POD_NAME={leader}"))
     });
     assert_eq!(pids.len(), 1);
+    // Its container would come back under the same name, and could keep the Lease.
+    cluster.signal("STOP", &pids);
+    wait_eq("another leader", true, || {
+        ![leader.as_str(), ""].contains(&holder().as_str())
+    });
     cluster.signal("KILL", &pids);
+    cluster.wait_ready();
 
     cluster
         .launch("late", share("30Gi", 0), IDLE)
