@@ -41,6 +41,7 @@ use crate::{
     context::Cache, events::EventRecorder, metrics::Metrics, uninstall_guard::UninstallGuard,
 };
 
+const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// A node has to be there for this long for a replica that stands by to learn its type.
 const STANDBY_PAUSE: Duration = Duration::from_secs(1);
 
@@ -123,7 +124,7 @@ impl Reconciler {
             nodes,
         } = self;
         let mut leader = LeaderState::default();
-        let mut passes = Passes::new(cache);
+        let mut passes = Passes::new(cache, MAX_PAUSE);
         loop {
             passes.next().await;
             let actions = passes.decide(|| leader.templates.step(&cache.read(), Instant::now()));

@@ -11,7 +11,7 @@ use tokio::{
 use crate::context::Cache;
 
 /// Lets a burst of changes be handled in one pass.
-const MIN_PAUSE: Duration = Duration::from_millis(40);
+const MIN_PAUSE: Duration = Duration::from_millis(50);
 /// A pause is so many times as long as the decisions before it.
 const PAUSE_FACTOR: u32 = 4;
 /// Timers run out without any change to the cluster, so a pass is made at least this often.
@@ -51,15 +51,18 @@ impl Leading {
 pub struct Passes {
     changes: watch::Receiver<()>,
     deciding: Duration,
+    max_pause: Duration,
 }
 
 impl Passes {
-    pub fn new(cache: &Cache) -> Self {
+    /// `max_pause` is for work that pods wait for, and that locks the cache only in short steps.
+    pub fn new(cache: &Cache, max_pause: Duration) -> Self {
         let mut changes = cache.subscribe();
         changes.mark_changed();
         Self {
             changes,
             deciding: Duration::ZERO,
+            max_pause,
         }
     }
 
@@ -73,7 +76,8 @@ impl Passes {
 
     /// Returns when the next pass is due.
     pub async fn next(&mut self) {
-        sleep((PAUSE_FACTOR * std::mem::take(&mut self.deciding)).max(MIN_PAUSE)).await;
+        let pause = PAUSE_FACTOR * std::mem::take(&mut self.deciding);
+        sleep(pause.max(MIN_PAUSE).min(self.max_pause)).await;
         let _ = timeout(CHANGE_TIMEOUT, self.changes.changed()).await;
     }
 }

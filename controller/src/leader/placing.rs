@@ -23,6 +23,7 @@ use crate::{
     metrics::Metrics,
 };
 
+const MAX_PAUSE: Duration = Duration::from_millis(25);
 const STANDBY_PAUSE: Duration = Duration::from_millis(500);
 const GATE_RETRY_DELAY: Duration = Duration::from_secs(1);
 
@@ -60,7 +61,7 @@ impl Placer {
     }
 
     async fn lead(&mut self) {
-        let mut passes = Passes::new(&self.cache);
+        let mut passes = Passes::new(&self.cache, MAX_PAUSE);
         loop {
             passes.next().await;
             passes.decide(|| {

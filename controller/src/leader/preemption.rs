@@ -4,7 +4,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
@@ -51,7 +51,7 @@ impl Preempter {
     }
 
     async fn lead(&self) {
-        let mut passes = Passes::new(&self.cache);
+        let mut passes = Passes::new(&self.cache, Duration::MAX);
         let mut preemptions = Preemptions::default();
         let mut recorder = EventRecorder::default();
         loop {

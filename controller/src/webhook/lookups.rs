@@ -37,16 +37,17 @@ impl Namespace<'_> {
         Api::namespaced(self.client.clone(), self.name)
     }
 
-    /// The API server marks a pod that it has given a default, and does so again once we have taken
-    /// a bounded resource away. Only then can it know of a LimitRange that matters and that the cache
-    /// lacks. It checks a bound for whole pods without a mark, but then errs towards refusing.
+    /// The cache is trusted only to tell that there are none. The API server marks a pod that it has
+    /// given a default, and does so again once we have taken a bounded resource away. It checks a
+    /// bound for whole pods without a mark, but then errs towards refusing.
     pub async fn gpu_limits(self, pod: &Value) -> Vec<GpuLimit> {
-        if has_defaults(pod)
+        let cached = self.cache.read().gpu_limits(self.name);
+        if (has_defaults(pod) || !cached.is_empty())
             && let Some(ranges) = list::<core::LimitRange>(self.api()).await
         {
             return ranges.iter().flat_map(GpuLimit::read_all).collect();
         }
-        self.cache.read().gpu_limits(self.name)
+        cached
     }
 
     pub async fn gpu_quotas(self) -> BTreeMap<ObjectKey, GpuQuota> {

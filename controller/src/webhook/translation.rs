@@ -8,7 +8,7 @@ use serde_json::{Value, from_value};
 use tokio::time::timeout;
 use tranche_scheduling::{
     model::{GpuRequest, ObjectKey, Template},
-    translate::{self, PodContext, Translation, TranslationOptions, WrittenPod},
+    translate::{self, PodContext, Translation, TranslationOptions, WrittenPod, gpu_requests_of},
 };
 
 use super::lookups::Namespace;
@@ -37,12 +37,15 @@ pub async fn decide(
     loop {
         let translation = translate::decide(&written, options, &context)?;
         let known_names = context.taken_names.len();
-        for claim in &translation.claims {
-            let name = claim.request.template_name();
-            let found = find_or_create(namespace, &name, &claim.request, dry_run);
+        // A saved pod names the templates of its earlier translation.
+        let mut requests = gpu_requests_of(pod);
+        let new = translation.claims.iter().map(|claim| claim.request.clone());
+        requests.extend(new.map(|request| (request.template_name(), request)));
+        for (name, request) in requests {
+            let found = find_or_create(namespace, &name, &request, dry_run);
             if let Ok(Some(template)) = timeout(CREATE_TIMEOUT, found).await
                 && !template.generated
-                && !claim.request.is_served_by(&template)
+                && !request.is_served_by(&template)
             {
                 context.taken_names.insert(name);
             }

@@ -1,7 +1,7 @@
 //! This file builds the request with which the controller and the kubectl plugin evict a pod.
 
 use kube_core::{
-    params::{DeleteParams, Preconditions},
+    params::{DeleteParams, PostParams, Preconditions},
     subresource::EvictParams,
 };
 
@@ -35,7 +35,11 @@ impl<'a> Eviction<'a> {
         options.dry_run = self.dry_run;
         EvictParams {
             delete_options: Some(options),
-            ..EvictParams::default()
+            // Webhooks learn of a dry run only from this.
+            post_options: PostParams {
+                dry_run: self.dry_run,
+                ..PostParams::default()
+            },
         }
     }
 }

@@ -19,6 +19,10 @@ const CONTAINER: &str = "gpu-fraction-container-name";
 pub const ANNOTATIONS: [&str; 4] = [FRACTION, MEMORY, DEVICES, CONTAINER];
 
 pub(super) fn read(input: Input, lines: &mut Lines) -> Result<(), String> {
+    let container = container_of(input.pod);
+    if container.is_some_and(|container| container.path != input.container.path) {
+        return Ok(());
+    }
     let annotations = input.pod.annotations;
     let get = |name| {
         let value = Some(&annotations[name]).filter(|value| !value.is_null());
@@ -34,14 +38,11 @@ pub(super) fn read(input: Input, lines: &mut Lines) -> Result<(), String> {
             None => Ok(()),
         };
     }
-    let Some(container) = container_of(input.pod) else {
+    if container.is_none() {
         let name = &annotations[CONTAINER];
         return Err(format!(
             "annotation {CONTAINER} names no container of the pod: {name}"
         ));
-    };
-    if container.path != input.container.path {
-        return Ok(());
     }
     if let Some(fraction) = fraction {
         if fraction > Quantity::whole(1) {

@@ -66,14 +66,19 @@ impl Lines {
 
 /// Returns `None` for a container that has nothing to translate.
 pub fn parse_request(input: Input) -> Result<Option<GpuRequest>, String> {
-    if hami::is_switched_off(input.limits) && !kai::gives_size_to(input.pod, input.container) {
-        return Ok(None);
-    }
+    let mut sizes = input.limits.clone();
+    sizes.retain(|name, _| name != GPU_MEMORY_LIMIT && name != GPU_SM_LIMIT);
     let mut lines = Lines::default();
-    for read in SYNTAXES {
-        read(input, &mut lines)?;
-    }
-    let request = combine(&lines, input.options)?;
+    let request =
+        if hami::is_switched_off(&sizes) && !kai::gives_size_to(input.pod, input.container) {
+            tranche::read_burst_limits(input.limits, &mut lines)?;
+            None
+        } else {
+            for read in SYNTAXES {
+                read(input, &mut lines)?;
+            }
+            combine(&lines, input.options)?
+        };
     let Some(request) = add_burst_limits(request, &lines, input.options)? else {
         return Ok(None);
     };

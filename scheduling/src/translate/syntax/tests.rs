@@ -183,6 +183,7 @@ fn a_limit_that_cannot_hold_is_refused() {
         ("gpu-milli=500 sm-limit=101", "100"),
         ("gpu-milli=1000 sm-limit=50", "for a part of a GPU"),
         ("gpu-memory-limit=1Gi", "for a part of a GPU"),
+        ("gpumem=0 sm-limit=50", "for a part of a GPU"),
     ] {
         let error = burst_limits(text, 0).unwrap_err();
         assert!(error.contains(hint), "{text}: {error}");

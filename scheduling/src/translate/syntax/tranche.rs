@@ -10,7 +10,10 @@ use tranche_api::{
 use super::{Input, Lines};
 use crate::{
     model::{Amount, GpuRequest},
-    translate::amounts::{parse_memory, parse_percent, parse_thousandths},
+    translate::{
+        amounts::{parse_memory, parse_percent, parse_thousandths},
+        read::ResourceLimits,
+    },
 };
 
 /// On a pod: `off` keeps the shim out of its generated claims.
@@ -46,6 +49,11 @@ pub(super) fn read(
         let percent = parse_percent(GPU_SM_PERCENT, amount)?;
         lines.sm_percents.push((GPU_SM_PERCENT, percent));
     }
+    read_burst_limits(limits, lines)
+}
+
+pub(super) fn read_burst_limits(limits: &ResourceLimits, lines: &mut Lines) -> Result<(), String> {
+    let get = |name| limits.get(name).copied();
     if let Some(amount) = get(GPU_MEMORY_LIMIT) {
         lines.memory_limit = Some(parse_memory(GPU_MEMORY_LIMIT, amount)?);
     }
