@@ -12,7 +12,7 @@ use kube::Client;
 use tranche_api::{event::EventSpec, units::Bytes};
 
 use super::{
-    decisions::{self, Share, Shortage},
+    decisions::{self, Remedy, Share, Shortage},
     tenants::{self, PreparedShare},
 };
 use crate::{
@@ -55,6 +55,8 @@ pub struct GpuState {
     round: Option<Round>,
     /// Only a sample from after this time shows that a shortage is real.
     short_since: Option<Instant>,
+    /// Since when ended processes of the share that has to give way have held memory.
+    ended_since: Option<Instant>,
     /// The latest process that was killed.
     killed: Option<(ProcessId, Instant)>,
 }
@@ -131,7 +133,7 @@ impl GpuState {
             Some(shortage) => {
                 self.make_room(parts, device, &tenants[shortage.share], shortage, report)
             }
-            None => self.short_since = None,
+            None => (self.short_since, self.ended_since) = (None, None),
         }
     }
 
@@ -213,29 +215,19 @@ impl GpuState {
             .processes
             .iter()
             .partition(|each| !each.process.id.exists());
-        // What is on its way out anyway costs no other process its life.
-        let victim = match ended
-            .iter()
-            .map(|each| each.process.memory())
-            .sum::<Bytes>()
-        {
-            Bytes(0) => choose_offender(&running, needed),
-            _ => ended.into_iter().find(|each| each.process.has_ended),
+        let left_behind: Bytes = ended.iter().map(|each| each.process.memory()).sum();
+        self.ended_since = (left_behind > Bytes(0)).then(|| self.ended_since.unwrap_or(now));
+        let parent = || ended.iter().copied().find(|each| each.process.has_ended);
+        let victim = match decisions::remedy(self.ended_since.map(|since| now - since)) {
+            Remedy::Wait => None,
+            Remedy::KillChildren => parent(),
+            Remedy::KillRunning => choose_offender(&running, needed).or_else(parent),
         };
         if let Some(victim) = victim {
             self.killed = Some((victim.process.id, now));
-            let with_context = report
-                .readings
-                .devices
-                .get(device)
-                .map(|reading| reading.pids.clone());
-            stop(
-                parts,
-                device,
-                tenant,
-                victim,
-                with_context.unwrap_or_default(),
-            );
+            let readings = report.readings.devices.values();
+            let with_context = readings.flat_map(|reading| reading.pids.clone()).collect();
+            stop(parts, device, tenant, victim, with_context);
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Divides one GPU's memory among its shares. This module does no I/O.
 
+use std::time::Duration;
+
 use tranche_api::units::Bytes;
 use tranche_shim::format;
 
@@ -132,6 +134,23 @@ pub fn find_shortage(shares: &[Share], capacity: Bytes) -> Option<Shortage> {
     for_bookings
         .or(for_waiting.filter(|_| shares.iter().any(|share| share.awaited().is_some())))
         .or(for_those_that_cannot_wait.filter(|_| shares.iter().any(is_exposed)))
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Remedy {
+    Wait,
+    KillChildren,
+    KillRunning,
+}
+
+/// What is on its way out anyway costs no other process its life. If it stays, forked children
+/// keep it, and if their end does not help either, a running process has to go after all.
+pub fn remedy(ended_have_held_memory_for: Option<Duration>) -> Remedy {
+    match ended_have_held_memory_for.map(|time| time.as_secs()) {
+        Some(..2) => Remedy::Wait,
+        Some(2..7) => Remedy::KillChildren,
+        _ => Remedy::KillRunning,
+    }
 }
 
 /// What the shares hold of each other's requests.
@@ -280,6 +299,16 @@ mod tests {
                 assert_eq!(outcome(&shares).1, loser, "{shares:?}");
             }
         }
+    }
+
+    #[test]
+    fn memory_of_an_ended_process_spares_the_running_ones_only_for_a_while() {
+        let after = |seconds| remedy(Some(Duration::from_secs(seconds)));
+        assert_eq!(
+            [1, 2, 7].map(after),
+            [Remedy::Wait, Remedy::KillChildren, Remedy::KillRunning]
+        );
+        assert_eq!(remedy(None), Remedy::KillRunning);
     }
 
     #[test]
