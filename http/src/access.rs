@@ -12,7 +12,7 @@ use k8s_openapi::api::{
 };
 use kube::{Api, Client, api::PostParams};
 use parking_lot::Mutex;
-use tokio::time::{sleep, timeout};
+use tokio::time::{sleep_until, timeout};
 
 /// A permission that is withdrawn lasts so much longer.
 const FRESH_FOR: Duration = Duration::from_secs(60);
@@ -21,7 +21,7 @@ const FRESH_FOR: Duration = Duration::from_secs(60);
 const USABLE_FOR: Duration = Duration::from_secs(900);
 const REVIEW_TIMEOUT: Duration = Duration::from_secs(3);
 /// A stranger must not be able to flood the API server through us.
-const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(100);
+const PAUSE_BETWEEN_STRANGERS: Duration = Duration::from_millis(100);
 
 pub type Refusal = (StatusCode, String);
 
@@ -34,8 +34,8 @@ pub struct Caller {
 pub struct Access {
     client: Client,
     allowed_at: Mutex<HashMap<Caller, Instant>>,
-    /// One review runs at a time.
-    turn: tokio::sync::Mutex<()>,
+    /// When the next unknown caller may be reviewed.
+    next_turn: tokio::sync::Mutex<Instant>,
 }
 
 impl Access {
@@ -43,7 +43,7 @@ impl Access {
         Self {
             client,
             allowed_at: Mutex::default(),
-            turn: Default::default(),
+            next_turn: Instant::now().into(),
         }
     }
 
@@ -53,11 +53,15 @@ impl Access {
             return Ok(());
         }
         let in_turn = async {
-            let _turn = self.turn.lock().await;
+            // A caller that was allowed before does not queue behind strangers.
+            if age.is_none() {
+                let mut next_turn = self.next_turn.lock().await;
+                sleep_until((*next_turn).into()).await;
+                *next_turn = Instant::now() + PAUSE_BETWEEN_STRANGERS;
+            }
             let verdict = self.review(&caller).await?;
             if verdict.is_err() {
                 self.allowed_at.lock().remove(&caller);
-                sleep(PAUSE_AFTER_REFUSAL).await;
             }
             anyhow::Ok(verdict)
         };
