@@ -38,6 +38,7 @@ pub const SOCKET: &str = "control";
 const GREETING: &[u8] = b"OUTBHELL\0";
 const CREDENTIALS: &[u8] = b"OUTBCRED\0";
 const CUDA_CLIENT: [u8; 4] = 2_u32.to_ne_bytes();
+const SETTLED_BYTES: usize = 4;
 
 /// How long a tenant gets for each step. It holds up only the other processes of its own share.
 const TENANT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -143,17 +144,19 @@ impl Shared {
         };
         tenant.send_socket(&answer.bytes, &server)?;
 
-        let is_timeout = |error: &io::Error| error.kind() == io::ErrorKind::WouldBlock;
-        match tenant.receive(SETTLE_TIMEOUT) {
-            Ok(settled) => return Ok(daemon.send_as(&settled.bytes, sender)?),
-            Err(error) if is_timeout(&error) => drop(daemon),
-            Err(error) => return Err(error.into()),
+        let mut settled = tenant.receive(SETTLE_TIMEOUT);
+        match &settled {
+            Ok(packet) if packet.bytes.len() == SETTLED_BYTES => {
+                daemon.send_as(&packet.bytes, sender)?
+            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                drop(daemon);
+                settled = tenant.receive(TENANT_TIMEOUT);
+            }
+            _ => {}
         }
         // The server may be waiting for this client, and the daemon then waits for the server.
-        if tenant
-            .receive(TENANT_TIMEOUT)
-            .is_err_and(|error| is_timeout(&error))
-        {
+        if !settled.is_ok_and(|packet| packet.bytes.len() == SETTLED_BYTES) {
             server.shut_down()?;
         }
         Ok(())
