@@ -216,6 +216,8 @@ impl Mps {
                     .known_or_run(root, &gpu.published, &server, share)
                 {
                     Ok(Ok(isolation)) => isolation,
+                    // An earlier release has prepared it, and no new claim joins it on such a GPU.
+                    Ok(Err(_)) if earlier.is_some() => Isolation::NONE,
                     Ok(Err(obstacle)) => return do_without(obstacle),
                     // Running containers must not lose their server for a reason that may pass.
                     Err(error) if earlier.is_some() => return Err(error),
