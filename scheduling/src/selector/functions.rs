@@ -24,6 +24,7 @@ pub const EQUAL: &str = "@equal";
 /// The function that replaces `matches`, so that the size of the regex is limited.
 pub const MATCHES: &str = "@matches";
 /// The function that the arguments of `string.format` pass through.
+pub const GIVE_UP: &str = "@give_up";
 pub const FORMAT_ARGUMENTS: &str = "@formatArguments";
 
 const REGEX_SIZE_LIMIT: usize = 1 << 18;
@@ -40,7 +41,18 @@ pub fn register(context: &mut Context) -> Result<(), DeclarationError> {
 /// Makes the result unknown where the `cel` crate would have another one than the scheduler.
 fn register_gaps(context: &mut Context) -> Result<(), DeclarationError> {
     // The crate has these only together with a database of time zones, and devices have no times.
-    for name in ["duration", "timestamp"] {
+    // Nor do they have URLs or addresses, whose libraries start with the other functions.
+    for name in [
+        GIVE_UP,
+        "duration",
+        "timestamp",
+        "url",
+        "isURL",
+        "ip",
+        "isIP",
+        "cidr",
+        "isCIDR",
+    ] {
         context.add_function(name, || -> CelResult { Err(cost::give_up()) })?;
     }
     // The crate has a later version of `string.format`, which prints the other types differently.

@@ -6,7 +6,7 @@ use cel::common::ast::{CallExpr, EntryExpr, Expr, IdedExpr, LiteralValue, MapExp
 
 use super::{
     cost::METER,
-    functions::{EQUAL, FORMAT_ARGUMENTS, MATCHES},
+    functions::{EQUAL, FORMAT_ARGUMENTS, GIVE_UP, MATCHES},
 };
 use crate::model::IDENTITY_ATTRIBUTES;
 
@@ -112,6 +112,9 @@ pub fn adapt_to_kubernetes(tree: &mut IdedExpr) {
             let empty_map = node(Expr::Map(MapExpr::default()));
             *tree = call("orValue", Some(mem::take(tree)), vec![empty_map]);
         }
+        Expr::Call(function) if is_of_missing_library(function) => {
+            *tree = call(GIVE_UP, None, Vec::new())
+        }
         Expr::Call(call) if compares_values(call) => call.func_name = EQUAL.into(),
         Expr::Call(call) if call.func_name == "matches" => {
             call.func_name = MATCHES.into();
@@ -135,6 +138,12 @@ pub fn adapt_to_kubernetes(tree: &mut IdedExpr) {
         }
         _ => {}
     }
+}
+
+/// Whether this is a call such as `format.uuid()` or `ip.isCanonical(text)`.
+fn is_of_missing_library(call: &CallExpr) -> bool {
+    let target = call.target.as_ref().map(|target| &target.expr);
+    matches!(target, Some(Expr::Ident(name)) if name == "format" || name == "ip")
 }
 
 /// Whether this is `==` on values. Comparisons with `type(...)` keep CEL's own operator.
