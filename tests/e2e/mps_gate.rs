@@ -5,7 +5,7 @@ use std::{
     fs::{self, Permissions},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
-    process::Command,
+    process::{Child, Command},
     thread,
     time::Duration,
 };
@@ -22,6 +22,7 @@ use crate::prelude::*;
 const MPS_CONNECTION_FAILED: &str = "805\n";
 
 struct RealDaemon {
+    stand_in: Child,
     daemon: Daemon,
     server_pid: u32,
     dir: tempfile::TempDir,
@@ -36,15 +37,12 @@ impl RealDaemon {
         }
         let dir = tempfile::tempdir().unwrap();
         let server = dir.path().join("nvidia-cuda-mps-server");
-        let program = checkout().join("tests/e2e/stand-ins/mps_server.py");
-        // The daemon replaces the PATH, which a wrapper around Python would need.
-        let mut python = Command::new(tool("python3"));
-        let python =
-            CommandOutput::of(python.args(["-c", "import sys; print(sys.executable)"]), "");
-        let script = format!("#!/bin/sh\nexec {:?} {program:?}\n", python.ok().trim());
+        let script = "#!/bin/sh\nexec /bin/sleep infinity\n";
         // A file that this process had open for writing could be busy in another test's child.
-        CommandOutput::of(Command::new("tee").arg(&server), &script).ok();
-        fs::set_permissions(&server, Permissions::from_mode(0o755)).unwrap();
+        CommandOutput::of(Command::new("tee").arg(&server), script).ok();
+        for path in [dir.path(), &server] {
+            fs::set_permissions(path, Permissions::from_mode(0o755)).unwrap();
+        }
         let launch = Launch {
             host: &Host("/".into()),
             root: &DriverRoot {
@@ -63,11 +61,23 @@ impl RealDaemon {
         control
             .ask("start_server -uid 65534", reply::nothing)
             .unwrap();
-        let server_pid = wait_for("the server", || {
-            let servers = control.ask("get_server_list", reply::pids).unwrap();
-            servers.first().copied().ok_or("none is listed".to_owned())
+        let children = format!("/proc/{0}/task/{0}/children", daemon.pid());
+        let server_pid: u32 = wait_for("the server's process", || {
+            let listed = fs::read_to_string(&children).unwrap();
+            listed.trim().parse().map_err(|_| listed)
+        });
+        let stand_in = Command::new(tool("python3"))
+            .arg(checkout().join("tests/e2e/stand-ins/mps_server.py"))
+            .arg(server_pid.to_string())
+            .env("CUDA_MPS_PIPE_DIRECTORY", &control.pipe)
+            .env("CUDA_MPS_LOG_DIRECTORY", dir.path().join("log"))
+            .spawn()
+            .unwrap();
+        wait_eq("the servers", [server_pid], || {
+            control.ask("get_server_list", reply::pids).unwrap()
         });
         Some(Self {
+            stand_in,
             daemon,
             server_pid,
             dir,
@@ -82,6 +92,13 @@ impl RealDaemon {
     fn clients_of_server(&self) -> usize {
         let log = fs::read_to_string(self.dir.path().join("log/clients"));
         log.unwrap_or_default().lines().count()
+    }
+}
+
+impl Drop for RealDaemon {
+    fn drop(&mut self) {
+        let _ = self.stand_in.kill();
+        let _ = self.stand_in.wait();
     }
 }
 
