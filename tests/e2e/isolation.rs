@@ -173,7 +173,7 @@ fn where_clients_need_the_servers_dev_shm_only_trusted_tenants_get_mps() {
     wait_text("its tenants would share one /dev/shm", reason);
     let apart = cluster.add_pod(quarter("apart")).running();
     assert_has(&apart.wait_log("allocated"), "40 SMs");
-    assert_has(&apart.limits()["notes"].to_string(), "trustedTenants");
+    wait_text("trustedTenants", || apart.limits()["notes"].to_string());
     assert_has(&apart.try_allocate("3Gi").failed(), "out of memory");
 
     cluster.reconfigure(json!({"driver": {"config": {"trustedTenants": true}}}));

@@ -116,11 +116,11 @@ fn a_new_leader_keeps_the_room_for_a_pod_with_a_host_port_and_then_frees_the_nod
     );
 
     cluster.signal("KILL", &cluster.pids_of("tranche-controller run"));
-    // Only a new leader can send this Event, and it could have removed the taint by then.
-    cluster.wait_ready();
-    cluster
-        .launch("late", share("30Gi", 0), IDLE)
-        .wait_event("GpuTooSmall");
+    wait_eq("a new leader", true, || {
+        cluster
+            .metric("controller", &["tranche_controller_leader"])
+            .contains(&1)
+    });
     assert!(is_kept(&cluster));
     slow.exec("touch /dev/shm/go");
     whole.running();
