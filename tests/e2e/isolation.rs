@@ -176,10 +176,17 @@ fn where_clients_need_the_servers_dev_shm_only_trusted_tenants_get_mps() {
     wait_text("trustedTenants", || apart.limits()["notes"].to_string());
     assert_has(&apart.try_allocate("3Gi").failed(), "out of memory");
 
+    // A GPU changes its sharing only when it has no share.
+    apart.delete();
     cluster.reconfigure(json!({"driver": {"config": {"trustedTenants": true}}}));
-    let trusted = cluster.add_pod(quarter("trusted"));
+    wait_eq("its sharing", ["mps"], || {
+        cluster.device_fields("/attributes/sharing/string")
+    });
+    let trusted = cluster.add_pod(quarter("trusted")).running();
     assert_has(&trusted.wait_log("allocated"), "10 SMs");
-    cluster.pod("apart").assert_undisturbed();
+    wait_text("share one /dev/shm", || {
+        trusted.limits()["notes"].to_string()
+    });
 }
 
 #[test]
