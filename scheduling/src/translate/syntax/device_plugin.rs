@@ -5,7 +5,7 @@ use tranche_api::{
     quantity::Quantity,
 };
 
-use super::{Input, Lines};
+use super::lines::{Input, Lines};
 use crate::model::{
     Amount, GpuRequest, Mig,
     resource_names::{is_device_plugin_resource, mig_profile},

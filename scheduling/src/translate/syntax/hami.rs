@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tranche_api::{config::Priority, names::NVIDIA_GPU, quantity::Quantity};
 
-use super::{ALL_MEMORY, Input, Lines};
+use super::lines::{ALL_MEMORY, Input, Lines};
 use crate::{
     model::{
         Amount, Filter, GpuLimit, GpuRequest,

@@ -2,7 +2,7 @@
 
 use tranche_api::quantity::Quantity;
 
-use super::{Input, Lines};
+use super::lines::{Input, Lines};
 use crate::{
     model::{Amount, GpuRequest},
     translate::{

@@ -5,20 +5,20 @@
 mod device_plugin;
 pub(crate) mod hami;
 pub(crate) mod kai;
+mod lines;
 pub(crate) mod tranche;
 
-use tranche_api::{
-    config::{ClaimShim, Priority},
-    names::{GPU_MEMORY, GPU_MEMORY_LIMIT, GPU_MILLI, GPU_SM_LIMIT, GPU_SM_PERCENT, NVIDIA_GPU},
-    units::Bytes,
+use tranche_api::names::{
+    GPU_MEMORY, GPU_MEMORY_LIMIT, GPU_MILLI, GPU_SM_LIMIT, GPU_SM_PERCENT, NVIDIA_GPU,
 };
 
+pub use self::lines::Input;
+use self::lines::{ALL_MEMORY, Lines};
 use super::{
     amounts::{check_gpu_count, whole_gpus},
     options::TranslationOptions,
-    read::{ResourceLimits, WrittenContainer, WrittenPod},
 };
-use crate::model::{Amount, Filter, GpuRequest};
+use crate::model::{Amount, GpuRequest};
 
 /// The device plugin's comes last, because its count means something else beside a size.
 const SYNTAXES: [Syntax; 4] = [tranche::read, hami::read, kai::read, device_plugin::read];
@@ -26,43 +26,7 @@ const SYNTAXES: [Syntax; 4] = [tranche::read, hami::read, kai::read, device_plug
 /// The schedulers of those syntaxes. A pod would wait for ever once its scheduler is uninstalled.
 pub const REPLACED_SCHEDULERS: [&str; 2] = [hami::SCHEDULER, kai::SCHEDULER];
 
-const ALL_MEMORY: Amount = Amount::Fraction(100, 100);
-
 type Syntax = fn(Input, &mut Lines) -> Result<(), String>;
-
-#[derive(Clone, Copy)]
-pub struct Input<'a> {
-    pub pod: &'a WrittenPod<'a>,
-    pub container: &'a WrittenContainer<'a>,
-    /// The container's limits, without the defaults that contradict them.
-    pub limits: &'a ResourceLimits,
-    pub options: TranslationOptions,
-}
-
-/// What a container's lines say, in whichever syntax. Each name is that of the line.
-#[derive(Default)]
-struct Lines {
-    sizes: Vec<(&'static str, GpuRequest)>,
-    /// What it gets if no line gives a size.
-    default_size: Option<Amount>,
-    sm_percents: Vec<(&'static str, u32)>,
-    /// The number of GPUs on each of which it wants its size.
-    gpus: Option<i64>,
-    /// Whether nobody else may have those GPUs.
-    is_exclusive: bool,
-    /// What it asks for by a count alone.
-    counted: Option<GpuRequest>,
-    memory_limit: Option<Bytes>,
-    sm_limit: Option<u32>,
-    priority: Priority,
-    filters: Vec<Filter>,
-}
-
-impl Lines {
-    fn has_size(&self) -> bool {
-        !self.sizes.is_empty() || self.default_size.is_some()
-    }
-}
 
 /// Returns `None` for a container that has nothing to translate.
 pub fn parse_request(input: Input) -> Result<Option<GpuRequest>, String> {
@@ -82,7 +46,7 @@ pub fn parse_request(input: Input) -> Result<Option<GpuRequest>, String> {
     let Some(request) = add_burst_limits(request, &lines, input.options)? else {
         return Ok(None);
     };
-    let shim: ClaimShim = tranche::shim_choice(input.pod.annotations)?;
+    let shim = tranche::shim_choice(input.pod.annotations)?;
     Ok(Some(GpuRequest {
         shim,
         filters: lines.filters,

@@ -1,8 +1,10 @@
 use Amount::*;
 use serde_json::json;
 
+use tranche_api::{config::Priority, units::Bytes};
+
 use super::*;
-use crate::model::resource_names::GPU_RESOURCES;
+use crate::{model::resource_names::GPU_RESOURCES, translate::WrittenPod};
 
 /// Parses limits that are written as `gpu=1 gpumem=3000`. An annotation starts with `kai:`.
 fn parse_with(text: &str, options: TranslationOptions) -> Result<Option<GpuRequest>, String> {

@@ -7,7 +7,7 @@ use tranche_api::{
     text::clip,
 };
 
-use super::{Input, Lines};
+use super::lines::{Input, Lines};
 use crate::{
     model::{Amount, GpuRequest},
     translate::{
