@@ -28,8 +28,9 @@ pub fn start(cluster: &Cluster) {
 pub fn allocations(pod: &Pod, log: &str) -> Result<usize> {
     ensure!(
         !log.contains("out of memory"),
-        "{} was refused memory within its request",
-        pod.name
+        "{} was refused memory within its request: {}\n{log}",
+        pod.name,
+        pod.limits()
     );
     Ok(log.matches("allocated").count())
 }

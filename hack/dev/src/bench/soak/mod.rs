@@ -31,7 +31,9 @@ use super::report::{Report, resident_mib};
 
 const PODS_AT_ONCE: usize = 14;
 const PODS_PER_FAULT: usize = 18;
-const SIZES: [&str; 4] = ["512Mi", "2Gi", "5Gi", "9Gi"];
+const SIZES_MIB: [u64; 4] = [512, 2048, 5120, 9216];
+/// What a pod leaves of its request for its CUDA context.
+const CONTEXT_MIB: u64 = 128;
 const NUDGE_INTERVAL: Duration = Duration::from_secs(5);
 const PROGRESS_TIMEOUT: Duration = Duration::from_secs(240);
 
@@ -231,11 +233,11 @@ impl<'a> Churn<'a> {
 
     fn create_pod(&mut self) {
         let name = format!("p{}", self.created);
-        let size = SIZES[self.size_rng.usize(..SIZES.len())];
+        let mib = SIZES_MIB[self.size_rng.usize(..SIZES_MIB.len())];
         let mut pod = pod(
             &name,
-            "exec gpu-load --percent 99",
-            json!({"limits": {GPU_MEMORY: size}}),
+            &format!("exec gpu-load --memory {}Mi", mib - CONTEXT_MIB),
+            json!({"limits": {GPU_MEMORY: format!("{mib}Mi")}}),
         );
         pod["metadata"]["labels"] = json!({"app": "churn"});
         pod["spec"]["restartPolicy"] = json!("Always");
