@@ -1,7 +1,7 @@
 //! This file writes the commands that move a cluster to Tranche node by node, and back.
 //!
 //! The names and label values in them come from the API server, which allows no character in those
-//! that a shell would interpret.
+//! that a shell would interpret. A DaemonSet's affinity can hold any text, so it is quoted.
 
 use anyhow::Result;
 use serde::Serialize;
@@ -147,9 +147,15 @@ fn patchable(installed: &Installed) -> impl Iterator<Item = &Agent> {
 fn set_affinity(agent: &Agent, affinity: &Value) -> String {
     let patch = json!([{"op": "add", "path": "/spec/template/spec/affinity", "value": affinity}]);
     format!(
-        "kubectl patch daemonset {} -n {} --type json -p '{patch}'",
-        agent.name, agent.namespace
+        "kubectl patch daemonset {} -n {} --type json -p {}",
+        agent.name,
+        agent.namespace,
+        shell_word(&patch.to_string())
     )
+}
+
+fn shell_word(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
 }
 
 fn backup_file(webhook: &str) -> String {
@@ -210,4 +216,14 @@ fn delete_gpu_pods(workloads: &[Value], is_chosen: impl Fn(&Value) -> bool) -> V
         )
     })
     .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quote_does_not_end_a_shell_word() {
+        assert_eq!(shell_word("a'; id '$b"), r"'a'\''; id '\''$b'");
+    }
 }
