@@ -25,8 +25,17 @@ fn server_pid(cluster: &Cluster) -> u32 {
 }
 
 #[test]
-fn each_pod_has_its_own_dev_shm_and_none_has_the_servers() {
-    let cluster = TestCluster::new("t4");
+fn each_pod_has_its_own_dev_shm_and_none_has_the_servers_with_crun() {
+    check_that_each_pod_has_its_own_dev_shm(&TestCluster::new("t4"));
+}
+
+/// A hook mounts `/dev/shm`, and each runtime runs hooks in its own way.
+#[test]
+fn each_pod_has_its_own_dev_shm_and_none_has_the_servers_with_runc() {
+    check_that_each_pod_has_its_own_dev_shm(&TestCluster::dedicated(&["--runtime=runc"]));
+}
+
+fn check_that_each_pod_has_its_own_dev_shm(cluster: &TestCluster) {
     let mut pair = quarter("with-volume");
     let sidecar = container("sidecar", IDLE, json!({}));
     pair["spec"]["containers"] = json!([pair["spec"]["containers"][0], sidecar]);
@@ -34,7 +43,7 @@ fn each_pod_has_its_own_dev_shm_and_none_has_the_servers() {
     let pods = [
         cluster.add_pod(with_shm_volume(pair)),
         cluster.add_pod(quarter("root")),
-        in_another_namespace(&cluster, &with(quarter("user"), as_user)),
+        in_another_namespace(cluster, &with(quarter("user"), as_user)),
     ]
     .map(|pod| pod.loaded().running());
     for pod in &pods {
@@ -53,7 +62,7 @@ fn each_pod_has_its_own_dev_shm_and_none_has_the_servers() {
     for pod in [root, user] {
         assert_eq!(pod.exec(SHM_KIB).ok(), format!("{}\n", 8 << 20));
     }
-    let of_server = format!("/proc/{}/root/dev/shm", server_pid(&cluster));
+    let of_server = format!("/proc/{}/root/dev/shm", server_pid(cluster));
     assert!(cluster.file(&of_server).is_dir());
     assert_eq!(cluster.list_dir(&of_server), [""; 0]);
 

@@ -39,6 +39,9 @@ const KINDS: [&str; 12] = [
     "PodDisruptionBudget",
 ];
 
+/// A pod costs a third less with crun. The clusters that one test has to itself use runc.
+const SHARED_CLUSTER: [&str; 2] = ["--no-install", "--runtime=crun"];
+
 /// A [`Cluster`] that one test has to itself until it drops this.
 pub struct TestCluster {
     /// The test's namespace.
@@ -64,7 +67,7 @@ impl TestCluster {
     pub fn with_values(gpus: impl Into<Value>, values: Value) -> Self {
         let values = manifest::with(simulator_values(gpus.into()), values);
         let (permit, idle) = pool::acquire(&values);
-        let pooled = idle.unwrap_or_else(|| start(&["--no-install"]));
+        let pooled = idle.unwrap_or_else(|| start(&SHARED_CLUSTER));
         let mut cluster = Self::without_namespace(pooled, permit);
         cluster.reusable = true;
         cluster.install(values);
