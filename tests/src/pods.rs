@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use kube::Api;
 use serde_json::{Value, json};
 
 use crate::{
-    Cluster, CommandOutput, api::object_path, items, json::is_terminating, text, wait_eq, wait_for,
-    wait_text,
+    Cluster, CommandOutput, api::object_path, command, items, json::is_terminating, text, wait_eq,
+    wait_for, wait_text,
 };
 
 /// The name of a pod in a cluster. Each method asks the API server anew.
@@ -137,11 +138,10 @@ impl Pod<'_> {
 
     /// Runs a line of shell in a container.
     pub fn exec_in(&self, container: &str, line: &str) -> CommandOutput {
-        let mut kubectl = self.cluster.command(&["kubectl", "exec"]);
-        kubectl
-            .args(["-n", &self.namespace, &self.name, "-c", container])
-            .args(["--", "sh", "-c", line]);
-        CommandOutput::of(&mut kubectl, "")
+        let pods = Api::namespaced(self.cluster.client.clone(), &self.namespace);
+        let words = ["sh", "-c", line].map(String::from);
+        let running = command::exec(pods, self.name.clone(), container.into(), words);
+        self.cluster.inside(running)
     }
 
     /// Runs a line of shell in the container `main`.
