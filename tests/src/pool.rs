@@ -32,27 +32,31 @@ struct WaitingTest {
 struct Pool {
     idle: Vec<PooledCluster>,
     in_use: usize,
+    /// How many of those in use are a test's own.
+    dedicated: usize,
     waiting: Vec<WaitingTest>,
 }
 
 static POOL: Mutex<Pool> = Mutex::new(Pool {
     idle: Vec::new(),
     in_use: 0,
+    dedicated: 0,
     waiting: Vec::new(),
 });
 static POOL_CHANGED: Condvar = Condvar::new();
 
 impl Pool {
     /// A Helm upgrade takes as long as most tests do, so a test that needs none goes first, and then
-    /// one that restarts only the simulator. Tests with a cluster of their own go last, because an
-    /// idle cluster has to stop for them.
+    /// one that restarts only the simulator. Tests with a cluster of their own are long and wait
+    /// much, so they run one at a time beside the others, and none is left for the end.
     fn next_test(&self) -> Option<ThreadId> {
         if self.in_use >= MAX_CLUSTERS {
             return None;
         }
         let next = self.waiting.iter().min_by_key(|test| match &test.values {
-            Some(values) => (false, self.nearest_idle(values).map(|(change, _)| change)),
-            None => (true, None),
+            None if self.dedicated == 0 => (0, None),
+            Some(values) => (1, self.nearest_idle(values).map(|(change, _)| change)),
+            None => (2, None),
         });
         next.map(|test| test.thread)
     }
@@ -94,11 +98,14 @@ impl Change {
 /// The right to use one cluster. Dropping it lets the next test start, even after a panic.
 pub struct Permit {
     since: Instant,
+    is_dedicated: bool,
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        POOL.lock().in_use -= 1;
+        let mut pool = POOL.lock();
+        pool.in_use -= 1;
+        pool.dedicated -= usize::from(self.is_dedicated);
         POOL_CHANGED.notify_all();
         // The test runner's own times would be mostly the wait for a turn.
         if let Some(path) = env::var_os("TRANCHE_TEST_TIMES") {
@@ -147,16 +154,19 @@ fn wait_for_turn(
     take: impl FnOnce(&mut Pool) -> Option<PooledCluster>,
 ) -> (Permit, Option<PooledCluster>) {
     let thread = thread::current().id();
+    let is_dedicated = values.is_none();
     let values = values.cloned();
     let mut pool = POOL.lock();
     pool.waiting.push(WaitingTest { thread, values });
     POOL_CHANGED.wait_while(&mut pool, |pool| pool.next_test() != Some(thread));
     pool.waiting.retain(|test| test.thread != thread);
     pool.in_use += 1;
+    pool.dedicated += usize::from(is_dedicated);
     POOL_CHANGED.notify_all();
     (
         Permit {
             since: Instant::now(),
+            is_dedicated,
         },
         take(&mut pool),
     )
