@@ -111,6 +111,15 @@ impl EventSpec {
         format!("tranche.{hash:016x}")
     }
 
+    /// The name for an Event that is updated in place, so that an object has one for each reason.
+    pub fn name_by_reason(&self) -> String {
+        let InvolvedObject {
+            kind, name, uid, ..
+        } = &self.subject;
+        let hash = stable_hash(&format!("{kind}\n{name}\n{uid}\n{}", self.reason));
+        format!("tranche.{hash:016x}")
+    }
+
     pub fn to_event(&self, component: &str, now: Timestamp) -> Event {
         let event_type = if self.warning { "Warning" } else { "Normal" };
         Event {

@@ -6,6 +6,7 @@ pub mod cluster;
 pub mod config;
 pub mod device;
 pub mod event;
+pub mod kept_room;
 pub mod names;
 pub mod products;
 pub mod quantity;

@@ -56,6 +56,10 @@ impl Quantity {
         Self::from_nanos(self.nanos.saturating_add(other.nanos))
     }
 
+    pub fn times(self, count: usize) -> Self {
+        Self::from_nanos(self.nanos.saturating_mul(count as i128))
+    }
+
     pub fn minus(self, other: Self) -> Self {
         Self::from_nanos(self.nanos.saturating_sub(other.nanos))
     }

@@ -5,9 +5,12 @@ use std::process::ExitCode;
 use anyhow::Result;
 use serde::Serialize;
 use tranche_api::names::MEMORY_BUDGET_KEY;
-use tranche_scheduling::{budget, model::BudgetResource, state::ClusterState};
+use tranche_scheduling::{
+    budget, explain::Reason, model::BudgetResource, queue::Verdicts, state::ClusterState,
+};
 
 use crate::{
+    chart_values::ChartValues,
     connect::Connection,
     output::{self, Format, Report, Style, cell},
     snapshot::Snapshot,
@@ -45,7 +48,10 @@ struct WaitingPod {
 pub async fn run(connection: &Connection, format: Option<Format>) -> Result<ExitCode> {
     let client = connection.client().await?;
     let snapshot = Snapshot::take(&client).await?;
-    let report = Budgets::of(&snapshot.state, connection.namespace.as_deref());
+    let verdicts = ChartValues::installed(&client)
+        .await?
+        .verdicts(&snapshot.state);
+    let report = Budgets::of(&snapshot.state, &verdicts, connection.namespace.as_deref());
     output::write(&report.render(format)?)?;
     if !snapshot.complete {
         eprintln!(
@@ -63,7 +69,7 @@ pub async fn run(connection: &Connection, format: Option<Format>) -> Result<Exit
 }
 
 impl Budgets {
-    fn of(state: &ClusterState, only_namespace: Option<&str>) -> Self {
+    fn of(state: &ClusterState, verdicts: &Verdicts, only_namespace: Option<&str>) -> Self {
         let is_shown = |namespace: &str| only_namespace.is_none_or(|only| only == namespace);
         let statuses = budget::statuses(state)
             .into_iter()
@@ -77,14 +83,16 @@ impl Budgets {
             allocated: status.allocated,
             unit: status.resource,
         });
-        let pods = state
-            .waiting_pods()
-            .filter(|(key, ..)| is_shown(key.namespace()));
-        let waiting = pods.filter_map(|(key, pod, _)| {
+        let pods = verdicts.iter().filter(|(key, _)| is_shown(key.namespace()));
+        let waiting = pods.filter_map(|(key, verdict)| {
+            let explanation = verdict
+                .explanation
+                .as_ref()
+                .filter(|each| each.reason == Reason::OverBudget)?;
             Some(WaitingPod {
                 namespace: key.namespace().into(),
                 pod: key.name().into(),
-                message: budget::check_pod(state, key, pod).err()?.to_string(),
+                message: explanation.message.clone(),
             })
         });
         Self {

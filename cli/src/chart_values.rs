@@ -7,7 +7,10 @@ use anyhow::Result;
 use clap::ValueEnum;
 use kube::Client;
 use tranche_scheduling::{
-    model::Strategy,
+    autoscaling::{NodeGroup, NodeTypes},
+    model::{Now, Strategy},
+    queue::{Queue, Settings, Verdicts},
+    state::ClusterState,
     translate::{MigStrategy, ResourceNaming, TimesliceClaims, TranslationOptions},
 };
 
@@ -16,9 +19,8 @@ use crate::snapshot;
 pub struct ChartValues {
     pub translation: TranslationOptions,
     pub nvidia_claims: bool,
-    pub strategy: Strategy,
-    pub preemption: bool,
-    pub has_free_gpu_taint: bool,
+    pub queue: Settings,
+    node_groups: Vec<NodeGroup>,
 }
 
 impl Default for ChartValues {
@@ -43,6 +45,14 @@ impl ChartValues {
         }
     }
 
+    /// What the controller decides about the pods that wait.
+    pub fn verdicts(&self, state: &ClusterState) -> Verdicts {
+        let has_autoscaler = self.queue.max_stand_ins > 0 || !self.node_groups.is_empty();
+        let mut node_types = has_autoscaler.then(|| NodeTypes::new(self.node_groups.clone()));
+        node_types.iter_mut().for_each(|types| types.observe(state));
+        Queue::preview(state, node_types.as_ref(), self.queue, Now::read_clocks())
+    }
+
     fn from_command(command: &[String]) -> Self {
         let has_flag = |flag| command.iter().any(|word| word == flag);
         let mig_strategy: String = flag_value(command, "--mig-strategy=").unwrap_or_default();
@@ -65,9 +75,18 @@ impl ChartValues {
         Self {
             translation,
             nvidia_claims: has_flag("--translate-nvidia-claims"),
-            preemption: command.is_empty() || has_flag("--preempt"),
-            has_free_gpu_taint: command.is_empty() || has_flag("--taint-free-gpus"),
-            strategy: flag_value(command, "--placement=").unwrap_or(Strategy::Pack),
+            queue: Settings {
+                default_strategy: flag_value(command, "--placement=").unwrap_or(Strategy::Pack),
+                has_free_gpu_taint: command.is_empty() || has_flag("--taint-free-gpus"),
+                may_preempt: command.is_empty() || has_flag("--preempt"),
+                max_grace_seconds: flag_value(command, "--preemption-grace-seconds=")
+                    .unwrap_or(Settings::default().max_grace_seconds),
+                max_stand_ins: flag_value(command, "--max-stand-ins=").unwrap_or(0),
+            },
+            node_groups: command
+                .iter()
+                .filter_map(|word| word.strip_prefix("--node-group=")?.parse().ok())
+                .collect(),
         }
     }
 }

@@ -8,7 +8,7 @@ use k8s_openapi::{
     NamespaceResourceScope,
     api::{
         apps::v1::Deployment, core::v1 as core, policy::v1::PodDisruptionBudget,
-        resource::v1 as api,
+        resource::v1 as api, storage::v1::StorageClass,
     },
 };
 use kube::{
@@ -91,6 +91,14 @@ impl Snapshot {
         list_all_or_own_namespace::<PodDisruptionBudget>(client)
             .await?
             .apply_to(&mut state);
+        let (volume_claims, volumes, storage_classes) = tokio::try_join!(
+            list_all_or_own_namespace::<core::PersistentVolumeClaim>(client),
+            list_all::<core::PersistentVolume>(client),
+            list_all::<StorageClass>(client),
+        )?;
+        volume_claims.apply_to(&mut state);
+        volumes.apply_to(&mut state);
+        storage_classes.apply_to(&mut state);
         state.set_taint_rules(taint_rules);
         let complete = slices.complete
             && classes.complete

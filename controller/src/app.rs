@@ -18,7 +18,6 @@ use axum::{
     routing::get,
 };
 use kube::Client;
-use kube_lease_manager::{LeaseManager, LeaseManagerBuilder};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::watch::Sender,
@@ -30,23 +29,23 @@ use tranche_scheduling::{
     advertise::Role,
     autoscaling::{NodeGroup, NodeTypes},
     model::{Now, Strategy},
-    placement::release::{GatedPods, gated_for},
+    placement::release::gated_for,
+    queue::Settings,
     translate::{ResourceNaming, TimesliceClaims, TranslationOptions},
 };
 
 use crate::{
-    context::{CONTROLLER_NAME, Cache},
+    context::Cache,
+    election::{Election, Leading, lease_holder},
     leader::{
-        NodeDuties, Reconciler, eviction::Evictions, keepers, lost_gpus::Evictor, passes::Leading,
-        placing, preemption::Preempter, runtime_classes, stand_ins::StandIns,
+        Reconciler, eviction::Evictions, keepers, lost_gpus::Evictor, placing,
+        preemption::Preempter, queue::QueueRunner, runtime_classes,
     },
     metrics::Metrics,
-    watch,
+    own_objects, watch,
     webhook::{self, WebhookConfig, certificates},
 };
 
-const LEASE_SECONDS: u64 = 15;
-const RENEW_BEFORE_SECONDS: u64 = 10;
 /// How long the API server gets to take this pod off the webhook's endpoints.
 const DRAIN_TIME: Duration = Duration::from_secs(2);
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -84,6 +83,9 @@ pub struct Options {
     /// Evict pods of lower priority for a pod that waits for a GPU
     #[arg(long)]
     preempt: bool,
+    /// The longest grace period that a preempted pod gets
+    #[arg(long, default_value_t = Settings::default().max_grace_seconds)]
+    preemption_grace_seconds: u32,
     /// The SMs that a fraction may use while they are idle, in percent of a GPU
     #[arg(long, default_value_t = 0, value_parser = clap::value_parser!(u32).range(..=100))]
     fraction_sm_limit: u32,
@@ -123,13 +125,18 @@ impl Options {
         self.taint_free_gpus && self.placement == Strategy::Pack
     }
 
-    fn node_duties(&self) -> NodeDuties {
-        let node_types = NodeTypes::new(self.node_group.clone());
-        NodeDuties {
-            role: self.role(),
+    fn node_types(&self) -> Option<NodeTypes> {
+        let has_autoscaler = self.max_stand_ins > 0 || !self.node_group.is_empty();
+        has_autoscaler.then(|| NodeTypes::new(self.node_group.clone()))
+    }
+
+    fn queue_settings(&self) -> Settings {
+        Settings {
+            default_strategy: self.placement,
             has_free_gpu_taint: self.has_free_gpu_taint(),
-            stand_ins: (self.max_stand_ins > 0)
-                .then(|| StandIns::new(node_types, self.max_stand_ins)),
+            may_preempt: self.preempt,
+            max_grace_seconds: self.preemption_grace_seconds,
+            max_stand_ins: self.max_stand_ins,
         }
     }
 }
@@ -140,7 +147,7 @@ struct Replica {
     client: Client,
     cache: Arc<Cache>,
     metrics: Arc<Metrics>,
-    leading: Sender<bool>,
+    leading: Leading,
     ready: AtomicBool,
     stopping: Arc<AtomicBool>,
 }
@@ -148,14 +155,16 @@ struct Replica {
 /// Runs until SIGTERM, or until a task ends.
 pub async fn run(options: Options) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
+    let client = Client::try_default()
+        .await
+        .context("connecting to Kubernetes")?;
+    let mut election = Election::new(client.clone(), options.identity.clone());
     let replica = Arc::new(Replica {
+        cache: Arc::new(Cache::new(options.node_types())),
         options,
-        client: Client::try_default()
-            .await
-            .context("connecting to Kubernetes")?,
-        cache: Arc::default(),
+        client,
         metrics: Arc::default(),
-        leading: Sender::new(false),
+        leading: election.leading(),
         ready: AtomicBool::new(false),
         stopping: Arc::default(),
     });
@@ -164,32 +173,22 @@ pub async fn run(options: Options) -> Result<()> {
     tokio::spawn(ports.bind(replica.client.clone(), probes, metrics).await?);
 
     let mut tasks = JoinSet::new();
-    let lease_manager = tokio::select! {
+    tokio::select! {
         started = replica.start(&mut tasks) => started?,
         _ = terminate.recv() => return Ok(()),
-    };
-    let (mut lease, lease_task) = lease_manager.watch().await;
+    }
     replica.ready.store(true, Ordering::Relaxed);
-    loop {
-        let leading = *lease.borrow_and_update();
-        tracing::info!(leading, "lease");
-        replica.leading.send_replace(leading);
-        replica.cache.notify();
-        tokio::select! {
-            changed = lease.changed() => changed.context("the lease manager has stopped")?,
-            ended = tasks.join_next() => bail!("a task has stopped: {ended:?}"),
-            _ = terminate.recv() => break,
-        }
+    tokio::select! {
+        () = election.take_part() => {}
+        ended = tasks.join_next() => bail!("a task has stopped: {ended:?}"),
+        _ = terminate.recv() => {}
     }
 
     // This may be the last replica, so it gates no more pods.
     replica.stopping.store(true, Ordering::Relaxed);
-    replica.leading.send_replace(false);
-    // The lease manager gives up the Lease when its channel closes.
-    drop(lease);
-    let _ = tokio::join!(timeout(DRAIN_TIME, lease_task), sleep(DRAIN_TIME));
+    let _ = tokio::join!(timeout(DRAIN_TIME, election.resign()), sleep(DRAIN_TIME));
     // Unless another replica leads by now, nobody may come to release the pods that wait.
-    let holder = placing::lease_holder(&replica.client).await;
+    let holder = lease_holder(&replica.client).await;
     if holder.is_none_or(|holder| holder == replica.options.identity) {
         let gated = gated_for(&replica.cache.read(), Duration::ZERO, Now::read_clocks());
         placing::remove_gates(&replica.client, gated).await;
@@ -198,7 +197,7 @@ pub async fn run(options: Options) -> Result<()> {
 }
 
 impl Replica {
-    async fn start(&self, tasks: &mut JoinSet<()>) -> Result<LeaseManager> {
+    async fn start(&self, tasks: &mut JoinSet<()>) -> Result<()> {
         let Self {
             options,
             client,
@@ -207,7 +206,6 @@ impl Replica {
             leading,
             ..
         } = self;
-        let leading = Leading(leading.subscribe());
         for mib in options.node_group.iter().flat_map(NodeGroup::gpu_sizes_mib) {
             cache.write().expect_gpu_size(mib);
         }
@@ -220,22 +218,23 @@ impl Replica {
             let _ = axum::serve(listener, router).await;
         });
 
-        let placer = placing::Placer::new(
-            client.clone(),
-            cache.clone(),
-            metrics.clone(),
-            GatedPods::new(options.placement, options.has_free_gpu_taint()),
-        );
-        tasks.spawn(placer.run(leading.clone()));
         let evictions = Evictions::new().await?;
-        let preempter = Preempter {
+        let latest = Sender::new(None);
+        let queue = latest.subscribe();
+        let runner = QueueRunner {
             client: client.clone(),
-            evictions: evictions.clone(),
             cache: cache.clone(),
             metrics: metrics.clone(),
-            is_enabled: options.preempt,
+            preempter: Preempter {
+                client: client.clone(),
+                evictions: evictions.clone(),
+                metrics: metrics.clone(),
+            },
+            settings: options.queue_settings(),
+            latest,
         };
-        tasks.spawn(preempter.run(leading.clone()));
+        tasks.spawn(runner.run(leading.clone()));
+
         let evict_after = options
             .evict_from_lost_gpus_after_seconds
             .map(|seconds| Duration::from_secs(seconds.into()));
@@ -247,7 +246,10 @@ impl Replica {
                 evictions,
                 evict_after,
             },
-            nodes: options.node_duties(),
+            queue,
+            role: options.role(),
+            has_free_gpu_taint: options.has_free_gpu_taint(),
+            has_stand_ins: options.max_stand_ins > 0,
         };
         tasks.spawn(reconciler.run(leading.clone()));
 
@@ -261,12 +263,11 @@ impl Replica {
         ));
         tasks.spawn(keepers::run(client.clone(), cache.clone(), leading.clone()));
 
-        let lease = LeaseManagerBuilder::new(client.clone(), CONTROLLER_NAME)
-            .with_namespace(client.default_namespace())
-            .with_identity(&options.identity)
-            .with_duration(LEASE_SECONDS)
-            .with_grace(RENEW_BEFORE_SECONDS);
-        Ok(lease.build().await?)
+        tasks.spawn(own_objects::keep_config_maps(
+            client.clone(),
+            leading.clone(),
+        ));
+        Ok(())
     }
 
     fn webhook_config(&self) -> WebhookConfig {
@@ -311,10 +312,9 @@ async fn readiness(State(replica): State<Arc<Replica>>) -> StatusCode {
 }
 
 async fn render_metrics(State(replica): State<Arc<Replica>>) -> impl IntoResponse {
-    let is_leading = *replica.leading.borrow();
-    let state = is_leading.then(|| replica.cache.read());
-    let text = replica
-        .metrics
-        .render(&replica.options.identity, state.as_deref());
+    let text = replica.cache.pass(|state| {
+        let state = replica.leading.is_leading().then_some(state);
+        replica.metrics.render(&replica.options.identity, state)
+    });
     ([(header::CONTENT_TYPE, OPENMETRICS)], text)
 }

@@ -2,15 +2,17 @@
 //! carries out the decisions of `tranche-scheduling`. This file parses its command line.
 //!
 //! Each module imports only those before it in this list: `metrics`, `context`, `events`,
-//! `taint_rules`, `watch`, `webhook`, `leader`, `uninstall`, `app`.
+//! `election`, `own_objects`, `taint_rules`, `watch`, `webhook`, `leader`, `uninstall`, `app`.
 
 mod app;
 mod context;
+mod election;
 mod events;
 #[cfg(test)]
 mod fake_api;
 mod leader;
 mod metrics;
+mod own_objects;
 mod taint_rules;
 mod uninstall;
 mod uninstall_guard;

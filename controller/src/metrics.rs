@@ -12,9 +12,10 @@ use prometheus_client::{
 use tranche_api::units::Capacity;
 use tranche_scheduling::{
     budget::{self, BudgetStatus},
-    explain::{Reason, UnmetDemand},
+    explain::Reason,
     model::{BudgetResource, Node},
     placement::release::Outcome,
+    queue::UnmetDemand,
     state::ClusterState,
 };
 

@@ -113,13 +113,22 @@ async fn restore_nodes(client: &Client) -> Result<bool> {
         .await?
     {
         let info = NodeInfo::read(&node);
-        let is_ours = |key: &str| key == FREE_GPU_TAINT || key == preemption::TAINT;
+        let is_ours = |key: &str| key == FREE_GPU_TAINT || key == preemption::OLD_TAINT;
         if info.taints.iter().any(|taint| is_ours(&taint.key)) {
             let result = taints::edit(client, &node.name_any(), |all| {
                 all.retain(|taint| !is_ours(&taint.key))
             })
             .await;
             all_restored &= log_failure("removing a taint", result) != Write::Failed;
+        }
+        if !info.kept_rooms.is_empty() || info.labels.contains_key(preemption::WAKE_LABEL) {
+            let rooms = info
+                .kept_rooms
+                .iter()
+                .map(|room| (room.annotation_key(), ()));
+            let metadata = json!({"annotations": BTreeMap::from_iter(rooms), "labels": {preemption::WAKE_LABEL: null}});
+            all_restored &=
+                patch_node(client, &node.name_any(), json!({"metadata": metadata})).await;
         }
         if let Some(patch) = removal_patch(&info) {
             all_restored &= patch_node(client, &node.name_any(), patch).await;

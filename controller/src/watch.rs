@@ -4,7 +4,10 @@ use std::{collections::HashSet, fmt::Debug, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures::StreamExt;
-use k8s_openapi::api::{core::v1 as core, policy::v1::PodDisruptionBudget, resource::v1 as api};
+use k8s_openapi::api::{
+    core::v1 as core, policy::v1::PodDisruptionBudget, resource::v1 as api,
+    storage::v1::StorageClass,
+};
 use kube::{
     Api, Client,
     api::PostParams,
@@ -31,6 +34,7 @@ use crate::{
     taint_rules,
 };
 
+pub const LIVE_PODS: &str = "status.phase!=Succeeded,status.phase!=Failed";
 /// No watch reports that the API server has restarted with other feature gates.
 const PROBE_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -45,7 +49,6 @@ pub async fn start(
     tasks: &mut JoinSet<()>,
 ) {
     let our_slices = format!("spec.driver={DRIVER}");
-    let live_pods = "status.phase!=Succeeded,status.phase!=Failed";
     let translate_nvidia_template: Edit<_> = if nvidia_claims {
         |template, state| translate_template(template, state.cluster().consumable_capacity)
     } else {
@@ -66,7 +69,10 @@ pub async fn start(
         watches.spawn::<PodDisruptionBudget>(None),
         watches.spawn::<core::Node>(None),
         watches.spawn::<core::ResourceQuota>(None),
-        watches.spawn::<core::Pod>(Some(live_pods)),
+        watches.spawn::<core::Pod>(Some(LIVE_PODS)),
+        watches.spawn::<core::PersistentVolumeClaim>(None),
+        watches.spawn::<core::PersistentVolume>(None),
+        watches.spawn::<StorageClass>(None),
     ];
     tasks.spawn(taint_rules::watch(client.clone(), cache.clone()));
     tasks.spawn(keep_forgetting(cache.clone()));

@@ -18,6 +18,7 @@
 //! | [`preemption`] | Which pods make room for one of higher priority |
 //! | [`autoscaling`] | The stand-in pods that make an autoscaler add nodes |
 //! | [`explain`] | Why a pod's claims cannot be allocated |
+//! | [`queue`] | One verdict for each waiting pod, by priority and then by age |
 //! | [`repair`] | What to do about a pod that its node refused |
 //! | [`lost_gpus`] | What to do about the tenants of a GPU that is lost |
 //! | [`simulation`] | Where pods would land, for `kubectl tranche plan` |
@@ -32,6 +33,7 @@ pub mod lost_gpus;
 pub mod model;
 pub mod placement;
 pub mod preemption;
+pub mod queue;
 pub mod quota;
 pub mod repair;
 pub mod selector;

@@ -82,7 +82,8 @@ pub struct QuotaExceeded {
 
 /// Whether a quota limits any of what a pod counts for.
 pub fn applies(quota: &GpuQuota, usage: &QuotaUsage) -> bool {
-    quota.covers(&usage.scopes) && quota.hard.keys().any(|key| usage.amounts.contains_key(key))
+    quota.scopes.cover(&usage.scopes)
+        && quota.hard.keys().any(|key| usage.amounts.contains_key(key))
 }
 
 /// Checks that a new pod fits in a quota beside the existing pods and the reserved ones, which are
@@ -100,7 +101,7 @@ pub fn check(
     // Of several attempts under one name, only the latest can have been stored.
     let mut by_name: BTreeMap<&str, (&QuotaReservation, bool)> = BTreeMap::new();
     for (uid, reservation) in reservations {
-        if reservation.namespace == key.namespace() && quota.covers(&reservation.scopes) {
+        if reservation.namespace == key.namespace() && quota.scopes.cover(&reservation.scopes) {
             let attempt = (reservation, reservation.is_in(state, uid));
             let latest = by_name.entry(&reservation.name).or_insert(attempt);
             *latest =
@@ -116,6 +117,15 @@ pub fn check(
             *total = total.plus(amount.unwrap_or_default());
         }
     }
+    check_beside(&used, (key, quota), usage)
+}
+
+/// Checks that a new pod fits in a quota that applies to it, and of which so much is used.
+pub fn check_beside(
+    used: &ResourceAmounts,
+    (key, quota): (&ObjectKey, &GpuQuota),
+    usage: &QuotaUsage,
+) -> Result<(), QuotaExceeded> {
     for (name, &hard) in &quota.hard {
         let requested = usage.amounts.get(name).copied().unwrap_or_default();
         if requested > Quantity::ZERO && used[name].plus(requested) > hard {
@@ -132,7 +142,7 @@ pub fn check(
 }
 
 /// What the pods of a namespace count for, under each key of a quota.
-fn used(state: &ClusterState, namespace: &str, quota: &GpuQuota) -> ResourceAmounts {
+pub fn used(state: &ClusterState, namespace: &str, quota: &GpuQuota) -> ResourceAmounts {
     let mut used: ResourceAmounts = quota
         .hard
         .keys()
@@ -144,13 +154,17 @@ fn used(state: &ClusterState, namespace: &str, quota: &GpuQuota) -> ResourceAmou
         .filter_map(|(_, claim)| claim.quota_usage.as_deref());
     for usage in usages
         .chain(of_claims)
-        .filter(|usage| quota.covers(&usage.scopes))
+        .filter(|usage| quota.scopes.cover(&usage.scopes))
     {
-        for (key, total) in &mut used {
-            *total = total.plus(usage.amounts.get(key).copied().unwrap_or_default());
-        }
+        add(&mut used, usage);
     }
     used
+}
+
+pub fn add(used: &mut ResourceAmounts, usage: &QuotaUsage) {
+    for (key, total) in used {
+        *total = total.plus(usage.amounts.get(key).copied().unwrap_or_default());
+    }
 }
 
 /// New figures for a quota's `status.used`.

@@ -13,8 +13,8 @@ use std::{
 };
 
 use crate::{
-    budget,
-    model::{AllocatedDevice, Amounts, Claim, Deletion, Gpu, ObjectKey, Pod, Waiting},
+    model::{AllocatedDevice, Amounts, Claim, Deletion, Gpu, Now, ObjectKey, Pod, Waiting},
+    queue::Verdicts,
     state::ClusterState,
 };
 
@@ -35,9 +35,9 @@ pub enum Step {
 }
 
 /// What a pod needs according to the cluster's state alone. [`Repairs`] adds the timing.
-fn assess(state: &ClusterState, key: &ObjectKey, pod: &Pod, waiting: &Waiting) -> Option<Step> {
+fn assess(state: &ClusterState, verdicts: &Verdicts, key: &ObjectKey, pod: &Pod) -> Option<Step> {
     if pod.node.is_none() {
-        return can_create_claim(state, key, pod).then_some(Step::Nudge);
+        return verdicts.get(key)?.may_create_claim.then_some(Step::Nudge);
     }
     let (claim, refusal) = refused_claim(state, key, pod)?;
     // A replacement would get the same allocation, and be refused in turn.
@@ -51,19 +51,10 @@ fn assess(state: &ClusterState, key: &ObjectKey, pod: &Pod, waiting: &Waiting) -
         .iter()
         .filter_map(|device| state.gpu(device));
     if gpus.any(Gpu::is_overbooked) {
-        Some(evict_or_report(refusal, pod, waiting))
+        Some(evict_or_report(refusal, pod))
     } else {
         Some(Step::Nudge)
     }
-}
-
-/// Whether the pod lacks a claim that its namespace's budget has room for.
-fn can_create_claim(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> bool {
-    let claims = state.pod_claims(key, pod);
-    claims
-        .specs_without_claim()
-        .any(|spec| state.uses_our_classes(spec))
-        && budget::check_pod(state, key, pod).is_ok()
 }
 
 /// The first claim that the pod's node has refused, with the node's message.
@@ -92,8 +83,8 @@ fn overbooks_by_itself(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> bool
     })
 }
 
-fn evict_or_report(refusal: &str, pod: &Pod, waiting: &Waiting) -> Step {
-    if pod.is_owned && waiting.deletion == Deletion::MayFailOwner {
+fn evict_or_report(refusal: &str, pod: &Pod) -> Step {
+    if pod.is_owned && pod.deletion == Deletion::MayFailOwner {
         return Step::Report(format!(
             "{refusal}; its owner might count an eviction as a failure, so it waits; delete it to \
              have it placed elsewhere"
@@ -168,48 +159,56 @@ pub struct Repairs {
 }
 
 impl Repairs {
-    pub fn step(&mut self, state: &ClusterState, now: Instant) -> Vec<Repair> {
+    pub fn step(&mut self, state: &ClusterState, verdicts: &Verdicts, now: Now) -> Vec<Repair> {
         let mut repairs = Vec::new();
         let mut previous = std::mem::take(&mut self.backoffs);
         for (key, pod, waiting) in state.waiting_pods() {
-            let steps = match assess(state, key, pod, waiting) {
+            let mut steps = match assess(state, verdicts, key, pod) {
                 None => continue,
                 Some(Step::Nudge) => {
                     let id = BackoffKey {
                         pod_uid: pod.uid.clone(),
                         is_bound: pod.node.is_some(),
                     };
-                    let backoff = previous.remove(&id).unwrap_or(Backoff::new(now));
+                    let backoff = previous.remove(&id).unwrap_or(Backoff::new(now.instant));
                     let backoff = self.backoffs.entry(id).or_insert(backoff);
                     let refusal = refused_claim(state, key, pod).map(|(_, refusal)| refusal);
-                    nudge_or_give_up(backoff, refusal, pod, waiting, now)
+                    nudge_or_give_up(backoff, refusal, pod, now.instant)
                 }
                 Some(step) => vec![step],
             };
+            steps.retain(|step| !matches!(step, Step::Evict(_)) || can_be_ended(pod, waiting, now));
             repairs.extend(steps.into_iter().map(|step| Repair {
                 step,
                 pod: key.clone(),
                 uid: pod.uid.clone(),
                 resource_version: waiting.version.clone(),
-                deletion: waiting.deletion,
+                deletion: pod.deletion,
             }));
         }
         repairs
     }
 }
 
+/// A Job's pod is ended by a deadline of one second, which has to be over by then.
+fn can_be_ended(pod: &Pod, waiting: &Waiting, now: Now) -> bool {
+    pod.deletion != Deletion::CountedByJob
+        || waiting
+            .start_time
+            .is_none_or(|start| start + Duration::from_secs(1) < now.timestamp)
+}
+
 fn nudge_or_give_up(
     backoff: &mut Backoff,
     refusal: Option<&str>,
     pod: &Pod,
-    waiting: &Waiting,
     now: Instant,
 ) -> Vec<Step> {
     let mut steps = Vec::new();
     if let Some(refusal) = refusal
         && backoff.is_exhausted(now)
     {
-        steps.push(evict_or_report(refusal, pod, waiting));
+        steps.push(evict_or_report(refusal, pod));
         if matches!(steps[..], [Step::Evict(_)]) {
             return steps;
         }
@@ -229,6 +228,7 @@ mod tests {
     use super::*;
     use crate::{
         model::{Amount, GpuRequest},
+        queue::{Queue, Settings},
         state::fixtures::*,
     };
 
@@ -280,8 +280,10 @@ mod tests {
     }
 
     fn assessment(state: &ClusterState) -> Option<&'static str> {
-        let (key, pod, waiting) = state.waiting_pods().next()?;
-        assess(state, key, pod, waiting).as_ref().map(describe)
+        let (key, pod, _) = state.waiting_pods().next()?;
+        assess(state, &Verdicts::new(), key, pod)
+            .as_ref()
+            .map(describe)
     }
 
     #[test]
@@ -328,8 +330,9 @@ mod tests {
         let five_nudges = [1, 3, 7, 15, 31].map(|second| [(second - 1, ""), (second, "nudge")]);
         let mut repairs = Repairs::default();
         let start = start_time();
+        let verdicts = Queue::preview(state, None, Settings::default(), start);
         for &(seconds, expected) in five_nudges.as_flattened().iter().chain(rows) {
-            let due = repairs.step(state, start.plus_seconds(seconds).instant);
+            let due = repairs.step(state, &verdicts, start.plus_seconds(seconds));
             let steps: Vec<_> = due.iter().map(|repair| describe(&repair.step)).collect();
             assert_eq!(steps.join(", "), expected, "after {seconds} s");
         }

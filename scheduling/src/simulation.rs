@@ -1,25 +1,27 @@
 //! This module places pods one by one in a copy of the cluster's state.
 //!
-//! It plays two parts: the controller, whose own code nominates a node and chooses victims, and the
+//! It plays two parts: the controller, whose own code nominates a node and gives verdicts, and the
 //! scheduler, which allocates the pod's claims and binds the pod.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
-use jiff::Timestamp;
-use k8s_openapi::api::{core::v1 as core, resource::v1 as api};
+use k8s_openapi::{
+    api::{core::v1 as core, resource::v1 as api},
+    apimachinery::pkg::apis::meta::v1::Time,
+};
 use serde_json::from_value;
 
 use crate::{
     allocator::{Against, Allocator, Fit},
     autoscaling::NodeGroup,
-    budget,
-    explain::explain,
+    budget::{Charge, Charges, Limits},
     model::{
-        AllocatedDevice, Claim, GpuSizes, Node, ObjectKey, OwnerPod, Pod, Preemptor, Strategy,
-        Waiting, in_namespace, quota_usage::QuotaUsage,
+        AllocatedDevice, Claim, GpuSizes, Node, Now, ObjectKey, OwnerPod, Pod, Strategy, Waiting,
+        in_namespace,
+        quota_usage::{QuotaUsage, ResourceAmounts},
     },
     placement::{PendingPod, Planner},
-    preemption::{self, BoundPods},
+    queue::{self, Queue, Verdict},
     quota::{self, QuotaExceeded},
     state::{ClusterState, PodClaims},
 };
@@ -28,12 +30,10 @@ use crate::{
 const PLANNED_PREFIX: &str = "planned:";
 
 pub struct Settings {
-    pub default_strategy: Strategy,
-    pub has_free_gpu_taint: bool,
-    pub may_preempt: bool,
+    pub queue: queue::Settings,
     /// The nodes that are added for a pod that fits nowhere.
     pub new_nodes: Option<NodeGroup>,
-    pub now: Timestamp,
+    pub now: Now,
 }
 
 pub struct Simulation {
@@ -45,6 +45,16 @@ pub struct Simulation {
     gpu_sizes: GpuSizes,
     created_pods: usize,
     victims: Vec<ObjectKey>,
+    totals: Totals,
+}
+
+/// These are added to as pods are placed, and worked out anew after any other change.
+#[derive(Default)]
+struct Totals {
+    /// By namespace and priority: the budget that a new pod has to leave to others.
+    budgets: HashMap<(String, i32), Charge>,
+    /// What is used of each quota.
+    quotas: HashMap<ObjectKey, ResourceAmounts>,
 }
 
 #[derive(Clone)]
@@ -68,8 +78,9 @@ impl Simulation {
             gpu_sizes.insert(mib);
         }
         Self {
+            planner: Planner::for_bound_pods(&state, settings.queue.has_free_gpu_taint),
             state,
-            planner: Planner::new(settings.has_free_gpu_taint),
+            totals: Totals::default(),
             settings,
             added_nodes: 0,
             gpu_sizes,
@@ -79,6 +90,7 @@ impl Simulation {
     }
 
     pub fn state_mut(&mut self) -> &mut ClusterState {
+        self.totals = Totals::default();
         &mut self.state
     }
 
@@ -102,8 +114,8 @@ impl Simulation {
 
     /// A DaemonSet's pod has a `required_node`.
     pub fn place_pod(&mut self, template: &core::Pod, required_node: Option<&str>) -> Outcome {
-        let within_quotas = check_quotas(&self.state, template);
-        let object = self.create_pod(template);
+        let within_quotas = self.check_quotas(template);
+        let object = self.create_pod(template, required_node);
         let key = ObjectKey::of(&object);
         let outcome = self.schedule(object, required_node, within_quotas);
         if !matches!(outcome, Outcome::Runs { .. }) {
@@ -141,70 +153,147 @@ impl Simulation {
             };
         }
 
-        if required_node.is_none() {
+        let within_budget = self.is_within_budget(&key, &pod);
+        if required_node.is_none() && within_budget {
             self.learn(&key, &pod);
         }
-        let mut choice = self.choose_node(&key, &pod, required_node);
-        if choice.is_err()
-            && required_node.is_none()
-            && let Some(added) = self.add_node(&waiting.node_constraints.labels)
-        {
-            choice = self.choose_node(&key, &pod, None);
-            if choice.is_err() {
-                self.remove_last_node(&added);
-            }
+        let mut node = within_budget
+            .then(|| self.find_node(&key, required_node))
+            .flatten();
+        if node.is_none() && required_node.is_none() {
+            node = self.find_new_node(&key, &pod, &waiting.node_constraints.labels);
         }
-        if choice.is_err() && self.settings.may_preempt && self.preempt(&key, &pod, required_node) {
-            choice = self.choose_node(&key, &pod, required_node);
-        }
-        let node = match choice {
+        let node = match node.map_or_else(|| self.follow_verdict(&key, required_node), Ok) {
             Ok(node) => node,
             Err(reason) => return Outcome::Waits { reason },
         };
 
         let gpus = self.allocate(&mut object, &pod, &node);
         object.spec.get_or_insert_default().node_name = Some(node.clone());
+        object.status.get_or_insert_default().phase = Some("Running".into());
         self.state.apply(&object);
+        self.add_to_totals(&key);
         Outcome::Runs { key, node, gpus }
     }
 
-    /// Removes the pods that the controller would evict. Returns whether there are any.
-    fn preempt(&mut self, key: &ObjectKey, pod: &Pod, required_node: Option<&str>) -> bool {
-        let state = &self.state;
-        let has_lower = state
-            .pods()
-            .values()
-            .any(|other| other.priority < pod.priority);
-        if !has_lower || !can_create_claims(state, key, pod) {
-            return false;
+    fn find_new_node(
+        &mut self,
+        key: &ObjectKey,
+        pod: &Pod,
+        labels: &BTreeMap<String, String>,
+    ) -> Option<String> {
+        let added = self.add_node(labels)?;
+        // The new node may be the first to tell how large a whole GPU is.
+        let node = self
+            .is_within_budget(key, pod)
+            .then(|| self.find_node(key, None))
+            .flatten();
+        if node.is_none() {
+            self.remove_last_node(&added);
         }
-        // The plan leaves volumes and pod affinity aside.
-        let mut pod = pod.clone();
-        if let Some(waiting) = pod
-            .waiting
-            .as_mut()
-            .filter(|waiting| waiting.preemptor != Preemptor::Never)
+        node
+    }
+
+    /// For a pod that has found no room. Returns its node, or the reason why it would wait.
+    fn follow_verdict(
+        &mut self,
+        key: &ObjectKey,
+        required_node: Option<&str>,
+    ) -> Result<String, String> {
+        let mut verdicts =
+            Queue::preview(&self.state, None, self.settings.queue, self.settings.now);
+        let verdict = verdicts.remove(key);
+        if let Some(queue::Outcome::Preempts(_, room)) =
+            verdict.as_ref().map(|verdict| &verdict.outcome)
         {
-            waiting.preemptor = Preemptor::Plain;
-        }
-        let tenants = BoundPods::new(state, self.settings.now, |_| false);
-        let only_node = required_node.and_then(|name| state.node(name));
-        let victims = preemption::choose(state, &tenants, (key, &pod), only_node)
-            .map(|choice| choice.victims)
-            .unwrap_or_default();
-        for (key, victim) in &victims {
-            for name in victim
-                .claims
+            room.victims
                 .iter()
-                .filter_map(|reference| reference.claim.as_deref())
-            {
-                self.free_claim(key.sibling(name));
+                .for_each(|victim| self.evict(&victim.into()));
+            if let Some(node) = self.find_node(key, required_node) {
+                return Ok(node);
             }
-            self.state.delete::<core::Pod>(key.clone());
+        }
+        Err(reason_to_wait(&self.state, key, verdict))
+    }
+
+    fn evict(&mut self, key: &ObjectKey) {
+        let Some(victim) = self.state.pods().get(key).cloned() else {
+            return;
+        };
+        for name in victim
+            .claims
+            .iter()
+            .filter_map(|reference| reference.claim.as_deref())
+        {
+            self.free_claim(key.sibling(name));
+        }
+        self.state_mut().delete::<core::Pod>(key.clone());
+        if !victim.is_terminating {
             self.state.count_eviction(key, &victim.labels);
             self.victims.push(key.clone());
         }
-        !victims.is_empty()
+    }
+
+    fn check_quotas(&mut self, pod: &core::Pod) -> Result<(), QuotaExceeded> {
+        let Some(usage) = QuotaUsage::read(pod) else {
+            return Ok(());
+        };
+        let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
+        let quotas = in_namespace(self.state.quotas(), namespace);
+        quotas
+            .filter(|(_, each)| quota::applies(each, &usage))
+            .try_for_each(|(key, each)| {
+                let entry = self.totals.quotas.entry(key.clone());
+                let used = entry.or_insert_with(|| quota::used(&self.state, namespace, each));
+                quota::check_beside(used, (key, each), &usage)
+            })
+    }
+
+    /// Whether all templates exist, and the claims made from them fit in the budget together.
+    fn is_within_budget(&mut self, key: &ObjectKey, pod: &Pod) -> bool {
+        let (state, namespace) = (&self.state, key.namespace());
+        let claims = state.pod_claims(key, pod);
+        if !claims.missing.is_empty() || !state.has_budget(namespace) {
+            return claims.missing.is_empty();
+        }
+        let (charges, limits) = (Charges::new(state), Limits::of(state, namespace));
+        let specs = claims.specs_without_claim();
+        let asked = specs
+            .map(|spec| limits.count(charges.of_spec(spec), pod.claims.len()))
+            .sum();
+        let entry = self.totals.budgets.entry((namespace.into(), pod.priority));
+        let ahead = entry.or_insert_with(|| queue::budget_ahead(state, key, pod.priority));
+        limits.check(*ahead, asked).is_ok()
+    }
+
+    fn add_to_totals(&mut self, key: &ObjectKey) {
+        let Some(pod) = self.state.pods().get(key) else {
+            return;
+        };
+        let charges = Charges::new(&self.state);
+        let own = self.state.existing_claims(key, pod).filter(|claim| {
+            claim
+                .owner
+                .as_ref()
+                .is_some_and(|owner| owner.uid == pod.uid)
+        });
+        let held: Charge = own.map(|claim| charges.held_by(claim)).sum();
+        let budgets = &mut self.totals.budgets;
+        budgets.retain(|(namespace, priority), _| {
+            namespace != key.namespace() || *priority == pod.priority
+        });
+        budgets
+            .entry((key.namespace().into(), pod.priority))
+            .and_modify(|ahead| *ahead = *ahead + held);
+        for (quota_key, each) in in_namespace(self.state.quotas(), key.namespace()) {
+            let usage = pod
+                .quota_usage
+                .as_deref()
+                .filter(|usage| each.scopes.cover(&usage.scopes));
+            if let (Some(used), Some(usage)) = (self.totals.quotas.get_mut(quota_key), usage) {
+                quota::add(used, usage);
+            }
+        }
     }
 
     /// A claim that was made for its pod goes with that pod.
@@ -221,11 +310,17 @@ impl Simulation {
         self.state.set_claim(key, freed);
     }
 
-    fn create_pod(&mut self, template: &core::Pod) -> core::Pod {
+    /// The plan leaves volumes and rules about other pods aside.
+    fn create_pod(&mut self, template: &core::Pod, required_node: Option<&str>) -> core::Pod {
         self.created_pods += 1;
         let mut pod = template.clone();
         pod.metadata.name = Some(format!("{PLANNED_PREFIX}{}", self.created_pods));
+        pod.metadata.uid = pod.metadata.name.clone();
+        pod.metadata.creation_timestamp = Some(Time(self.settings.now.timestamp));
+        pod.spec.get_or_insert_default().volumes = None;
         self.state.apply(&pod);
+        self.state
+            .restrict_planned_pod(&ObjectKey::of(&pod), required_node);
         pod
     }
 
@@ -245,37 +340,27 @@ impl Simulation {
         let is_tied = claims
             .tied_to
             .is_some_and(|name| self.state.node(name).is_some());
-        if !is_tied && can_create_claims(&self.state, key, pod) {
+        if !is_tied {
             let specs: Vec<_> = claims.specs().collect();
             self.planner.learn(&specs, pod.resources);
         }
     }
 
-    /// Returns the name of the node, or the reason why the pod would wait.
-    fn choose_node(
-        &mut self,
-        key: &ObjectKey,
-        pod: &Pod,
-        required_node: Option<&str>,
-    ) -> Result<String, String> {
-        let node = self.find_node(key, pod, required_node);
-        node.ok_or_else(|| reason_to_wait(&self.state, key, pod))
-    }
-
-    fn find_node(&mut self, key: &ObjectKey, pod: &Pod, required: Option<&str>) -> Option<String> {
+    fn find_node(&mut self, key: &ObjectKey, required: Option<&str>) -> Option<String> {
         let state = &self.state;
+        let pod = state.pods().get(key)?;
         let waiting = pod.waiting.as_ref()?;
         let claims = state.pod_claims(key, pod);
-        if !can_create_claims(state, key, pod) {
-            return None;
-        }
         let only_node = claims.tied_to.or(required);
         if let Some(node) = only_node.and_then(|name| state.node(name)) {
             let fits = pod.resources.fits_in(node.free_resources())
                 && allocated_claims(state, key, &claims, node).is_some();
             return fits.then(|| node.name.to_string());
         }
-        let strategy = match waiting.strategy.unwrap_or(self.settings.default_strategy) {
+        let strategy = match waiting
+            .strategy
+            .unwrap_or(self.settings.queue.default_strategy)
+        {
             // Without a nomination, the scheduler spreads pods.
             Strategy::Off => Strategy::Spread,
             strategy => strategy,
@@ -346,17 +431,6 @@ impl Simulation {
     }
 }
 
-fn check_quotas(state: &ClusterState, pod: &core::Pod) -> Result<(), QuotaExceeded> {
-    let Some(usage) = QuotaUsage::read(pod) else {
-        return Ok(());
-    };
-    let mut quotas = in_namespace(
-        state.quotas(),
-        pod.metadata.namespace.as_deref().unwrap_or_default(),
-    );
-    quotas.try_for_each(|each| quota::check(state, each, &usage, &BTreeMap::new()))
-}
-
 fn may_need_our_gpus(state: &ClusterState, claims: &PodClaims) -> bool {
     let may_be_ours = |class_name: &str| match state.classes().get(class_name) {
         Some(class) => class.ours,
@@ -367,11 +441,6 @@ fn may_need_our_gpus(state: &ClusterState, claims: &PodClaims) -> bool {
     claims.tied_to.is_some()
         || !claims.missing.is_empty()
         || sub_requests.any(|sub_request| may_be_ours(&sub_request.class))
-}
-
-/// Whether all templates exist, and the claims made from them fit in the budget together.
-fn can_create_claims(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> bool {
-    state.pod_claims(key, pod).missing.is_empty() && budget::check_pod(state, key, pod).is_ok()
 }
 
 /// A pod's unallocated claims as the scheduler would allocate them on a node, if they fit there.
@@ -385,10 +454,7 @@ fn allocated_claims(
     let Fit::Yes(results) = allocator.fit(node, Against::Allocated) else {
         return None;
     };
-    let owner = OwnerPod {
-        name: pod.name().into(),
-        uid: "".into(),
-    };
+    let owner = OwnerPod::new(pod, pod.name());
     let mut allocated = Vec::new();
     for (index, (spec, existing)) in claims.open.iter().enumerate() {
         let key = match existing {
@@ -414,6 +480,7 @@ fn allocated_claims(
             spec: (*spec).clone(),
             allocation: Some(devices.collect()),
             refusal: None,
+            generated_at: None,
             sizes: None,
             does_without_mps: false,
         };
@@ -427,12 +494,75 @@ fn device_names(claim: &Claim) -> impl Iterator<Item = String> {
     devices.map(|allocated| allocated.device.to_string())
 }
 
-fn reason_to_wait(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> String {
-    if let Some(explanation) = explain(state, key, pod) {
-        return explanation.message;
+fn reason_to_wait(state: &ClusterState, key: &ObjectKey, verdict: Option<Verdict>) -> String {
+    if let Some(verdict) = verdict
+        && let Some(explanation) = &verdict.explanation
+    {
+        return verdict
+            .obstacle
+            .map_or(explanation.message.clone(), |obstacle| {
+                format!("{}; {obstacle}", explanation.message)
+            });
     }
-    match state.pod_claims(key, pod).missing.first() {
+    match state
+        .unbound_pod(key)
+        .and_then(|pod| pod.claims.missing.first().copied())
+    {
         Some(name) => format!("there is no claim or template {name}"),
         None => "no node that it may run on has its GPUs, CPU and memory free together".into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+    use serde_json::json;
+
+    use super::*;
+    use crate::state::fixtures::*;
+
+    /// Places up to three pods of 7Gi for each priority, and returns how many of each would run.
+    fn running(mut state: ClusterState, priorities: &[i32]) -> Vec<usize> {
+        state.apply::<api::ResourceClaimTemplate>(&parse(json!({
+            "metadata": {"namespace": "ns", "name": "half"},
+            "spec": {"spec": {"devices": share_of("7Gi")}},
+        })));
+        let settings = Settings {
+            queue: queue::Settings::default(),
+            new_nodes: None,
+            now: start_time(),
+        };
+        let mut simulation = Simulation::new(state, settings);
+        let place = |priority: &i32| {
+            let pod = parse(json!({
+                "metadata": {"namespace": "ns"},
+                "spec": {"containers": [], "priority": priority, "resourceClaims": [{"name": "gpu", "resourceClaimTemplateName": "half"}]},
+            }));
+            (0..3)
+                .filter(|_| matches!(simulation.place_pod(&pod, None), Outcome::Runs { .. }))
+                .count()
+        };
+        priorities.iter().map(place).collect()
+    }
+
+    #[test]
+    fn a_disruption_budget_counts_over_all_replicas() {
+        let mut state = cluster(&["t4"]);
+        state.apply::<PodDisruptionBudget>(&parse(json!({
+            "metadata": {"namespace": "ns", "name": "all"},
+            "spec": {"selector": {}},
+            "status": {"disruptionsAllowed": 1},
+        })));
+        assert_eq!(running(state, &[0, 10]), [2, 1]);
+    }
+
+    #[test]
+    fn a_budget_holds_equal_pods_back_and_higher_ones_preempt_for_it() {
+        let mut state = cluster(&["t4:8"]);
+        state.apply::<core::ResourceQuota>(&parse(json!({
+            "metadata": {"namespace": "ns", "name": "gpu"},
+            "spec": {"hard": {"requests.tranche.dev/gpu-memory": "14Gi"}},
+        })));
+        assert_eq!(running(state, &[0, 0, 10, 0]), [2, 0, 2, 0]);
     }
 }

@@ -67,3 +67,28 @@ fn certificates_are_replaced_with_no_failed_call() {
     });
     cluster.dry_run(&cluster.ns, &translated).unwrap();
 }
+
+#[test]
+fn the_controllers_deleted_objects_come_back_and_the_certificate_stays() {
+    let cluster = TestCluster::new("t4");
+    let objects = [
+        ("ConfigMap", "tranche-budgets"),
+        ("ConfigMap", "tranche-quotas"),
+        ("Secret", "tranche-webhook"),
+        ("Lease", "tranche-controller"),
+    ];
+    let certificates =
+        || cluster.get("Secret", SYSTEM_NAMESPACE, "tranche-webhook")["data"].clone();
+    let before = certificates();
+    for (kind, name) in objects {
+        cluster.delete(kind, SYSTEM_NAMESPACE, name, json!({}));
+    }
+    for (kind, name) in objects {
+        wait_eq(name, true, || {
+            cluster.get(kind, SYSTEM_NAMESPACE, name).is_object()
+        });
+    }
+    wait_eq("the certificates", before, certificates);
+    cluster.add(budget("3Gi"));
+    cluster.add(claim("c", one(share("3Gi", 0))));
+}

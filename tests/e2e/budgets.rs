@@ -154,3 +154,73 @@ fn the_claims_of_a_pod_are_admitted_together() {
     cluster.pods_in_phase("Running")[0].delete();
     cluster.wait_pods(1, 0);
 }
+
+#[test]
+fn a_quota_that_would_limit_nothing_is_refused_with_the_right_line() {
+    let cluster = TestCluster::new("t4");
+    let refusal = |quota| cluster.try_create(&cluster.ns, &quota).unwrap_err();
+    assert_has(
+        &refusal(quota(json!({GPU_MEMORY: "10Gi"}))),
+        "write requests.tranche.dev/gpu-memory: 10Gi",
+    );
+    assert_has(
+        &refusal(with(
+            budget("10Gi"),
+            json!({"spec": {"scopes": ["Terminating"]}}),
+        )),
+        "without scopes",
+    );
+}
+
+#[test]
+fn claims_that_no_pod_can_use_give_their_budget_to_a_pod_that_can_run() {
+    let cluster = TestCluster::new("t4");
+    cluster.add(template("three", one(share("3Gi", 0))));
+    let nowhere = json!({"spec": {"nodeSelector": {"pool": "none"}}});
+    let stranded = cluster.add_pod(with(pod_from("stranded", IDLE, "three"), nowhere));
+    stranded.claim();
+    let restored = json!({"metadata": {
+        "annotations": {"resource.kubernetes.io/pod-claim-name": "gpu"},
+        "finalizers": ["resource.kubernetes.io/delete-protection"],
+    }});
+    cluster.add(with(claim("restored", one(share("3Gi", 0))), restored));
+    set_budget(&cluster, &cluster.ns, "5Gi");
+
+    let notebook = cluster
+        .add_pod(pod_from("notebook", IDLE, "three"))
+        .running();
+    assert_eq!(cluster.list("ResourceClaim", &cluster.ns, "").len(), 1);
+    notebook.delete();
+    stranded.claim();
+}
+
+#[test]
+fn plan_and_why_name_the_budget_that_a_rollout_is_stuck_on() {
+    let cluster = TestCluster::new("t4");
+    cluster.add(budget("2Gi"));
+    let version = |seconds| {
+        workload(
+            "Deployment",
+            1,
+            pod(
+                "model",
+                &format!("exec gpu-load --memory 1Gi --seconds {seconds}"),
+                json!({"limits": {GPU_MEMORY: "2Gi"}}),
+            ),
+        )
+        .to_string()
+    };
+    cluster.kubectl("apply -f -", &version(1000)).ok();
+    cluster.wait_pods(1, 0);
+    let plan = cluster
+        .kubectl("tranche plan -f -", &version(2000))
+        .failed();
+    cluster.kubectl("apply -f -", &version(2000)).ok();
+    let why = wait_text("rollout", || {
+        cluster.kubectl("tranche why deploy/model", "").out
+    });
+    for answer in [plan, why] {
+        assert_has(&answer, "exceeded quota gpu");
+        assert_has(&answer, "maxSurge: 0");
+    }
+}

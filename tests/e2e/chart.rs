@@ -106,13 +106,14 @@ fn pods(values: &str) -> Vec<(String, Value)> {
 }
 
 #[test]
-fn rendering_depends_on_nothing_but_the_values() {
+fn rendering_depends_on_nothing_but_the_values_and_the_nodes_taints() {
     assert_eq!(objects(ALL_PODS), objects(ALL_PODS));
     let templates = checkout().join("deploy/helm/tranche/templates");
     for file in std::fs::read_dir(templates).unwrap() {
         let path = file.unwrap().path();
         let template = std::fs::read_to_string(&path).unwrap();
-        assert!(!template.contains("lookup "), "{}", path.display());
+        let others = template.replace(r#"lookup "v1" "Node""#, "");
+        assert!(!others.contains("lookup "), "{}", path.display());
     }
 }
 

@@ -163,3 +163,26 @@ fn uninstalling_is_refused_harmlessly_until_the_last_claim_has_gone_and_then_lea
         [""; 0]
     );
 }
+
+#[test]
+fn tranche_is_upgraded_and_its_tenants_end_on_a_node_that_an_administrator_has_tainted() {
+    let mut cluster = TestCluster::new("t4");
+    let tenant = cluster.tenant("tenant");
+    let taint = |taints| cluster.patch("Node", "", "node-a", json!({"spec": {"taints": taints}}));
+    let old = cluster.driver_pids();
+    taint(json!([{"key": "example.com/repairs", "effect": "NoSchedule"}]));
+    cluster
+        .helm(&[
+            "--set=simulator.pools.default.gpus[0].model=t4",
+            "--set=log.level=debug",
+        ])
+        .ok();
+    wait_eq("a new driver", true, || {
+        ![vec![], old.clone()].contains(&cluster.driver_pids())
+    });
+    tenant.delete();
+    cluster.wait_clean();
+    cluster.wait_ready();
+    taint(json!(null));
+    cluster.forget_values();
+}

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use crate::{Cluster, items, text, wait_for};
 
-const CLUSTER_SCOPED: [&str; 5] = [
+const CLUSTER_SCOPED: [&str; 6] = [
+    "PersistentVolume",
     "PriorityClass",
     "Node",
     "Namespace",
@@ -154,6 +155,13 @@ impl Cluster {
             .iter()
             .map(|event| format!("{}: {}\n", text(&event["reason"]), text(&event["message"])))
             .collect()
+    }
+
+    /// Whether a node has any sign of a preemption.
+    pub fn keeps_room(&self, node: &str) -> bool {
+        let metadata = &self.get("Node", "", node)["metadata"];
+        let signs = format!("{}{}", metadata["annotations"], metadata["labels"]);
+        signs.contains("preemption.tranche.dev/") || signs.contains("tranche.dev/room-is-free")
     }
 
     /// Returns the Events about the real node, as [`Self::events`] does.

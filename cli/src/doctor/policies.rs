@@ -51,7 +51,16 @@ pub fn check_cloud_gpu_labels(snapshot: &Snapshot) -> Vec<Check> {
 pub fn check_quotas(snapshot: &Snapshot) -> Vec<Check> {
     let state = &snapshot.state;
     let without_budget = state.quotas().iter().filter(|(key, _)| {
-        budget::limit_on(state, key.namespace(), BudgetResource::Memory).is_none()
+        budget::Limits::of(state, key.namespace())
+            .on(BudgetResource::Memory)
+            .is_none()
+    });
+    let ignored = state.ignored_quotas().iter().map(|(key, why)| {
+        Check::warning(
+            "quota",
+            format!("{key} has a line that limits nothing"),
+            why.clone(),
+        )
     });
     without_budget
         .map(|(key, quota)| {
@@ -62,6 +71,7 @@ pub fn check_quotas(snapshot: &Snapshot) -> Vec<Check> {
                 format!("add {MEMORY_BUDGET_KEY} to the quota, which counts every way of asking"),
             )
         })
+        .chain(ignored)
         .collect()
 }
 

@@ -12,7 +12,7 @@ use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;
 use tranche_api::text;
 
-use super::kinds;
+use super::{json_size, kinds};
 
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 const MAX_FILE_MIB: u64 = 64;
@@ -65,6 +65,14 @@ fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+fn too_large() -> anyhow::Error {
+    anyhow!(
+        "it is more than plan reads from one file, which is {MAX_DOCUMENTS} documents, {MAX_VALUES} \
+         values, {MAX_DEPTH} levels of nesting and 50000 aliases that stand for a million values; \
+         split it, and repeat -f"
+    )
+}
+
 /// Reads YAML 1.1 as kubectl does, in which `0400` is octal and the last of two equal keys wins.
 fn parse_yaml(text: &str) -> Result<Vec<Value>> {
     let options = serde_saphyr::options! {
@@ -83,11 +91,7 @@ fn parse_yaml(text: &str) -> Result<Vec<Value>> {
         let text = error.without_snippet().to_string();
         // The parser reports a limit under several kinds of error.
         if text.contains("budget breached") || text.contains("limit exceeded") {
-            anyhow!(
-                "it is more than plan reads from one file, which is {MAX_DOCUMENTS} documents, \
-                 {MAX_VALUES} values, {MAX_DEPTH} levels of nesting and 50000 aliases that stand \
-                 for a million values; split it, and repeat -f"
-            )
+            too_large()
         } else {
             error.into()
         }
@@ -96,10 +100,20 @@ fn parse_yaml(text: &str) -> Result<Vec<Value>> {
 
 fn parse(bytes: &[u8]) -> Result<Vec<Value>> {
     let text = text::decode(bytes).map_err(|error| anyhow!(error))?;
-    let as_json: Result<Vec<Value>, _> = serde_json::Deserializer::from_str(&text)
-        .into_iter()
-        .collect();
-    let documents = as_json.or_else(|_| parse_yaml(&text))?;
+    let documents = match json_size::measure(&text) {
+        Some(size) => {
+            ensure!(
+                size.documents <= MAX_DOCUMENTS
+                    && size.values <= MAX_VALUES
+                    && size.depth <= MAX_DEPTH,
+                too_large()
+            );
+            serde_json::Deserializer::from_str(&text)
+                .into_iter()
+                .collect::<Result<_, _>>()?
+        }
+        None => parse_yaml(&text)?,
+    };
     let mut objects = Vec::new();
     collect_objects(Value::Array(documents), &mut objects)?;
     Ok(objects)

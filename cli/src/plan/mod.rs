@@ -5,6 +5,7 @@
 
 mod consolidate;
 mod existing;
+mod json_size;
 mod kinds;
 mod manifests;
 mod placer;
@@ -20,7 +21,7 @@ use kube::Client;
 use tranche_api::products;
 use tranche_scheduling::{
     autoscaling::NodeGroup,
-    model::Strategy,
+    model::{Now, Strategy},
     simulation::{Settings, Simulation},
     translate::nvidia_claims::translate_template,
 };
@@ -77,6 +78,10 @@ pub async fn run(
         objects.extend(manifests::read(path)?);
     }
 
+    ensure!(
+        !objects.is_empty(),
+        "there is no object in the files that -f names"
+    );
     let client = if options.offline {
         None
     } else {
@@ -98,7 +103,9 @@ pub async fn run(
     if let Some(replicas) = options.replicas_per_gpu {
         values.translation.replicas = replicas;
     }
-    let strategy = options.placement.unwrap_or(values.strategy);
+    if let Some(strategy) = options.placement {
+        values.queue.default_strategy = strategy;
+    }
     if values.nvidia_claims {
         for template in &mut snapshot.templates {
             translate_template(template, snapshot.state.cluster().consumable_capacity);
@@ -129,11 +136,9 @@ pub async fn run(
     let compare = |workload| Existing::take(&mut snapshot, &live_workloads, workload);
     let existing: Vec<_> = loaded.workloads.iter().map(compare).collect();
     let settings = Settings {
-        default_strategy: strategy,
-        has_free_gpu_taint: values.has_free_gpu_taint,
-        may_preempt: values.preemption,
+        queue: values.queue,
         new_nodes,
-        now: jiff::Timestamp::now(),
+        now: Now::read_clocks(),
     };
     let mut simulation = Simulation::new(snapshot.state, settings);
     let mut placer = Placer(&mut simulation);

@@ -107,14 +107,14 @@ impl Placer<'_> {
         template: &core::Pod,
         node: Option<&str>,
     ) -> Outcome {
-        let outcome = self.0.place_pod(template, node);
-        if old_pods.is_empty() || !matches!(outcome, Outcome::Waits { .. }) {
-            return outcome;
-        }
+        let reason = match self.0.place_pod(template, node) {
+            Outcome::Waits { reason } if !old_pods.is_empty() => reason,
+            outcome => return outcome,
+        };
         self.keep_only(old_pods, 0);
         match self.0.place_pod(template, node) {
             Outcome::Runs { .. } => Outcome::Waits {
-                reason: rollouts::STUCK.into(),
+                reason: rollouts::stuck(&reason),
             },
             other => other,
         }

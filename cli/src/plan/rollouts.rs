@@ -6,9 +6,14 @@ use tranche_api::quantity::Quantity;
 use crate::kinds::{kind_of, pod_template};
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
-pub const STUCK: &str = "the rollout would wait for good, because the old pods stay until a new one \
-                         is ready, and no GPU has room for both; set maxSurge: 0 with \
-                         maxUnavailable: 1, or a Deployment's strategy to Recreate";
+/// `reason` is why the new pod waits while the old ones are there.
+pub fn stuck(reason: &str) -> String {
+    format!(
+        "the rollout would wait for good, because the old pods stay until a new one is ready, and \
+         both do not fit ({reason}); set maxSurge: 0 with maxUnavailable: 1, or a Deployment's \
+         strategy to Recreate"
+    )
+}
 
 /// How many pods have to stay available while `manifest` replaces `live`. For a DaemonSet, that is
 /// for each node.

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tranche_scheduling::{
     admission,
-    model::ObjectKey,
+    model::{ObjectKey, ignored_lines},
     state::ClusterState,
     translate::{self, PodContext, TranslationOptions, nvidia_claims},
 };
@@ -92,6 +92,32 @@ pub fn load(
     Ok(loaded)
 }
 
+/// The API server would refuse the workload, so none of its pods would run.
+fn check_name(object: &Value) -> Result<()> {
+    let metadata = &object["metadata"];
+    let generated = metadata["generateName"]
+        .as_str()
+        .map(|prefix| format!("{prefix}x"));
+    let name = metadata["name"]
+        .as_str()
+        .map(Into::into)
+        .or(generated)
+        .unwrap_or_default();
+    let is_label = |label: &str| {
+        !label.is_empty()
+            && !label.starts_with('-')
+            && !label.ends_with('-')
+            && label
+                .chars()
+                .all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-')
+    };
+    ensure!(
+        name.len() <= 253 && name.split('.').all(is_label),
+        "{name:?} is no valid name; write up to 253 lower-case letters, digits, hyphens and dots in metadata.name"
+    );
+    Ok(())
+}
+
 fn display_name(object: &Value) -> String {
     format!("{} {}", kind_of(object), name_of(object))
 }
@@ -151,6 +177,8 @@ fn add_to_state(state: &mut ClusterState, object: &Value, namespace: &str) -> Re
         }
         "ResourceQuota" => {
             let quota: core::ResourceQuota = parse(object, Some(namespace))?;
+            let ignored = ignored_lines(&quota);
+            ensure!(ignored.is_empty(), ignored.join("; also, "));
             state.apply(&quota);
         }
         "LimitRange" => {
@@ -197,6 +225,7 @@ impl Workload {
         let Some(replicas) = replicas_of(&object)? else {
             return Ok(None);
         };
+        check_name(&object)?;
         let namespace = object["metadata"]["namespace"]
             .as_str()
             .unwrap_or(namespace);
@@ -371,7 +400,7 @@ mod tests {
     fn without_consumable_capacity_a_share_is_refused_and_a_whole_gpu_is_not() {
         let load_pod = |milli: &str| {
             let container = json!({"name": "main", "resources": {"limits": {GPU_MILLI: milli}}});
-            let pod = json!({"kind": "Pod", "spec": {"containers": [container]}});
+            let pod = json!({"kind": "Pod", "metadata": {"name": "p"}, "spec": {"containers": [container]}});
             let mut state = ClusterState::new(Cluster::CURRENT);
             state.update_cluster(|cluster| cluster.consumable_capacity = false);
             let workloads = load(&mut state, vec![pod], "default", &ChartValues::default());

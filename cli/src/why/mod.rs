@@ -1,14 +1,14 @@
 //! This module is the command `why`, which says what a pod waits for.
 //!
-//! It works out the controller's explanation afresh. If there is none, or the user may not read
+//! It works out the controller's verdict afresh. If there is none, or the user may not read
 //! enough of the cluster, it repeats what the pod's conditions and Events say.
 
 mod before_claims;
 mod crashes;
+mod gpus;
 mod owners;
-mod preemption;
 mod report;
-mod verdicts;
+mod verdict;
 
 use std::process::ExitCode;
 
@@ -19,7 +19,6 @@ use kube::{
     api::{ListParams, LogParams},
 };
 use tranche_scheduling::{
-    explain::explain,
     model::{ObjectKey, Pod},
     state::ClusterState,
 };
@@ -39,6 +38,8 @@ use crate::{
 
 /// How much of a crashed container's log is searched.
 const LOG_LINES: i64 = 200;
+const STUCK_ROLLOUT: &str = "the rollout waits for it, while the old pods keep what they hold; set \
+                             maxSurge: 0 with maxUnavailable: 1 to end an old pod first";
 
 pub async fn run(
     connection: &Connection,
@@ -83,7 +84,14 @@ async fn investigate_owner(client: &Client, owner: &Subject) -> Result<Why> {
             .is_some_and(|spec| spec.node_name.is_some())
     };
     if let Some(pod) = pods.iter().filter(is_in_trouble).min_by_key(is_bound) {
-        return investigate(client, pod.clone()).await;
+        let why = investigate(client, pod.clone()).await?;
+        let holds_up_rollout =
+            !is_bound(&pod) && owners::has_running_pods_of_another_revision(pod, &pods);
+        return Ok(if holds_up_rollout {
+            why.and(STUCK_ROLLOUT)
+        } else {
+            why
+        });
     }
 
     let no_pod = ObjectKey::new(namespace, "");
@@ -134,9 +142,6 @@ async fn investigate(client: &Client, object: core::Pod) -> Result<Why> {
     if phase(&object) != "Pending" {
         return Ok(Why::not_waiting(&key, phase(&object)));
     }
-    if let Some(cause) = preemption::under_way(state, pod) {
-        return Ok(Why::waiting(&key, cause, Vec::new()));
-    }
     let values = ChartValues::installed(client).await?;
     let replicas = values.translation.replicas;
     let untranslated =
@@ -147,16 +152,9 @@ async fn investigate(client: &Client, object: core::Pod) -> Result<Why> {
 
     let mut gpus = Vec::new();
     if snapshot.complete {
-        gpus = verdicts::for_pod(state, &key, pod);
-        if let Some(explanation) = explain(state, &key, pod) {
-            let message =
-                explanation.message + &preemption::prospect(state, &key, pod, values.preemption);
-            let cause = Cause::new(explanation.reason.as_str(), message);
-            return Ok(Why::waiting(
-                &key,
-                cause.with_remedy(explanation.remedy),
-                gpus,
-            ));
+        gpus = gpus::for_pod(state, &key);
+        if let Some(cause) = verdict::cause(state, &key, values) {
+            return Ok(Why::waiting(&key, cause, gpus));
         }
         if let Some(cause) = missing_claim(state, &key, pod) {
             return Ok(Why::waiting(&key, cause, Vec::new()));

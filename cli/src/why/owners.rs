@@ -3,6 +3,8 @@
 use std::fmt;
 
 use anyhow::{Result, ensure};
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
 use serde_json::Value;
 
 use crate::kinds::{WORKLOAD_KINDS, items, kind_of, name_of};
@@ -101,6 +103,21 @@ pub fn lacks_pods(workload: &Value) -> bool {
         }
         _ => count(&status["replicas"]) < count(&spec["replicas"]),
     }
+}
+
+/// Whether a Deployment's pod waits beside pods of an earlier template.
+pub fn has_running_pods_of_another_revision(pod: &Pod, all: &[Pod]) -> bool {
+    let revision = |pod: &Pod| pod.labels().get("pod-template-hash").cloned();
+    all.iter().any(|other| {
+        let is_running = other
+            .status
+            .as_ref()
+            .and_then(|status| status.phase.as_deref())
+            == Some("Running");
+        is_running
+            && other.metadata.deletion_timestamp.is_none()
+            && revision(other) != revision(pod)
+    })
 }
 
 #[cfg(test)]

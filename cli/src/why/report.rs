@@ -3,7 +3,7 @@
 use serde::Serialize;
 use tranche_scheduling::model::ObjectKey;
 
-use super::verdicts::Verdict;
+use super::gpus::GpuFit;
 use crate::output::{Cell, Report, Style, cell, printable};
 
 const HEADER: [&str; 5] = ["GPU", "REQUEST", "FREE MEMORY", "FREE SMS", "VERDICT"];
@@ -27,6 +27,13 @@ impl Cause {
         }
     }
 
+    pub fn and(self, more: &str) -> Self {
+        Self {
+            message: format!("{}; {more}", self.message),
+            ..self
+        }
+    }
+
     pub fn with_remedy(self, remedy: impl Into<String>) -> Self {
         Self {
             remedy: Some(remedy.into()),
@@ -46,11 +53,11 @@ pub struct Why {
     reason: String,
     message: String,
     remedy: Option<String>,
-    gpus: Vec<Verdict>,
+    gpus: Vec<GpuFit>,
 }
 
 impl Why {
-    pub fn waiting(pod: &ObjectKey, cause: Cause, gpus: Vec<Verdict>) -> Self {
+    pub fn waiting(pod: &ObjectKey, cause: Cause, gpus: Vec<GpuFit>) -> Self {
         Self {
             namespace: pod.namespace().into(),
             pod: pod.name().into(),
@@ -60,6 +67,13 @@ impl Why {
             message: cause.message,
             remedy: cause.remedy,
             gpus,
+        }
+    }
+
+    pub fn and(self, more: &str) -> Self {
+        Self {
+            message: format!("{}; {more}", self.message),
+            ..self
         }
     }
 
@@ -110,12 +124,12 @@ impl Report for Why {
     }
 }
 
-fn row(verdict: &Verdict) -> Vec<Cell> {
+fn row(fit: &GpuFit) -> Vec<Cell> {
     vec![
-        cell(format!("{}/{}", verdict.node, verdict.gpu)),
-        cell(&verdict.request),
-        cell(verdict.free.memory),
-        cell(format!("{}%", verdict.free.sm_percent)),
-        cell(&verdict.verdict).green_or_red(verdict.fits),
+        cell(format!("{}/{}", fit.node, fit.gpu)),
+        cell(&fit.request),
+        cell(fit.free.memory),
+        cell(format!("{}%", fit.free.sm_percent)),
+        cell(&fit.verdict).green_or_red(fit.fits),
     ]
 }

@@ -17,8 +17,8 @@ use kube::{
 };
 use tranche_api::names::COMPONENT_LABEL;
 
-use super::passes::Leading;
 use crate::context::{Cache, Write, log_failure, retry_until_ok};
+use crate::election::Leading;
 
 const DAEMON_SET: &str = "tranche-mps";
 const REVISION_ANNOTATION: &str = "tranche.dev/revision";
@@ -105,7 +105,7 @@ async fn list_outdated(pods: &Api<Pod>, set: &DaemonSet) -> Vec<Pod> {
 /// whether a deletion has failed.
 async fn delete_idle(pods: &Api<Pod>, cache: &Cache, outdated: &mut Vec<Pod>) -> bool {
     let mut has_failed = false;
-    let mut in_use = cache.read().nodes_that_may_use_mps();
+    let mut in_use = cache.pass(|state| state.nodes_that_may_use_mps());
     for pod in std::mem::take(outdated) {
         let node = pod
             .spec
@@ -116,7 +116,7 @@ async fn delete_idle(pods: &Api<Pod>, cache: &Cache, outdated: &mut Vec<Pod>) ->
             tracing::info!(node, "replacing its MPS keeper");
             let result = pods.delete(&pod.name_any(), &DeleteParams::default()).await;
             // A pod may have been allocated meanwhile.
-            in_use = cache.read().nodes_that_may_use_mps();
+            in_use = cache.pass(|state| state.nodes_that_may_use_mps());
             if log_failure("replacing MPS keepers", result) != Write::Failed {
                 continue;
             }

@@ -2,12 +2,12 @@
 //! Lease.
 
 pub mod eviction;
-mod explain;
 pub mod keepers;
 pub mod lost_gpus;
-pub mod passes;
+mod passes;
 pub mod placing;
 pub mod preemption;
+pub mod queue;
 mod repair;
 pub mod runtime_classes;
 pub mod stand_ins;
@@ -21,35 +21,35 @@ use std::{
     time::{Duration, Instant},
 };
 
+use jiff::Timestamp;
 use kube::Client;
+use tokio::sync::watch;
 use tranche_scheduling::{
     advertise::{Advertiser, Role},
     budget,
     lost_gpus::LostGpus,
+    model::Now,
     placement::free_gpu_taint,
+    queue::Report,
     quota::QuotaStatuses,
     repair::Repairs,
     translate::templates::TemplateTimers,
 };
 
-use self::{
-    lost_gpus::Evictor,
-    passes::{Leading, Passes},
-    stand_ins::StandIns,
-};
+use self::{lost_gpus::Evictor, passes::Passes, queue::LatestPass, stand_ins::StandIns};
 use crate::{
-    context::Cache, events::EventRecorder, metrics::Metrics, uninstall_guard::UninstallGuard,
+    context::Cache, election::Leading, events::EventRecorder, metrics::Metrics,
+    uninstall_guard::UninstallGuard,
 };
 
-const MAX_PAUSE: Duration = Duration::from_secs(1);
-/// A node has to be there for this long for a replica that stands by to learn its type.
-const STANDBY_PAUSE: Duration = Duration::from_secs(1);
+const MIN_PAUSE: Duration = Duration::from_millis(50);
 
 /// What the leader remembers from one pass to the next.
 #[derive(Default)]
 struct LeaderState {
     templates: TemplateTimers,
     advertiser: Advertiser,
+    stand_ins: StandIns,
     quotas: QuotaStatuses,
     repairs: Repairs,
     lost_gpus: LostGpus,
@@ -57,102 +57,121 @@ struct LeaderState {
     events: EventRecorder,
 }
 
-/// What the chart's values ask the leader to do about nodes.
-pub struct NodeDuties {
-    pub role: Role,
-    pub has_free_gpu_taint: bool,
-    pub stand_ins: Option<StandIns>,
-}
-
-impl NodeDuties {
-    async fn step(
-        &mut self,
-        client: &Client,
-        cache: &Cache,
-        passes: &mut Passes,
-        advertiser: &mut Advertiser,
-    ) {
-        // Once a new node has our label, its stand-in would ask for another node. So that goes first.
-        let patches = passes.decide(|| advertiser.step(&cache.read(), self.role, Instant::now()));
-        let may_label = match &mut self.stand_ins {
-            Some(stand_ins) => stand_ins.step(client, cache, !patches.is_empty()).await,
-            None => true,
-        };
-        if may_label {
-            statuses::patch_nodes(client, patches).await;
-        }
-        let changes =
-            passes.decide(|| free_gpu_taint::changes(&cache.read(), self.has_free_gpu_taint));
-        taints::carry_out(client, changes).await;
-    }
-}
-
-/// Keeps the generated templates, the nodes' labels and the quotas' figures, repairs pods, moves
-/// them off lost GPUs, and explains why pods wait.
+/// Keeps the generated templates, the stand-ins, the nodes' labels and the quotas' figures, repairs
+/// pods, moves them off lost GPUs, and reports why pods wait.
 pub struct Reconciler {
     pub client: Client,
     pub cache: Arc<Cache>,
     pub metrics: Arc<Metrics>,
     pub evictor: Evictor,
-    pub nodes: NodeDuties,
+    pub queue: watch::Receiver<Option<Arc<LatestPass>>>,
+    pub role: Role,
+    pub has_free_gpu_taint: bool,
+    pub has_stand_ins: bool,
 }
 
 impl Reconciler {
-    pub async fn run(mut self, mut leading: Leading) {
+    pub async fn run(self, mut leading: Leading) {
         loop {
             self.metrics.set_unmet(BTreeMap::new());
-            leading.while_standing_by(self.stand_by()).await;
             leading.while_leading(self.lead()).await;
         }
     }
 
-    async fn stand_by(&mut self) {
-        loop {
-            if let Some(stand_ins) = &mut self.nodes.stand_ins {
-                stand_ins.stand_by(&self.cache);
-            }
-            tokio::time::sleep(STANDBY_PAUSE).await;
-        }
-    }
-
-    async fn lead(&mut self) {
+    async fn lead(&self) {
         let Self {
             client,
             cache,
             metrics,
             evictor,
-            nodes,
+            ..
         } = self;
         let mut leader = LeaderState::default();
-        let mut passes = Passes::new(cache, MAX_PAUSE);
+        let mut passes = Passes::new(cache, MIN_PAUSE);
         loop {
             passes.next().await;
-            let actions = passes.decide(|| leader.templates.step(&cache.read(), Instant::now()));
+            let queue = self.queue_since(0).await;
+            let may_create_claim = |pod: &_| {
+                queue
+                    .verdicts
+                    .get(pod)
+                    .is_some_and(|verdict| verdict.may_create_claim)
+            };
+            let actions = passes.decide(|state| {
+                leader
+                    .templates
+                    .step(state, may_create_claim, Instant::now())
+            });
             templates::carry_out(client, actions).await;
-            nodes
-                .step(client, cache, &mut passes, &mut leader.advertiser)
-                .await;
-            let updates = passes.decide(|| leader.quotas.step(&cache.read(), Instant::now()));
+            templates::take_back(client, &queue.claims_to_take_back).await;
+
+            self.keep_nodes(&mut passes, &mut leader).await;
+
+            let updates = passes.decide(|state| leader.quotas.step(state, Instant::now()));
             statuses::patch_quotas(client, updates).await;
 
-            let repairs = passes.decide(|| leader.repairs.step(&cache.read(), Instant::now()));
+            let repairs = passes.decide(|state| {
+                leader
+                    .repairs
+                    .step(state, &queue.verdicts, Now::read_clocks())
+            });
             let mut events = repair::carry_out(client, &evictor.evictions, metrics, repairs).await;
-            let tenants = passes.decide(|| {
+
+            let tenants = passes.decide(|state| {
                 leader
                     .lost_gpus
-                    .step(&cache.read(), evictor.evict_after, Instant::now())
+                    .step(state, evictor.evict_after, Instant::now())
             });
             events.extend(evictor.carry_out(tenants).await);
+
             leader.uninstall_guard.keep(client, cache).await;
 
-            passes.decide(|| {
-                let stuck = explain::examine_waiting_pods(cache);
-                metrics.set_unmet(stuck.unmet);
-                events.extend(Advertiser::events(&cache.read(), nodes.role));
-                events.extend(budget::excess_events(&cache.read()));
-                events.extend(stuck.events);
+            let queue = self.queue_since(0).await;
+            passes.decide(|state| {
+                let report = Report::of(state, &queue.verdicts, Timestamp::now());
+                metrics.set_unmet(report.unmet);
+                events.extend(Advertiser::events(state, self.role));
+                events.extend(budget::quota_events(state));
+                events.extend(report.events);
             });
             leader.events.record(client, events).await;
         }
+    }
+
+    /// Waits until the queue has made a pass over this version of the state, or a later one.
+    async fn queue_since(&self, version: u64) -> Arc<LatestPass> {
+        let mut passes = self.queue.clone();
+        loop {
+            let latest = passes.borrow_and_update().clone();
+            match latest.filter(|pass| pass.version >= version) {
+                Some(pass) => return pass,
+                None if passes.changed().await.is_ok() => {}
+                None => std::future::pending().await,
+            }
+        }
+    }
+
+    async fn keep_nodes(&self, passes: &mut Passes<'_>, leader: &mut LeaderState) {
+        let (version, patches) = passes.decide(|state| {
+            (
+                state.version(),
+                leader.advertiser.step(state, self.role, Instant::now()),
+            )
+        });
+        // Once a new node has our label, its stand-in would ask for another node. So that goes first.
+        let is_urgent = !patches.is_empty();
+        let may_label = !self.has_stand_ins || {
+            let queue = self.queue_since(if is_urgent { version } else { 0 }).await;
+            leader
+                .stand_ins
+                .step(&self.client, &queue.stand_ins, is_urgent)
+                .await
+        };
+        if may_label {
+            statuses::patch_nodes(&self.client, patches).await;
+        }
+        let changes =
+            passes.decide(|state| free_gpu_taint::changes(state, self.has_free_gpu_taint));
+        taints::carry_out(&self.client, changes).await;
     }
 }

@@ -1,134 +1,106 @@
-//! This file keeps nodes for preemptors and evicts their victims, as
+//! This file records the room that is kept for preemptors and evicts their victims, as
 //! `tranche_scheduling::preemption` decides.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
-use k8s_openapi::api::{
-    core::v1::{Pod, Taint},
-    policy::v1::PodDisruptionBudget,
-};
+use k8s_openapi::api::{core::v1::Node, policy::v1::PodDisruptionBudget};
 use kube::{
     Api, Client,
     api::{ListParams, Patch, PatchParams},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use tranche_scheduling::{
-    model::{DisruptionBudget, Eviction, Now, ObjectKey},
-    preemption::{Action, Preemption, Preemptions, TAINT, Victim, disruption_budgets_allow},
+    model::{DisruptionBudget, Eviction, ObjectKey},
+    preemption::{Action, OLD_TAINT, Preemption, Victim, WAKE_LABEL, disruption_budgets_allow},
 };
 
-use super::{
-    eviction::Evictions,
-    passes::{Leading, Passes},
-    taints,
-};
-use crate::{
-    context::{Cache, log_failure},
-    events::{self, EventRecorder},
-    metrics::Metrics,
-};
+use super::{eviction::Evictions, placing, taints};
+use crate::{context::log_failure, events, metrics::Metrics};
 
-const EFFECT: &str = "NoSchedule";
-
+#[derive(Clone)]
 pub struct Preempter {
     pub client: Client,
     pub evictions: Evictions,
-    pub cache: Arc<Cache>,
     pub metrics: Arc<Metrics>,
-    pub is_enabled: bool,
 }
 
 impl Preempter {
-    pub async fn run(self, mut leading: Leading) {
-        loop {
-            leading.while_leading(self.lead()).await;
+    /// For an eviction, it returns how many of the victims have gone.
+    pub async fn carry_out(&self, action: Action) -> Option<(Preemption, usize)> {
+        match action {
+            Action::Annotate { node, key, room } => {
+                let text = room.map(|room| json!(room).to_string());
+                self.patch_node(&node, json!({"annotations": {key: text}}))
+                    .await;
+            }
+            Action::Nominate { pod, node } => {
+                placing::nominate(&self.client, &pod, &node).await;
+            }
+            Action::Wake { node, is_set } => {
+                self.patch_node(
+                    &node,
+                    json!({"labels": {WAKE_LABEL: is_set.then_some("true")}}),
+                )
+                .await;
+            }
+            Action::RemoveOldTaint(node) => {
+                let result = taints::edit(&self.client, &node, |all| {
+                    all.retain(|taint| taint.key != OLD_TAINT)
+                })
+                .await;
+                log_failure("removing a preemptor's taint", result);
+            }
+            Action::Evict(preemption) => {
+                let mut evicted = 0;
+                if let Err(error) = self.preempt(&preemption, &mut evicted).await {
+                    tracing::warn!(
+                        "making room for {}: {error:#}",
+                        ObjectKey::from(&preemption.pod)
+                    );
+                }
+                return Some((preemption, evicted));
+            }
         }
+        None
     }
 
-    async fn lead(&self) {
-        let mut passes = Passes::new(&self.cache, Duration::MAX);
-        let mut preemptions = Preemptions::default();
-        let mut recorder = EventRecorder::default();
-        loop {
-            passes.next().await;
-            let actions = passes.decide(|| {
-                preemptions.step(&self.cache.read(), self.is_enabled, Now::read_clocks())
-            });
-            let mut events = Vec::new();
-            for action in actions {
-                match action {
-                    Action::Preempt(preemption) => {
-                        let mut evicted = 0;
-                        let result = self.preempt(&preemption, &mut evicted).await;
-                        preemptions.record(&preemption, evicted, result.is_ok(), Instant::now());
-                        if let Err(error) = result {
-                            tracing::warn!("making room for {}: {error:#}", preemption.pod);
-                        }
-                    }
-                    Action::RemoveTaint { node, uid } => {
-                        let is_it = |taint: &Taint| {
-                            taint.key == TAINT && taint.value.as_deref().unwrap_or_default() == uid
-                        };
-                        let result = taints::edit(&self.client, &node, |all| {
-                            all.retain(|taint| !is_it(taint))
-                        })
-                        .await;
-                        log_failure("removing a preemptor's taint", result);
-                    }
-                    Action::Report(event) => events.push(event),
-                }
-            }
-            recorder.record(&self.client, events).await;
-        }
+    async fn patch_node(&self, name: &str, metadata: Value) {
+        let nodes = Api::<Node>::all(self.client.clone());
+        let patch = Patch::Merge(json!({"metadata": metadata}));
+        let result = nodes
+            .patch_metadata(name, &PatchParams::default(), &patch)
+            .await;
+        log_failure("keeping room for a preemptor", result);
     }
 
     /// Nobody is evicted until all that can fail beforehand has succeeded.
     async fn preempt(&self, preemption: &Preemption, evicted: &mut usize) -> Result<()> {
         self.check_disruption_budgets(&preemption.victims).await?;
         for victim in &preemption.victims {
-            self.evict(victim, true).await?;
+            let dry_run = Eviction {
+                dry_run: true,
+                ..eviction_of(victim)
+            };
+            unless_gone(self.evictions.evict(dry_run).await)?;
         }
-        if !preemption.has_toleration {
-            self.add_toleration(preemption).await?;
-        }
-        let taint = Taint {
-            key: TAINT.into(),
-            value: Some(preemption.uid.to_string()),
-            effect: EFFECT.into(),
-            ..Taint::default()
-        };
-        taints::edit(&self.client, &preemption.node, |all| {
-            all.retain(|other| other.key != TAINT);
-            all.push(taint.clone());
-        })
-        .await?;
-        events::send(&self.client, &preemption.event, false).await;
+        events::send(&self.client, &preemption.event, 1).await;
         for victim in &preemption.victims {
-            let was_there = self.evict(victim, false).await?;
+            let result = self
+                .evictions
+                .evict_without_blame(eviction_of(victim), victim.deletion)
+                .await;
+            let was_there = unless_gone(result)?;
             *evicted += 1;
             if was_there {
                 self.metrics.count_preemption();
-                events::send(&self.client, &victim.event, false).await;
+                events::send(&self.client, &victim.event, 1).await;
             }
         }
         Ok(())
-    }
-
-    /// Returns false if the pod has gone by itself.
-    async fn evict(&self, victim: &Victim, dry_run: bool) -> kube::Result<bool> {
-        let eviction = Eviction {
-            dry_run,
-            ..Eviction::new(&victim.key, &victim.uid)
-        };
-        match self.evictions.evict(eviction).await {
-            Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => Ok(false),
-            result => result.map(|()| true),
-        }
     }
 
     /// Dry runs do not add up, and the cache may not show the latest evictions.
@@ -151,41 +123,30 @@ impl Preempter {
         );
         Ok(())
     }
+}
 
-    /// A patch replaces the whole list. The API server refuses one that would drop a toleration.
-    async fn add_toleration(&self, preemption: &Preemption) -> Result<()> {
-        let pods = Api::<Pod>::namespaced(self.client.clone(), preemption.pod.namespace());
-        let spec = pods
-            .get(preemption.pod.name())
-            .await?
-            .spec
-            .unwrap_or_default();
-        ensure!(spec.node_name.is_none(), "it has found a node by itself");
-        let mut tolerations: Vec<_> = spec
-            .tolerations
-            .iter()
-            .flatten()
-            .map(|each| json!(each))
-            .collect();
-        tolerations.push(
-            json!({"key": TAINT, "operator": "Equal", "value": preemption.uid, "effect": EFFECT}),
-        );
-        let patch =
-            json!({"metadata": {"uid": preemption.uid}, "spec": {"tolerations": tolerations}});
-        pods.patch_metadata(
-            preemption.pod.name(),
-            &PatchParams::default(),
-            &Patch::Merge(patch),
-        )
-        .await?;
-        Ok(())
+fn eviction_of(victim: &Victim) -> Eviction<'_> {
+    Eviction {
+        grace_seconds: victim.grace_seconds,
+        ..Eviction::new(&victim.key, &victim.uid)
+    }
+}
+
+/// Returns false if the pod has gone by itself.
+fn unless_gone(result: kube::Result<()>) -> kube::Result<bool> {
+    match result {
+        Err(kube::Error::Api(status)) if status.code == 404 => Ok(false),
+        result => result.map(|()| true),
     }
 }
 
 #[cfg(test)]
 mod tests {
     use axum::http::StatusCode;
-    use tranche_api::event::{EventSpec, InvolvedObject};
+    use tranche_api::{
+        event::{EventSpec, InvolvedObject},
+        kept_room::PodReference,
+    };
 
     use super::*;
     use crate::fake_api::{FakeApi, anything};
@@ -202,22 +163,23 @@ mod tests {
             key: ObjectKey::new("ns", name),
             uid: name.into(),
             labels: Default::default(),
+            deletion: Default::default(),
+            grace_seconds: None,
             event: event(name),
         };
         let preemption = Preemption {
-            pod: ObjectKey::new("ns", "urgent"),
-            uid: "urgent".into(),
-            has_toleration: false,
-            node: "n".into(),
+            pod: PodReference {
+                namespace: "ns".into(),
+                name: "urgent".into(),
+                uid: "urgent".into(),
+            },
             victims: vec![victim("a"), victim("b")],
             event: event("urgent"),
         };
         let preempter = Preempter {
             client: api.client.clone(),
             evictions: Evictions(api.client.clone()),
-            cache: Arc::default(),
             metrics: Arc::default(),
-            is_enabled: true,
         };
         let _ = preempter.preempt(&preemption, &mut 0).await;
         let evictions = api.calls().into_iter().filter(|call| {
@@ -227,13 +189,8 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn nobody_is_evicted_unless_all_victims_can_go_and_the_node_is_kept() {
-        for refused in [
-            "GET poddisruptionbudgets",
-            "POST pods/b/eviction",
-            "PATCH pods/urgent",
-            "PATCH nodes/n",
-        ] {
+    async fn nobody_is_evicted_unless_all_victims_can_go() {
+        for refused in ["GET poddisruptionbudgets", "POST pods/b/eviction"] {
             assert_eq!(evicted_if_refused(refused).await, [""; 0], "{refused}");
         }
         let both = ["POST pods/a/eviction", "POST pods/b/eviction"];

@@ -14,8 +14,8 @@ use kube::{
 use tranche_api::names::MANAGED_BY_LABEL;
 use tranche_scheduling::translate::NVIDIA_RUNTIME_CLASSES;
 
-use super::passes::Leading;
 use crate::context::{as_controller, retry_until_ok};
+use crate::election::Leading;
 
 /// `handler` is `None` if Tranche does not replace the device plugin.
 pub async fn run(client: Client, handler: Option<String>, mut leading: Leading) {

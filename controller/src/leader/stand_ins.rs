@@ -6,7 +6,6 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodTemplate};
 use kube::{
     Api, Client, Resource, ResourceExt,
@@ -14,9 +13,9 @@ use kube::{
 };
 use serde_json::{from_value, json};
 use tranche_api::names::COMPONENT_LABEL;
-use tranche_scheduling::autoscaling::{NodeTypes, StandIn, stand_ins};
+use tranche_scheduling::autoscaling::StandIn;
 
-use crate::context::{Cache, as_controller};
+use crate::context::as_controller;
 
 /// The chart's PodTemplate. It owns the pods, so they go when the option is turned off.
 const TEMPLATE: &str = "tranche-stand-in";
@@ -25,41 +24,25 @@ const PAUSE: Duration = Duration::from_secs(1);
 /// Someone may have deleted a stand-in.
 const RESYNC_INTERVAL: Duration = Duration::from_secs(30);
 
+#[derive(Default)]
 pub struct StandIns {
-    node_types: NodeTypes,
-    at_most: usize,
     decided_at: Option<Instant>,
     /// The names of the pods that this replica has last seen to, and when.
     synced: Option<(BTreeSet<String>, Instant)>,
 }
 
 impl StandIns {
-    pub fn new(node_types: NodeTypes, at_most: usize) -> Self {
-        Self {
-            node_types,
-            at_most,
-            decided_at: None,
-            synced: None,
-        }
-    }
-
-    /// A replica learns the types of node before it leads, because they may have gone by then.
-    pub fn stand_by(&mut self, cache: &Cache) {
-        self.node_types.observe(&cache.read());
-        self.synced = None;
-    }
-
     /// Returns false if a stand-in that is no longer wanted may still exist.
-    pub async fn step(&mut self, client: &Client, cache: &Cache, is_urgent: bool) -> bool {
+    pub async fn step(
+        &mut self,
+        client: &Client,
+        wanted: &BTreeMap<String, StandIn>,
+        is_urgent: bool,
+    ) -> bool {
         if !is_urgent && self.decided_at.is_some_and(|time| time.elapsed() < PAUSE) {
             return true;
         }
         self.decided_at = Some(Instant::now());
-        let wanted = tokio::task::block_in_place(|| {
-            let state = cache.read();
-            self.node_types.observe(&state);
-            stand_ins(&state, &self.node_types, self.at_most, Timestamp::now())
-        });
         if let Some((names, time)) = &self.synced
             && names.iter().eq(wanted.keys())
             && time.elapsed() < RESYNC_INTERVAL
@@ -68,15 +51,15 @@ impl StandIns {
         }
         self.synced = None;
         // It deletes first, so that an autoscaler never sees a need twice.
-        let existing = match delete_unwanted(client, &wanted).await {
+        let existing = match delete_unwanted(client, wanted).await {
             Ok(existing) => existing,
             Err(error) => {
                 tracing::warn!("deleting the stand-in pods: {error}");
                 return false;
             }
         };
-        match create_missing(client, &wanted, &existing).await {
-            Ok(()) => self.synced = Some((wanted.into_keys().collect(), Instant::now())),
+        match create_missing(client, wanted, &existing).await {
+            Ok(()) => self.synced = Some((wanted.keys().cloned().collect(), Instant::now())),
             Err(error) => tracing::warn!("creating the stand-in pods: {error:#}"),
         }
         true

@@ -1,159 +1,123 @@
 //! This file admits a claim only if it fits in the GPU budget of its namespace.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
+use anyhow::{Context, Result, anyhow, bail};
 use k8s_openapi::api::{core::v1::ResourceQuota, resource::v1::ResourceClaim};
 use kube::{Api, Client, ResourceExt, api::ListParams};
-use parking_lot::Mutex;
 use tokio::time::timeout;
 use tranche_scheduling::{
     admission,
-    budget::{self, BudgetExceeded, ClaimReservation, RESERVATION_SECONDS},
+    budget::{self, ClaimReservation, NewClaim},
     model::{Budget, ClaimSpec, ObjectKey, OwnerPod},
+    queue,
     state::ClusterState,
 };
 
-use super::reservations::ReservationStore;
-use crate::context::Cache;
+use super::{
+    completeness::{CHECK_TIMEOUT, Completeness, Kind},
+    lookups::Namespace,
+    reservations::{ReservationStore, Reservations},
+};
+use crate::{context::Cache, own_objects::BUDGETS};
 
-const CONFIG_MAP: &str = "tranche-budgets";
-/// Well within the webhook's own timeout.
-const CHECK_TIMEOUT: Duration = Duration::from_secs(4);
 /// How long a claim waits for its pod to reach the cache. It is then checked by itself.
 const POD_TIMEOUT: Duration = Duration::from_secs(2);
-/// For so long after the cache has had all claims of a namespace, any newer one is still reserved.
-const CACHE_TRUSTED_FOR: Duration = Duration::from_secs(RESERVATION_SECONDS as u64 / 3);
-
-#[derive(Debug, thiserror::Error)]
-pub enum BudgetError {
-    #[error(transparent)]
-    Exceeded(#[from] BudgetExceeded),
-    #[error("the namespace's GPU budget could not be checked: {0}")]
-    Api(#[from] kube::Error),
-    #[error("the namespace's GPU budget could not be checked in time; try again")]
-    Timeout,
-}
+const UNCHECKED: &str = "the namespace's GPU budget could not be checked";
 
 pub struct Budgets {
     client: Client,
     cache: Arc<Cache>,
-    store: ReservationStore,
-    /// When the cache last had all the claims of each namespace.
-    was_complete: Mutex<HashMap<String, Instant>>,
+    store: ReservationStore<ClaimReservation>,
+    completeness: Completeness,
+}
+
+async fn in_time<T>(check: impl Future<Output = Result<T>>) -> Result<T> {
+    let result = timeout(CHECK_TIMEOUT, check).await;
+    result.unwrap_or_else(|_| Err(anyhow!("{UNCHECKED} in time; try again")))
 }
 
 impl Budgets {
     pub fn new(client: Client, cache: Arc<Cache>) -> Self {
         Self {
-            store: ReservationStore::new(client.clone(), CONFIG_MAP),
+            store: ReservationStore::new(client.clone(), BUDGETS),
             client,
             cache,
-            was_complete: Mutex::default(),
+            completeness: Completeness::default(),
         }
     }
 
     /// A quota that came in the same file as the claim may not be in the cache yet.
-    pub async fn applies_in(&self, namespace: &str) -> Result<bool, BudgetError> {
+    pub async fn applies_in(&self, namespace: &str) -> Result<bool> {
         if self.cache.read().has_budget(namespace) {
             return Ok(true);
         }
         let api = Api::<ResourceQuota>::namespaced(self.client.clone(), namespace);
-        let is_budget = |quota: &ResourceQuota| Budget::read(quota).is_some();
-        let quotas = timeout(CHECK_TIMEOUT, api.list(&ListParams::default())).await;
-        Ok(quotas.or(Err(BudgetError::Timeout))??.iter().any(is_budget))
+        let quotas =
+            in_time(async { api.list(&ListParams::default()).await.context(UNCHECKED) }).await?;
+        Ok(quotas.iter().any(|quota| Budget::read(quota).is_some()))
     }
 
-    pub async fn admit(
-        &self,
-        namespace: &str,
-        claim: &ResourceClaim,
-        dry_run: bool,
-    ) -> Result<(), BudgetError> {
-        // A claim that the other webhook refuses must not hold a reservation.
-        let findings = admission::check_claim(&self.cache.read(), &claim.spec);
-        if !findings.errors.is_empty() || !self.applies_in(namespace).await? {
+    pub async fn admit(&self, namespace: &str, claim: &ResourceClaim, dry_run: bool) -> Result<()> {
+        if !self.applies_in(namespace).await? {
             return Ok(());
         }
-        let result = timeout(CHECK_TIMEOUT, self.reserve(namespace, claim, dry_run)).await;
-        result.unwrap_or(Err(BudgetError::Timeout))
+        // The webhook that refuses such a claim fails open, and does not see every class.
+        if let Some(refusal) = admission::check_claim(&self.cache.read(), &claim.spec).refusal() {
+            bail!(refusal);
+        }
+        in_time(self.reserve(namespace, claim, dry_run)).await
     }
 
-    async fn wait_for(&self, condition: impl Fn(&ClusterState) -> bool) {
-        let mut changes = self.cache.subscribe();
-        while !condition(&self.cache.read()) {
-            let _ = changes.changed().await;
-        }
-    }
-
-    /// While a watch is down, a claim's reservation can expire before the cache has the claim.
-    async fn wait_for_all_claims(&self, namespace: &str) -> kube::Result<()> {
-        let started = Instant::now();
-        self.was_complete
-            .lock()
-            .retain(|_, time| time.elapsed() < CACHE_TRUSTED_FOR);
-        if self.was_complete.lock().contains_key(namespace) {
-            return Ok(());
-        }
-        let api = Api::<ResourceClaim>::namespaced(self.client.clone(), namespace);
-        for claim in api.list_metadata(&ListParams::default()).await? {
-            let (key, uid) = (ObjectKey::of(&claim), claim.uid().unwrap_or_default());
-            self.wait_for(|state| {
-                state
-                    .claims()
-                    .get(&key)
-                    .is_some_and(|known| *known.uid == *uid)
-                    || state.was_deleted(&uid)
-            })
-            .await;
-        }
-        self.was_complete.lock().insert(namespace.into(), started);
-        Ok(())
-    }
-
-    async fn reserve(
-        &self,
-        namespace: &str,
-        claim: &ResourceClaim,
-        dry_run: bool,
-    ) -> Result<(), BudgetError> {
-        self.wait_for(|state| state.has_budget(namespace)).await;
-        let owner = OwnerPod::read(&claim.metadata);
-        if let Some(owner) = &owner {
-            let is_known =
-                |state: &ClusterState| budget::knows_all_templates(state, namespace, owner);
-            let _ = timeout(POD_TIMEOUT, self.wait_for(is_known)).await;
-        }
-        let key = ObjectKey::new(namespace, &claim.name_any());
-        let spec = ClaimSpec::read(&claim.spec);
-        let decide = |others: &BTreeMap<String, ClaimReservation>, expires| {
-            let reservation = budget::admit(
-                &self.cache.read(),
-                (&key, &spec, owner.as_ref()),
-                others,
-                expires,
-            )?;
-            Ok::<_, BudgetError>(reservation.filter(|_| !dry_run))
+    async fn reserve(&self, name: &str, object: &ResourceClaim, dry_run: bool) -> Result<()> {
+        let cache = self.cache.clone();
+        cache.wait_for(|state| state.has_budget(name)).await;
+        let claim = NewClaim {
+            key: ObjectKey::new(name, &object.name_any()),
+            spec: Arc::new(ClaimSpec::read(&object.spec)),
+            owner: OwnerPod::read(&object.metadata),
         };
-        // Most claims of a burst are refused here, without waiting for the lock.
-        decide(&BTreeMap::new(), 0)?;
-        self.wait_for_all_claims(namespace).await?;
+        if let Some(owner) = &claim.owner {
+            let is_known = |state: &ClusterState| budget::knows_all_templates(state, name, owner);
+            let _ = timeout(POD_TIMEOUT, cache.wait_for(is_known)).await;
+        }
+
+        // Most claims of a burst are refused here, without a call to the API server.
+        {
+            let state = cache.read();
+            if budget::admit(&state, &claim, &Reservations::new(), 0)?.is_none() {
+                return Ok(());
+            }
+            let node_types = cache.node_types.as_ref().map(|types| types.read());
+            queue::check_turn(&state, node_types.as_deref(), &claim)?;
+        }
+        let namespace = Namespace {
+            name,
+            client: &self.client,
+            cache: &self.cache,
+        };
+        self.completeness
+            .wait(namespace, Kind::Claims)
+            .await
+            .context(UNCHECKED)?;
+        let decide = move |others: &Reservations<ClaimReservation>, expires| {
+            let reservation = budget::admit(&cache.read(), &claim, others, expires)?;
+            Ok(reservation.filter(|_| !dry_run))
+        };
         self.store
-            .reserve(&claim.uid().unwrap_or_default(), decide)
+            .reserve(name, &object.uid().unwrap_or_default(), decide)
             .await
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use k8s_openapi::api::resource::v1::DeviceClass;
     use serde_json::{Value, json};
     use tranche_api::names::{MEMORY_BUDGET_KEY, SHARED_CLASS};
 
     use super::*;
-    use crate::fake_api::{FakeApi, parse};
+    use crate::fake_api::{FakeApi, anything, parse};
 
     fn claim(name: &str) -> Value {
         let request =
@@ -195,5 +159,27 @@ mod tests {
             refusal.to_string().contains("used: 2Gi, limit: 3Gi"),
             "{refusal}"
         );
+    }
+
+    #[tokio::test]
+    async fn a_faulty_claim_of_any_class_does_not_get_past_the_budget() {
+        let cache = Arc::new(Cache::default());
+        cache.write().apply::<ResourceQuota>(&parse(json!({"metadata": {"namespace": "ns", "name": "gpu"}, "spec": {"hard": {MEMORY_BUDGET_KEY: "1Gi"}}})));
+        let selectors = json!([{"cel": {"expression": "device.driver == 'gpu.tranche.dev'"}}]);
+        cache.write().apply::<DeviceClass>(&parse(
+            json!({"metadata": {"name": "team-gpu"}, "spec": {"selectors": selectors}}),
+        ));
+        let entries = json!([
+            {"name": "odd", "deviceClassName": "team-gpu", "capacity": {"requests": {"bogus": "1"}}},
+            {"name": "all", "deviceClassName": "team-gpu"},
+        ]);
+        let mut faulty = claim("c");
+        faulty["spec"]["devices"]["requests"] = json!([{"name": "gpu", "firstAvailable": entries}]);
+        let budgets = Budgets::new(FakeApi::new(|_, _| anything()).client, cache);
+        let refusal = budgets
+            .admit("ns", &parse(faulty), false)
+            .await
+            .unwrap_err();
+        assert!(refusal.to_string().contains("bogus"), "{refusal}");
     }
 }

@@ -30,7 +30,10 @@ use tokio_rustls::rustls::{
 use tranche_http::tls_config;
 
 use super::rotation::{self, Certificate};
-use crate::context::{CONTROLLER_NAME, retry_until_ok};
+use crate::{
+    context::{CONTROLLER_NAME, retry_until_ok},
+    own_objects::get_or_restore,
+};
 
 const SECRET: &str = "tranche-webhook";
 const SECRET_FIELD: &str = "certificates.json";
@@ -54,6 +57,7 @@ pub async fn start(
         client: client.clone(),
         lifetime_seconds: lifetime_seconds.into(),
         served,
+        last_stored: RwLock::default(),
     };
     let next_sync = rotator.sync_until_ok().await;
     tasks.spawn(rotator.run(next_sync));
@@ -73,6 +77,7 @@ struct Rotator {
     client: Client,
     lifetime_seconds: i64,
     served: Arc<ServedCertificate>,
+    last_stored: RwLock<Vec<Certificate>>,
 }
 
 impl Rotator {
@@ -125,12 +130,18 @@ impl Rotator {
 
     async fn load_or_renew(&self, now: i64) -> Result<Vec<Certificate>> {
         let secrets = Api::<Secret>::default_namespaced(self.client.clone());
-        let mut secret = secrets.get(SECRET).await?;
-        let mut certificates = stored_certificates(&secret).unwrap_or_default();
+        let mut secret: Secret = get_or_restore(&self.client, SECRET).await?;
+        let stored = stored_certificates(&secret);
+        let is_lost = stored.is_none();
+        // If the Secret was deleted, the certificates that the API server trusts stay in use.
+        let mut certificates = stored.unwrap_or_else(|| self.last_stored.read().clone());
         certificates
             .retain(|certificate| certificate.expires > now && parse_key(certificate).is_ok());
-        if rotation::needs_successor(&certificates, now) {
+        let needs_successor = rotation::needs_successor(&certificates, now);
+        if needs_successor {
             certificates.push(self.generate(now)?);
+        }
+        if needs_successor || is_lost {
             let stored = ByteString(serde_json::to_vec(&certificates)?);
             secret.data = Some([(SECRET_FIELD.into(), stored)].into());
             // Of two replicas that try at once, one gets a conflict and then reads the other's.
@@ -138,6 +149,7 @@ impl Rotator {
                 .replace(SECRET, &PostParams::default(), &secret)
                 .await?;
         }
+        self.last_stored.write().clone_from(&certificates);
         Ok(certificates)
     }
 

@@ -10,20 +10,20 @@ use axum::{
     extract::{DefaultBodyLimit, State},
     routing::post,
 };
-use k8s_openapi::api::{core::v1::PodSpec, resource::v1 as api};
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use kube::Client;
 use tranche_api::names::GPU_NODE_LABEL;
 use tranche_scheduling::{
     admission::{self, Findings},
-    model::{Strategy, json::avoid_nodes_with},
+    model::{Strategy, ignored_lines, json::avoid_nodes_with, quota_usage::QuotaUsage},
     translate::{self, TimesliceClaims, TranslationOptions, nvidia_claims},
 };
 
 use super::{
+    allocations,
     budgets::Budgets,
     lookups::Namespace,
-    quotas,
-    reservations::ReservationStore,
+    quotas::{NewObject, Quotas},
     review::{Answer, Review},
     translation,
 };
@@ -44,7 +44,7 @@ struct Webhooks {
     client: Client,
     cache: Arc<Cache>,
     config: WebhookConfig,
-    quota_reservations: ReservationStore,
+    quotas: Quotas,
 }
 
 pub fn router(client: Client, cache: Arc<Cache>, config: WebhookConfig) -> Router {
@@ -53,6 +53,7 @@ pub fn router(client: Client, cache: Arc<Cache>, config: WebhookConfig) -> Route
         .route("/translate", post(translate))
         .route("/avoid", post(avoid))
         .route("/quota", post(quota))
+        .route("/allocation", post(allocation))
         .route("/place", post(place))
         .route("/validate", post(validate))
         .route("/uninstall", post(uninstall))
@@ -60,7 +61,7 @@ pub fn router(client: Client, cache: Arc<Cache>, config: WebhookConfig) -> Route
         .route("/budget", post(budget).with_state(budgets))
         .layer(DefaultBodyLimit::max(BODY_LIMIT))
         .with_state(Arc::new(Webhooks {
-            quota_reservations: ReservationStore::new(client.clone(), quotas::CONFIG_MAP),
+            quotas: Quotas::new(client.clone(), cache.clone()),
             client,
             cache,
             config,
@@ -106,12 +107,26 @@ async fn avoid(review: Review) -> Answer {
 }
 
 async fn quota(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Answer {
-    let mut findings = Findings::default();
-    let namespace = webhooks.namespace(&review);
-    if let Err(error) = quotas::admit(namespace, &webhooks.quota_reservations, &review).await {
-        findings.errors.push(error.to_string());
-    }
-    review.answer(findings)
+    let metadata = review.part("/metadata").unwrap_or_default();
+    let pod: Option<Pod> = review.part("").filter(|_| review.kind() == "Pod");
+    let usage = pod
+        .as_ref()
+        .map_or_else(|| QuotaUsage::of_claim(&metadata), QuotaUsage::read);
+    let Some(usage) = usage else {
+        return review.allow_if(Ok(()));
+    };
+    let object = NewObject {
+        metadata,
+        usage,
+        pod: pod.and_then(|pod| pod.spec),
+        dry_run: review.dry_run,
+    };
+    review.allow_if(webhooks.quotas.admit(&review.namespace, object).await)
+}
+
+async fn allocation(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Answer {
+    let claim = review.part("").unwrap_or_default();
+    review.allow_if(allocations::admit(webhooks.namespace(&review), &claim).await)
 }
 
 async fn place(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Answer {
@@ -130,6 +145,10 @@ async fn validate(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Answ
         "ResourceClaim" => webhooks.check_claim(&review, "/spec"),
         "ResourceClaimTemplate" => webhooks.check_claim(&review, "/spec/spec"),
         "DeviceClass" => webhooks.check_class(&review),
+        "ResourceQuota" => review.part("").map(|quota| Findings {
+            errors: ignored_lines(&quota),
+            warnings: Vec::new(),
+        }),
         "Pod" => webhooks.check_pod(&review).await,
         _ => webhooks.check_workload(&review),
     };
@@ -157,15 +176,12 @@ async fn mark(State(budgets): State<Arc<Budgets>>, review: Review) -> Answer {
 }
 
 async fn budget(State(budgets): State<Arc<Budgets>>, review: Review) -> Answer {
-    let mut findings = Findings::default();
-    if let Some(claim) = review.part::<api::ResourceClaim>("")
-        && let Err(error) = budgets
+    let claim = review.part("").unwrap_or_default();
+    review.allow_if(
+        budgets
             .admit(&review.namespace, &claim, review.dry_run)
-            .await
-    {
-        findings.errors.push(error.to_string());
-    }
-    review.answer(findings)
+            .await,
+    )
 }
 
 impl Webhooks {

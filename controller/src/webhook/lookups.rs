@@ -1,7 +1,7 @@
 //! This file reads the objects that a pod depends on. They often come in one file with the pod, and
 //! are then not in the cache yet.
 
-use std::{collections::BTreeMap, fmt::Debug, sync::Arc, time::Duration};
+use std::{fmt::Debug, sync::Arc, time::Duration};
 
 use k8s_openapi::{
     NamespaceResourceScope,
@@ -13,7 +13,7 @@ use serde_json::Value;
 use tokio::time::timeout;
 use tranche_scheduling::{
     admission::SpecsByName,
-    model::{ClaimSpec, GpuLimit, GpuQuota, GpuSizes, ObjectKey, in_namespace},
+    model::{ClaimSpec, GpuLimit, GpuSizes, ObjectKey},
     translate::{gpu_requests_of, has_defaults},
 };
 
@@ -50,15 +50,9 @@ impl Namespace<'_> {
         cached
     }
 
-    pub async fn gpu_quotas(self) -> BTreeMap<ObjectKey, GpuQuota> {
-        if let Some(quotas) = list::<core::ResourceQuota>(self.api()).await {
-            let read = |quota| Some((ObjectKey::of(quota), GpuQuota::read(quota)?));
-            return quotas.iter().filter_map(read).collect();
-        }
-        let state = self.cache.read();
-        in_namespace(state.quotas(), self.name)
-            .map(|(key, quota)| (key.clone(), quota.clone()))
-            .collect()
+    /// Returns `None` if the API server does not answer in time.
+    pub async fn resource_quotas(self) -> Option<Vec<core::ResourceQuota>> {
+        list(self.api()).await
     }
 
     /// What the entries of a pod's `resourceClaims` request, as far as that is known.

@@ -1,7 +1,9 @@
 //! This module serves the admission webhooks over TLS. Every replica serves them.
 
+mod allocations;
 mod budgets;
 pub mod certificates;
+mod completeness;
 mod handlers;
 mod lookups;
 mod quotas;

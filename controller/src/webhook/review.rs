@@ -72,6 +72,15 @@ impl Review {
         Json(response.into_review())
     }
 
+    /// Answers a validating webhook that has no warnings.
+    pub fn allow_if(&self, result: anyhow::Result<()>) -> Answer {
+        let errors = result.err().map(|error| format!("{error:#}"));
+        self.answer(Findings {
+            errors: errors.into_iter().collect(),
+            warnings: Vec::new(),
+        })
+    }
+
     /// Answers a mutating webhook. `edit` returns warnings, or the message to refuse with.
     pub fn mutate(&self, edit: impl FnOnce(&mut Value) -> Result<Vec<String>, String>) -> Answer {
         let mut edited = self.object.clone();

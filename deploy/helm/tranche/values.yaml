@@ -41,6 +41,8 @@ taintFreeGpus: true
 
 # Whether a pod that waits for a GPU evicts pods of lower priority.
 preemption: true
+# The longest grace period that a preempted pod gets. It bounds how long the preemptor waits.
+preemptionGraceSeconds: 600
 
 autoscaling:
   # Whether pods that wait for a GPU get stand-in pods, for which an autoscaler adds nodes.
@@ -88,9 +90,11 @@ lostGpus:
 
 # These four apply to the driver and the MPS keeper.
 nodeSelector: {}
+# Empty keeps them off virtual nodes, such as those of Fargate.
 affinity: {}
+# Without the driver, the GPU pods of a tainted node could not end.
 tolerations:
-- {key: nvidia.com/gpu, operator: Exists}
+- {operator: Exists}
 priorityClassName: system-node-critical
 
 driver:

@@ -5,6 +5,7 @@ mod classes;
 mod findings;
 mod gate;
 mod near_misses;
+mod other_quotas;
 mod pods;
 
 pub use claims::{check_claim, forbidden_timeslice};
@@ -12,4 +13,5 @@ pub use classes::check_class;
 pub use findings::Findings;
 pub use gate::add_gate;
 pub use near_misses::near_misses;
+pub use other_quotas::refusal_by_quota;
 pub use pods::{SpecsByName, check_pod, pod_warnings};

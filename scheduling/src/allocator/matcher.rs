@@ -41,7 +41,7 @@ pub struct Matcher<'a> {
     /// How many of the selectors come from the class.
     pub class_selectors: usize,
     /// Whether two devices of one model can match differently.
-    per_device: bool,
+    pub per_device: bool,
     /// A cluster has few models, so a list is faster than a map.
     by_model: RefCell<Vec<ModelMatch>>,
 }

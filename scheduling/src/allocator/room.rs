@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     model::{AllocatedDevice, ClaimSpec, ConsumedCapacity, Node, Resources},
-    state::ClusterState,
+    state::{ClusterState, Nomination, UnboundPod},
 };
 
 /// What a pod needs of a node.
@@ -19,9 +19,17 @@ pub struct PodRequests<'a> {
     pub resources: Resources,
 }
 
-impl PodRequests<'_> {
+impl<'a> PodRequests<'a> {
+    pub fn of(state: &'a ClusterState, pod: &UnboundPod<'a>) -> Self {
+        Self {
+            state,
+            specs: pod.claims.specs().collect(),
+            resources: pod.pod.resources,
+        }
+    }
+
     /// Each try gets an allocator of its own, because an allocator's work is limited in total.
-    fn allocation_on(&self, node: &Node) -> Option<Vec<AllocationResult>> {
+    pub fn allocation_on(&self, node: &Node) -> Option<Vec<AllocationResult>> {
         if !self.resources.fits_in(node.free_resources()) {
             return None;
         }
@@ -85,6 +93,32 @@ impl NodeRoom {
             gpu.allocated = gpu.allocated + result.used;
         }
         true
+    }
+
+    /// Counts a pod whose devices have been chosen already.
+    pub fn add(&mut self, nomination: &Nomination) {
+        self.node.requested = self.node.requested + nomination.resources;
+        for gpu in &mut self.node.gpus {
+            for (_, used) in nomination
+                .devices
+                .iter()
+                .filter(|(name, _)| **name == *gpu.info.name)
+            {
+                gpu.allocated = gpu.allocated + *used;
+            }
+        }
+    }
+
+    /// Makes all other devices look taken.
+    pub fn keep_only(&mut self, devices: &[String]) {
+        for gpu in self
+            .node
+            .gpus
+            .iter_mut()
+            .filter(|gpu| !devices.contains(&gpu.info.name))
+        {
+            gpu.allocated = gpu.allocated + ConsumedCapacity::whole_device();
+        }
     }
 
     pub fn remove<'a>(

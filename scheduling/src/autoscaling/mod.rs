@@ -7,8 +7,5 @@ mod node_types;
 mod stand_ins;
 mod waiting;
 
-pub use node_types::{NodeGroup, NodeTypes};
-pub use stand_ins::{StandIn, stand_ins};
-
-#[cfg(test)]
-mod tests;
+pub use node_types::{NewNodes, NodeGroup, NodeTypes};
+pub use stand_ins::{StandIn, fits_on_new_node, stand_ins};

@@ -1,7 +1,11 @@
 //! This file keeps the types of node that an autoscaler may add: those that the chart's values list,
 //! and those that the cluster has had.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    cell::OnceCell,
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+};
 
 use k8s_openapi::{
     api::core::v1 as core, apimachinery::pkg::api::resource::Quantity as ApiQuantity,
@@ -11,7 +15,7 @@ use tranche_api::{
     cluster::Cluster,
     device::PublishedDevice,
     names::GPU_NODE_LABEL,
-    products::{self, GpuProduct},
+    products::{self, GpuProduct, PRODUCTS},
     quantity::Quantity,
     slices::slices,
     units::Bytes,
@@ -24,6 +28,8 @@ use crate::{
 
 pub(super) const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
 const INSTANCE_TYPE_LABEL: &str = "node.kubernetes.io/instance-type";
+/// The numbers of GPUs that nodes come with.
+const NODE_SIZES: [usize; 5] = [1, 2, 4, 8, 16];
 const MAX_REMEMBERED: usize = 256;
 /// The kubelet's default.
 const MAX_PODS: u64 = 110;
@@ -165,11 +171,6 @@ pub(super) struct NodeType {
 }
 
 impl NodeType {
-    /// A node with so many of this card.
-    pub fn guess(card: GpuProduct, count: usize, cluster: Cluster) -> Self {
-        NodeGroup::with_gpus(vec![card; count]).node_type(cluster)
-    }
-
     /// The CPU and the memory that a stand-in can request and still fit on such a node, whose
     /// daemons need an unknown part of it.
     pub fn safe_request(&self) -> Resources {
@@ -239,6 +240,8 @@ pub struct NodeTypes {
     /// Each with the version of the state in which a node of the type last changed.
     seen: BTreeMap<u64, (u64, NodeType)>,
     observed_version: u64,
+    /// They take long to make, and never change.
+    guesses: OnceLock<Vec<(&'static str, NodeType)>>,
 }
 
 impl NodeTypes {
@@ -285,12 +288,12 @@ impl NodeTypes {
     }
 
     /// Whether the autoscaler has no types but the known ones.
-    pub(super) fn is_complete(&self) -> bool {
+    fn is_complete(&self) -> bool {
         !self.groups.is_empty()
     }
 
     /// In the order in which to try them.
-    pub(super) fn known(&self, cluster: Cluster) -> Vec<NodeType> {
+    fn known(&self, cluster: Cluster) -> Vec<NodeType> {
         if !self.is_complete() {
             let mut types: Vec<_> = self.seen.values().map(|(_, each)| each.clone()).collect();
             // Asking for too few nodes costs another round, and asking for too many costs money.
@@ -334,5 +337,48 @@ impl NodeTypes {
             }
         };
         self.groups.iter().map(with_true_size).collect()
+    }
+}
+
+/// The nodes that an autoscaler may add, as far as one pass needs to know them.
+pub struct NewNodes<'a> {
+    types: &'a NodeTypes,
+    cluster: Cluster,
+    known: OnceCell<Vec<NodeType>>,
+}
+
+impl<'a> NewNodes<'a> {
+    pub fn new(types: &'a NodeTypes, cluster: Cluster) -> Self {
+        Self {
+            types,
+            cluster,
+            known: OnceCell::new(),
+        }
+    }
+
+    pub(super) fn known(&self) -> &[NodeType] {
+        self.known.get_or_init(|| self.types.known(self.cluster))
+    }
+
+    /// The nodes that it might have besides, each with its product's name. The largest card comes
+    /// first.
+    pub(super) fn guesses(&self) -> &[(&'static str, NodeType)] {
+        self.types.guesses.get_or_init(|| {
+            let mut cards = if self.types.is_complete() {
+                Vec::new()
+            } else {
+                PRODUCTS.to_vec()
+            };
+            cards.sort_by_key(|card| std::cmp::Reverse(card.total));
+            let of_card = |card: GpuProduct| {
+                NODE_SIZES.map(|count| {
+                    (
+                        card.product_name,
+                        NodeGroup::with_gpus(vec![card; count]).node_type(self.cluster),
+                    )
+                })
+            };
+            cards.into_iter().flat_map(of_card).collect()
+        })
     }
 }

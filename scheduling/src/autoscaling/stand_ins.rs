@@ -1,21 +1,20 @@
 //! This file packs the waiting pods, first on the nodes that exist and then on new ones. Each new
 //! node that they need becomes a stand-in.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{borrow::Cow, collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::NodeSelectorRequirement;
 use serde_json::{Value, json};
 use tranche_api::{
     names::{GPU_NODE_LABEL, NVIDIA_GPU},
-    products::PRODUCTS,
     text::stable_hash,
     units::Bytes,
 };
 
 use super::{
-    node_types::{HOSTNAME_LABEL, NodeType, NodeTypes, is_startup_taint},
-    waiting::{PodGroup, waiting_groups},
+    node_types::{HOSTNAME_LABEL, NewNodes, NodeType, is_startup_taint},
+    waiting::{PodGroup, groups_of},
 };
 use crate::{
     advertise::is_kept_label,
@@ -23,28 +22,36 @@ use crate::{
     model::{
         ConsumedCapacity, Node, NodeConstraints, Resources, Toleration, json::avoid_nodes_with,
     },
-    state::ClusterState,
+    state::{ClusterState, UnboundPod},
 };
 
 /// For so long, the taints of a node that is starting are expected to go.
 const STARTUP_TIME: Duration = Duration::from_secs(15 * 60);
-/// The numbers of GPUs that nodes come with.
-const NODE_SIZES: [usize; 5] = [1, 2, 4, 8, 16];
 
-/// The scheduler has yet to try the pods on a node that has just come. Returns the nodes that
-/// would stay idle.
+/// Puts pods on the nodes that have just come, and that their claims or tolerations do not allow for
+/// yet. Returns the nodes that would stay idle.
 fn fill_existing_nodes<'a>(
-    state: &'a ClusterState,
+    state: &ClusterState,
+    nodes: &'a [Cow<Node>],
     groups: &mut [PodGroup],
     now: Timestamp,
 ) -> Vec<&'a Node> {
+    let has_just_come = |node: &&Node| {
+        let mut taints = node.info.iter().flat_map(|info| &info.taints);
+        node.gpu_count() > 0 && (node.is_idle() || taints.any(is_startup_taint))
+    };
+    let mut nodes: Vec<&Node> = nodes
+        .iter()
+        .map(Cow::as_ref)
+        .filter(has_just_come)
+        .collect();
     let mut rooms: BTreeMap<&str, NodeRoom> = BTreeMap::new();
     for group in groups {
         let Ok(allocator) = Allocator::for_specs(state, group.claims.iter().map(|(spec, _)| *spec))
         else {
             continue;
         };
-        for node in state.nodes().iter().filter(|node| node.gpu_count() > 0) {
+        for &node in &nodes {
             let Some(info) = node.info.as_ref().filter(|_| group.count > 0) else {
                 continue;
             };
@@ -74,49 +81,43 @@ fn fill_existing_nodes<'a>(
             .get(&*node.name)
             .is_none_or(|room| room.placed().pods == 0)
     };
-    state
-        .nodes()
-        .iter()
-        .filter(|node| node.gpu_count() > 0 && node.is_idle() && gets_no_pod(node))
-        .collect()
+    nodes.retain(|node| node.is_idle() && gets_no_pod(node));
+    nodes
+}
+
+/// Whether an autoscaler might add a node that holds the pod.
+pub fn fits_on_new_node(state: &ClusterState, pod: &UnboundPod, new_nodes: &NewNodes) -> bool {
+    pod.claims.tied_to.is_none() && choose_type(state, &PodGroup::of(pod), new_nodes).is_some()
 }
 
 /// Returns `None` for pods that could never run.
 ///
 /// Where no known type will do, it assumes the largest card. That asks for too few nodes rather than
 /// too many, and the first node to come tells the true type.
-fn choose_type(
-    state: &ClusterState,
-    group: &PodGroup,
-    known: &[NodeType],
-    is_complete: bool,
-) -> Option<NodeType> {
-    let allowed: Vec<_> = known.iter().filter(|each| group.may_run_on(each)).collect();
+fn choose_type(state: &ClusterState, group: &PodGroup, new_nodes: &NewNodes) -> Option<NodeType> {
+    let allowed: Vec<_> = new_nodes
+        .known()
+        .iter()
+        .filter(|each| group.may_run_on(each))
+        .collect();
     let holds_one = |each: &NodeType| group.per_node(state, each, 1) == 1;
     if let Some(found) = allowed.iter().find(|each| holds_one(each)) {
         return Some((*found).clone());
     }
-    if is_complete {
-        return None;
-    }
     // The autoscaler would add more of the cards that it has added before.
     let gpus = || allowed.iter().flat_map(|each| each.node.real_gpus());
-    let mut cards = PRODUCTS.to_vec();
-    cards.retain(|card| {
-        allowed.is_empty() || gpus().any(|gpu| gpu.model.text("productName") == card.product_name)
-    });
-    cards.sort_by_key(|card| std::cmp::Reverse(card.total));
-    let candidates = cards
-        .into_iter()
-        .flat_map(|card| NODE_SIZES.map(|count| (card, count)));
-    let mut guesses = candidates.map(|(card, count)| NodeType::guess(card, count, state.cluster()));
-    let guess = guesses.find(|each| group.may_run_on(each) && holds_one(each))?;
+    let is_likely = |product: &str| {
+        allowed.is_empty() || gpus().any(|gpu| gpu.model.text("productName") == product)
+    };
+    let mut guesses = new_nodes.guesses().iter();
+    let (_, guess) = guesses
+        .find(|(product, each)| is_likely(product) && group.may_run_on(each) && holds_one(each))?;
     // If a known node is as large and does not hold the pod, another such node would not either.
     let is_as_large = |each: &&NodeType| {
         each.node.real_gpus().count() >= guess.node.real_gpus().count()
             && group.resources.fits_in(each.node.free_resources())
     };
-    (!allowed.iter().any(is_as_large)).then_some(guess)
+    (!allowed.iter().any(is_as_large)).then(|| guess.clone())
 }
 
 struct NewNode<'a> {
@@ -263,26 +264,22 @@ fn toleration(toleration: &Toleration) -> Value {
     json!({"key": toleration.key, "operator": operator, "value": toleration.value, "effect": toleration.effect})
 }
 
-/// By name. A name follows from the content, so that any leader arrives at the same pods.
+/// The stand-ins for pods that have found no room on `nodes`, by name. A name follows from the
+/// content, so that any leader arrives at the same pods.
 pub fn stand_ins(
     state: &ClusterState,
-    types: &NodeTypes,
+    (pods, nodes): (&[&UnboundPod], &[Cow<Node>]),
+    new_nodes: &NewNodes,
     at_most: usize,
     now: Timestamp,
 ) -> BTreeMap<String, StandIn> {
-    let mut groups = waiting_groups(state);
-    let idle_nodes = fill_existing_nodes(state, &mut groups, now);
+    let mut groups = groups_of(pods);
+    let idle_nodes = fill_existing_nodes(state, nodes, &mut groups, now);
     groups.retain(|group| group.count > 0);
     if groups.is_empty() {
         return BTreeMap::new();
     }
-    let known = types.known(state.cluster());
-    let with_type = |group| {
-        Some((
-            choose_type(state, &group, &known, types.is_complete())?,
-            group,
-        ))
-    };
+    let with_type = |group| Some((choose_type(state, &group, new_nodes)?, group));
     let mut groups: Vec<_> = groups.into_iter().filter_map(with_type).collect();
     // The largest pods go first, and smaller ones fill the gaps.
     groups.sort_by_cached_key(|(node_type, group)| {

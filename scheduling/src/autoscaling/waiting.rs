@@ -1,17 +1,14 @@
-//! This file finds the pods that wait for GPU room, and tries them on nodes.
+//! This file groups the pods that need a new node, and tries them on nodes.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 
 use super::node_types::NodeType;
 use crate::{
     allocator::{NodeRoom, PodRequests},
-    model::{ClaimSpec, GpuRequest, GpuSizes, NodeConstraints, Resources, fingerprint},
-    state::{ClusterState, PodKind},
+    model::{ClaimSpec, GpuRequest, GpuSizes, NodeConstraints, Resources},
+    state::{ClusterState, UnboundPod},
 };
 
 /// Waiting pods that ask for the same.
@@ -26,7 +23,26 @@ pub struct PodGroup<'a> {
     pub count: usize,
 }
 
-impl PodGroup<'_> {
+impl<'a> PodGroup<'a> {
+    pub fn of(pod: &'a UnboundPod) -> Self {
+        let request_of = |spec: &Arc<ClaimSpec>| {
+            let template = pod.claims.template_of(spec)?;
+            pod.waiting.gpu_requests.get(template)
+        };
+        Self {
+            claims: pod
+                .claims
+                .specs()
+                .map(|spec| (spec, request_of(spec)))
+                .collect(),
+            resources: pod.pod.resources,
+            node_constraints: &pod.node_constraints,
+            is_one_per_node: pod.waiting.is_one_per_node,
+            since: pod.pod.created,
+            count: 0,
+        }
+    }
+
     /// Puts up to `count` of the pods on a node, and returns how many that is.
     pub fn fill(&self, state: &ClusterState, room: &mut NodeRoom, count: usize) -> usize {
         let physical = room
@@ -66,55 +82,17 @@ impl PodGroup<'_> {
     }
 }
 
-/// The pods that the scheduler has turned down. One that a budget holds back has no claim.
-pub fn waiting_groups(state: &ClusterState) -> Vec<PodGroup<'_>> {
-    let mut groups: BTreeMap<u64, PodGroup> = BTreeMap::new();
-    let mut counted_claims = BTreeSet::new();
-    for (key, pod, waiting) in state.waiting_pods() {
-        let claims = state.pod_claims(key, pod);
-        let has_all_claims =
-            claims.missing.is_empty() && claims.specs_without_claim().next().is_none();
-        let is_free_to_move = pod.node.is_none()
-            && claims.tied_to.is_none()
-            && !state.nominations().contains_key(key);
-        let is_ours = claims.specs().any(|spec| state.uses_our_classes(spec));
-        if !(waiting.unschedulable && has_all_claims && is_free_to_move && is_ours)
-            || waiting.lacks_volume
-        {
-            continue;
+pub fn groups_of<'a>(pods: &[&'a UnboundPod]) -> Vec<PodGroup<'a>> {
+    let mut positions = BTreeMap::new();
+    let mut groups = Vec::new();
+    for pod in pods {
+        let position = *positions.entry(pod.kind).or_insert(groups.len());
+        if position == groups.len() {
+            groups.push(PodGroup::of(pod));
         }
-        // Pods that share a claim need its GPU once.
-        let mut open = claims.open.iter().filter_map(|(_, claim)| claim.as_ref());
-        if !open.all(|(key, _)| counted_claims.insert(key.clone())) {
-            continue;
-        }
-        let request_of = |claim: &str| {
-            let reference = pod
-                .claims
-                .iter()
-                .find(|reference| reference.claim.as_deref() == Some(claim))?;
-            waiting.gpu_requests.get(reference.template.as_deref()?)
-        };
-        let identity = fingerprint(PodKind::of(pod, waiting, &claims));
-        let group = groups.entry(identity).or_insert_with(|| PodGroup {
-            claims: claims
-                .open
-                .iter()
-                .map(|(spec, claim)| {
-                    (
-                        *spec,
-                        claim.as_ref().and_then(|(key, _)| request_of(key.name())),
-                    )
-                })
-                .collect(),
-            resources: pod.resources,
-            node_constraints: &waiting.node_constraints,
-            is_one_per_node: waiting.is_one_per_node,
-            since: pod.created,
-            count: 0,
-        });
-        group.since = group.since.min(pod.created);
+        let group = &mut groups[position];
+        group.since = group.since.min(pod.pod.created);
         group.count += 1;
     }
-    groups.into_values().collect()
+    groups
 }

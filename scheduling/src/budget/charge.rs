@@ -1,17 +1,24 @@
 //! This file works out what one claim counts for in a budget.
 
-use std::{cell::Cell, ops};
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashMap,
+    ops,
+    sync::Arc,
+};
 
 use serde::{Deserialize, Serialize};
 use tranche_api::{
     names::MIG_CLASS,
+    products::PRODUCTS,
     units::{Bytes, MIN_SHARE},
 };
 
 use crate::{
     allocator::{DeviceMatch, Matcher},
     model::{
-        AllocatedDevice, BudgetResource, CapacityName, Claim, ClaimSpec, Gpu, GpuModel, SubRequest,
+        AllocatedDevice, BudgetResource, CapacityName, Claim, ClaimSpec, Gpu, GpuModel, Node,
+        SubRequest,
     },
     selector::CEL_COST_LIMIT,
     state::ClusterState,
@@ -20,7 +27,7 @@ use crate::{
 /// The GPUs that `allocationMode: All` counts as, while none is there.
 const LARGEST_NODE: usize = 16;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Charge {
     pub memory: Bytes,
@@ -47,7 +54,7 @@ impl Charge {
         }
     }
 
-    pub(super) fn combine(self, other: Self, operation: impl Fn(u64, u64) -> u64) -> Self {
+    fn combine(self, other: Self, operation: impl Fn(u64, u64) -> u64) -> Self {
         Self {
             memory: Bytes(operation(self.memory.0, other.memory.0)),
             sm_percent: operation(self.sm_percent, other.sm_percent),
@@ -55,8 +62,12 @@ impl Charge {
         }
     }
 
-    pub(super) fn max(self, other: Self) -> Self {
+    pub fn max(self, other: Self) -> Self {
         self.combine(other, u64::max)
+    }
+
+    pub fn is_zero(self) -> bool {
+        self == Self::default()
     }
 
     fn times(self, count: usize) -> Self {
@@ -72,17 +83,56 @@ impl ops::Add for Charge {
     }
 }
 
+/// No amount goes below zero.
+impl ops::Sub for Charge {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        self.combine(other, u64::saturating_sub)
+    }
+}
+
 impl std::iter::Sum for Charge {
     fn sum<I: Iterator<Item = Self>>(charges: I) -> Self {
         charges.fold(Self::default(), ops::Add::add)
     }
 }
 
-/// What a claim's allocation holds.
-pub(super) fn held_by(state: &ClusterState, claim: &Claim) -> Charge {
-    let of_device = |device: &AllocatedDevice| {
+/// Works out charges from one state. A Deployment's claims are all alike, so each is done once.
+pub struct Charges<'a> {
+    pub state: &'a ClusterState,
+    /// By the address of the spec, which is kept so that no other gets that address.
+    known: RefCell<HashMap<usize, (Arc<ClaimSpec>, ClaimCharge)>>,
+    smallest_gpu: Bytes,
+}
+
+impl<'a> Charges<'a> {
+    pub fn new(state: &'a ClusterState) -> Self {
+        Self {
+            state,
+            known: RefCell::default(),
+            smallest_gpu: Bytes::mib(state.gpu_sizes().mib().next().unwrap_or(0)),
+        }
+    }
+
+    pub fn of_spec(&self, spec: &Arc<ClaimSpec>) -> ClaimCharge {
+        let mut known = self.known.borrow_mut();
+        let entry = known.entry(Arc::as_ptr(spec).addr());
+        entry
+            .or_insert_with(|| (spec.clone(), claim_charge(self.state, spec)))
+            .1
+    }
+
+    /// What a claim's allocation holds.
+    pub fn held_by(&self, claim: &Claim) -> Charge {
+        let devices = claim.allocated_devices().iter();
+        devices.map(|device| self.of_device(device)).sum()
+    }
+
+    fn of_device(&self, device: &AllocatedDevice) -> Charge {
         let amounts = device.used.amounts;
-        match state.gpu(device) {
+        let may_be_whole = device.used.whole > 0 || amounts.memory() >= self.smallest_gpu;
+        match may_be_whole.then(|| self.state.gpu(device)).flatten() {
             Some(gpu) if device.used.whole > 0 => {
                 Charge::of_device(&gpu.model, gpu.model.total.memory(), 0)
             }
@@ -93,8 +143,7 @@ pub(super) fn held_by(state: &ClusterState, claim: &Claim) -> Charge {
                 whole_gpus: device.used.whole.into(),
             },
         }
-    };
-    claim.allocated_devices().iter().map(of_device).sum()
+    }
 }
 
 /// The most that a claim can come to hold.
@@ -102,10 +151,10 @@ pub(super) fn held_by(state: &ClusterState, claim: &Claim) -> Charge {
 pub struct ClaimCharge {
     pub charge: Charge,
     /// Whether it requests whole devices, and no matching one is present to give their memory.
-    pub lacks_size: bool,
+    pub is_guess: bool,
 }
 
-pub fn claim_charge(state: &ClusterState, spec: &ClaimSpec) -> ClaimCharge {
+fn claim_charge(state: &ClusterState, spec: &ClaimSpec) -> ClaimCharge {
     let cel_cost_left = Cell::new(CEL_COST_LIMIT);
     let mut total = ClaimCharge::default();
     for request in &spec.requests {
@@ -113,10 +162,21 @@ pub fn claim_charge(state: &ClusterState, spec: &ClaimSpec) -> ClaimCharge {
             .sub_requests
             .iter()
             .filter(|each| is_counted(state, each));
-        let charges = counted.map(|each| sub_request_charge(state, each, &cel_cost_left));
-        if let Some(largest) = charges.reduce(Charge::max) {
+        let charges: Vec<_> = counted
+            .map(|each| sub_request_charge(state, each, &cel_cost_left))
+            .collect();
+        // The memory is guessed only if no subrequest tells it.
+        let is_guess = charges.iter().all(|each| each.is_guess);
+        let counted = charges.iter().map(|each| match each.is_guess && !is_guess {
+            true => Charge {
+                memory: Bytes(0),
+                ..each.charge
+            },
+            false => each.charge,
+        });
+        if let Some(largest) = counted.reduce(Charge::max) {
             total.charge = total.charge + largest;
-            total.lacks_size |= largest.memory == Bytes(0);
+            total.is_guess |= is_guess;
         }
     }
     total
@@ -149,46 +209,57 @@ fn sub_request_charge(
     state: &ClusterState,
     sub_request: &SubRequest,
     cel_cost_left: &Cell<u64>,
-) -> Charge {
+) -> ClaimCharge {
     let matcher = Matcher::new(state, sub_request, cel_cost_left);
-    let mut largest: Option<Charge> = None;
-    let mut most_on_one_node = 1;
-    for node in state.nodes() {
-        let mut matching = 0;
-        for charge in node
-            .real_gpus()
-            .filter_map(|gpu| charge_on(gpu, &matcher, cel_cost_left))
-        {
-            largest = Some(charge.max(largest.unwrap_or_default()));
-            matching += 1;
-        }
-        most_on_one_node = most_on_one_node.max(matching);
-    }
-    let (per_device, most_on_one_node) = match largest {
-        Some(largest) => (largest, most_on_one_node),
-        None => (without_gpu(sub_request), LARGEST_NODE),
+    let charge = |gpu| charge_on(gpu, &matcher, cel_cost_left);
+    let largest = if matcher.per_device {
+        let gpus = state.nodes().iter().flat_map(Node::real_gpus);
+        gpus.filter_map(charge).reduce(Charge::max)
+    } else {
+        state
+            .one_gpu_per_model()
+            .into_iter()
+            .filter_map(charge)
+            .reduce(Charge::max)
     };
-    per_device.times(sub_request.count.unwrap_or(most_on_one_node))
+    let count = sub_request.count.unwrap_or_else(|| {
+        let on_each_node = state
+            .nodes()
+            .iter()
+            .map(|node| node.real_gpus().filter_map(charge).count());
+        on_each_node
+            .max()
+            .filter(|count| *count > 0)
+            .unwrap_or(LARGEST_NODE)
+    });
+    ClaimCharge {
+        charge: largest
+            .unwrap_or_else(|| without_gpu(state, sub_request))
+            .times(count),
+        is_guess: largest.is_none() && sub_request.requested_memory().is_none(),
+    }
 }
 
 fn requested_sms(sub_request: &SubRequest) -> u64 {
     sub_request.capacity[CapacityName::SmPercent as usize].map_or(0, |percent| percent.ceil())
 }
 
-/// What a subrequest says by itself.
-fn without_gpu(sub_request: &SubRequest) -> Charge {
-    match sub_request.requested_memory() {
-        Some(memory) => Charge {
+/// What a subrequest says by itself. A whole device counts as the largest that may come.
+fn without_gpu(state: &ClusterState, sub_request: &SubRequest) -> Charge {
+    if let Some(memory) = sub_request.requested_memory() {
+        return Charge {
             memory: memory.max(MIN_SHARE),
             sm_percent: requested_sms(sub_request),
             whole_gpus: 0,
-        },
-        None if sub_request.class == MIG_CLASS => Charge::default(),
-        None => Charge {
-            memory: Bytes(0),
-            sm_percent: 100,
-            whole_gpus: 1,
-        },
+        };
+    }
+    let expected = state.expected_gpu_sizes().mib().last().map(Bytes::mib);
+    let largest = expected.or_else(|| PRODUCTS.iter().map(|product| product.total).max());
+    let is_whole_gpu = sub_request.class != MIG_CLASS;
+    Charge {
+        memory: largest.unwrap_or_default(),
+        sm_percent: if is_whole_gpu { 100 } else { 0 },
+        whole_gpus: is_whole_gpu.into(),
     }
 }
 

@@ -1,143 +1,95 @@
-//! This file decides whether a claim, or a pod's claims, fit in the budget.
+//! This file decides whether a claim fits in the budget, when it is created and when it is allocated.
 
-use std::collections::BTreeMap;
-
-use tranche_api::units::Bytes;
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
-    charge::{Charge, claim_charge},
-    usage::{ClaimReservation, Usage},
+    charge::Charges,
+    limits::{BudgetExceeded, Limits},
+    usage::{ClaimReservation, Usage, allocated_in},
 };
 use crate::{
-    model::{BudgetResource, ClaimSpec, ObjectKey, OwnerPod, Pod, in_namespace},
+    model::{Claim, ClaimSpec, ObjectKey, OwnerPod},
     state::ClusterState,
 };
 
-#[derive(Debug, PartialEq, thiserror::Error)]
-#[error("{message}")]
-pub struct BudgetExceeded {
-    /// The memory that was asked for. `None` for a whole GPU of unknown size.
-    pub asked: Option<Bytes>,
-    message: String,
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    #[error(transparent)]
+    Exceeded(#[from] BudgetExceeded),
+    #[error(
+        "an earlier attempt to create this pod's claim still counts against the GPU budget; try again"
+    )]
+    EarlierAttempt,
+    #[error("it would take GPU budget for a pod that can never run: {0}")]
+    NeverRuns(String),
 }
 
-/// The name and the limit of the namespace's strictest quota on a resource.
-pub fn limit_on<'a>(
-    state: &'a ClusterState,
-    namespace: &'a str,
-    resource: BudgetResource,
-) -> Option<(&'a str, u64)> {
-    let budgets = in_namespace(state.budgets(), namespace);
-    let limits =
-        budgets.filter_map(|(quota, budget)| Some((budget.limit(resource)?, quota.name())));
-    limits.min().map(|(limit, quota)| (quota, limit))
-}
-
-/// A resource that does not grow is no obstacle, even if it is over its limit.
-fn check_growth(
-    state: &ClusterState,
-    namespace: &str,
-    before: Charge,
-    after: Charge,
-    lacks_size: bool,
-) -> Result<(), BudgetExceeded> {
-    for resource in BudgetResource::ALL {
-        let Some((quota, limit)) = limit_on(state, namespace, resource) else {
-            continue;
-        };
-        let key = resource.key();
-        let (used, total) = (before.of(resource), after.of(resource));
-        let message = if lacks_size && resource == BudgetResource::Memory {
-            format!(
-                "quota {quota} limits {key} to {}, and no present GPU tells how large a whole one \
-                 is; ask for an amount of memory",
-                resource.format(limit)
-            )
-        } else if total > used && total > limit {
-            let [asked, used, limit] =
-                [total - used, used, limit].map(|amount| resource.format(amount));
-            format!("exceeded quota {quota}: {key} asked: {asked}, used: {used}, limit: {limit}")
-        } else {
-            continue;
-        };
-        let asked = (!lacks_size).then_some(after.memory - before.memory);
-        return Err(BudgetExceeded { asked, message });
-    }
-    Ok(())
+/// A claim that is being created.
+#[derive(Clone)]
+pub struct NewClaim {
+    pub key: ObjectKey,
+    pub spec: Arc<ClaimSpec>,
+    pub owner: Option<OwnerPod>,
 }
 
 /// Checks a new claim together with the other claims of its pod. Returns what to reserve for it.
 pub fn admit(
     state: &ClusterState,
-    (key, spec, owner): (&ObjectKey, &ClaimSpec, Option<&OwnerPod>),
+    claim: &NewClaim,
     reservations: &BTreeMap<String, ClaimReservation>,
     expires: i64,
-) -> Result<Option<ClaimReservation>, BudgetExceeded> {
-    let namespace = key.namespace();
-    let claim = claim_charge(state, spec);
-    if claim.charge == Charge::default() && !claim.lacks_size {
+) -> Result<Option<ClaimReservation>, Refusal> {
+    let charges = Charges::new(state);
+    if charges.of_spec(&claim.spec).charge.is_zero() {
         return Ok(None);
     }
-    let mut usage = Usage::of_claims(state, namespace);
+    let owner = claim.owner.as_ref();
+    let mut usage = Usage::of_claims(&charges, claim.key.namespace());
+    let before_reservations = usage.of_pod(owner).claims;
     usage.add_reservations(reservations);
-    let (total, existing) = (usage.total(), usage.of_existing_claims());
-    let pod = owner
+    let charge = usage.charge_of(&claim.spec, owner);
+    let pod_total = owner
         .map(|owner| usage.pod_total(owner))
         .unwrap_or_default();
-    usage.add(owner, claim.charge, pod.charge);
-    check_growth(
-        state,
-        namespace,
-        total,
-        usage.total(),
-        claim.lacks_size || pod.lacks_size,
-    )?;
+
+    // Kubernetes tries again under a new name if something else has refused the claim.
+    let earlier = usage.of_pod(owner).claims;
+    let is_beyond_its_pod = !pod_total.is_zero() && !(earlier + charge - pod_total).is_zero();
+    if earlier != before_reservations && is_beyond_its_pod {
+        return Err(Refusal::EarlierAttempt);
+    }
+    let (total, existing) = (usage.total(), usage.of_existing_claims());
+    usage.add(owner, charge, pod_total);
+    usage.limits.check(total, usage.total() - total)?;
     // The budget may have been lowered since the pod got its first claim.
-    check_growth(
-        state,
-        namespace,
-        existing,
-        usage.of_existing_claims(),
-        false,
-    )?;
+    usage.limits.check(existing, charge)?;
     Ok(Some(ClaimReservation {
-        namespace: namespace.into(),
-        name: key.name().into(),
-        bytes: claim.charge.memory,
+        namespace: claim.key.namespace().into(),
+        name: claim.key.name().into(),
+        bytes: charge.memory,
         expires,
-        sm_percent: claim.charge.sm_percent,
-        whole_gpus: claim.charge.whole_gpus,
-        pod: owner.cloned(),
-        pod_total: pod.charge,
+        sm_percent: charge.sm_percent,
+        whole_gpus: charge.whole_gpus,
+        pod: claim.owner.clone(),
+        pod_total,
     }))
 }
 
-/// Checks that the claims which a waiting pod still lacks would be admitted.
-pub fn check_pod(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> Result<(), BudgetExceeded> {
-    let namespace = key.namespace();
-    if !state.has_budget(namespace)
-        || state
-            .pod_claims(key, pod)
-            .specs_without_claim()
-            .next()
-            .is_none()
-    {
+/// Checks an allocation that the scheduler is writing. A claim that was admitted fails here only if
+/// the budget came or shrank later, or if its GPU is larger than was guessed.
+pub fn check_allocation(
+    state: &ClusterState,
+    key: &ObjectKey,
+    claim: &Claim,
+) -> Result<(), BudgetExceeded> {
+    if !state.has_budget(key.namespace()) {
         return Ok(());
     }
-    let owner = OwnerPod {
-        name: key.name().into(),
-        uid: pod.uid.clone(),
-    };
-    let mut usage = Usage::of_claims(state, namespace);
-    let (total, existing) = (usage.total(), usage.of_existing_claims());
-    let needed = usage.pod_total(&owner);
-    usage.add(Some(&owner), Charge::default(), needed.charge);
-    check_growth(state, namespace, total, usage.total(), needed.lacks_size)?;
-    check_growth(
-        state,
-        namespace,
-        existing,
-        existing + usage.lacked_by(owner),
-        false,
-    )
+    let charges = Charges::new(state);
+    let earlier = state
+        .claims()
+        .get(key)
+        .map(|earlier| charges.held_by(earlier));
+    let others = allocated_in(&charges, key.namespace()) - earlier.unwrap_or_default();
+    Limits::of(state, key.namespace()).check(others, charges.held_by(claim))
 }

@@ -5,13 +5,15 @@
 
 mod charge;
 mod check;
+mod limits;
 mod status;
 mod usage;
 
-pub use charge::{Charge, ClaimCharge, claim_charge};
-pub use check::{BudgetExceeded, admit, check_pod, limit_on};
-pub use status::{BudgetStatus, excess_events, statuses};
-pub use usage::{ClaimReservation, RESERVATION_SECONDS, knows_all_templates};
+pub use charge::{Charge, Charges};
+pub use check::{NewClaim, Refusal, admit, check_allocation};
+pub use limits::{BudgetExceeded, Limits};
+pub use status::{BudgetStatus, quota_events, statuses};
+pub use usage::{ClaimReservation, RESERVATION_SECONDS, Usage, knows_all_templates};
 
 #[cfg(test)]
 mod tests;

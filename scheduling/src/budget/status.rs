@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use tranche_api::event::{EventSpec, InvolvedObject};
 
 use super::{
-    charge::{Charge, held_by},
-    check::limit_on,
-    usage::Usage,
+    charge::Charges,
+    limits::{Limit, Limits},
+    usage::{Usage, allocated_in},
 };
 use crate::{
-    model::{BudgetResource, ObjectKey, in_namespace},
+    model::{BudgetResource, ObjectKey},
     state::ClusterState,
 };
 
@@ -30,50 +30,56 @@ impl BudgetStatus {
     }
 }
 
+fn namespaces(state: &ClusterState) -> BTreeSet<&str> {
+    state.budgets().keys().map(ObjectKey::namespace).collect()
+}
+
 pub fn statuses(state: &ClusterState) -> Vec<BudgetStatus> {
-    let namespaces: BTreeSet<&str> = state.budgets().keys().map(ObjectKey::namespace).collect();
+    let charges = Charges::new(state);
     let mut statuses = Vec::new();
-    for namespace in namespaces {
-        let used = Usage::of_claims(state, namespace).total();
-        let allocated: Charge = in_namespace(state.claims(), namespace)
-            .map(|(_, claim)| held_by(state, claim))
-            .sum();
-        for resource in BudgetResource::ALL {
-            statuses.extend(limit_on(state, namespace, resource).map(|(quota, limit)| {
-                BudgetStatus {
-                    quota: ObjectKey::new(namespace, quota),
-                    resource,
-                    limit,
-                    used: used.of(resource),
-                    allocated: allocated.of(resource),
-                }
-            }));
-        }
+    for namespace in namespaces(state) {
+        let usage = Usage::of_claims(&charges, namespace);
+        statuses.extend(usage.limits.0.iter().map(|limit| BudgetStatus {
+            quota: limit.quota.clone(),
+            resource: limit.resource,
+            limit: limit.amount,
+            used: usage.total().of(limit.resource),
+            allocated: usage.allocated.of(limit.resource),
+        }));
     }
     statuses
 }
 
-pub fn excess_events(state: &ClusterState) -> Vec<EventSpec> {
-    let event = |status: BudgetStatus| {
-        let BudgetStatus {
-            quota, resource, ..
-        } = &status;
-        let message = format!(
-            "the namespace's claims hold {} of {}, over the limit of {}; no pod is evicted for \
-             that, and new claims wait; end some pods, or raise the limit",
-            resource.format(status.allocated),
-            resource.key(),
-            resource.format(status.limit)
-        );
-        EventSpec::warning(
-            InvolvedObject::quota(quota.namespace(), quota.name()),
-            "GpuBudgetOverrun",
-            message,
-        )
+/// The warnings about ResourceQuotas: those that are exceeded, and those that limit nothing.
+pub fn quota_events(state: &ClusterState) -> Vec<EventSpec> {
+    let warning = |quota: &ObjectKey, reason, message: String| {
+        let quota = InvolvedObject::quota(quota.namespace(), quota.name());
+        EventSpec::warning(quota, reason, message)
     };
-    statuses(state)
-        .into_iter()
-        .filter(BudgetStatus::is_exceeded)
-        .map(event)
-        .collect()
+    let ignored = state.ignored_quotas().iter();
+    let mut events: Vec<_> = ignored
+        .map(|(quota, why)| warning(quota, "GpuQuotaIgnored", why.clone()))
+        .collect();
+    let charges = Charges::new(state);
+    for namespace in namespaces(state) {
+        let allocated = allocated_in(&charges, namespace);
+        for Limit {
+            quota,
+            resource,
+            amount,
+        } in Limits::of(state, namespace).0
+        {
+            if allocated.of(resource) > amount {
+                let message = format!(
+                    "the namespace's claims hold {} of {}, over the limit of {}; no pod is evicted \
+                     for that, and new claims wait; end some pods, or raise the limit",
+                    resource.format(allocated.of(resource)),
+                    resource.key(),
+                    resource.format(amount)
+                );
+                events.push(warning(&quota, "GpuBudgetOverrun", message));
+            }
+        }
+    }
+    events
 }

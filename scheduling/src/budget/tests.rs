@@ -16,15 +16,87 @@ use crate::{
 const T4_MIB: u64 = 14848;
 
 fn used(state: &ClusterState, namespace: &str) -> Bytes {
-    usage::Usage::of_claims(state, namespace).total().memory
+    Usage::of_claims(&Charges::new(state), namespace)
+        .total()
+        .memory
 }
 
 #[test]
 fn a_whole_gpu_counts_as_the_largest_that_it_could_get() {
-    let spec = claim_spec(whole_gpus(2));
-    let charge = claim_charge(&cluster(&["t4:2", "m4000"]), &spec).charge;
+    let spec = claim_spec(whole_gpus(2)).into();
+    let charge = Charges::new(&cluster(&["t4:2", "m4000"]))
+        .of_spec(&spec)
+        .charge;
     assert_eq!(charge.memory, Bytes::mib(2 * T4_MIB));
-    assert!(claim_charge(&cluster(&[]), &spec).lacks_size);
+}
+
+#[test]
+fn without_any_gpu_whole_ones_are_admitted_by_the_sizes_to_come_or_else_one_at_a_time() {
+    for (expected_mib, expected) in [(Some(T4_MIB), 4), (None, 1)] {
+        let mut state = cluster(&[]);
+        expected_mib
+            .into_iter()
+            .for_each(|mib| state.expect_gpu_size(mib));
+        set_budget(&mut state, "gpu-memory", "64Gi");
+        let mut reservations = BTreeMap::new();
+        let admitted = (0..9).filter(|number| {
+            reserve(
+                &state,
+                &mut reservations,
+                &number.to_string(),
+                whole_gpus(1),
+                None,
+            )
+        });
+        assert_eq!(admitted.count(), expected);
+    }
+}
+
+#[test]
+fn an_allocation_is_refused_if_its_gpu_is_larger_than_the_budget() {
+    let mut state = cluster(&["t4"]);
+    let claim = state.allocate_exclusive("n0", "g0", "14848Mi");
+    for (limit, is_allowed) in [("15Gi", true), ("10Gi", false)] {
+        set_budget(&mut state, "gpu-memory", limit);
+        assert_eq!(
+            check_allocation(&state, &claim, &state.claims()[&claim]).is_ok(),
+            is_allowed
+        );
+    }
+}
+
+#[test]
+fn a_claim_that_is_tried_again_and_again_counts_once() {
+    let mut state = cluster(&["t4"]);
+    set_budget(&mut state, "gpu-memory", "8Gi");
+    add_template_of_2_gib(&mut state);
+    add_pair(&mut state, "p", "");
+    let mut reservations = BTreeMap::new();
+    for number in 0..9 {
+        reserve(
+            &state,
+            &mut reservations,
+            &number.to_string(),
+            share_of("2Gi"),
+            Some("p"),
+        );
+    }
+    assert_eq!(admit_share(&state, &reservations, "4Gi"), Ok(()));
+}
+
+fn new_claim(name: &str, devices: Value, pod: Option<&str>) -> NewClaim {
+    NewClaim {
+        key: key(name),
+        spec: claim_spec(devices).into(),
+        owner: pod.map(owner),
+    }
+}
+
+fn add_template_of_2_gib(state: &mut ClusterState) {
+    state.apply::<ResourceClaimTemplate>(&parse(json!({
+        "metadata": {"namespace": "ns", "name": "two"},
+        "spec": {"spec": {"devices": share_of("2Gi")}},
+    })));
 }
 
 #[test]
@@ -48,8 +120,12 @@ fn admit_share(
     reservations: &BTreeMap<String, ClaimReservation>,
     memory: &str,
 ) -> Result<(), String> {
-    let spec = claim_spec(share_of(memory));
-    let admitted = admit(state, (&key("c"), &spec, None), reservations, 0);
+    let admitted = admit(
+        state,
+        &new_claim("c", share_of(memory), None),
+        reservations,
+        0,
+    );
     admitted.map(drop).map_err(|error| error.to_string())
 }
 
@@ -105,13 +181,7 @@ fn reserve(
     devices: Value,
     pod: Option<&str>,
 ) -> bool {
-    let owner = pod.map(owner);
-    let result = admit(
-        state,
-        (&key(name), &claim_spec(devices), owner.as_ref()),
-        reservations,
-        0,
-    );
+    let result = admit(state, &new_claim(name, devices, pod), reservations, 0);
     result
         .map(|reservation| reservations.extend(reservation.map(|each| (name.into(), each))))
         .is_ok()
@@ -167,10 +237,7 @@ fn the_first_claim_of_a_pod_takes_the_budget_for_all_whether_it_has_been_seen_or
     for is_seen in [false, true] {
         let mut state = cluster(&["t4"]);
         set_budget(&mut state, "gpu-memory", "6Gi");
-        state.apply::<ResourceClaimTemplate>(&parse(json!({
-            "metadata": {"namespace": "ns", "name": "two"},
-            "spec": {"spec": {"devices": share_of("2Gi")}},
-        })));
+        add_template_of_2_gib(&mut state);
         add_pair(&mut state, "first", "");
         add_pair(&mut state, "second", "");
         let mut reservations = BTreeMap::new();
@@ -184,8 +251,6 @@ fn the_first_claim_of_a_pod_takes_the_budget_for_all_whether_it_has_been_seen_or
         if is_seen {
             add_claim(&mut state, "first-a", "first", share_of("2Gi"), json!({}));
             reservations.clear();
-            let fits = |name| check_pod(&state, &key(name), &state.pods()[&key(name)]).is_ok();
-            assert_eq!((fits("first"), fits("second")), (true, false));
         }
         assert!(!reserve(
             &state,
@@ -234,9 +299,9 @@ fn only_what_is_allocated_beyond_the_limit_is_reported() {
     set_budget(&mut state, "gpu-memory", "4Gi");
     state.allocate("n0", "g0", "4Gi", 0);
     state.add_pending_pod(share_of("2Gi"));
-    assert_eq!(excess_events(&state), []);
+    assert_eq!(quota_events(&state), []);
     state.allocate("n0", "g0", "1Gi", 0);
-    assert!(excess_events(&state)[0].message.contains("hold 5Gi"));
+    assert!(quota_events(&state)[0].message.contains("hold 5Gi"));
 }
 
 #[test]

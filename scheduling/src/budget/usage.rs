@@ -2,21 +2,24 @@
 //! pods still lack, and the claims that were admitted but have not been seen yet.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashSet},
     sync::Arc,
 };
 
 use serde::{Deserialize, Serialize};
 use tranche_api::units::Bytes;
 
-use super::charge::{Charge, ClaimCharge, claim_charge, held_by};
+use super::{
+    charge::{Charge, Charges},
+    limits::Limits,
+};
 use crate::{
-    model::{ClaimSpec, ObjectKey, OwnerPod, Pod, in_namespace},
+    model::{Claim, ClaimSpec, ObjectKey, OwnerPod, Pod, in_namespace},
     state::ClusterState,
 };
 
 /// Long enough for a new claim to reach the cache of every replica.
-pub const RESERVATION_SECONDS: i64 = 30;
+pub const RESERVATION_SECONDS: i64 = 15;
 
 /// A claim that was admitted, and that may not be in the cache of every replica yet.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,14 +31,19 @@ pub struct ClaimReservation {
     /// In Unix seconds.
     pub expires: i64,
     /// The first release wrote neither this field nor those after it.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub sm_percent: u64,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub whole_gpus: u64,
+    #[serde(skip_serializing_if = "is_default")]
     pub pod: Option<OwnerPod>,
     /// What all claims of that pod count for.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub pod_total: Charge,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl ClaimReservation {
@@ -86,47 +94,97 @@ pub fn knows_all_templates(state: &ClusterState, namespace: &str, owner: &OwnerP
         .is_some_and(|(key, pod)| template_specs(state, key, pod).all(|spec| spec.is_some()))
 }
 
-#[derive(Clone, Copy, Default)]
-struct PodUsage {
-    /// Of its claims that exist or are reserved.
-    claims: Charge,
-    /// Of all the claims that it needs.
-    total: Charge,
+/// What the allocations of a namespace's claims hold.
+pub(super) fn allocated_in(charges: &Charges, namespace: &str) -> Charge {
+    let claims = in_namespace(charges.state.claims(), namespace);
+    claims.map(|(_, claim)| charges.held_by(claim)).sum()
 }
 
-pub(super) struct Usage<'a> {
+#[derive(Clone, Copy, Default)]
+pub struct PodUsage {
+    /// Of its claims that exist or are reserved.
+    pub claims: Charge,
+    /// Of all the claims that it needs.
+    total: Charge,
+    /// Whether one of them is allocated.
+    pub is_allocated: bool,
+}
+
+impl PodUsage {
+    /// A pod that has one of its claims counts with all of them. Otherwise several pods could each
+    /// get some, and none of them could run.
+    pub fn counted(self) -> Charge {
+        self.claims.max(self.total)
+    }
+}
+
+pub struct Usage<'a> {
     state: &'a ClusterState,
+    charges: &'a Charges<'a>,
     namespace: &'a str,
-    /// The claims of no pod are under `None`.
-    by_pod: BTreeMap<Option<OwnerPod>, PodUsage>,
-    /// A Deployment's claims are all alike, so each charge is worked out once.
-    charges: HashMap<Arc<ClaimSpec>, ClaimCharge>,
+    pub limits: Limits,
+    /// What the allocations hold.
+    pub allocated: Charge,
+    /// The unallocated claims that were made from templates.
+    pub generated: Vec<(&'a ObjectKey, &'a Claim)>,
+    /// Of the claims of no pod, and of those of pods that are bound.
+    others: Charge,
+    by_pod: BTreeMap<OwnerPod, PodUsage>,
 }
 
 impl<'a> Usage<'a> {
     /// A claim counts with the most that it could get, because it can be freed and allocated again.
     /// That ends when it belongs to a pod that is bound.
-    pub fn of_claims(state: &'a ClusterState, namespace: &'a str) -> Self {
+    pub fn of_claims(charges: &'a Charges<'a>, namespace: &'a str) -> Self {
+        let state = charges.state;
         let mut usage = Self {
             state,
+            charges,
             namespace,
+            limits: Limits::of(state, namespace),
+            allocated: Charge::default(),
+            generated: Vec::new(),
+            others: Charge::default(),
             by_pod: BTreeMap::new(),
-            charges: HashMap::new(),
         };
-        for (_, claim) in in_namespace(state.claims(), namespace) {
-            let owner = claim.owner.as_ref();
-            let pod = owner.and_then(|owner| find_pod(state, namespace, owner));
-            let mut charge = held_by(state, claim);
-            if !(claim.is_allocated() && pod.is_some_and(|(_, pod)| pod.node.is_some())) {
-                charge = charge.max(usage.charge_of(&claim.spec).charge);
-            }
-            let total = owner.map(|owner| usage.pod_total(owner).charge);
-            usage.add(owner, charge, total.unwrap_or_default());
+        let unbound = state
+            .waiting_pods_in(namespace)
+            .filter(|(_, pod)| pod.node.is_none());
+        let unbound: HashSet<&str> = unbound.map(|(_, pod)| &*pod.uid).collect();
+        for (key, claim) in in_namespace(state.claims(), namespace) {
+            usage.add_claim(key, claim, &unbound);
         }
         usage
     }
 
-    pub fn add_reservations(&mut self, reservations: &BTreeMap<String, ClaimReservation>) {
+    fn add_claim(&mut self, key: &'a ObjectKey, claim: &'a Claim, unbound: &HashSet<&str>) {
+        let held = self.charges.held_by(claim);
+        self.allocated = self.allocated + held;
+        let owner = claim.owner.as_ref();
+        let could_grow = || !(self.charges.of_spec(&claim.spec).charge - held).is_zero();
+        let is_settled = |owner: &OwnerPod| {
+            let is_bound = || {
+                find_pod(self.state, self.namespace, owner)
+                    .is_some_and(|(_, pod)| pod.node.is_some())
+            };
+            !unbound.contains(&*owner.uid) && (!could_grow() || is_bound())
+        };
+        if claim.is_allocated() && owner.is_some_and(is_settled) {
+            self.others = self.others + held;
+            return;
+        }
+        let charge = held.max(self.charge_of(&claim.spec, owner));
+        if claim.generated_at.is_some() && !charge.is_zero() {
+            self.generated.push((key, claim));
+        }
+        let total = owner.map(|owner| self.pod_total(owner));
+        self.add(owner, charge, total.unwrap_or_default());
+        if let Some(usage) = owner.and_then(|owner| self.by_pod.get_mut(owner)) {
+            usage.is_allocated |= claim.is_allocated();
+        }
+    }
+
+    pub(super) fn add_reservations(&mut self, reservations: &BTreeMap<String, ClaimReservation>) {
         for (uid, reservation) in reservations {
             if reservation.namespace != self.namespace || self.state.was_deleted(uid) {
                 continue;
@@ -154,50 +212,73 @@ impl<'a> Usage<'a> {
         }
     }
 
-    pub fn add(&mut self, owner: Option<&OwnerPod>, claim: Charge, pod_total: Charge) {
-        let usage = self.by_pod.entry(owner.cloned()).or_default();
+    pub(super) fn add(&mut self, owner: Option<&OwnerPod>, claim: Charge, pod_total: Charge) {
+        let Some(owner) = owner else {
+            self.others = self.others + claim;
+            return;
+        };
+        let usage = self.by_pod.entry(owner.clone()).or_default();
         usage.claims = usage.claims + claim;
         usage.total = usage.total.max(pod_total);
     }
 
-    fn charge_of(&mut self, spec: &Arc<ClaimSpec>) -> ClaimCharge {
-        *self
-            .charges
-            .entry(spec.clone())
-            .or_insert_with(|| claim_charge(self.state, spec))
+    /// The most that a claim with this spec counts for.
+    pub fn charge_of(&self, spec: &Arc<ClaimSpec>, owner: Option<&OwnerPod>) -> Charge {
+        let claim = self.charges.of_spec(spec);
+        let owner = owner.filter(|_| claim.is_guess);
+        let pod = owner.and_then(|owner| find_pod(self.state, self.namespace, owner));
+        self.limits
+            .count(claim, pod.map_or(1, |(_, pod)| pod.claims.len()))
     }
 
-    /// What all the claims of a waiting pod count for. It is nothing for any other pod.
-    pub fn pod_total(&mut self, owner: &OwnerPod) -> ClaimCharge {
-        let mut total = ClaimCharge::default();
-        let waiting =
-            find_pod(self.state, self.namespace, owner).filter(|(_, pod)| pod.node.is_none());
-        if let Some((key, pod)) = waiting {
-            for spec in template_specs(self.state, key, pod).flatten() {
-                let claim = self.charge_of(&spec);
-                total.charge = total.charge + claim.charge;
-                total.lacks_size |= claim.lacks_size;
-            }
+    /// What a claim with this spec takes for certain once it is allocated.
+    pub fn least_of(&self, spec: &Arc<ClaimSpec>) -> Charge {
+        let claim = self.charges.of_spec(spec);
+        let is_exact = spec
+            .requests
+            .iter()
+            .all(|request| request.sub_requests.len() == 1)
+            && spec
+                .sub_requests()
+                .all(|each| each.requested_memory().is_some());
+        if is_exact {
+            claim.charge
+        } else {
+            Charge::default()
         }
-        total
     }
 
-    /// A pod that has one of its claims counts with all of them. Otherwise several pods could each
-    /// get some, and none of them could run.
-    pub fn total(&self) -> Charge {
-        self.by_pod
-            .values()
-            .map(|usage| usage.claims.max(usage.total))
+    /// What all the claims of an unbound pod count for. It is nothing for any other pod.
+    pub(super) fn pod_total(&self, owner: &OwnerPod) -> Charge {
+        let found = find_pod(self.state, self.namespace, owner);
+        let unbound = found.filter(|(_, pod)| pod.node.is_none());
+        unbound
+            .map(|(key, pod)| self.needed_by(key, pod))
+            .unwrap_or_default()
+    }
+
+    /// What the claims that an unbound pod gets from templates count for.
+    pub fn needed_by(&self, key: &ObjectKey, pod: &Pod) -> Charge {
+        let specs = template_specs(self.state, key, pod).flatten();
+        specs
+            .map(|spec| {
+                self.limits
+                    .count(self.charges.of_spec(&spec), pod.claims.len())
+            })
             .sum()
     }
 
-    pub fn lacked_by(&self, owner: OwnerPod) -> Charge {
-        let usage = self.by_pod.get(&Some(owner)).copied().unwrap_or_default();
-        usage.total.combine(usage.claims, u64::saturating_sub)
+    pub fn of_pod(&self, owner: Option<&OwnerPod>) -> PodUsage {
+        let usage = owner.and_then(|owner| self.by_pod.get(owner));
+        usage.copied().unwrap_or_default()
+    }
+
+    pub fn total(&self) -> Charge {
+        self.others + self.by_pod.values().map(|usage| usage.counted()).sum()
     }
 
     /// The total without the claims that are yet to come.
-    pub fn of_existing_claims(&self) -> Charge {
-        self.by_pod.values().map(|usage| usage.claims).sum()
+    pub(super) fn of_existing_claims(&self) -> Charge {
+        self.others + self.by_pod.values().map(|usage| usage.claims).sum()
     }
 }

@@ -8,15 +8,13 @@ use tranche_api::{
 };
 
 use super::{
-    explanation::{Explanation, Reason},
+    explanation::{Explanation, LOOSEN_CONSTRAINTS, Reason},
     summary::{Candidate, FitSummary},
 };
 use crate::{
     allocator::Matcher,
     model::{CapacityName, Node, SubRequest},
 };
-
-const LOOSEN_CONSTRAINTS: &str = "loosen the constraints";
 
 pub fn diagnose(summary: &FitSummary, matcher: &Matcher, nodes: &[&Node]) -> Explanation {
     let sub_request = matcher.sub_request;

@@ -2,6 +2,9 @@
 
 use tranche_api::units::Bytes;
 
+/// The remedy where GPUs have room, but not those that the claim's constraints call for.
+pub(super) const LOOSEN_CONSTRAINTS: &str = "loosen the constraints";
+
 /// Ordered from the furthest from fitting to the nearest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Reason {
@@ -59,7 +62,12 @@ pub struct Explanation {
 }
 
 impl Explanation {
-    pub(super) fn new(
+    /// Whether the pod would not fit even if all other pods ended.
+    pub fn is_final(&self) -> bool {
+        self.reason <= Reason::TooBig && self.remedy != LOOSEN_CONSTRAINTS
+    }
+
+    pub(crate) fn new(
         reason: Reason,
         message: impl Into<String>,
         remedy: impl Into<String>,

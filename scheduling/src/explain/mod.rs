@@ -3,11 +3,11 @@
 
 mod diagnosis;
 mod explanation;
+mod node_set;
 mod pod;
-mod stuck_pods;
 mod summary;
 
 pub use explanation::{Explanation, Reason};
-pub use pod::{candidate_nodes, explain};
-pub use stuck_pods::{StuckPods, UnmetDemand};
+pub use node_set::NodeSet;
+pub use pod::explain;
 pub use summary::{DeviceFit, device_fit};

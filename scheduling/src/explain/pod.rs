@@ -1,4 +1,4 @@
-//! This file finds the first obstacle for a pod: a template, a budget, a class, or the GPUs.
+//! This file finds the first obstacle for a pod: a template, a class, or the GPUs.
 
 use tranche_api::{
     names::GPU_MILLI,
@@ -8,55 +8,36 @@ use tranche_api::{
 use super::{
     diagnosis::diagnose,
     explanation::{Explanation, Reason},
+    node_set::NodeSet,
     summary::FitSummary,
 };
 use crate::{
-    allocator::{Against, Allocator, Fit},
-    budget,
-    model::{Node, NodeConstraints, ObjectKey, Pod, Waiting},
-    state::{ClusterState, PodClaims},
+    allocator::{Against, Allocator, Fit, Matcher},
+    model::{Node, Waiting},
+    state::{ClusterState, PodClaims, UnboundPod},
     translate::capacity_gate_message,
 };
 
-/// Returns `None` if GPUs are not the obstacle, or if that cannot be told.
-pub fn explain(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> Option<Explanation> {
-    let waiting = pod.waiting.as_ref()?;
-    if pod.node.is_some() {
-        return None;
-    }
-    let claims = state.pod_claims(key, pod);
+/// Says why none of `nodes` has GPUs for the pod. Returns `None` if one has, or if that cannot be
+/// told.
+pub fn explain(state: &ClusterState, pod: &UnboundPod, nodes: &NodeSet) -> Option<Explanation> {
+    let claims = &pod.claims;
     if !claims.missing.is_empty() {
-        return missing_template(state, waiting, &claims);
-    }
-    if let Some(explanation) = over_budget(state, key, pod) {
-        return Some(explanation);
+        return missing_template(state, pod.waiting, claims);
     }
     let allocator = match Allocator::for_specs(state, claims.specs()) {
         Ok(allocator) => allocator,
-        Err(class_name) => return missing_class(state, class_name, &claims),
+        Err(class_name) => return missing_class(state, class_name, claims),
     };
-    let nodes = candidate_nodes(state, &waiting.node_constraints, &claims);
-    if allocator.requests.is_empty() || nodes.is_empty() {
+    if allocator.requests.is_empty() || nodes.nodes.is_empty() {
         return None;
     }
-    match try_nodes(&allocator, &nodes) {
+    match try_groups(&allocator, nodes).unwrap_or_else(|| try_nodes(&allocator, &nodes.nodes)) {
         Attempt::MayFit => None,
         Attempt::SelectorFails(explanation) => Some(explanation),
         Attempt::FitsNowhere(_) if has_no_gpus(state) => Some(no_gpus_yet()),
-        Attempt::FitsNowhere(summaries) => explain_no_fit(&allocator, &nodes, summaries),
+        Attempt::FitsNowhere(summaries) => explain_no_fit(&allocator, &nodes.nodes, summaries),
     }
-}
-
-/// The nodes that the scheduler would consider.
-pub fn candidate_nodes<'a>(
-    state: &'a ClusterState,
-    constraints: &NodeConstraints,
-    claims: &PodClaims,
-) -> Vec<&'a Node> {
-    let is_candidate = |node: &&Node| {
-        claims.tied_to.is_none_or(|name| *name == *node.name) && node.satisfies(constraints)
-    };
-    state.nodes().iter().filter(is_candidate).collect()
 }
 
 fn has_no_gpus(state: &ClusterState) -> bool {
@@ -90,16 +71,6 @@ fn missing_template(
     (!requests.is_empty() && state.one_gpu_per_model().is_empty()).then(no_gpus_yet)
 }
 
-fn over_budget(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> Option<Explanation> {
-    let exceeded = budget::check_pod(state, key, pod).err()?;
-    Some(Explanation {
-        reason: Reason::OverBudget,
-        message: exceeded.to_string(),
-        remedy: "ask for less, end another GPU pod here, or raise the quota".into(),
-        memory: exceeded.asked.unwrap_or_default(),
-    })
-}
-
 /// A missing class is explained only if it looks like a misspelling of one of ours.
 fn missing_class(
     state: &ClusterState,
@@ -127,6 +98,28 @@ enum Attempt<'a> {
     SelectorFails(Explanation),
     /// With a summary for each subrequest, if the pod has only one request.
     FitsNowhere(Vec<FitSummary<'a>>),
+}
+
+/// Returns `None` if the nodes have to be tried one by one.
+fn try_groups<'a>(allocator: &Allocator, nodes: &NodeSet<'a>) -> Option<Attempt<'a>> {
+    let matchers = allocator.only_request()?;
+    let is_simple = |matcher: &Matcher| matcher.sub_request.count == Some(1) && !matcher.per_device;
+    if !matchers.iter().all(is_simple) || !nodes.is_worth_grouping() {
+        return None;
+    }
+    let mut summaries = Vec::new();
+    for matcher in matchers {
+        summaries.push(FitSummary::of_groups(allocator, matcher, nodes.groups())?);
+    }
+    if summaries
+        .iter()
+        .all(|summary| summary.devices_with_room == 0)
+    {
+        return Some(Attempt::FitsNowhere(summaries));
+    }
+    // A constraint may still rule out every GPU that has room.
+    let fits = |node: &&Node| allocator.fit(node, Against::Allocated) != Fit::No;
+    nodes.nodes.iter().any(fits).then_some(Attempt::MayFit)
 }
 
 /// Goes on after a node that fits, because a selector that fails on any node stops the scheduler.
@@ -217,13 +210,21 @@ mod tests {
 
     use super::*;
     use crate::{
-        model::{Amount, GpuRequest},
+        model::{Amount, GpuRequest, ObjectKey},
         state::fixtures::*,
     };
 
+    fn explain_pod(state: &ClusterState, key: &ObjectKey) -> Option<Explanation> {
+        let pod = state.unbound_pod(key).unwrap();
+        let nodes = NodeSet::allowed_for(state, &pod);
+        let [by_node, by_group] = [(); 2].map(|()| explain(state, &pod, &nodes));
+        assert_eq!(by_node, by_group);
+        by_node
+    }
+
     fn explain_claim(state: &mut ClusterState, devices: Value) -> Option<Explanation> {
         let key = state.add_pending_pod(devices);
-        explain(state, &key, &state.pods()[&key])
+        explain_pod(state, &key)
     }
 
     #[test]
@@ -276,11 +277,11 @@ mod tests {
     fn a_share_whose_template_cannot_be_made_names_the_feature_gate() {
         let mut state = cluster_without_gate(&["t4"]);
         let half = state.add_translated_pod(&GpuRequest::new(Amount::Fraction(1, 2), 0));
-        let explanation = explain(&state, &half, &state.pods()[&half]).unwrap();
+        let explanation = explain_pod(&state, &half).unwrap();
         assert_eq!(explanation.reason, Reason::NoMatch);
         assert!(explanation.message.contains(CAPACITY_GATE));
 
         let whole = state.add_translated_pod(&GpuRequest::new(Amount::Gpus(1), 0));
-        assert_eq!(explain(&state, &whole, &state.pods()[&whole]), None);
+        assert_eq!(explain_pod(&state, &whole), None);
     }
 }

@@ -1,5 +1,6 @@
 //! This file gathers, in one pass over the devices, how near each comes to serving a subrequest.
 
+use super::node_set::GpuGroup;
 use crate::{
     allocator::{Allocator, DeviceMatch, Matcher},
     model::{Amounts, CapacityName, Gpu, Node, Taint},
@@ -131,45 +132,36 @@ impl<'a> FitSummary<'a> {
         summary
     }
 
+    /// For a subrequest of one device, whose selectors cannot tell GPUs of a model apart. Returns
+    /// `None` if a selector fails or cannot be evaluated, or if it selects placeholders.
+    pub(super) fn of_groups(
+        allocator: &Allocator,
+        matcher: &Matcher,
+        groups: &[GpuGroup<'a>],
+    ) -> Option<Self> {
+        let mut summary = Self::default();
+        for &GpuGroup { node, gpu, count } in groups {
+            match device_fit(allocator, matcher, gpu) {
+                DeviceFit::Rejected(_) | DeviceFit::TooSmall if gpu.placeholder => {}
+                fit if gpu.placeholder || fit == DeviceFit::Undecided => return None,
+                fit => summary.add_devices(node, gpu, &fit, count),
+            }
+        }
+        Some(summary)
+    }
+
     /// Returns false if it is certain that no device of the node can serve the subrequest.
     pub fn add_node(&mut self, allocator: &Allocator, matcher: &Matcher, node: &'a Node) -> bool {
         let mut is_undecided = may_match_placeholders(allocator, matcher, node);
         let mut matching = 0;
-        let mut with_room = 0;
+        let earlier_with_room = self.devices_with_room;
         for gpu in node.real_gpus() {
-            self.devices += 1;
-            match device_fit(allocator, matcher, gpu) {
-                DeviceFit::Undecided => is_undecided = true,
-                DeviceFit::Rejected(index) => {
-                    self.furthest_selector = self.furthest_selector.max(Some(index));
-                }
-                DeviceFit::TooSmall => {
-                    Candidate::by_size(node, gpu).replace_if_better(&mut self.largest_too_small);
-                }
-                DeviceFit::Tainted(taint, has_room) => {
-                    matching += 1;
-                    if self.tainted.is_none_or(|known| has_room && !known.has_room) {
-                        let candidate = Candidate::by_size(node, gpu);
-                        self.tainted = Some(TaintedDevice {
-                            candidate,
-                            taint,
-                            has_room,
-                        });
-                    }
-                }
-                DeviceFit::Open(needed, free) => {
-                    matching += 1;
-                    with_room += usize::from(needed.fits_in(free));
-                    self.add_usable(&Candidate {
-                        node,
-                        gpu,
-                        needed,
-                        free,
-                    });
-                }
-            }
+            let fit = device_fit(allocator, matcher, gpu);
+            is_undecided |= matches!(fit, DeviceFit::Undecided);
+            matching += usize::from(matches!(fit, DeviceFit::Tainted(..) | DeviceFit::Open(..)));
+            self.add_devices(node, gpu, &fit, 1);
         }
-        self.devices_with_room += with_room;
+        let with_room = self.devices_with_room - earlier_with_room;
         self.most_matching_on_one_node = self.most_matching_on_one_node.max(matching);
         if matcher.sub_request.count > Some(1) {
             self.update_best_node(&node.name, with_room);
@@ -177,13 +169,45 @@ impl<'a> FitSummary<'a> {
         is_undecided || with_room > 0
     }
 
+    /// Adds `count` devices that are like `gpu`.
     #[inline]
-    fn add_usable(&mut self, candidate: &Candidate<'a>) {
-        self.total_free = self.total_free + candidate.free;
-        if candidate.lacks_only_shares() {
-            candidate.replace_if_better(&mut self.at_tenant_limit);
+    fn add_devices(&mut self, node: &'a Node, gpu: &'a Gpu, fit: &DeviceFit<'a>, count: usize) {
+        self.devices += count;
+        match *fit {
+            DeviceFit::Undecided => {}
+            DeviceFit::Rejected(index) => {
+                self.furthest_selector = self.furthest_selector.max(Some(index));
+            }
+            DeviceFit::TooSmall => {
+                Candidate::by_size(node, gpu).replace_if_better(&mut self.largest_too_small);
+            }
+            DeviceFit::Tainted(taint, has_room) => {
+                if self.tainted.is_none_or(|known| has_room && !known.has_room) {
+                    let candidate = Candidate::by_size(node, gpu);
+                    self.tainted = Some(TaintedDevice {
+                        candidate,
+                        taint,
+                        has_room,
+                    });
+                }
+            }
+            DeviceFit::Open(needed, free) => {
+                let candidate = Candidate {
+                    node,
+                    gpu,
+                    needed,
+                    free,
+                };
+                if needed.fits_in(free) {
+                    self.devices_with_room += count;
+                }
+                self.total_free = self.total_free + free.times(count);
+                if candidate.lacks_only_shares() {
+                    candidate.replace_if_better(&mut self.at_tenant_limit);
+                }
+                candidate.replace_if_better(&mut self.most_free);
+            }
         }
-        candidate.replace_if_better(&mut self.most_free);
     }
 
     fn update_best_node(&mut self, name: &'a str, devices_with_room: usize) {

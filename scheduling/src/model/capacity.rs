@@ -76,6 +76,11 @@ impl Amounts {
     }
 
     #[inline]
+    pub fn times(self, count: usize) -> Self {
+        Self::from_fn(|name| self[name].times(count))
+    }
+
+    #[inline]
     pub fn fits_in(self, available: Self) -> bool {
         CapacityName::ALL
             .into_iter()

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use k8s_openapi::{api::resource::v1 as api, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use tranche_api::{
     config::{self, Mode},
@@ -13,9 +14,13 @@ use super::{
     annotations::{FIELD_MANAGER, SIZES_ANNOTATION},
     capacity::{Amounts, CapacityName, ConsumedCapacity},
     claim_spec::ClaimSpec,
+    key::ObjectKey,
     quota_usage::QuotaUsage,
     sizes::GpuSizes,
 };
+
+/// Kubernetes sets this on each claim that it makes from a template.
+const POD_CLAIM_NAME_ANNOTATION: &str = "resource.kubernetes.io/pod-claim-name";
 
 /// One of our devices in the allocation of a claim.
 #[derive(Clone, Debug, PartialEq)]
@@ -39,6 +44,8 @@ pub struct Claim {
     /// For an unallocated claim that was generated for a fraction: the GPU sizes that it covers.
     pub sizes: Option<GpuSizes>,
     pub owner: Option<OwnerPod>,
+    /// When it was created, if it is unallocated and was made from a template for some pod.
+    pub generated_at: Option<Box<Timestamp>>,
     /// What it counts for in quotas on NVIDIA's classes, if it was translated from one of those.
     pub quota_usage: Option<Box<QuotaUsage>>,
 }
@@ -59,6 +66,9 @@ impl Claim {
             does_without_mps: status.is_some_and(does_without_mps),
             sizes,
             owner: OwnerPod::read(&claim.metadata),
+            generated_at: generated_at(&claim.metadata)
+                .filter(|_| allocation.is_none())
+                .map(Box::new),
             quota_usage: QuotaUsage::of_claim(&claim.metadata).map(Box::new),
         }
     }
@@ -129,6 +139,18 @@ fn does_without_mps(status: &api::ResourceClaimStatus) -> bool {
         })
 }
 
+/// A backup tool restores a generated claim with its annotation, but without its owner.
+fn generated_at(metadata: &ObjectMeta) -> Option<Timestamp> {
+    let mut keys = metadata.annotations.iter().flat_map(|all| all.keys());
+    let has_owner = metadata.owner_references.iter().flatten().next().is_some();
+    let is_generated = match OwnerPod::read(metadata) {
+        Some(_) => true,
+        None => !has_owner && keys.any(|key| key == POD_CLAIM_NAME_ANNOTATION),
+    };
+    let created = metadata.creation_timestamp.as_ref().map(|time| time.0);
+    is_generated.then(|| created.unwrap_or_default())
+}
+
 fn read_sizes(metadata: &ObjectMeta) -> Option<GpuSizes> {
     let text = metadata.annotations.as_ref()?.get(SIZES_ANNOTATION)?;
     Some(GpuSizes::parse(text))
@@ -142,6 +164,13 @@ pub struct OwnerPod {
 }
 
 impl OwnerPod {
+    pub fn new(key: &ObjectKey, uid: &str) -> Self {
+        Self {
+            name: key.name().into(),
+            uid: uid.into(),
+        }
+    }
+
     pub fn read(claim: &ObjectMeta) -> Option<Self> {
         let mut owners = claim.owner_references.iter().flatten();
         let owner = owners.find(|owner| owner.kind == "Pod" && owner.controller == Some(true))?;

@@ -14,6 +14,8 @@ pub struct Eviction<'a> {
     pub uid: &'a str,
     /// With this, a pod that has changed since is spared.
     pub resource_version: Option<&'a str>,
+    /// Replaces the pod's own grace period.
+    pub grace_seconds: Option<u32>,
     pub dry_run: bool,
 }
 
@@ -23,6 +25,7 @@ impl<'a> Eviction<'a> {
             pod,
             uid,
             resource_version: None,
+            grace_seconds: None,
             dry_run: false,
         }
     }
@@ -32,6 +35,7 @@ impl<'a> Eviction<'a> {
             uid: Some(self.uid.into()),
             resource_version: self.resource_version.map(Into::into),
         });
+        options.grace_period_seconds = self.grace_seconds;
         options.dry_run = self.dry_run;
         EvictParams {
             delete_options: Some(options),

@@ -4,15 +4,18 @@ use std::{
     collections::BTreeMap,
     fmt,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash},
+    sync::Arc,
 };
+
+use tranche_api::kept_room::PodReference;
 
 /// `namespace/name`, or `/name` for an object that has no namespace.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ObjectKey(Box<str>);
+pub struct ObjectKey(Arc<str>);
 
 impl ObjectKey {
     pub fn new(namespace: &str, name: &str) -> Self {
-        Self(format!("{namespace}/{name}").into())
+        Self([namespace, "/", name].concat().into())
     }
 
     pub fn of(object: &impl kube_core::Resource) -> Self {
@@ -38,6 +41,12 @@ impl ObjectKey {
     }
 }
 
+impl From<&PodReference> for ObjectKey {
+    fn from(pod: &PodReference) -> Self {
+        Self::new(&pod.namespace, &pod.name)
+    }
+}
+
 impl fmt::Display for ObjectKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&self.0)
@@ -49,8 +58,9 @@ pub fn in_namespace<'a, T>(
     map: &'a BTreeMap<ObjectKey, T>,
     namespace: &'a str,
 ) -> impl Iterator<Item = (&'a ObjectKey, &'a T)> {
-    map.range(ObjectKey::new(namespace, "")..)
-        .take_while(move |(key, _)| key.namespace() == namespace)
+    // With both bounds, no key in between has to be read. The character after `/` is `0`.
+    let end = ObjectKey([namespace, "0"].concat().into());
+    map.range(ObjectKey::new(namespace, "")..end)
 }
 
 /// A hash for use as a cache key. It can differ between builds, so it must never be stored.

@@ -25,6 +25,7 @@ mod sizes;
 mod taint;
 mod taint_rule;
 mod time;
+mod volume;
 
 pub use annotations::{
     CLAIM_PREFIX, FIELD_MANAGER, FREE_GPU_TAINT, LIMITS_ANNOTATION, PLACEMENT_ANNOTATION,
@@ -43,13 +44,14 @@ pub use gpu_request::{Amount, Filter, GpuRequest, Mig, read_gpu_requests};
 pub use key::{ObjectKey, fingerprint, in_namespace};
 pub use limit_range::GpuLimit;
 pub(crate) use node::Slice;
-pub use node::{Node, NodeInfo};
+pub use node::{Node, NodeInfo, PodWithClaims};
 pub use node_constraints::NodeConstraints;
 pub use pod::{ClaimRef, Deletion, Pod, PodRole, Waiting, untranslated_resource};
 pub use preemptor::Preemptor;
-pub use quota::{Budget, BudgetResource, GpuQuota};
+pub use quota::{Budget, BudgetResource, GpuQuota, Scopes, ignored_lines};
 pub use resources::Resources;
 pub use sizes::GpuSizes;
 pub use taint::{Taint, Toleration, untolerated_taint};
 pub use taint_rule::TaintRule;
 pub use time::Now;
+pub use volume::{StorageClass, Volume, VolumeClaim};

@@ -6,12 +6,14 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use tranche_api::{
     advertised::Advertised,
+    kept_room::KeptRoom,
     service::{OutOfService, parse_withdrawn},
 };
 
 use super::{
     capacity::{ConsumedCapacity, parse_quantity},
     device::Gpu,
+    key::ObjectKey,
     node_constraints::NodeConstraints,
     resources::Resources,
     taint::Taint,
@@ -28,6 +30,7 @@ pub struct NodeInfo {
     pub extended_resources: BTreeMap<String, u64>,
     /// Which of its labels and extended resources Tranche has set.
     pub advertised: Advertised,
+    pub kept_rooms: Vec<KeptRoom>,
 }
 
 impl NodeInfo {
@@ -46,6 +49,7 @@ impl NodeInfo {
                 .map(|(name, amount)| (name.clone(), parse_quantity(amount).ceil()))
                 .collect(),
             advertised: Advertised::recorded_on(node),
+            kept_rooms: KeptRoom::recorded_on(node),
             labels: node.metadata.labels.clone().unwrap_or_default(),
             taints: node.spec.as_ref().map(read_taints).unwrap_or_default(),
             allocatable: Resources::read(allocatable),
@@ -105,6 +109,14 @@ impl DeviceUsage {
     }
 }
 
+/// A pod with claims that is bound to a node. It has what a pass over all nodes needs to know.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PodWithClaims {
+    pub key: ObjectKey,
+    pub priority: i32,
+    pub is_terminating: bool,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Node {
     pub name: Arc<str>,
@@ -126,6 +138,7 @@ pub struct Node {
     pub pods_without_devices: u64,
     /// What the pods that are nominated for this node, and not yet bound, request.
     pub nominated: Resources,
+    pub pods_with_claims: Vec<PodWithClaims>,
     /// Changes whenever any other field does.
     pub version: u64,
     slices: BTreeMap<String, Slice>,
@@ -172,14 +185,28 @@ impl Node {
         }
     }
 
+    /// A copy on which more pods can be nominated.
+    pub(crate) fn with_nominations(&self) -> Self {
+        Self {
+            withdrawn: self.withdrawn.clone(),
+            requested_by_daemons: self.requested_by_daemons,
+            pods_without_devices: self.pods_without_devices,
+            nominated: self.nominated,
+            usage: self.usage.clone(),
+            ..self.without_slices()
+        }
+    }
+
     pub(crate) fn insert_slice(&mut self, name: &str, slice: Slice) {
         self.slices.insert(name.into(), slice);
         self.rebuild_devices();
     }
 
-    pub(crate) fn remove_slice(&mut self, name: &str) {
-        self.slices.remove(name);
+    /// Returns the slice's devices.
+    pub(crate) fn remove_slice(&mut self, name: &str) -> Vec<Gpu> {
+        let removed = self.slices.remove(name);
         self.rebuild_devices();
+        removed.map(|slice| slice.gpus).unwrap_or_default()
     }
 
     fn rebuild_devices(&mut self) {
@@ -231,6 +258,10 @@ impl Node {
     pub(crate) fn is_unreferenced(&self) -> bool {
         let pods = (self.requested + self.nominated).pods;
         self.info.is_none() && self.slices.is_empty() && self.usage.is_empty() && pods == 0
+    }
+
+    pub fn kept_rooms(&self) -> &[KeptRoom] {
+        self.info.as_ref().map_or(&[], |info| &info.kept_rooms)
     }
 
     pub fn taint_value(&self, key: &str) -> Option<&str> {

@@ -48,6 +48,31 @@ impl NodeConstraints {
         }
     }
 
+    /// Also requires a node to match one of `terms`, unless there are none.
+    pub(crate) fn require(&mut self, terms: &[core::NodeSelectorTerm]) {
+        if self.terms.is_empty() {
+            self.terms = terms.to_vec();
+        } else if !terms.is_empty() {
+            let pairs = self
+                .terms
+                .iter()
+                .flat_map(|own| terms.iter().map(move |new| both(own, new)));
+            self.terms = pairs.collect();
+        }
+    }
+
+    pub(crate) fn require_node(&mut self, name: &str) {
+        let by_name = core::NodeSelectorRequirement {
+            key: "metadata.name".into(),
+            operator: "In".into(),
+            values: Some(vec![name.into()]),
+        };
+        self.require(&[core::NodeSelectorTerm {
+            match_fields: Some(vec![by_name]),
+            match_expressions: None,
+        }]);
+    }
+
     /// Whether its affinity rules out every node that has this label.
     pub(super) fn forbids_label(&self, key: &str) -> bool {
         let forbids = |term: &core::NodeSelectorTerm| {
@@ -94,6 +119,17 @@ impl NodeConstraints {
         untolerated_taint(taints, &self.tolerations).is_none()
             && self.labels.iter().all(has_label)
             && (self.terms.is_empty() || self.terms.iter().any(matches))
+    }
+}
+
+fn both(left: &core::NodeSelectorTerm, right: &core::NodeSelectorTerm) -> core::NodeSelectorTerm {
+    let join = |left: &Option<Vec<_>>, right: &Option<Vec<_>>| {
+        let all: Vec<_> = left.iter().chain(right).flatten().cloned().collect();
+        (!all.is_empty()).then_some(all)
+    };
+    core::NodeSelectorTerm {
+        match_expressions: join(&left.match_expressions, &right.match_expressions),
+        match_fields: join(&left.match_fields, &right.match_fields),
     }
 }
 

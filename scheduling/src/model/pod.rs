@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::{api::core::v1 as core, apimachinery::pkg::apis::meta::v1::ObjectMeta};
-use tranche_api::names::GPU_NODE_LABEL;
+use tranche_api::{kept_room::PodReference, names::GPU_NODE_LABEL};
 
 use super::{
     annotations::{
@@ -12,6 +12,7 @@ use super::{
     },
     disruption_budget::PodLabels,
     gpu_request::{GpuRequest, read_gpu_requests},
+    key::ObjectKey,
     node_constraints::NodeConstraints,
     preemptor::Preemptor,
     quota_usage::{QuotaUsage, limits_of},
@@ -21,6 +22,7 @@ use super::{
 
 /// How long Kubernetes may take to create a pod's claim from its template.
 const CLAIM_CREATION_TIMEOUT: Duration = Duration::from_secs(3);
+const DEFAULT_GRACE_SECONDS: u32 = 30;
 
 #[derive(Clone, Debug)]
 pub struct Pod {
@@ -35,6 +37,9 @@ pub struct Pod {
     /// When its grace period ends, if it is being deleted.
     pub deadline: Option<Timestamp>,
     pub created: Timestamp,
+    /// Its `terminationGracePeriodSeconds`.
+    pub grace_seconds: u32,
+    pub deletion: Deletion,
     pub priority: i32,
     /// Empty for a pod without claims.
     pub labels: PodLabels,
@@ -101,6 +106,12 @@ impl Pod {
                 .as_ref()
                 .map(|time| time.0)
                 .unwrap_or_default(),
+            grace_seconds: spec
+                .termination_grace_period_seconds
+                .map_or(DEFAULT_GRACE_SECONDS, |seconds| {
+                    seconds.clamp(0, u32::MAX.into()) as u32
+                }),
+            deletion: Deletion::read(&pod.metadata, spec),
             priority: spec.priority.unwrap_or(0),
             labels: PodLabels::new(pod.metadata.labels.as_ref().filter(|_| !claims.is_empty())),
             role: PodRole::read(&pod.metadata, spec, &claims),
@@ -115,16 +126,18 @@ impl Pod {
 
     /// Whether the scheduler has found no node for it, or one of its claims is overdue. The
     /// scheduler reports nothing about a pod that lacks a claim.
-    pub fn is_stuck(&self, now: Timestamp) -> bool {
-        let Some(waiting) = &self.waiting else {
-            return false;
-        };
-        let lacks_claim = self
-            .claims
-            .iter()
-            .any(|reference| reference.claim.is_none());
+    pub fn is_stuck(&self, lacks_claim: bool, now: Timestamp) -> bool {
         let is_overdue = lacks_claim && self.age(now) > CLAIM_CREATION_TIMEOUT;
-        self.node.is_none() && (waiting.unschedulable || is_overdue)
+        let is_stuck = |waiting: &Waiting| waiting.unschedulable || is_overdue;
+        self.node.is_none() && self.waiting.as_deref().is_some_and(is_stuck)
+    }
+
+    pub fn reference(&self, key: &ObjectKey) -> PodReference {
+        PodReference {
+            namespace: key.namespace().into(),
+            name: key.name().into(),
+            uid: self.uid.to_string(),
+        }
     }
 
     /// Zero if the API server's clock is ahead of ours.
@@ -216,9 +229,12 @@ pub struct Waiting {
     pub unschedulable: bool,
     /// Whether a host port or its anti-affinity keeps its replicas on different nodes.
     pub is_one_per_node: bool,
-    /// Whether the scheduler has found that a volume of it does not exist.
-    pub lacks_volume: bool,
-    pub deletion: Deletion,
+    /// The names of its PersistentVolumeClaims.
+    pub volume_claims: Vec<Box<str>>,
+    /// Its `nominatedNodeName`.
+    pub nominated_node: Option<Box<str>>,
+    /// When its kubelet accepted it.
+    pub start_time: Option<Timestamp>,
     pub preemptor: Preemptor,
     pub strategy: Option<Strategy>,
     /// What its generated templates have to request, by template name.
@@ -236,8 +252,13 @@ impl Waiting {
             held_by_others: gates.any(|gate| gate.name != SCHEDULING_GATE),
             unschedulable: is_unschedulable(status),
             is_one_per_node: is_one_per_node(metadata, spec),
-            lacks_volume: lacks_volume(status),
-            deletion: Deletion::read(metadata, spec),
+            volume_claims: volume_claims(metadata, spec),
+            nominated_node: status
+                .nominated_node_name
+                .as_deref()
+                .filter(|name| !name.is_empty())
+                .map(Into::into),
+            start_time: status.start_time.as_ref().map(|time| time.0),
             preemptor: Preemptor::read(spec, status),
             strategy: annotation(PLACEMENT_ANNOTATION).and_then(|text| text.parse().ok()),
             gpu_requests: annotation(REQUESTS_ANNOTATION)
@@ -282,13 +303,20 @@ fn is_one_per_node(metadata: &ObjectMeta, spec: &core::PodSpec) -> bool {
     ports.any(|port| port.host_port > Some(0)) || apart.into_iter().flatten().any(selects_itself)
 }
 
-fn lacks_volume(status: &core::PodStatus) -> bool {
-    let mut messages = status
-        .conditions
+fn volume_claims(metadata: &ObjectMeta, spec: &core::PodSpec) -> Vec<Box<str>> {
+    let pod = metadata.name.as_deref().unwrap_or_default();
+    let claim_name = |volume: &core::Volume| match &volume.persistent_volume_claim {
+        Some(source) => Some(source.claim_name.as_str().into()),
+        None => volume
+            .ephemeral
+            .as_ref()
+            .map(|_| format!("{pod}-{}", volume.name).into()),
+    };
+    spec.volumes
         .iter()
         .flatten()
-        .filter_map(|condition| condition.message.as_ref());
-    messages.any(|message| message.to_lowercase().contains("persistentvolumeclaim"))
+        .filter_map(claim_name)
+        .collect()
 }
 
 fn has_our_gate(spec: &core::PodSpec) -> bool {

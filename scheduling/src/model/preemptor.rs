@@ -8,36 +8,32 @@ use super::{quota_usage::limits_of, resource_names::is_gpu_resource};
 const ONLY_CLAIMS_FAIL: &str = " cannot allocate all claims";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Preemptor {
-    #[default]
-    Never,
-    /// Tranche can tell by itself which nodes suit the pod.
-    Plain,
-    /// It has volumes, host ports, or rules about other pods, which only the scheduler evaluates.
-    Constrained {
-        /// On how many nodes the scheduler has found nothing missing but devices.
-        suitable_nodes: usize,
-    },
+pub struct Preemptor {
+    /// Another scheduler has its own order and its own preemption.
+    pub is_for_kube_scheduler: bool,
+    /// False with `preemptionPolicy: Never`.
+    pub may_evict: bool,
+    /// Whether it has host ports, other extended resources or rules about other pods, which only
+    /// the scheduler evaluates.
+    pub has_other_constraints: bool,
+    /// On how many nodes the scheduler has found nothing missing but devices.
+    pub suitable_nodes: usize,
 }
 
 impl Preemptor {
     pub(super) fn read(spec: &core::PodSpec, status: &core::PodStatus) -> Self {
-        let is_for_kube_scheduler = spec
-            .scheduler_name
-            .as_deref()
-            .is_none_or(|name| name == "default-scheduler");
-        if spec.preemption_policy.as_deref() == Some("Never") || !is_for_kube_scheduler {
-            return Self::Never;
-        }
         let mut conditions = status.conditions.iter().flatten();
         let scheduled = conditions.find(|condition| condition.type_ == "PodScheduled");
         let message = scheduled.and_then(|condition| condition.message.as_deref());
         let is_unwanted =
             message.is_some_and(|message| message.contains("existing pods anti-affinity"));
-        if !is_unwanted && !has_other_constraints(spec) {
-            return Self::Plain;
-        }
-        Self::Constrained {
+        Self {
+            is_for_kube_scheduler: spec
+                .scheduler_name
+                .as_deref()
+                .is_none_or(|name| name == "default-scheduler"),
+            may_evict: spec.preemption_policy.as_deref() != Some("Never"),
+            has_other_constraints: is_unwanted || has_other_constraints(spec),
             suitable_nodes: message.and_then(nodes_that_lack_only_devices).unwrap_or(0),
         }
     }
@@ -75,11 +71,6 @@ fn has_other_constraints(spec: &core::PodSpec) -> bool {
             .iter()
             .flatten()
             .any(|each| each.when_unsatisfiable == "DoNotSchedule")
-        || spec
-            .volumes
-            .iter()
-            .flatten()
-            .any(|volume| volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some())
         || containers.any(|container| {
             container
                 .ports

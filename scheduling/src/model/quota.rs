@@ -1,7 +1,10 @@
 //! This file reads what a ResourceQuota says about GPUs: a budget, and limits on the
 //! resources that translation replaces.
 
-use k8s_openapi::api::core::v1::{ResourceQuota, ScopedResourceSelectorRequirement};
+use k8s_openapi::{
+    api::core::v1::{ResourceQuota, ResourceQuotaSpec, ScopedResourceSelectorRequirement},
+    apimachinery::pkg::api::resource::Quantity,
+};
 use tranche_api::{
     names::{GPU_MEMORY, GPU_SM_PERCENT, MEMORY_BUDGET_KEY, SM_BUDGET_KEY, WHOLE_GPU_BUDGET_KEY},
     units::Bytes,
@@ -14,7 +17,7 @@ use super::{
 };
 
 /// What a budget can limit.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum BudgetResource {
     Memory,
     SmPercent,
@@ -36,7 +39,7 @@ impl BudgetResource {
     /// A quota with scopes sets no budget, because scopes select pods and budgets count claims.
     fn limit_in(self, quota: &ResourceQuota) -> Option<u64> {
         let spec = quota.spec.as_ref()?;
-        if spec.scopes.is_some() || spec.scope_selector.is_some() {
+        if has_scopes(spec) {
             return None;
         }
         Some(parse_quantity(spec.hard.as_ref()?.get(self.key())?).ceil())
@@ -48,6 +51,47 @@ impl BudgetResource {
             Self::SmPercent | Self::WholeGpus => amount.to_string(),
         }
     }
+}
+
+fn has_scopes(spec: &ResourceQuotaSpec) -> bool {
+    !Scopes::read(spec).0.is_empty()
+}
+
+/// Says of each line of a quota that is about GPUs and would limit nothing what to write instead.
+pub fn ignored_lines(quota: &ResourceQuota) -> Vec<String> {
+    let Some(spec) = &quota.spec else {
+        return Vec::new();
+    };
+    let budget_keys = BudgetResource::ALL.map(BudgetResource::key);
+    let problem = |(key, amount): (&String, &Quantity)| {
+        if budget_keys.contains(&key.as_str()) {
+            return has_scopes(spec).then(|| {
+                format!(
+                    "{key} would limit nothing, because scopes select pods and a budget counts \
+                     claims; write {key}: {} in a ResourceQuota without scopes",
+                    amount.0
+                )
+            });
+        }
+        if is_gpu_key(key) || !(key.contains("tranche.dev/") || is_gpu_resource(key)) {
+            return None;
+        }
+        let name = key
+            .trim_start_matches("requests.")
+            .trim_start_matches("limits.");
+        let mut right = format!("requests.{name}");
+        if !is_gpu_key(&right) {
+            let nearest = budget_keys
+                .iter()
+                .min_by_key(|known| strsim::levenshtein(known, &right));
+            right = nearest?.to_string();
+        }
+        Some(format!(
+            "{key} would limit nothing; write {right}: {}",
+            amount.0
+        ))
+    };
+    spec.hard.iter().flatten().filter_map(problem).collect()
 }
 
 /// The limits that one ResourceQuota sets on what a namespace's claims hold.
@@ -73,7 +117,7 @@ pub struct GpuQuota {
     /// What its status shows. It is empty until Kubernetes has written the status.
     pub shown_as_used: ResourceAmounts,
     pub resource_version: String,
-    scopes: Vec<ScopedResourceSelectorRequirement>,
+    pub scopes: Scopes,
 }
 
 impl GpuQuota {
@@ -88,14 +132,6 @@ impl GpuQuota {
                 .collect()
         };
         let hard = gpu_amounts(spec.hard.as_ref());
-        let plain_scopes = spec.scopes.iter().flatten();
-        let plain_scopes = plain_scopes.map(|scope| ScopedResourceSelectorRequirement {
-            scope_name: scope.clone(),
-            operator: "Exists".into(),
-            values: None,
-        });
-        let selectors = spec.scope_selector.iter();
-        let selected = selectors.flat_map(|selector| selector.match_expressions.iter().flatten());
         (!hard.is_empty()).then(|| Self {
             hard,
             shown_as_used: gpu_amounts(
@@ -105,12 +141,30 @@ impl GpuQuota {
                     .and_then(|status| status.used.as_ref()),
             ),
             resource_version: quota.metadata.resource_version.clone().unwrap_or_default(),
-            scopes: plain_scopes.chain(selected.cloned()).collect(),
+            scopes: Scopes::read(spec),
         })
     }
+}
 
-    pub fn covers(&self, pod: &PodScopes) -> bool {
-        self.scopes.iter().all(|scope| is_in_scope(scope, pod))
+/// Which pods a quota counts.
+#[derive(Clone, Debug)]
+pub struct Scopes(Vec<ScopedResourceSelectorRequirement>);
+
+impl Scopes {
+    pub fn read(spec: &ResourceQuotaSpec) -> Self {
+        let plain = spec.scopes.iter().flatten();
+        let plain = plain.map(|scope| ScopedResourceSelectorRequirement {
+            scope_name: scope.clone(),
+            operator: "Exists".into(),
+            values: None,
+        });
+        let selectors = spec.scope_selector.iter();
+        let selected = selectors.flat_map(|selector| selector.match_expressions.iter().flatten());
+        Self(plain.chain(selected.cloned()).collect())
+    }
+
+    pub fn cover(&self, pod: &PodScopes) -> bool {
+        self.0.iter().all(|scope| is_in_scope(scope, pod))
     }
 }
 
@@ -139,5 +193,56 @@ fn is_in_scope(scope: &ScopedResourceSelectorRequirement, pod: &PodScopes) -> bo
         ("PriorityClass", "Exists") => pod.priority_class.is_some(),
         ("PriorityClass", "DoesNotExist") => pod.priority_class.is_none(),
         _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_line_that_would_limit_nothing_is_told_the_right_one() {
+        let memory = "write requests.tranche.dev/gpu-memory: 10";
+        for (key, scopes, expected) in [
+            ("tranche.dev/gpu-memory", json!(null), Some(memory)),
+            ("limits.tranche.dev/gpu-memory", json!(null), Some(memory)),
+            ("requests.tranche.dev/gpumem", json!(null), Some(memory)),
+            (
+                "limits.tranche.dev/whole-gpus",
+                json!(null),
+                Some("write requests.tranche.dev/whole-gpus: 10"),
+            ),
+            (
+                "nvidia.com/gpu",
+                json!(null),
+                Some("write requests.nvidia.com/gpu: 10"),
+            ),
+            (
+                MEMORY_BUDGET_KEY,
+                json!(["Terminating"]),
+                Some("without scopes"),
+            ),
+            (MEMORY_BUDGET_KEY, json!([]), None),
+            ("requests.nvidia.com/gpu", json!(["Terminating"]), None),
+            ("requests.tranche.dev/gpu-milli", json!(null), None),
+            (
+                "shared.gpu.tranche.dev.deviceclass.resource.k8s.io/devices",
+                json!(null),
+                None,
+            ),
+            ("cpu", json!(null), None),
+        ] {
+            let quota =
+                from_value(json!({"spec": {"hard": {key: "10"}, "scopes": scopes}})).unwrap();
+            let line = ignored_lines(&quota).pop();
+            assert_eq!(line.is_some(), expected.is_some(), "{key}: {line:?}");
+            assert!(
+                line.unwrap_or_default()
+                    .ends_with(expected.unwrap_or_default()),
+                "{key}"
+            );
+        }
     }
 }

@@ -4,7 +4,7 @@
 //! in use. `Spread` takes the node with the most free GPU memory. One placement changes only one
 //! node, so scores are cached.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{borrow::Borrow, collections::HashMap, sync::Arc};
 
 use super::{fragmentation::Forecast, history::WorkloadHistory, node_cost};
 use crate::{
@@ -69,6 +69,19 @@ impl Planner {
         }
     }
 
+    /// For one who has seen no arrivals, the bound pods are the history.
+    pub fn for_bound_pods(state: &ClusterState, has_free_gpu_taint: bool) -> Self {
+        let mut planner = Self::new(has_free_gpu_taint);
+        for (key, pod) in state.pods().iter().filter(|(_, pod)| pod.node.is_some()) {
+            let specs = state.existing_claims(key, pod).map(|claim| &claim.spec);
+            let ours: Vec<_> = specs.filter(|spec| state.uses_our_classes(spec)).collect();
+            if !ours.is_empty() {
+                planner.learn(&ours, pod.resources);
+            }
+        }
+        planner
+    }
+
     /// Counts a pod towards the forecast of future pods.
     pub fn learn(&mut self, specs: &[&Arc<ClaimSpec>], resources: Resources) {
         self.history.record(specs, resources);
@@ -76,6 +89,16 @@ impl Planner {
 
     /// Returns `None` if the pod fits nowhere, or if that cannot be told.
     pub fn nominate(&mut self, state: &ClusterState, pod: &PendingPod) -> Option<Nomination> {
+        self.nominate_among(state, state.nodes(), pod)
+    }
+
+    /// `nodes` are the state's, in their order. One that is a changed copy has a version of its own.
+    pub fn nominate_among(
+        &mut self,
+        state: &ClusterState,
+        nodes: &[impl Borrow<Node>],
+        pod: &PendingPod,
+    ) -> Option<Nomination> {
         if let Some(kinds) = self.history.new_forecast() {
             self.forecast = Forecast::new(kinds);
             self.fragmentation.clear();
@@ -85,7 +108,7 @@ impl Planner {
             self.scores.clear();
         }
         let allocator = Allocator::for_specs(state, pod.specs.iter().copied()).ok()?;
-        let node_count = state.nodes().len();
+        let node_count = nodes.len();
         let scores = self
             .scores
             .entry(cache_key(state, pod, &allocator))
@@ -103,6 +126,7 @@ impl Planner {
         };
         let keeps_nodes_empty = self.has_free_gpu_taint || !node_cost::empty_nodes_are_lost(state);
         let node = scorer.best_node(
+            nodes,
             scores,
             keeps_nodes_empty || pod.strategy == Strategy::Spread,
         )?;
@@ -138,6 +162,7 @@ struct Scorer<'a> {
 impl<'a> Scorer<'a> {
     fn best_node(
         &mut self,
+        nodes: &'a [impl Borrow<Node>],
         scores: &mut [Cached<Option<Score>>],
         keeps_nodes_empty: bool,
     ) -> Option<&'a Node> {
@@ -145,7 +170,7 @@ impl<'a> Scorer<'a> {
         let mut gpus_of_nodes_in_use = 0;
         let mut room = 0.0;
         for idle in [false, true] {
-            for (index, node) in self.state.nodes().iter().enumerate() {
+            for (index, node) in nodes.iter().map(Borrow::borrow).enumerate() {
                 if node.is_idle() != idle {
                     continue;
                 }

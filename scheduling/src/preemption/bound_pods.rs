@@ -1,6 +1,9 @@
 //! This file finds the pods on each node that hold GPUs, and what their end would free.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    rc::Rc,
+};
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -10,20 +13,22 @@ use crate::{
         AllocatedDevice, Claim, DisruptionBudget, Node, ObjectKey, Pod, PodLabels, Resources,
         in_namespace,
     },
-    state::ClusterState,
+    state::{ClusterState, Nomination},
 };
 
 /// A pod that is still there so long after its grace period is not expected to go.
-const OVERDUE: SignedDuration = SignedDuration::from_secs(30);
-const LONG_GRACE: SignedDuration = SignedDuration::from_secs(60);
+pub(super) const OVERDUE: SignedDuration = SignedDuration::from_secs(30);
+pub(super) const LONG_GRACE: SignedDuration = SignedDuration::from_secs(60);
+
+pub type KeyedPod<'a> = (&'a ObjectKey, &'a Pod);
 
 /// Pods that share claims, and so free their GPUs only together. It is usually one pod.
 #[derive(Default)]
 pub(super) struct PodsOfClaim<'a> {
-    pub pods: Vec<(&'a ObjectKey, &'a Pod)>,
+    pub pods: Vec<KeyedPod<'a>>,
     pub claims: Vec<&'a Claim>,
     /// Those of the pods that are not ending already.
-    pub to_evict: Vec<(&'a ObjectKey, &'a Pod)>,
+    pub to_evict: Vec<KeyedPod<'a>>,
     /// Whether one of the pods does not end although it should.
     pub is_stuck: bool,
     /// Whether one has much of its grace period left.
@@ -70,66 +75,184 @@ impl PodsOfClaim<'_> {
     }
 }
 
+/// The cluster as it will be once the pods that are ending have gone, and those that are ahead in
+/// the queue have come.
 pub struct BoundPods<'a> {
-    by_node: HashMap<&'a str, Vec<PodsOfClaim<'a>>>,
+    pub(super) state: &'a ClusterState,
+    pub(super) now: Timestamp,
+    /// The longest grace period that a victim gets, in seconds.
+    pub(super) max_grace: u32,
+    /// The UIDs of the pods that have been chosen as victims.
+    victims: HashSet<&'a str>,
+    /// Filled for each node when it is first looked at.
+    by_node: HashMap<&'a str, Rc<[PodsOfClaim<'a>]>>,
+    changes: HashMap<&'a str, NodeChanges<'a>>,
     /// What the disruption budgets still allow.
     pub(super) disruption_budgets: BTreeMap<ObjectKey, DisruptionBudget>,
 }
 
+#[derive(Default)]
+struct NodeChanges<'a> {
+    count: usize,
+    has_victim: bool,
+    /// Those whose pod has gone, and that Kubernetes is about to free.
+    released_claims: Vec<&'a Claim>,
+    coming: Vec<Nomination>,
+}
+
 impl<'a> BoundPods<'a> {
-    /// `was_evicted` tells of a pod's UID what the watch may not have brought yet.
-    pub fn new(
-        state: &'a ClusterState,
-        now: Timestamp,
-        was_evicted: impl Fn(&str) -> bool,
-    ) -> Self {
-        let mut by_node: HashMap<&str, Vec<PodsOfClaim>> = HashMap::new();
-        for (key, pod) in state.pods() {
-            let mut claims: Vec<_> = state.existing_claims(key, pod).collect();
-            claims.retain(|claim| !claim.allocated_devices().is_empty());
-            let Some(node) = pod.node.as_deref().filter(|_| !claims.is_empty()) else {
-                continue;
-            };
-            let is_ending = pod.is_terminating || was_evicted(&pod.uid);
-            let tenant = PodsOfClaim {
-                pods: vec![(key, pod)],
-                claims,
-                to_evict: (!is_ending).then_some((key, pod)).into_iter().collect(),
-                is_slow: pod
-                    .deadline
-                    .is_some_and(|deadline| deadline.duration_since(now) > LONG_GRACE),
-                is_stuck: pod
-                    .deadline
-                    .is_some_and(|deadline| now.duration_since(deadline) > OVERDUE),
-            };
-            join(by_node.entry(node).or_default(), tenant);
+    pub fn new(state: &'a ClusterState, now: Timestamp, max_grace: u32) -> Self {
+        let mut changes: HashMap<&str, NodeChanges> = HashMap::new();
+        for (_, claim) in state.released_claims() {
+            if let Some(device) = claim.allocated_devices().first() {
+                changes
+                    .entry(&device.node)
+                    .or_default()
+                    .released_claims
+                    .push(claim);
+            }
         }
         Self {
-            by_node,
+            state,
+            now,
+            max_grace,
+            victims: HashSet::new(),
+            by_node: HashMap::new(),
+            changes,
             disruption_budgets: state.disruption_budgets().clone(),
         }
     }
 
-    /// Counts a claim whose pod has gone, and that Kubernetes is about to free.
-    pub(super) fn add_leaving_claim(&mut self, claim: &'a Claim) {
-        if let Some(device) = claim.allocated_devices().first() {
-            self.by_node
-                .entry(&device.node)
-                .or_default()
-                .push(PodsOfClaim {
-                    claims: vec![claim],
-                    ..PodsOfClaim::default()
-                });
+    /// Whether it is being deleted, and has no longer to end than a victim would get.
+    pub(super) fn is_terminating_soon(&self, pod: &Pod) -> bool {
+        let latest = SignedDuration::from_secs(self.max_grace.into()) + OVERDUE;
+        pod.is_terminating
+            && pod
+                .deadline
+                .is_none_or(|end| end.duration_since(self.now) <= latest)
+    }
+
+    pub(super) fn is_ending(&self, pod: &Pod) -> bool {
+        self.victims.contains(&*pod.uid) || self.is_terminating_soon(pod)
+    }
+
+    pub fn is_overdue(&self, pod: &Pod) -> bool {
+        pod.deadline
+            .is_some_and(|end| self.now.duration_since(end) > OVERDUE)
+    }
+
+    pub(super) fn is_slow(&self, pod: &Pod) -> bool {
+        pod.deadline
+            .is_some_and(|end| end.duration_since(self.now) > LONG_GRACE)
+    }
+
+    /// Whether the disruption budgets allow these pods to be evicted together.
+    pub(super) fn may_evict(&self, victims: &[KeyedPod]) -> bool {
+        let labels = victims.iter().map(|(key, pod)| (*key, &pod.labels));
+        disruption_budgets_allow(&self.disruption_budgets, labels)
+    }
+
+    /// From now on, the pod counts as ending.
+    pub(super) fn add_victim(&mut self, (key, pod): KeyedPod<'a>) {
+        if self.is_ending(pod) {
+            return;
+        }
+        self.victims.insert(&pod.uid);
+        if !pod.is_terminating {
+            DisruptionBudget::count_eviction(&mut self.disruption_budgets, key, &pod.labels);
+        }
+        if let Some(node) = pod.node.as_deref() {
+            self.by_node.remove(node);
+            let changes = self.changes.entry(node).or_default();
+            changes.count += 1;
+            changes.has_victim = true;
         }
     }
 
-    pub(super) fn on(&self, node: &Node) -> &[PodsOfClaim<'a>] {
-        self.by_node.get(&*node.name).map_or(&[], Vec::as_slice)
+    /// Counts a pod that is ahead in the queue.
+    pub fn add_coming(&mut self, nomination: &Nomination) {
+        if let Some(node) = self.state.node(&nomination.node) {
+            let changes = self.changes.entry(&node.name).or_default();
+            changes.count += 1;
+            changes.coming.push(nomination.clone());
+        }
     }
 
-    /// A node as it will be once the pods that are ending have gone.
-    pub(super) fn without_terminating(&self, node: &Node, preemptor: &Pod) -> NodeRoom {
-        // A pod that is only nominated cannot pass the taint.
+    /// Changes whenever a victim or a coming pod is added on the node.
+    pub(super) fn version_of(&self, node: &Node) -> usize {
+        self.changes
+            .get(&*node.name)
+            .map_or(0, |changes| changes.count)
+    }
+
+    /// False if it is certain that no room is about to be freed on the node.
+    pub(super) fn may_free_room(&self, node: &Node) -> bool {
+        let changes = self.changes.get(&*node.name);
+        changes.is_some_and(|changes| changes.has_victim || !changes.released_claims.is_empty())
+            || node.pods_with_claims.iter().any(|pod| pod.is_terminating)
+    }
+
+    /// The node without all pods that are lower than the preemptor. This is much cheaper than
+    /// [`Self::on`] where few are.
+    pub(super) fn without_lower_pods(&self, node: &Node, preemptor: &Pod) -> NodeRoom {
+        let mut room = NodeRoom::of(node);
+        let lower = node
+            .pods_with_claims
+            .iter()
+            .filter(|pod| pod.priority < preemptor.priority);
+        let mut claims: Vec<&Claim> = Vec::new();
+        for (key, pod) in lower.filter_map(|pod| self.state.pods().get_key_value(&pod.key)) {
+            room.remove(pod.resources, std::iter::empty());
+            claims.extend(self.state.existing_claims(key, pod));
+        }
+        claims.sort_by_key(|claim| std::ptr::from_ref(*claim));
+        claims.dedup_by(|left, right| std::ptr::eq(*left, *right));
+        let devices = claims.iter().flat_map(|claim| claim.allocated_devices());
+        room.remove(Resources::default(), devices);
+        room
+    }
+
+    pub(super) fn on(&mut self, node: &'a Node) -> Rc<[PodsOfClaim<'a>]> {
+        if let Some(known) = self.by_node.get(&*node.name) {
+            return known.clone();
+        }
+        let mut tenants = Vec::new();
+        let keys = node.pods_with_claims.iter().map(|pod| &pod.key);
+        for (key, pod) in keys.filter_map(|key| self.state.pods().get_key_value(key)) {
+            let mut claims: Vec<_> = self.state.existing_claims(key, pod).collect();
+            claims.retain(|claim| !claim.allocated_devices().is_empty());
+            if !claims.is_empty() {
+                let tenant = PodsOfClaim {
+                    pods: vec![(key, pod)],
+                    claims,
+                    to_evict: (!self.is_ending(pod))
+                        .then_some((key, pod))
+                        .into_iter()
+                        .collect(),
+                    is_slow: self.is_slow(pod),
+                    is_stuck: self.is_overdue(pod),
+                };
+                join(&mut tenants, tenant);
+            }
+        }
+        let changes = self.changes.get(&*node.name).into_iter();
+        for claim in changes.flat_map(|changes| &changes.released_claims) {
+            join(
+                &mut tenants,
+                PodsOfClaim {
+                    claims: vec![claim],
+                    ..PodsOfClaim::default()
+                },
+            );
+        }
+        self.by_node
+            .entry(&node.name)
+            .or_insert(tenants.into())
+            .clone()
+    }
+
+    /// The node as it will be for this preemptor, if nobody else is evicted.
+    pub(super) fn future_room(&mut self, node: &'a Node, preemptor: &Pod) -> NodeRoom {
         let mut room = NodeRoom::of(node);
         for tenant in self
             .on(node)
@@ -138,11 +261,11 @@ impl<'a> BoundPods<'a> {
         {
             tenant.remove_from(&mut room);
         }
+        let changes = self.changes.get(&*node.name).into_iter();
+        changes
+            .flat_map(|changes| &changes.coming)
+            .for_each(|coming| room.add(coming));
         room
-    }
-
-    pub(super) fn count_eviction(&mut self, victim: &ObjectKey, labels: &PodLabels) {
-        DisruptionBudget::count_eviction(&mut self.disruption_budgets, victim, labels);
     }
 }
 
@@ -161,9 +284,9 @@ fn join<'a>(bound_pods: &mut Vec<PodsOfClaim<'a>>, mut new: PodsOfClaim<'a>) {
         new.is_stuck |= other.is_stuck;
         new.is_slow |= other.is_slow;
     }
-    let mut seen = HashSet::new();
+    new.claims.sort_by_key(|claim| std::ptr::from_ref(*claim));
     new.claims
-        .retain(|claim| seen.insert(std::ptr::from_ref(*claim)));
+        .dedup_by(|left, right| std::ptr::eq(*left, *right));
     bound_pods.push(new);
 }
 

@@ -1,180 +1,281 @@
-//! This file decides whether a pod can preempt, and on which node that does the least harm.
+//! This file decides on which node a preemption does the least harm.
 
-use std::fmt;
+use std::{collections::HashMap, fmt};
 
 use super::{
-    bound_pods::{BoundPods, PodsOfClaim},
+    bound_pods::{BoundPods, KeyedPod, PodsOfClaim},
     victims::{Harm, Search},
 };
 use crate::{
-    allocator::{Against, Allocator, Fit, PodRequests},
-    model::{Node, ObjectKey, Pod, Preemptor},
-    state::ClusterState,
+    allocator::PodRequests,
+    model::{Node, fingerprint},
+    state::{UnboundPod, Volumes},
 };
 
-/// The victims are worked out on at most so many nodes, as in kube-scheduler.
-const MAX_SEARCHED_NODES: usize = 100;
+/// Once victims have been found on so many nodes, only victims of a lower priority are looked for.
+const ENOUGH_NODES: usize = 32;
+/// Work is counted in nodes on which a pod is tried once.
+const WORK_OF_FINDING_VICTIMS: usize = 50;
+const NODES_SKIPPED_PER_WORK: usize = 100;
 
 pub struct Choice<'a> {
     pub node: &'a Node,
-    /// Empty if pods that are ending anyway leave enough room.
-    pub victims: Vec<(ObjectKey, Pod)>,
+    /// Empty if the pods that are ending anyway leave enough room.
+    pub victims: Vec<KeyedPod<'a>>,
 }
 
 /// Why nobody is evicted for a pod.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Obstacle {
-    /// It may not preempt, it has no reason to, or it would not fit even then.
+    /// It may not preempt, or it would not fit even then.
     NotHelpful,
     DisruptionBudget,
     OtherConstraints,
+    VictimDoesNotEnd,
+    EvictionRefused,
+    NotBound,
 }
 
 impl fmt::Display for Obstacle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::NotHelpful => "no pods of lower priority are in its way",
-            Self::DisruptionBudget => "pods of lower priority could make room, but a PodDisruptionBudget does not allow their eviction",
+            Self::DisruptionBudget => {
+                "pods of lower priority could make room, but a PodDisruptionBudget does not allow \
+                 their eviction"
+            }
             Self::OtherConstraints => {
-                "pods of lower priority could make room, but its volumes, host ports or rules about \
-                 other pods may keep it off their node; give it a nodeSelector for the nodes that suit it"
+                "pods of lower priority could make room, but its host ports, volumes or rules \
+                 about other pods may keep it off their node; give it a nodeSelector for the nodes \
+                 that suit it"
+            }
+            Self::VictimDoesNotEnd => {
+                "a pod that was evicted for it does not end, and no other is evicted until it has"
+            }
+            Self::EvictionRefused => "the API server has refused an eviction; it will try again",
+            Self::NotBound => {
+                "it did not get the room that was made for it; it will try again later"
             }
         })
     }
 }
 
-/// Returns `None` unless all the pod's claims can be had, and all are for our GPUs.
-pub(super) fn requests_of<'a>(
-    state: &'a ClusterState,
-    key: &ObjectKey,
-    pod: &'a Pod,
-) -> Option<PodRequests<'a>> {
-    let claims = state.pod_claims(key, pod);
-    let are_ours = claims
-        .specs()
-        .flat_map(|spec| spec.sub_requests())
-        .all(|each| state.mode_of(&each.class).is_some());
-    (are_ours && claims.missing.is_empty() && !claims.open.is_empty()).then(|| PodRequests {
-        state,
-        specs: claims.specs().collect(),
-        resources: pod.resources,
-    })
+/// Whose pods may be victims.
+#[derive(Clone, Copy, PartialEq, Hash)]
+pub enum Scope<'a> {
+    Cluster,
+    Namespace(&'a str),
 }
 
-/// `only_node` is the node that is kept for the pod already, if there is one.
-pub fn choose<'a>(
-    state: &'a ClusterState,
-    bound_pods: &BoundPods,
-    (key, pod): (&ObjectKey, &'a Pod),
-    only_node: Option<&'a Node>,
-) -> Result<Choice<'a>, Obstacle> {
-    let waiting = pod
-        .waiting
-        .as_ref()
-        .filter(|waiting| waiting.preemptor != Preemptor::Never);
-    let (waiting, requests) = waiting
-        .zip(requests_of(state, key, pod))
-        .ok_or(Obstacle::NotHelpful)?;
-    let tied_to = state.pod_claims(key, pod).tied_to;
-    let mut nodes: Vec<&Node> = match only_node {
-        Some(node) => vec![node],
-        None => state.nodes().iter().collect(),
-    };
-    nodes.retain(|node| {
-        tied_to.is_none_or(|name| *name == *node.name) && node.satisfies(&waiting.node_constraints)
-    });
-    if !is_short_of_gpus(&requests, &nodes) {
-        return Err(Obstacle::NotHelpful);
-    }
+/// What is known of one kind of preemptor on one version of a node.
+#[derive(Default)]
+struct Finding<'a> {
+    /// Up to which priority pods have to go. It is the lowest of all if none has to.
+    priority_needed: Option<i32>,
+    /// The outer `None` is for a search that has not been made.
+    victims: Option<Option<(Harm, Vec<KeyedPod<'a>>)>>,
+}
 
-    let has_resources = |node: &&Node| {
-        node.info
-            .as_ref()
-            .is_some_and(|info| pod.resources.fits_in(info.allocatable - node.requested))
-    };
-    // If the scheduler passes as many nodes as we do, the pod's other constraints rule out none.
-    let mut is_certain = true;
-    if let (Preemptor::Constrained { suitable_nodes }, None) = (waiting.preemptor, only_node) {
-        nodes.retain(has_resources);
-        is_certain = nodes.len() == suitable_nodes;
-    }
+/// Remembers its findings, so that the replicas of a workload cost little more than the first.
+#[derive(Default)]
+pub struct Chooser<'a> {
+    findings: HashMap<(u64, &'a str, usize), Finding<'a>>,
+    pub work: usize,
+}
 
-    let own_claims: Vec<_> = state.existing_claims(key, pod).collect();
-    let is_candidate = |tenant: &&PodsOfClaim| {
-        let shares_claim = tenant
-            .claims
-            .iter()
-            .any(|claim| own_claims.iter().any(|own| std::ptr::eq(*own, *claim)));
-        !tenant.to_evict.is_empty()
-            && !tenant.is_stuck
-            && tenant.priority() < pod.priority
-            && !shares_claim
-    };
-    let mut searches = Vec::new();
-    for node in nodes {
-        let candidates: Vec<_> = bound_pods.on(node).iter().filter(is_candidate).collect();
-        if candidates.is_empty()
-            && !bound_pods
-                .on(node)
+impl<'a> Chooser<'a> {
+    /// `nodes` are those that the pod may run on. `may_fit_now` is false if it is certain that none
+    /// of them has room.
+    pub fn choose(
+        &mut self,
+        bound_pods: &mut BoundPods<'a>,
+        pod: &UnboundPod<'a>,
+        (nodes, may_fit_now): (&[&'a Node], bool),
+        scope: Scope,
+    ) -> Result<Choice<'a>, Obstacle> {
+        self.work += nodes.len() / NODES_SKIPPED_PER_WORK;
+        let requests = PodRequests::of(bound_pods.state, pod);
+        let (suitable, is_certain) = suitable_nodes(pod, nodes);
+        let lowest_possible = |node: &Node| {
+            if bound_pods.may_free_room(node) || (may_fit_now && requests.fit_on(node)) {
+                return Some(i32::MIN);
+            }
+            let lowest = node
+                .pods_with_claims
                 .iter()
-                .any(|tenant| tenant.is_leaving_for(pod))
-        {
-            continue;
-        }
-        let mut search = Search {
-            preemptor: &requests,
-            room: bound_pods.without_terminating(node, pod),
-            candidates,
-            disruption_budgets: &bound_pods.disruption_budgets,
+                .map(|other| other.priority)
+                .min();
+            lowest.filter(|lowest| *lowest < pod.pod.priority && pod.waiting.preemptor.may_evict)
         };
-        if requests.fit_on(search.room.node()) {
-            let victims = Vec::new();
-            return is_certain
-                .then_some(Choice { node, victims })
-                .ok_or(Obstacle::NotHelpful);
+        let mut nodes: Vec<_> = suitable
+            .into_iter()
+            .filter_map(|node| Some((lowest_possible(node)?, node)))
+            .collect();
+        nodes.sort_by_key(|(lowest, node)| (*lowest, node.pods_with_claims.len(), &node.name));
+
+        let mut on_node = OnNode {
+            bound_pods,
+            pod,
+            requests: &requests,
+            scope,
+            kind: fingerprint((pod.kind, pod.pod.priority, pod.waiting.preemptor, scope)),
+            chooser: self,
+        };
+        let mut obstacle = Obstacle::NotHelpful;
+        let mut best: Option<(Harm, Choice)> = None;
+        let mut found = 0;
+        for (lowest, node) in nodes {
+            let is_of_interest = |priority: i32| {
+                best.as_ref().is_none_or(|(harm, choice)| {
+                    priority < harm.highest_priority
+                        || (priority == harm.highest_priority
+                            && found < ENOUGH_NODES
+                            && !choice.victims.is_empty())
+                })
+            };
+            if !is_of_interest(lowest) {
+                break;
+            }
+            let Some(priority) = on_node
+                .priority_needed(node)
+                .filter(|priority| is_of_interest(*priority))
+            else {
+                continue;
+            };
+            if !is_certain {
+                return Err(if priority == i32::MIN {
+                    Obstacle::NotHelpful
+                } else {
+                    Obstacle::OtherConstraints
+                });
+            }
+            obstacle = Obstacle::DisruptionBudget;
+            if let Some((harm, victims)) = on_node.victims(node) {
+                found += 1;
+                if best.as_ref().is_none_or(|(least, _)| harm < *least) {
+                    best = Some((harm, Choice { node, victims }));
+                }
+            }
         }
-        searches.extend(
-            search
-                .lowest_priority_needed()
-                .map(|priority| (priority, node, search)),
-        );
+        best.map(|(_, choice)| choice).ok_or(obstacle)
     }
-    if searches.is_empty() {
-        return Err(Obstacle::NotHelpful);
-    }
-    if !is_certain {
-        return Err(Obstacle::OtherConstraints);
-    }
-    searches
-        .sort_by_key(|(priority, node, search)| (*priority, search.candidates.len(), &node.name));
-    let found = searches
-        .iter()
-        .filter_map(|(_, node, search)| Some((*node, search.victims()?)));
-    let (node, victims) = found
-        .take(MAX_SEARCHED_NODES)
-        .min_by_key(|(_, victims)| Harm::of(victims))
-        .ok_or(Obstacle::DisruptionBudget)?;
-    let pods = victims.iter().flat_map(|tenant| &tenant.to_evict);
-    Ok(Choice {
-        node,
-        victims: pods
-            .map(|(key, pod)| ((*key).clone(), (*pod).clone()))
-            .collect(),
-    })
 }
 
-/// False if the pod fits somewhere already, or if a selector's error keeps it off all nodes.
-fn is_short_of_gpus(requests: &PodRequests, nodes: &[&Node]) -> bool {
-    let Ok(allocator) = Allocator::for_specs(requests.state, requests.specs.iter().copied()) else {
-        return false;
-    };
-    nodes
-        .iter()
-        .all(|node| match allocator.fit(node, Against::Allocated) {
-            Fit::No => true,
-            Fit::Yes(_) => !requests
-                .resources
-                .fits_in(node.free_resources() + node.nominated),
-            Fit::Unknown | Fit::Error { .. } => false,
+/// The flag says whether the pod is certain to pass the scheduler's other tests on all of them.
+fn suitable_nodes<'a>(pod: &UnboundPod, nodes: &[&'a Node]) -> (Vec<&'a Node>, bool) {
+    let mut nodes = nodes.to_vec();
+    let preemptor = pod.waiting.preemptor;
+    if !preemptor.has_other_constraints && pod.volumes == Volumes::Known {
+        return (nodes, true);
+    }
+    // If the scheduler passes as many nodes as we do, the pod's other constraints rule out none.
+    nodes.retain(|node| {
+        pod.pod
+            .resources
+            .fits_in(node.free_resources() + node.nominated)
+    });
+    let is_certain = nodes.len() == preemptor.suitable_nodes;
+    (nodes, is_certain)
+}
+
+/// Tries one preemptor on single nodes.
+struct OnNode<'a, 'c> {
+    chooser: &'c mut Chooser<'a>,
+    bound_pods: &'c mut BoundPods<'a>,
+    pod: &'c UnboundPod<'a>,
+    requests: &'c PodRequests<'a>,
+    scope: Scope<'c>,
+    kind: u64,
+}
+
+impl<'a> OnNode<'a, '_> {
+    fn key(&self, node: &'a Node) -> (u64, &'a str, usize) {
+        (self.kind, &node.name, self.bound_pods.version_of(node))
+    }
+
+    fn priority_needed(&mut self, node: &'a Node) -> Option<i32> {
+        let key = self.key(node);
+        if let Some(finding) = self.chooser.findings.get(&key) {
+            return finding.priority_needed;
+        }
+        self.chooser.work += 1;
+        let may_help = self.bound_pods.may_free_room(node) || {
+            let emptied = self.bound_pods.without_lower_pods(node, self.pod.pod);
+            self.requests.fit_on(emptied.node())
+        };
+        let lowest = |search: &mut Search| {
+            if search.preemptor.fit_on(search.room.node()) {
+                return Some(i32::MIN);
+            }
+            search.lowest_priority_needed()
+        };
+        let priority_needed = may_help.then(|| self.search(node, lowest)).flatten();
+        self.chooser.findings.insert(
+            key,
+            Finding {
+                priority_needed,
+                victims: None,
+            },
+        );
+        priority_needed
+    }
+
+    fn victims(&mut self, node: &'a Node) -> Option<(Harm, Vec<KeyedPod<'a>>)> {
+        let key = self.key(node);
+        let known = self
+            .chooser
+            .findings
+            .get(&key)
+            .and_then(|finding| finding.victims.clone());
+        // Victims on other nodes may have used up a disruption budget since.
+        if let Some(known) = known.filter(|known| {
+            known
+                .as_ref()
+                .is_none_or(|(_, victims)| self.bound_pods.may_evict(victims))
+        }) {
+            return known;
+        }
+        self.chooser.work += WORK_OF_FINDING_VICTIMS;
+        let found = self.search(node, |search| {
+            let fits = search.preemptor.fit_on(search.room.node());
+            let victims = if fits { Vec::new() } else { search.victims()? };
+            let pods = victims
+                .iter()
+                .flat_map(|tenant| tenant.to_evict.iter().copied());
+            Some((Harm::of(&victims), pods.collect()))
+        });
+        self.chooser.findings.entry(key).or_default().victims = Some(found.clone());
+        found
+    }
+
+    fn search<T>(&mut self, node: &'a Node, work: impl FnOnce(&mut Search<'a, '_>) -> T) -> T {
+        let room = self.bound_pods.future_room(node, self.pod.pod);
+        let tenants = self.bound_pods.on(node);
+        // If one pod of a node cannot end, the others probably cannot either.
+        let may_evict =
+            self.pod.waiting.preemptor.may_evict && !tenants.iter().any(|tenant| tenant.is_stuck);
+        let own_claims: Vec<_> = self
+            .bound_pods
+            .state
+            .existing_claims(self.pod.key, self.pod.pod)
+            .collect();
+        let is_candidate = |tenant: &&PodsOfClaim| {
+            let mut claims = tenant.claims.iter();
+            let shares_claim =
+                claims.any(|claim| own_claims.iter().any(|own| std::ptr::eq(*own, *claim)));
+            let is_in_scope = |(key, _): &KeyedPod| {
+                [Scope::Cluster, Scope::Namespace(key.namespace())].contains(&self.scope)
+            };
+            may_evict
+                && tenant.to_evict.first().is_some_and(is_in_scope)
+                && tenant.priority() < self.pod.pod.priority
+                && !shares_claim
+        };
+        work(&mut Search {
+            preemptor: self.requests,
+            room,
+            candidates: tenants.iter().filter(is_candidate).collect(),
+            disruption_budgets: &self.bound_pods.disruption_budgets,
         })
+    }
 }

@@ -1,17 +1,21 @@
 //! This module decides which pods make room for a waiting pod of higher priority. Kubernetes does
 //! not preempt for the devices of DRA.
 //!
-//! While the victims end, their node has a taint that only the preemptor tolerates. That keeps the
-//! room from their replacements. The taint names the preemptor, so any leader can finish the work.
+//! Before anyone is evicted, the GPUs that the preemptor is to get are recorded on their Node. The
+//! webhook then refuses to let the scheduler allocate that room to a rival. Any leader can finish
+//! the work from the record.
 
 mod bound_pods;
+mod budget_victims;
 mod choice;
+mod guard;
 mod progress;
+mod room;
 mod victims;
 
-pub use bound_pods::{BoundPods, disruption_budgets_allow};
-pub use choice::{Choice, Obstacle, choose};
-pub use progress::{Action, Preemption, Preemptions, TAINT, Victim, node_kept_for};
-
-#[cfg(test)]
-mod tests;
+pub use bound_pods::{BoundPods, KeyedPod, disruption_budgets_allow};
+pub use budget_victims::BudgetVictims;
+pub use choice::{Choice, Chooser, Obstacle, Scope};
+pub use guard::{Allocation, Guard};
+pub use progress::{Action, OLD_TAINT, Preemption, Preemptions, Progress, Victim, WAKE_LABEL};
+pub use room::room_for;

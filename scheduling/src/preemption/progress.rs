@@ -1,267 +1,451 @@
-//! This file takes each preemption from its start to the removal of its taint.
+//! This file takes each preemption from the choice of its victims to the removal of its record.
 
 use std::{
-    cmp::Reverse,
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashMap},
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use jiff::SignedDuration;
 use tranche_api::{
     event::{EventSpec, InvolvedObject},
+    kept_room::{KeptRoom, PodReference},
     text::plural,
 };
 
 use super::{
-    bound_pods::{BoundPods, PodsOfClaim},
-    choice::{Choice, Obstacle, choose, requests_of},
+    bound_pods::{BoundPods, KeyedPod, OVERDUE},
+    choice::Obstacle,
+    room::{BINDING_TIMEOUT, in_whole_seconds},
 };
 use crate::{
-    allocator::NodeRoom,
-    model::{
-        Node, NodeConstraints, Now, ObjectKey, Pod, PodLabels, Preemptor, Toleration, fingerprint,
-    },
-    state::{ClusterState, PodKind},
+    allocator::PodRequests,
+    model::{Deletion, Node, Now, ObjectKey, Pod, PodLabels},
+    placement::nomination_for,
+    state::{ClusterState, Nomination, UnboundPod},
 };
 
-/// Its value is the preemptor's UID. The prefix keeps Cluster Autoscaler from expecting new nodes
-/// to have the taint too.
-pub const TAINT: &str = "status-taint.cluster-autoscaler.kubernetes.io/tranche-preemption";
+/// Release 0.2.0 kept a whole node for a preemptor with this taint, and may have left it there.
+pub const OLD_TAINT: &str = "status-taint.cluster-autoscaler.kubernetes.io/tranche-preemption";
 
-/// How long the watches may take to show a write of ours, and Kubernetes to free a claim.
+/// The scheduler may try a preemptor just while a rival's allocation is being refused, and then
+/// leaves it for minutes. Of all that we can change, only a node's labels make it try again.
+pub const WAKE_LABEL: &str = "tranche.dev/room-is-free";
+/// The pauses before each change of that label. The last is repeated. It outlasts the scheduler's
+/// longest back-off, so that the preemptor is then tried before its rivals.
+const WAKE_PAUSES: [Duration; 3] = [
+    Duration::from_secs(1),
+    Duration::from_secs(3),
+    Duration::from_secs(11),
+];
+
+/// How long the watches may take to show an eviction.
 const LAG: Duration = Duration::from_secs(10);
-/// How long a node is kept for a pod that has its room, and that the scheduler does not bind.
-const BINDING_TIMEOUT: Duration = Duration::from_secs(30);
+/// A write whose effect has not been seen after this long is made again.
+const REPEAT_INTERVAL: Duration = Duration::from_secs(2);
 /// A pod that has evicted so often and still waits is kept out by something that we cannot see.
 const MAX_ROUNDS: u32 = 3;
+/// This doubles with each failure.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(300);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
-/// Keeps one pass short, so that it decides from a recent state.
-const MAX_STARTS_PER_PASS: usize = 16;
 
-/// The node that is kept for the pod with this UID.
-pub fn node_kept_for<'a>(state: &'a ClusterState, uid: &str) -> Option<&'a Node> {
-    state
-        .nodes()
-        .iter()
-        .find(|node| node.taint_value(TAINT) == Some(uid))
-}
-
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Victim {
     pub key: ObjectKey,
     pub uid: Box<str>,
     pub labels: PodLabels,
+    pub deletion: Deletion,
+    /// Set if its own grace period is longer than a victim's may be.
+    pub grace_seconds: Option<u32>,
     pub event: EventSpec,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Preemption {
-    pub pod: ObjectKey,
-    pub uid: Box<str>,
-    pub has_toleration: bool,
-    pub node: Arc<str>,
+    pub pod: PodReference,
     pub victims: Vec<Victim>,
     pub event: EventSpec,
 }
 
 #[derive(Debug)]
 pub enum Action {
-    /// Give the pod the toleration, taint the node, evict the victims, and call
-    /// [`Preemptions::record`].
-    Preempt(Preemption),
-    /// Remove the taint, if it still has this value.
-    RemoveTaint { node: Arc<str>, uid: String },
-    /// This is repeated for as long as it is true.
-    Report(EventSpec),
+    /// Write this annotation of the node, or remove it.
+    Annotate {
+        node: Arc<str>,
+        key: String,
+        room: Option<KeptRoom>,
+    },
+    /// Evict all the victims or none, and call [`Preemptions::record`].
+    Evict(Preemption),
+    /// Write the pod's nominated node, so that the scheduler tries its own room first.
+    Nominate {
+        pod: ObjectKey,
+        node: Arc<str>,
+    },
+    /// Set or remove the node's [`WAKE_LABEL`].
+    Wake {
+        node: Arc<str>,
+        is_set: bool,
+    },
+    RemoveOldTaint(Arc<str>),
+}
+
+/// How a preemption stands.
+pub enum Progress {
+    /// With what the pod is going to take.
+    UnderWay(Option<Nomination>),
+    Blocked(Obstacle),
+    /// Its room has gone to a pod of higher priority, or is no longer there.
+    Lost,
 }
 
 #[derive(Default)]
 struct History {
     rounds: u32,
+    failures: u32,
     /// Until when it starts no preemption, and why.
-    pause: Option<(Instant, &'static str)>,
-    has_room_since: Option<Instant>,
+    pause: Option<(Instant, Obstacle)>,
+    /// While its room is free: how often the scheduler was woken for it, and since when it was not.
+    wakes: Option<(usize, Instant)>,
 }
 
 impl History {
-    fn give_up_for_now(&mut self, now: Instant) {
-        let reason =
-            "room was made for it, and it was not bound there; it will try again in five minutes";
-        *self = Self {
-            pause: Some((now + PAUSE_AFTER_FAILURE, reason)),
-            ..Self::default()
-        };
+    fn is_wake_due(&mut self, has_room: bool, now: Instant) -> bool {
+        let (count, since) = self.wakes.unwrap_or((0, now));
+        let is_due = has_room && now - since >= WAKE_PAUSES[count.min(WAKE_PAUSES.len() - 1)];
+        self.wakes = has_room.then_some(if is_due {
+            (count + 1, now)
+        } else {
+            (count, since)
+        });
+        is_due
     }
 
-    fn reason_to_pause(&self, now: Instant) -> Option<&'static str> {
-        self.pause
-            .filter(|(end, _)| now < *end)
-            .map(|(_, reason)| reason)
+    fn give_up_for_now(&mut self, now: Instant) {
+        let pause = PAUSE_AFTER_FAILURE * 2_u32.pow(self.failures.min(8));
+        self.pause = Some((now + pause, Obstacle::NotBound));
+        self.failures += 1;
+        self.rounds = 0;
     }
 }
 
-/// What the leader remembers. All keys are UIDs.
+/// What the leader remembers. The records on the nodes follow it.
 #[derive(Default)]
 pub struct Preemptions {
-    preemptors: HashMap<Box<str>, History>,
-    evicted: HashMap<Box<str>, Instant>,
-    /// The preemptor of each node that was just tainted, by the node's name.
-    tainted: HashMap<Arc<str>, (Box<str>, Instant)>,
-    /// Since when each allocated claim has had no bound pod.
-    orphans: HashMap<Box<str>, Instant>,
+    /// By the preemptor's UID. It is `None` until the records of earlier leaders have been read.
+    rooms: Option<BTreeMap<String, (Arc<str>, KeptRoom)>>,
+    histories: HashMap<String, (PodReference, History)>,
+    /// When each victim's eviction was asked for, by its UID.
+    evicted: HashMap<Box<str>, (ObjectKey, Instant)>,
+    /// When each write that may be repeated was last asked for.
+    asked: HashMap<String, Instant>,
+    actions: Vec<Action>,
+}
+
+fn has_wake_label(node: &Node) -> bool {
+    node.info
+        .as_ref()
+        .is_some_and(|info| info.labels.contains_key(WAKE_LABEL))
+}
+
+fn is_unbound(state: &ClusterState, pod: &PodReference) -> bool {
+    state
+        .pod(pod)
+        .is_some_and(|(_, pod)| pod.node.is_none() && !pod.is_terminating)
+}
+
+/// A record also names the pods that end anyway, or for a pod that is ahead in the queue.
+fn may_evict(preemptor: &Pod, room: &KeptRoom, victim: &Pod) -> bool {
+    room.evicts && victim.priority < preemptor.priority
 }
 
 impl Preemptions {
+    /// Forgets what is over, and counts the pods that have been evicted as ending.
+    pub fn start_pass<'a>(&mut self, bound_pods: &mut BoundPods<'a>, is_enabled: bool, now: Now) {
+        let state = bound_pods.state;
+        let rooms = self.rooms.get_or_insert_with(|| {
+            let on_node = |node: &'a Node| {
+                let rooms = node.kept_rooms().iter();
+                rooms.map(|room| (room.pod.uid.clone(), (node.name.clone(), room.clone())))
+            };
+            state.nodes().iter().flat_map(on_node).collect()
+        });
+        rooms.retain(|_, (_, room)| is_enabled && is_unbound(state, &room.pod));
+        self.histories.retain(|_, (pod, _)| is_unbound(state, pod));
+        self.evicted
+            .retain(|_, (_, time)| now.instant - *time < LAG);
+        self.asked
+            .retain(|_, time| now.instant - *time < REPEAT_INTERVAL);
+        // The watch may not show that yet.
+        for (uid, (key, _)) in &self.evicted {
+            let victim = state
+                .pods()
+                .get_key_value(key)
+                .filter(|(_, pod)| pod.uid == *uid);
+            victim
+                .into_iter()
+                .for_each(|victim| bound_pods.add_victim(victim));
+        }
+    }
+
+    /// Counts those that the pod is going to evict as ending. Only the pods behind it in the queue
+    /// may rely on that, or they would take the room and make it call the eviction off.
+    pub fn count_victims_of(&self, pod: &Pod, bound_pods: &mut BoundPods) {
+        let state = bound_pods.state;
+        if let Some((_, room)) = self.room_of(pod) {
+            let victims = room.victims.iter().filter_map(|victim| state.pod(victim));
+            victims
+                .filter(|(_, victim)| may_evict(pod, room, victim))
+                .for_each(|victim| bound_pods.add_victim(victim));
+        }
+    }
+
+    /// The node and the record of each preemption that is under way.
+    pub fn rooms(&self) -> impl Iterator<Item = &(Arc<str>, KeptRoom)> {
+        self.rooms.iter().flat_map(BTreeMap::values)
+    }
+
+    pub fn room_of(&self, pod: &Pod) -> Option<&(Arc<str>, KeptRoom)> {
+        self.rooms.as_ref()?.get(&*pod.uid)
+    }
+
+    /// Gives up the room that is kept for a pod.
+    pub fn end(&mut self, uid: &str) {
+        self.rooms.get_or_insert_default().remove(uid);
+    }
+
+    /// Whether nobody has been evicted yet for a preemption that needs victims.
+    pub fn is_yet_to_evict(&self, state: &ClusterState, room: &KeptRoom) -> bool {
+        let is_untouched = |victim: &PodReference| {
+            state
+                .pod(victim)
+                .is_some_and(|(_, pod)| !pod.is_terminating && !self.evicted.contains_key(&pod.uid))
+        };
+        !room.victims.is_empty() && room.victims.iter().all(is_untouched)
+    }
+
+    pub fn pause_of(&self, pod: &Pod, now: Instant) -> Option<Obstacle> {
+        let (end, obstacle) = self.histories.get(&*pod.uid)?.1.pause?;
+        (now < end).then_some(obstacle)
+    }
+
+    fn history(&mut self, pod: &PodReference) -> &mut History {
+        let entry = self.histories.entry(pod.uid.clone());
+        &mut entry.or_insert_with(|| (pod.clone(), History::default())).1
+    }
+
     /// `evicted` is the number of victims that are gone, from the first on.
     pub fn record(
         &mut self,
+        state: &ClusterState,
         preemption: &Preemption,
         evicted: usize,
-        is_complete: bool,
         now: Instant,
     ) {
-        let victims = preemption.victims.iter().take(evicted);
-        self.evicted
-            .extend(victims.map(|victim| (victim.uid.clone(), now)));
-        self.tainted
-            .insert(preemption.node.clone(), (preemption.uid.clone(), now));
-        let history = self.preemptors.entry(preemption.uid.clone()).or_default();
+        for (position, victim) in preemption.victims.iter().enumerate() {
+            if position < evicted {
+                self.evicted
+                    .insert(victim.uid.clone(), (victim.key.clone(), now));
+            } else {
+                self.evicted.remove(&victim.uid);
+            }
+        }
+        let history = self.history(&preemption.pod);
         history.rounds += u32::from(evicted > 0);
-        history.has_room_since = None;
         if history.rounds >= MAX_ROUNDS {
             history.give_up_for_now(now);
-        } else if !is_complete {
-            let reason = "the API server has refused an eviction or the taint; it will try again";
-            history.pause = Some((now + PAUSE_AFTER_REFUSAL, reason));
+        } else if evicted == 0 {
+            history.pause = Some((now + PAUSE_AFTER_REFUSAL, Obstacle::EvictionRefused));
+            let uid = &preemption.pod.uid;
+            let room = self.rooms.as_ref().and_then(|rooms| rooms.get(uid));
+            if room.is_some_and(|(_, room)| self.is_yet_to_evict(state, room)) {
+                self.end(uid);
+            }
         }
     }
 
-    /// If preemption is not enabled, this only removes the taints that are left.
-    pub fn step(&mut self, state: &ClusterState, is_enabled: bool, now: Now) -> Vec<Action> {
-        let mut waiting: Vec<_> = state
-            .waiting_pods()
-            .filter(|(_, pod, _)| is_enabled && pod.node.is_none())
-            .map(|(key, pod, _)| (key, pod))
-            .collect();
-        let uids: HashSet<&str> = waiting.iter().map(|(_, pod)| &*pod.uid).collect();
-        self.preemptors.retain(|uid, _| uids.contains(&**uid));
-        self.evicted.retain(|_, time| now.instant - *time < LAG);
-        self.tainted.retain(|node, (uid, time)| {
-            let is_seen = state.node(node).and_then(|node| node.taint_value(TAINT)) == Some(uid);
-            !is_seen && now.instant - *time < LAG && uids.contains(&**uid)
-        });
+    pub fn keep(&mut self, node: Arc<str>, room: KeptRoom) {
+        self.rooms
+            .get_or_insert_default()
+            .insert(room.pod.uid.clone(), (node, room));
+    }
 
-        let mut actions = Vec::new();
-        let mut kept = HashMap::new();
-        for node in state.nodes() {
-            match node.taint_value(TAINT) {
-                Some(uid) if uids.contains(uid) && !kept.contains_key(uid) => {
-                    kept.insert(uid.to_owned(), node);
-                }
-                Some(_) => actions.push(remove_taint(node)),
-                None => kept.extend(
-                    self.tainted
-                        .get(&node.name)
-                        .map(|(uid, _)| (uid.to_string(), node)),
-                ),
-            }
-        }
-        if waiting.is_empty() {
-            return actions;
-        }
-        let bound = state
-            .pods()
-            .values()
-            .filter(|pod| pod.node.is_some() && !pod.claims.is_empty());
-        let lowest = bound.map(|pod| pod.priority).min().unwrap_or(i32::MAX);
-        waiting.retain(|(key, pod)| {
-            kept.contains_key(&*pod.uid)
-                || (pod.priority > lowest && is_turned_down(state, key, pod))
-        });
-        if waiting.is_empty() {
-            return actions;
-        }
-        waiting.sort_by_key(|(_, pod)| {
-            (
-                !kept.contains_key(&*pod.uid),
-                Reverse(pod.priority),
-                pod.created,
-            )
-        });
-
-        let mut pass = Pass {
-            bound_pods: self.bound_pods(state, now),
-            state,
-            now: now.instant,
-            actions,
-            busy_nodes: Vec::new(),
-            obstacles: HashMap::new(),
-            starts: 0,
+    /// Takes the next step for a pod that has room kept. The room is given up unless the preemption
+    /// is under way or waits for a victim.
+    pub fn carry_on<'a>(
+        &mut self,
+        bound_pods: &mut BoundPods<'a>,
+        pod: &UnboundPod<'a>,
+        now: Now,
+    ) -> Progress {
+        let state = bound_pods.state;
+        let Some((name, mut room)) = self.rooms.get_or_insert_default().remove(&*pod.pod.uid)
+        else {
+            return Progress::Lost;
         };
-        for (key, pod) in waiting {
-            let history = self.preemptors.entry(pod.uid.clone()).or_default();
-            match kept.get(&*pod.uid) {
-                Some(node) => pass.continue_preemption(key, pod, node, history),
-                None if pass.starts < MAX_STARTS_PER_PASS => pass.start(key, pod, history),
-                None => {}
+        let victims: Vec<_> = room
+            .victims
+            .iter()
+            .filter_map(|victim| state.pod(victim))
+            .collect();
+        if victims.is_empty() && !room.victims.is_empty() {
+            room.victims.clear();
+            room.until = in_whole_seconds(now.timestamp + BINDING_TIMEOUT);
+        }
+        if victims
+            .iter()
+            .any(|(_, victim)| bound_pods.is_overdue(victim))
+        {
+            if !room.evicts {
+                return Progress::Lost;
+            }
+            self.keep(name, room);
+            return Progress::Blocked(Obstacle::VictimDoesNotEnd);
+        }
+        if victims
+            .iter()
+            .any(|(_, victim)| !bound_pods.is_ending(victim))
+        {
+            return Progress::Lost;
+        }
+        let ending = victims
+            .iter()
+            .filter(|(_, victim)| bound_pods.is_terminating_soon(victim));
+        if let Some(last) = ending.filter_map(|(_, victim)| victim.deadline).max() {
+            room.until = room.until.max(in_whole_seconds(
+                last + OVERDUE + SignedDuration::from_secs(1),
+            ));
+        }
+        if now.timestamp > room.until.0 {
+            self.history(&room.pod).give_up_for_now(now.instant);
+            return Progress::Blocked(Obstacle::NotBound);
+        }
+        // A claim is allocated just before its pod is bound.
+        if pod.claims.open.is_empty() {
+            self.keep(name, room);
+            return Progress::UnderWay(None);
+        }
+        let Some(node) = state
+            .node(&name)
+            .filter(|node| node.satisfies(&pod.node_constraints))
+        else {
+            return Progress::Lost;
+        };
+        let mut future = bound_pods.future_room(node, pod.pod);
+        future.keep_only(&room.gpus);
+        let requests = PodRequests::of(state, pod);
+        let Some(results) = requests.allocation_on(future.node()) else {
+            return Progress::Lost;
+        };
+        if node.kept_rooms().contains(&room) {
+            let mut own = victims.clone();
+            own.retain(|(_, victim)| may_evict(pod.pod, &room, victim));
+            self.evict(bound_pods, pod, (&name, own), now.instant);
+        }
+        let has_room = pod.is_turned_down() && requests.fit_on(node);
+        if self.history(&room.pod).is_wake_due(has_room, now.instant) {
+            self.actions.push(Action::Nominate {
+                pod: pod.key.clone(),
+                node: name.clone(),
+            });
+            if self.is_due(format!("wake {name}"), now.instant) {
+                self.actions.push(Action::Wake {
+                    node: name.clone(),
+                    is_set: !has_wake_label(node),
+                });
             }
         }
-        pass.actions
+        self.keep(name, room);
+        Progress::UnderWay(Some(nomination_for(node, &results, pod.pod.resources)))
     }
 
-    fn bound_pods<'a>(&mut self, state: &'a ClusterState, now: Now) -> BoundPods<'a> {
-        let mut bound_pods =
-            BoundPods::new(state, now.timestamp, |uid| self.evicted.contains_key(uid));
-        let in_use: HashSet<_> = state
-            .pods()
+    fn evict(
+        &mut self,
+        bound_pods: &BoundPods,
+        pod: &UnboundPod,
+        (node, mut victims): (&str, Vec<KeyedPod>),
+        now: Instant,
+    ) {
+        victims.retain(|(_, victim)| {
+            !bound_pods.is_terminating_soon(victim) && !self.evicted.contains_key(&victim.uid)
+        });
+        if victims.is_empty() || !self.is_due(format!("evict {}", pod.pod.uid), now) {
+            return;
+        }
+        self.evicted.extend(
+            victims
+                .iter()
+                .map(|(key, victim)| (victim.uid.clone(), ((*key).clone(), now))),
+        );
+        let count = plural(victims.len(), "pod");
+        let message = if victims
             .iter()
-            .filter(|(_, pod)| pod.node.is_some())
-            .flat_map(|(key, pod)| state.existing_claims(key, pod))
-            .map(std::ptr::from_ref)
-            .collect();
-        let earlier = std::mem::take(&mut self.orphans);
-        for claim in state.claims().values() {
-            if claim.is_allocated() && !in_use.contains(&std::ptr::from_ref(claim)) {
-                let since = earlier.get(&claim.uid).copied().unwrap_or(now.instant);
-                self.orphans.insert(claim.uid.clone(), since);
-                if now.instant - since < LAG {
-                    bound_pods.add_leaving_claim(claim);
+            .all(|(_, victim)| victim.node.as_deref() == Some(node))
+        {
+            format!("it evicts {count} of lower priority from {node}, where room is kept for it")
+        } else {
+            format!(
+                "it evicts {count} of lower priority to get their budget, and room on {node} is kept for it"
+            )
+        };
+        self.actions.push(Action::Evict(Preemption {
+            pod: pod.pod.reference(pod.key),
+            victims: victims
+                .iter()
+                .map(|victim| to_victim(*victim, pod, bound_pods.max_grace))
+                .collect(),
+            event: EventSpec::normal(subject(pod.key, pod.pod), "GpuPreempting", message),
+        }));
+    }
+
+    fn is_due(&mut self, write: String, now: Instant) -> bool {
+        let is_due = !self.asked.contains_key(&write);
+        self.asked.entry(write).or_insert(now);
+        is_due
+    }
+
+    /// Returns the writes of this pass, with those that make the nodes' records match ours.
+    pub fn finish_pass(&mut self, state: &ClusterState, now: Instant) -> Vec<Action> {
+        let mut annotations = Vec::new();
+        for (node, room) in self.rooms() {
+            if state
+                .node(node)
+                .is_some_and(|node| !node.kept_rooms().contains(room))
+            {
+                annotations.push((node.clone(), room.annotation_key(), Some(room.clone())));
+            }
+        }
+        for node in state.nodes() {
+            for room in node.kept_rooms() {
+                let ours = self
+                    .rooms
+                    .as_ref()
+                    .and_then(|rooms| rooms.get(&room.pod.uid));
+                if ours.is_none_or(|(name, _)| *name != node.name) {
+                    annotations.push((node.name.clone(), room.annotation_key(), None));
                 }
             }
+            if has_wake_label(node)
+                && node.kept_rooms().is_empty()
+                && self.is_due(format!("unlabel {}", node.name), now)
+            {
+                self.actions.push(Action::Wake {
+                    node: node.name.clone(),
+                    is_set: false,
+                });
+            }
+            if node.taint_value(OLD_TAINT).is_some()
+                && self.is_due(format!("untaint {}", node.name), now)
+            {
+                self.actions.push(Action::RemoveOldTaint(node.name.clone()));
+            }
         }
-        bound_pods
-    }
-}
-
-/// A pod that a budget or a gate holds back has not been tried, or lacks a claim.
-fn is_turned_down(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> bool {
-    let may_preempt = pod.waiting.as_ref().is_some_and(|waiting| {
-        waiting.unschedulable
-            && !waiting.gated
-            && !waiting.held_by_others
-            && waiting.preemptor != Preemptor::Never
-    });
-    may_preempt
-        && state
-            .pod_claims(key, pod)
-            .specs_without_claim()
-            .next()
-            .is_none()
-}
-
-fn remove_taint(node: &Node) -> Action {
-    Action::RemoveTaint {
-        node: node.name.clone(),
-        uid: node.taint_value(TAINT).unwrap_or_default().into(),
-    }
-}
-
-fn toleration(value: Option<&str>) -> Toleration {
-    Toleration {
-        key: TAINT.into(),
-        value: value.map(Into::into),
-        effect: "NoSchedule".into(),
+        for (node, key, room) in annotations {
+            if self.is_due(format!("annotate {node} {key} {room:?}"), now) {
+                self.actions.push(Action::Annotate { node, key, room });
+            }
+        }
+        std::mem::take(&mut self.actions)
     }
 }
 
@@ -269,175 +453,30 @@ fn subject(key: &ObjectKey, pod: &Pod) -> InvolvedObject {
     InvolvedObject::pod(key.namespace(), key.name(), &pod.uid)
 }
 
-struct Pass<'a> {
-    state: &'a ClusterState,
-    bound_pods: BoundPods<'a>,
-    now: Instant,
-    actions: Vec<Action>,
-    /// The nodes that have a preemptor, as they will be once it is bound.
-    busy_nodes: Vec<NodeRoom>,
-    /// The replicas of a workload meet the same obstacle, which is worked out once.
-    obstacles: HashMap<u64, Obstacle>,
-    starts: usize,
-}
-
-impl<'a> Pass<'a> {
-    fn continue_preemption(
-        &mut self,
-        key: &ObjectKey,
-        pod: &'a Pod,
-        node: &'a Node,
-        history: &mut History,
-    ) {
-        let mut room = self.bound_pods.without_terminating(node, pod);
-        // A claim is allocated just before its pod is bound.
-        let is_allocated = self.state.pod_claims(key, pod).open.is_empty();
-        if is_allocated
-            || requests_of(self.state, key, pod).is_some_and(|requests| room.try_place(&requests))
-        {
-            if requests_of(self.state, key, pod).is_some_and(|requests| !requests.fit_on(node)) {
-                history.has_room_since = None;
-            }
-            if self.now - *history.has_room_since.get_or_insert(self.now) > BINDING_TIMEOUT {
-                history.give_up_for_now(self.now);
-                self.actions.push(remove_taint(node));
-            }
-            return self.busy_nodes.push(room);
-        }
-        // An earlier leader did not finish the evictions, or another pod has taken the room.
-        let choice = choose(self.state, &self.bound_pods, (key, pod), Some(node));
-        match choice
-            .ok()
-            .filter(|_| history.reason_to_pause(self.now).is_none())
-        {
-            Some(choice) => self.preempt(key, pod, choice),
-            None if node.taint_value(TAINT).is_some() => self.actions.push(remove_taint(node)),
-            None => {}
-        }
+fn to_victim((key, victim): KeyedPod, preemptor: &UnboundPod, max_grace: u32) -> Victim {
+    // The victim's owner may not be allowed to see the other namespace.
+    let name = if key.namespace() == preemptor.key.namespace() {
+        preemptor.key.name()
+    } else {
+        &preemptor.pod.uid
+    };
+    let mut message = format!(
+        "it has priority {}, and was evicted from {} to make room for the pod {name}, which has priority {}",
+        victim.priority,
+        victim.node.as_deref().unwrap_or_default(),
+        preemptor.pod.priority
+    );
+    let grace_seconds =
+        (victim.is_terminating || victim.grace_seconds > max_grace).then_some(max_grace);
+    if grace_seconds.is_some() {
+        message += &format!("; it has {max_grace} s to end, which is the most that a victim gets");
     }
-
-    fn start(&mut self, key: &ObjectKey, pod: &'a Pod, history: &History) {
-        let (Some(requests), Some(waiting)) = (requests_of(self.state, key, pod), &pod.waiting)
-        else {
-            return;
-        };
-        if let Some(reason) = history.reason_to_pause(self.now) {
-            return self.report_obstacle(key, pod, reason.into());
-        }
-        // Another pod's victims may leave enough room for this one too.
-        let mut node_constraints: NodeConstraints = waiting.node_constraints.clone();
-        node_constraints.tolerations.push(toleration(None));
-        if self
-            .busy_nodes
-            .iter_mut()
-            .any(|room| room.node().satisfies(&node_constraints) && room.try_place(&requests))
-        {
-            return;
-        }
-        let kind = PodKind::of(pod, waiting, &self.state.pod_claims(key, pod));
-        let kind = fingerprint((kind, pod.priority, waiting.preemptor));
-        let outcome = match self.obstacles.get(&kind) {
-            Some(obstacle) => Err(*obstacle),
-            None => choose(self.state, &self.bound_pods, (key, pod), None),
-        };
-        let obstacle = match outcome {
-            Ok(choice) if self.needs_taint(pod, &choice) => {
-                return self.preempt(key, pod, choice);
-            }
-            Ok(_) => Obstacle::NotHelpful,
-            Err(obstacle) => obstacle,
-        };
-        self.obstacles.insert(kind, obstacle);
-        if obstacle != Obstacle::NotHelpful {
-            self.report_obstacle(key, pod, obstacle.to_string());
-        }
-    }
-
-    /// A node serves one preemptor at a time. The room of a pod that ends anyway is kept only if
-    /// that pod has a lower priority, because its replacement would then have to be evicted.
-    fn needs_taint(&self, pod: &Pod, choice: &Choice) -> bool {
-        let leaving = self
-            .bound_pods
-            .on(choice.node)
-            .iter()
-            .filter(|tenant| tenant.is_leaving_for(pod));
-        let lower_is_leaving = leaving
-            .flat_map(|tenant| &tenant.pods)
-            .any(|(_, other)| other.priority < pod.priority);
-        let is_busy = choice.node.taint_value(TAINT).is_some()
-            || self
-                .busy_nodes
-                .iter()
-                .any(|room| room.node().name == choice.node.name);
-        !is_busy && (lower_is_leaving || !choice.victims.is_empty())
-    }
-
-    fn report_obstacle(&mut self, key: &ObjectKey, pod: &Pod, message: String) {
-        self.actions.push(Action::Report(EventSpec::warning(
-            subject(key, pod),
-            "GpuPreemptionBlocked",
-            message,
-        )));
-    }
-
-    fn preempt(&mut self, key: &ObjectKey, pod: &'a Pod, choice: Choice) {
-        let node = &choice.node.name;
-        let mut room = self.bound_pods.without_terminating(choice.node, pod);
-        let is_victim = |tenant: &&PodsOfClaim| {
-            tenant
-                .to_evict
-                .iter()
-                .any(|(key, _)| choice.victims.iter().any(|(victim, _)| victim == *key))
-        };
-        for tenant in self.bound_pods.on(choice.node).iter().filter(is_victim) {
-            tenant.remove_from(&mut room);
-        }
-        if let Some(requests) = requests_of(self.state, key, pod) {
-            room.try_place(&requests);
-        }
-        self.busy_nodes.push(room);
-        self.starts += 1;
-
-        let mut victims = Vec::new();
-        for (victim_key, victim) in choice.victims {
-            self.bound_pods.count_eviction(&victim_key, &victim.labels);
-            // The victim's owner may not be allowed to see the other namespace.
-            let preemptor = if victim_key.namespace() == key.namespace() {
-                key.name()
-            } else {
-                &pod.uid
-            };
-            let message = format!(
-                "it has priority {}, and was evicted from {node} to make room for the pod {preemptor}, which has priority {}",
-                victim.priority, pod.priority
-            );
-            victims.push(Victim {
-                event: EventSpec::warning(subject(&victim_key, &victim), "GpuPreempted", message),
-                key: victim_key,
-                uid: victim.uid,
-                labels: victim.labels,
-            });
-        }
-        let message = match victims.len() {
-            0 => format!("{node} is kept for it while a pod of lower priority ends"),
-            count => format!(
-                "it evicts {} of lower priority from {node}, which is kept for it",
-                plural(count, "pod")
-            ),
-        };
-        let own_toleration = toleration(Some(&pod.uid));
-        self.actions.push(Action::Preempt(Preemption {
-            pod: key.clone(),
-            uid: pod.uid.clone(),
-            has_toleration: pod.waiting.as_ref().is_some_and(|waiting| {
-                waiting
-                    .node_constraints
-                    .tolerations
-                    .contains(&own_toleration)
-            }),
-            node: node.clone(),
-            victims,
-            event: EventSpec::normal(subject(key, pod), "GpuPreempting", message),
-        }));
+    Victim {
+        key: key.clone(),
+        uid: victim.uid.clone(),
+        labels: victim.labels.clone(),
+        deletion: victim.deletion,
+        grace_seconds,
+        event: EventSpec::warning(subject(key, victim), "GpuPreempted", message),
     }
 }

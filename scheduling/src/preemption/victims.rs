@@ -6,7 +6,7 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use super::bound_pods::{PodsOfClaim, disruption_budgets_allow};
+use super::bound_pods::{LONG_GRACE, PodsOfClaim, disruption_budgets_allow};
 use crate::{
     allocator::{NodeRoom, PodRequests},
     model::{DisruptionBudget, ObjectKey, in_namespace},
@@ -15,8 +15,10 @@ use crate::{
 /// Lower is better. As in kube-scheduler, the highest priority among the victims counts first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Harm {
-    highest_priority: i32,
+    pub highest_priority: i32,
     pods: usize,
+    /// Whether the preemptor may have to wait long for one of them.
+    has_long_grace: bool,
     sum_of_priorities: i64,
     gpu_memory: u64,
     /// A newer pod has less work to lose.
@@ -35,6 +37,7 @@ impl Harm {
         Self {
             highest_priority: pods().map(|pod| pod.priority).max().unwrap_or(i32::MIN),
             pods: pods().count(),
+            has_long_grace: pods().any(|pod| i64::from(pod.grace_seconds) > LONG_GRACE.as_secs()),
             sum_of_priorities: pods().map(|pod| i64::from(pod.priority)).sum(),
             gpu_memory: devices
                 .map(|device| device.used.amounts.memory().floor_mib())
@@ -45,14 +48,14 @@ impl Harm {
 }
 
 pub(super) struct Search<'a, 't> {
-    pub preemptor: &'a PodRequests<'a>,
+    pub preemptor: &'t PodRequests<'a>,
     /// The node, without the pods that are ending anyway.
     pub room: NodeRoom,
-    pub candidates: Vec<&'t PodsOfClaim<'t>>,
-    pub disruption_budgets: &'a BTreeMap<ObjectKey, DisruptionBudget>,
+    pub candidates: Vec<&'t PodsOfClaim<'a>>,
+    pub disruption_budgets: &'t BTreeMap<ObjectKey, DisruptionBudget>,
 }
 
-impl<'t> Search<'_, 't> {
+impl<'a, 't> Search<'a, 't> {
     fn room_without(&self, bound_pods: &[&PodsOfClaim]) -> NodeRoom {
         let mut room = self.room.clone();
         bound_pods
@@ -86,7 +89,7 @@ impl<'t> Search<'_, 't> {
     }
 
     /// Returns `None` if the disruption budgets allow no set that would be enough.
-    pub fn victims(&self) -> Option<Vec<&'t PodsOfClaim<'t>>> {
+    pub fn victims(&self) -> Option<Vec<&'t PodsOfClaim<'a>>> {
         let mut priorities: Vec<i32> = self
             .candidates
             .iter()
@@ -104,8 +107,8 @@ impl<'t> Search<'_, 't> {
 
     fn best_of_orders(
         &self,
-        candidates: &[&'t PodsOfClaim<'t>],
-    ) -> Option<Vec<&'t PodsOfClaim<'t>>> {
+        candidates: &[&'t PodsOfClaim<'a>],
+    ) -> Option<Vec<&'t PodsOfClaim<'a>>> {
         if !self.preemptor.fit_on(self.room_without(candidates).node()) {
             return None;
         }
@@ -153,7 +156,7 @@ impl<'t> Search<'_, 't> {
             .min_by_key(|victims| Harm::of(victims))
     }
 
-    fn spare_in_order(&self, mut victims: Vec<&'t PodsOfClaim<'t>>) -> Vec<&'t PodsOfClaim<'t>> {
+    fn spare_in_order(&self, mut victims: Vec<&'t PodsOfClaim<'a>>) -> Vec<&'t PodsOfClaim<'a>> {
         let mut room = self.room_without(&victims);
         victims.retain(|tenant| {
             tenant.add_to(&mut room);
@@ -169,9 +172,9 @@ impl<'t> Search<'_, 't> {
     /// Sparing the small pods first can leave a large victim where a smaller or lower one would do.
     fn exchange_for_lesser(
         &self,
-        mut victims: Vec<&'t PodsOfClaim<'t>>,
-        candidates: &[&'t PodsOfClaim<'t>],
-    ) -> Vec<&'t PodsOfClaim<'t>> {
+        mut victims: Vec<&'t PodsOfClaim<'a>>,
+        candidates: &[&'t PodsOfClaim<'a>],
+    ) -> Vec<&'t PodsOfClaim<'a>> {
         for candidate in candidates {
             if victims
                 .iter()

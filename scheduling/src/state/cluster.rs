@@ -6,13 +6,13 @@ use std::{
     time::Instant,
 };
 
-use tranche_api::{cluster::Cluster, config::Mode};
+use tranche_api::{cluster::Cluster, config::Mode, kept_room::PodReference};
 
 use crate::{
     model::{
         AllocatedDevice, Budget, Claim, ClaimSpec, Class, ConsumedCapacity, DisruptionBudget, Gpu,
-        GpuLimit, GpuModel, GpuQuota, GpuSizes, Node, ObjectKey, Pod, Resources, TaintRule,
-        Template, Waiting, in_namespace,
+        GpuLimit, GpuModel, GpuQuota, GpuSizes, Node, ObjectKey, Pod, Resources, StorageClass,
+        TaintRule, Template, Volume, VolumeClaim, Waiting, in_namespace,
     },
     selector::SelectorCache,
 };
@@ -34,6 +34,26 @@ pub struct Nomination {
     pub chosen_at: Option<Instant>,
 }
 
+impl Nomination {
+    pub(crate) fn add_to(&self, node: &mut Node) {
+        node.nominated = node.nominated + self.resources;
+        for (device, consumed) in &self.devices {
+            node.update_usage(device, |usage| {
+                usage.nominated = usage.nominated + *consumed
+            });
+        }
+    }
+
+    pub(crate) fn remove_from(&self, node: &mut Node) {
+        node.nominated = node.nominated - self.resources;
+        for (device, consumed) in &self.devices {
+            node.update_usage(device, |usage| {
+                usage.nominated = usage.nominated - *consumed
+            });
+        }
+    }
+}
+
 /// Its fields depend on each other, so only its own methods change them.
 pub struct ClusterState {
     /// The Kubernetes version and its feature gates.
@@ -41,6 +61,8 @@ pub struct ClusterState {
     pub(super) classes: BTreeMap<String, Class>,
     pub(super) claims: BTreeMap<ObjectKey, Claim>,
     pub(super) templates: BTreeMap<ObjectKey, Template>,
+    /// How many entries of pods name each template.
+    pub(super) template_users: HashMap<ObjectKey, usize>,
     pub(super) pods: BTreeMap<ObjectKey, Pod>,
     /// The pods that have [`Pod::waiting`].
     pub(super) waiting: BTreeSet<ObjectKey>,
@@ -49,7 +71,15 @@ pub struct ClusterState {
     /// By the ResourceQuota that sets each.
     pub(super) budgets: BTreeMap<ObjectKey, Budget>,
     pub(super) quotas: BTreeMap<ObjectKey, GpuQuota>,
+    /// What is wrong with each ResourceQuota that has a line which limits nothing.
+    pub(super) ignored_quotas: BTreeMap<ObjectKey, String>,
     pub(super) disruption_budgets: BTreeMap<ObjectKey, DisruptionBudget>,
+    pub(super) volume_claims: BTreeMap<ObjectKey, VolumeClaim>,
+    pub(super) volumes: BTreeMap<ObjectKey, Volume>,
+    pub(super) storage_classes: BTreeMap<ObjectKey, StorageClass>,
+    /// The claims that are still allocated although a pod that used them has just gone. They are
+    /// forgotten together with `deleted`.
+    pub(super) released_claims: [BTreeSet<ObjectKey>; 2],
     /// What each LimitRange says about GPU resources.
     pub(super) limit_ranges: BTreeMap<ObjectKey, Vec<GpuLimit>>,
     /// The UIDs of the claims and pods that have gone since the last call of
@@ -66,8 +96,9 @@ pub struct ClusterState {
     pub(super) nominations: BTreeMap<ObjectKey, Nomination>,
     /// The node that each ResourceSlice belongs to.
     pub(super) slice_nodes: HashMap<ObjectKey, Arc<str>>,
-    /// One copy of each model, shared by all its GPUs.
-    pub(super) models: HashMap<u64, Arc<GpuModel>>,
+    /// By the ID of each published model: one of its devices, and how many there are. All of them
+    /// share that device's copy of the model.
+    pub(super) models: BTreeMap<u64, (Gpu, usize)>,
     /// One copy of each spec, so that a Deployment's thousand claims take the memory of one.
     specs: HashSet<Arc<ClaimSpec>>,
 }
@@ -79,12 +110,18 @@ impl ClusterState {
             classes: BTreeMap::new(),
             claims: BTreeMap::new(),
             templates: BTreeMap::new(),
+            template_users: HashMap::new(),
             pods: BTreeMap::new(),
             waiting: BTreeSet::new(),
             budgets: BTreeMap::new(),
             disruption_budgets: BTreeMap::new(),
             deleted: Default::default(),
             quotas: BTreeMap::new(),
+            ignored_quotas: BTreeMap::new(),
+            volume_claims: BTreeMap::new(),
+            volumes: BTreeMap::new(),
+            storage_classes: BTreeMap::new(),
+            released_claims: Default::default(),
             limit_ranges: BTreeMap::new(),
             waiting_for_device_plugin: BTreeSet::new(),
             expected_gpu_sizes: GpuSizes::default(),
@@ -95,7 +132,7 @@ impl ClusterState {
             node_index: HashMap::new(),
             nominations: BTreeMap::new(),
             slice_nodes: HashMap::new(),
-            models: HashMap::new(),
+            models: BTreeMap::new(),
             specs: HashSet::new(),
         }
     }
@@ -112,6 +149,10 @@ impl ClusterState {
         &self.templates
     }
 
+    pub fn is_template_in_use(&self, key: &ObjectKey) -> bool {
+        self.template_users.contains_key(key)
+    }
+
     pub fn pods(&self) -> &BTreeMap<ObjectKey, Pod> {
         &self.pods
     }
@@ -126,6 +167,22 @@ impl ClusterState {
 
     pub fn quotas(&self) -> &BTreeMap<ObjectKey, GpuQuota> {
         &self.quotas
+    }
+
+    pub fn ignored_quotas(&self) -> &BTreeMap<ObjectKey, String> {
+        &self.ignored_quotas
+    }
+
+    /// The claims that Kubernetes is about to free, unless another pod uses them too.
+    pub fn released_claims(&self) -> impl Iterator<Item = (&ObjectKey, &Claim)> {
+        let keys = self.released_claims.iter().flatten();
+        keys.filter_map(|key| self.claims.get_key_value(key))
+    }
+
+    /// Returns `None` if the pod has gone, even if another has its name.
+    pub fn pod(&self, reference: &PodReference) -> Option<(&ObjectKey, &Pod)> {
+        let found = self.pods.get_key_value(&reference.into());
+        found.filter(|(_, pod)| *pod.uid == reference.uid)
     }
 
     pub fn disruption_budgets(&self) -> &BTreeMap<ObjectKey, DisruptionBudget> {
@@ -175,8 +232,12 @@ impl ClusterState {
     }
 
     pub fn node(&self, name: &str) -> Option<&Node> {
-        let index = *self.node_index.get(name)?;
-        Some(&self.nodes[index])
+        Some(&self.nodes[self.node_position(name)?])
+    }
+
+    /// Its position in [`Self::nodes`].
+    pub fn node_position(&self, name: &str) -> Option<usize> {
+        self.node_index.get(name).copied()
     }
 
     /// `None` if the device is not published at present.
@@ -186,16 +247,8 @@ impl ClusterState {
 
     /// One device of each published model. Placeholders are left out.
     pub fn one_gpu_per_model(&self) -> Vec<&Gpu> {
-        let mut found: Vec<&Gpu> = Vec::new();
-        for gpu in self.nodes.iter().flat_map(Node::real_gpus) {
-            let is_known = found
-                .iter()
-                .any(|known| Arc::ptr_eq(&known.model, &gpu.model));
-            if !is_known {
-                found.push(gpu);
-            }
-        }
-        found
+        let gpus = self.models.values().map(|(gpu, _)| gpu);
+        gpus.filter(|gpu| !gpu.placeholder).collect()
     }
 
     fn physical_models(&self) -> impl Iterator<Item = &GpuModel> {
@@ -208,6 +261,11 @@ impl ClusterState {
             self.physical_models()
                 .map(|model| model.total.memory().floor_mib()),
         )
+    }
+
+    /// The sizes of all GPUs that were ever published, and of those that an autoscaler can add.
+    pub fn expected_gpu_sizes(&self) -> &GpuSizes {
+        &self.expected_gpu_sizes
     }
 
     /// The sizes that a new claim for a fraction has to cover. There always is one, because an
@@ -257,6 +315,15 @@ impl ClusterState {
             let pod = self.pods.get(key)?;
             Some((key, pod, pod.waiting.as_deref()?))
         })
+    }
+
+    pub fn waiting_pods_in<'a>(
+        &'a self,
+        namespace: &'a str,
+    ) -> impl Iterator<Item = (&'a ObjectKey, &'a Pod)> {
+        let keys = self.waiting.range(ObjectKey::new(namespace, "")..);
+        keys.take_while(move |key| key.namespace() == namespace)
+            .filter_map(|key| self.pods.get_key_value(key))
     }
 
     /// Changes a node. The node is added if it is new, and removed once nothing refers to it.

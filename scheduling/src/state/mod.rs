@@ -5,11 +5,15 @@ mod cluster;
 pub(crate) mod fixtures;
 mod nominations;
 mod pod_claims;
-mod pod_kind;
+mod shared;
 mod taint_rules;
+mod unbound_pod;
 mod updates;
+mod volumes;
 
 pub use cluster::{ClusterState, Nomination};
 pub use pod_claims::{PodClaims, UnallocatedClaim};
-pub use pod_kind::PodKind;
+pub use shared::SharedState;
+pub use unbound_pod::UnboundPod;
 pub use updates::WatchedResource;
+pub use volumes::Volumes;

@@ -21,10 +21,10 @@ impl ClusterState {
     /// Replaces or removes a pod's nomination.
     pub fn set_nomination(&mut self, pod: &ObjectKey, nomination: Option<Nomination>) {
         if let Some(old) = self.nominations.remove(pod) {
-            self.update_node(&old.node, |node| free_room(node, &old));
+            self.update_node(&old.node, |node| old.remove_from(node));
         }
         if let Some(new) = nomination {
-            self.update_node(&new.node, |node| reserve_room(node, &new));
+            self.update_node(&new.node, |node| new.add_to(node));
             self.nominations.insert(pod.clone(), new);
         }
     }
@@ -84,23 +84,5 @@ impl ClusterState {
             }
         }
         None
-    }
-}
-
-fn reserve_room(node: &mut Node, nomination: &Nomination) {
-    node.nominated = node.nominated + nomination.resources;
-    for (device, consumed) in &nomination.devices {
-        node.update_usage(device, |usage| {
-            usage.nominated = usage.nominated + *consumed
-        });
-    }
-}
-
-fn free_room(node: &mut Node, nomination: &Nomination) {
-    node.nominated = node.nominated - nomination.resources;
-    for (device, consumed) in &nomination.devices {
-        node.update_usage(device, |usage| {
-            usage.nominated = usage.nominated - *consumed
-        });
     }
 }

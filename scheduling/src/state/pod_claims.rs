@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::cluster::ClusterState;
-use crate::model::{Claim, ClaimRef, ClaimSpec, ObjectKey, Pod};
+use crate::model::{Claim, ClaimRef, ClaimSpec, ObjectKey, Pod, fingerprint};
 
 /// A spec that has yet to be allocated, with its claim if that has been created.
 pub type UnallocatedClaim<'a> = (&'a Arc<ClaimSpec>, Option<(ObjectKey, &'a Claim)>);
@@ -15,6 +15,8 @@ pub struct PodClaims<'a> {
     pub open: Vec<UnallocatedClaim<'a>>,
     /// The node that the pod has to run on, because one of its claims is allocated there.
     pub tied_to: Option<&'a str>,
+    /// For each of `open`, the name of the template that it is made from.
+    templates: Vec<Option<&'a str>>,
     /// The names of claims and templates that do not exist.
     pub missing: Vec<&'a str>,
 }
@@ -23,6 +25,22 @@ impl<'a> PodClaims<'a> {
     /// The specs that have yet to be allocated.
     pub fn specs(&self) -> impl Iterator<Item = &'a Arc<ClaimSpec>> {
         self.open.iter().map(|(spec, _)| *spec)
+    }
+
+    /// The name of the template that one of the open specs comes from.
+    pub fn template_of(&self, spec: &Arc<ClaimSpec>) -> Option<&'a str> {
+        let position = self.specs().position(|own| Arc::ptr_eq(own, spec))?;
+        self.templates[position]
+    }
+
+    pub fn lacks_any(&self) -> bool {
+        !self.missing.is_empty() || self.specs_without_claim().next().is_some()
+    }
+
+    /// The state has one copy of each spec, so its address stands for it.
+    pub fn fingerprint(&self) -> u64 {
+        let specs: Vec<_> = self.specs().map(Arc::as_ptr).collect();
+        fingerprint((specs, self.tied_to, &self.missing))
     }
 
     /// The specs of the templates from which no claim has been created yet.
@@ -53,6 +71,9 @@ impl ClusterState {
                     }
                 },
             }
+            claims
+                .templates
+                .resize(claims.open.len(), reference.template.as_deref());
         }
         claims
     }

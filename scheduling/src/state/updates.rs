@@ -11,7 +11,8 @@ use tranche_api::{
 use super::cluster::ClusterState;
 use crate::model::{
     AllocatedDevice, Budget, Claim, Class, DisruptionBudget, Gpu, GpuLimit, GpuQuota, Node,
-    NodeInfo, ObjectKey, Pod, PodLabels, PodRole, Resources, Slice, Template,
+    NodeInfo, ObjectKey, Pod, PodLabels, PodRole, PodWithClaims, Resources, Slice, Template,
+    ignored_lines,
 };
 
 /// A kind of API object that the state keeps track of.
@@ -57,6 +58,10 @@ impl ClusterState {
     /// reservation lasts, or that of a deleted object would count again.
     pub fn forget_older_deletions(&mut self) {
         self.deleted = [Default::default(), std::mem::take(&mut self.deleted[0])];
+        self.released_claims = [
+            Default::default(),
+            std::mem::take(&mut self.released_claims[0]),
+        ];
     }
 
     /// Adds, replaces or removes a claim, and updates what is allocated on its devices.
@@ -66,6 +71,9 @@ impl ClusterState {
         let after = claim.as_ref().map_or(&[][..], Claim::allocated_devices);
         if before != after {
             self.replace_allocation(before, after);
+            for released in &mut self.released_claims {
+                released.remove(&key);
+            }
         }
         if let Some(old) = old
             && claim.as_ref().is_none_or(|new| new.uid != old.uid)
@@ -75,6 +83,33 @@ impl ClusterState {
         if let Some(mut claim) = claim {
             claim.spec = self.intern(claim.spec);
             self.claims.insert(key, claim);
+        }
+    }
+
+    /// For a pod that has gone.
+    fn forget_references(&mut self, key: &ObjectKey, pod: &Pod) {
+        for template in templates_of(key, pod) {
+            if let Some(users) = self
+                .template_users
+                .remove(&template)
+                .filter(|users| *users > 1)
+            {
+                self.template_users.insert(template, users - 1);
+            }
+        }
+        let names = pod
+            .claims
+            .iter()
+            .filter_map(|reference| reference.claim.as_deref());
+        for claim in names.map(|name| key.sibling(name)) {
+            if self
+                .claims
+                .get(&claim)
+                .is_some_and(|claim| !claim.allocated_devices().is_empty())
+            {
+                self.released_claims[1].remove(&claim);
+                self.released_claims[0].insert(claim);
+            }
         }
     }
 
@@ -108,6 +143,15 @@ impl ClusterState {
         self.delete::<core::Node>(ObjectKey::new("", name));
     }
 
+    /// Takes from a simulated pod what only the scheduler evaluates, and ties it to a node.
+    pub(crate) fn restrict_planned_pod(&mut self, key: &ObjectKey, node: Option<&str>) {
+        if let Some(waiting) = self.pods.get_mut(key).and_then(|pod| pod.waiting.as_mut()) {
+            waiting.preemptor.has_other_constraints = false;
+            node.into_iter()
+                .for_each(|name| waiting.node_constraints.require_node(name));
+        }
+    }
+
     /// Counts an eviction against the PodDisruptionBudgets, as the API server does.
     pub(crate) fn count_eviction(&mut self, pod: &ObjectKey, labels: &PodLabels) {
         DisruptionBudget::count_eviction(&mut self.disruption_budgets, pod, labels);
@@ -115,9 +159,15 @@ impl ClusterState {
 
     fn remove_slice(&mut self, key: &ObjectKey) {
         if let Some(node_name) = self.slice_nodes.remove(key) {
-            self.update_node(&node_name, |node| node.remove_slice(key.name()));
+            let mut removed = Vec::new();
+            self.update_node(&node_name, |node| removed = node.remove_slice(key.name()));
             self.restore_rule_taints(&node_name);
-            self.models.retain(|_, model| Arc::strong_count(model) > 1);
+            for gpu in removed {
+                self.models
+                    .entry(gpu.model.id)
+                    .and_modify(|(_, count)| *count -= 1);
+            }
+            self.models.retain(|_, (_, count)| *count > 0);
         }
     }
 
@@ -125,8 +175,12 @@ impl ClusterState {
         let mut gpus = Vec::new();
         for device in object.spec.devices.iter().flatten() {
             let mut gpu = Gpu::read(device);
-            let shared_model = self.models.entry(gpu.model.id).or_insert(gpu.model);
-            gpu.model = shared_model.clone();
+            let (first, count) = self
+                .models
+                .entry(gpu.model.id)
+                .or_insert_with(|| (gpu.clone(), 0));
+            gpu.model = first.model.clone();
+            *count += 1;
             if gpu.model.is_physical_gpu() {
                 self.expected_gpu_sizes
                     .insert(gpu.model.total.memory().floor_mib());
@@ -240,19 +294,26 @@ struct Binding<'a> {
     node: &'a str,
     resources: Resources,
     role: PodRole,
+    with_claims: Option<PodWithClaims>,
 }
 
 impl<'a> Binding<'a> {
-    fn of(pod: &'a Pod) -> Option<Self> {
+    fn of(key: &ObjectKey, pod: &'a Pod) -> Option<Self> {
         Some(Self {
             node: pod.node.as_deref()?,
             resources: pod.resources,
             role: pod.role,
+            with_claims: (!pod.claims.is_empty()).then(|| PodWithClaims {
+                key: key.clone(),
+                priority: pod.priority,
+                is_terminating: pod.is_terminating,
+            }),
         })
     }
 
     fn add_to(&self, node: &mut Node) {
         node.requested = node.requested + self.resources;
+        node.pods_with_claims.extend(self.with_claims.clone());
         match self.role {
             PodRole::Daemon => {
                 node.requested_by_daemons = node.requested_by_daemons + self.resources
@@ -264,6 +325,8 @@ impl<'a> Binding<'a> {
 
     fn remove_from(&self, node: &mut Node) {
         node.requested = node.requested - self.resources;
+        node.pods_with_claims
+            .retain(|pod| Some(pod) != self.with_claims.as_ref());
         match self.role {
             PodRole::Daemon => {
                 node.requested_by_daemons = node.requested_by_daemons - self.resources
@@ -276,13 +339,25 @@ impl<'a> Binding<'a> {
     }
 }
 
+fn templates_of(key: &ObjectKey, pod: &Pod) -> impl Iterator<Item = ObjectKey> {
+    let names = pod
+        .claims
+        .iter()
+        .filter_map(|reference| reference.template.as_deref());
+    names.map(|name| key.sibling(name))
+}
+
 impl WatchedResource for core::Pod {
     fn set(state: &mut ClusterState, key: ObjectKey, pod: Option<&Self>) {
-        let old = state.pods.remove(&key);
+        // The node's list shares the stored key.
+        let (key, old) = match state.pods.remove_entry(&key) {
+            Some((stored, old)) => (stored, Some(old)),
+            None => (key, None),
+        };
         let new = pod.and_then(Pod::read);
 
-        let before = old.as_ref().and_then(Binding::of);
-        let after = new.as_ref().and_then(Binding::of);
+        let before = old.as_ref().and_then(|pod| Binding::of(&key, pod));
+        let after = new.as_ref().and_then(|pod| Binding::of(&key, pod));
         if before != after {
             // The binding now counts what the pod takes, so its nomination must not.
             state.update_nomination(&key, |nomination| {
@@ -301,6 +376,11 @@ impl WatchedResource for core::Pod {
             state.set_nomination(&key, None);
             if let Some(old) = old.as_ref().filter(|old| old.quota_usage.is_some()) {
                 state.deleted[0].insert(old.uid.clone());
+            }
+            old.iter()
+                .for_each(|old| state.forget_references(&key, old));
+            for template in new.iter().flat_map(|new| templates_of(&key, new)) {
+                *state.template_users.entry(template).or_default() += 1;
             }
         }
         if new.as_ref().is_some_and(|pod| pod.waits_for_device_plugin) {
@@ -327,11 +407,17 @@ impl WatchedResource for core::ResourceQuota {
     fn set(state: &mut ClusterState, key: ObjectKey, quota: Option<&Self>) {
         store(&mut state.quotas, &key, quota.and_then(GpuQuota::read));
         store(&mut state.budgets, &key, quota.and_then(Budget::read));
+        let ignored = quota.map(ignored_lines).filter(|lines| !lines.is_empty());
+        store(
+            &mut state.ignored_quotas,
+            &key,
+            ignored.map(|lines| lines.join("; also, ")),
+        );
     }
 
     fn keys(state: &ClusterState) -> Vec<ObjectKey> {
         let keys = state.budgets.keys().chain(state.quotas.keys());
-        keys.cloned().collect()
+        keys.chain(state.ignored_quotas.keys()).cloned().collect()
     }
 }
 
@@ -349,7 +435,7 @@ impl WatchedResource for PodDisruptionBudget {
     }
 }
 
-fn store<T>(map: &mut BTreeMap<ObjectKey, T>, key: &ObjectKey, value: Option<T>) {
+pub(super) fn store<T>(map: &mut BTreeMap<ObjectKey, T>, key: &ObjectKey, value: Option<T>) {
     match value {
         Some(value) => map.insert(key.clone(), value),
         None => map.remove(key),

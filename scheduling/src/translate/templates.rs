@@ -5,10 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::{
-    model::{ClaimRef, GpuRequest, GpuSizes, ObjectKey, Pod},
+    model::{ClaimRef, GpuRequest, GpuSizes, ObjectKey, OwnerPod, Pod, Template},
     state::ClusterState,
 };
 
@@ -28,15 +28,21 @@ struct Plan {
     /// With their UIDs.
     outdated_templates: BTreeMap<ObjectKey, String>,
     outdated_claims: BTreeSet<ObjectKey>,
-    /// Replacements for deleted claims that a pod still names. Kubernetes should create these, but
-    /// on 1.34 its controller's cache can keep a deleted claim for an hour.
-    lost_claims: BTreeMap<ObjectKey, Value>,
+    /// The deleted claims that a pod still names, with their templates and pods. Kubernetes should
+    /// replace these, but on 1.34 its controller's cache can keep a deleted claim for an hour.
+    lost_claims: BTreeMap<ObjectKey, (ObjectKey, OwnerPod)>,
     /// The templates that no pod names, with their UIDs.
     unused: BTreeMap<ObjectKey, String>,
 }
 
-fn plan(state: &ClusterState) -> Plan {
+fn plan(state: &ClusterState, may_create_claim: impl Fn(&ObjectKey) -> bool) -> Plan {
     let mut plan = Plan::default();
+    for (key, pod, _) in state
+        .waiting_pods()
+        .filter(|(key, ..)| may_create_claim(key))
+    {
+        plan.find_lost_claims(state, key, pod);
+    }
     let has_templates = state
         .templates()
         .values()
@@ -61,7 +67,6 @@ fn plan(state: &ClusterState) -> Plan {
             if let Some(request) = template_name.and_then(|name| waiting.gpu_requests.get(name)) {
                 let claim = GeneratedClaim {
                     pod_key: key,
-                    pod,
                     reference,
                     request,
                 };
@@ -82,25 +87,8 @@ struct Sizes {
 /// An entry of an unbound pod's `resourceClaims` that translation has added.
 struct GeneratedClaim<'a> {
     pod_key: &'a ObjectKey,
-    pod: &'a Pod,
     reference: &'a ClaimRef,
     request: &'a GpuRequest,
-}
-
-impl GeneratedClaim<'_> {
-    /// The claim that Kubernetes would create from the template.
-    fn replacement(&self, name: &str, sizes: &GpuSizes) -> Option<Value> {
-        let mut claim = self.request.template("", sizes)?["spec"].take();
-        claim["metadata"]["name"] = name.into();
-        claim["metadata"]["ownerReferences"] = json!([{
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "name": self.pod_key.name(),
-            "uid": self.pod.uid,
-            "controller": true,
-        }]);
-        Some(claim)
-    }
 }
 
 fn is_outdated(covered: &Option<GpuSizes>, present: &GpuSizes) -> bool {
@@ -111,14 +99,6 @@ fn is_outdated(covered: &Option<GpuSizes>, present: &GpuSizes) -> bool {
 
 impl Plan {
     fn find_unwanted_templates(&mut self, state: &ClusterState, sizes: &GpuSizes) {
-        let mut in_use = BTreeSet::new();
-        for (key, pod) in state.pods() {
-            let names = pod
-                .claims
-                .iter()
-                .filter_map(|reference| reference.template.as_deref());
-            in_use.extend(names.map(|name| (key.namespace(), name)));
-        }
         for (key, template) in state
             .templates()
             .iter()
@@ -127,7 +107,7 @@ impl Plan {
             if is_outdated(&template.sizes, sizes) {
                 self.outdated_templates
                     .insert(key.clone(), template.uid.clone());
-            } else if !in_use.contains(&(key.namespace(), key.name())) {
+            } else if !state.is_template_in_use(key) {
                 self.unused.insert(key.clone(), template.uid.clone());
             }
         }
@@ -166,12 +146,25 @@ impl Plan {
             return;
         };
         let key = generated.pod_key.sibling(name);
-        if let Some(claim) = state.claims().get(&key) {
-            if is_outdated(&claim.sizes, &sizes.published) {
-                self.outdated_claims.insert(key);
+        let claim = state.claims().get(&key);
+        if claim.is_some_and(|claim| is_outdated(&claim.sizes, &sizes.published)) {
+            self.outdated_claims.insert(key);
+        }
+    }
+
+    fn find_lost_claims(&mut self, state: &ClusterState, key: &ObjectKey, pod: &Pod) {
+        for reference in &pod.claims {
+            if let (Some(claim), Some(template)) = (&reference.claim, &reference.template) {
+                let (claim, template) = (key.sibling(claim), key.sibling(template));
+                let is_current =
+                    |template: &Template| !is_outdated(&template.sizes, &state.gpu_sizes());
+                if !state.claims().contains_key(&claim)
+                    && state.templates().get(&template).is_some_and(is_current)
+                {
+                    self.lost_claims
+                        .insert(claim, (template, OwnerPod::new(key, &pod.uid)));
+                }
             }
-        } else if let Some(object) = generated.replacement(name, &sizes.for_new_claims) {
-            self.lost_claims.insert(key, object);
         }
     }
 }
@@ -187,9 +180,11 @@ pub enum TemplateAction {
         key: ObjectKey,
         object: Value,
     },
+    /// Create it from the template, as Kubernetes would.
     CreateClaim {
         key: ObjectKey,
-        object: Value,
+        template: ObjectKey,
+        owner: OwnerPod,
     },
     /// Only if the claim is still unallocated.
     DeleteClaim {
@@ -207,8 +202,14 @@ pub struct TemplateTimers {
 }
 
 impl TemplateTimers {
-    pub fn step(&mut self, state: &ClusterState, now: Instant) -> Vec<TemplateAction> {
-        let plan = plan(state);
+    /// `may_create_claim` tells whether a pod's budget would admit the claim that it lacks.
+    pub fn step(
+        &mut self,
+        state: &ClusterState,
+        may_create_claim: impl Fn(&ObjectKey) -> bool,
+        now: Instant,
+    ) -> Vec<TemplateAction> {
+        let plan = plan(state, may_create_claim);
         let mut actions = Vec::new();
 
         let mut unused_since = HashMap::new();
@@ -229,10 +230,14 @@ impl TemplateTimers {
         }
 
         let mut lost_since = HashMap::new();
-        for (key, object) in plan.lost_claims {
+        for (key, (template, owner)) in plan.lost_claims {
             let since = self.lost_since.get(&key).copied().unwrap_or(now);
             if now - since > LOST_CLAIM_TIMEOUT {
-                actions.push(TemplateAction::CreateClaim { key, object });
+                actions.push(TemplateAction::CreateClaim {
+                    key,
+                    template,
+                    owner,
+                });
             } else {
                 lost_since.insert(key, since);
             }
@@ -270,7 +275,7 @@ mod tests {
         let mut timers = TemplateTimers::default();
         let start = start_time();
         for &(seconds, expected) in rows {
-            let actions = timers.step(state, start.plus_seconds(seconds).instant);
+            let actions = timers.step(state, |_| true, start.plus_seconds(seconds).instant);
             let described: Vec<_> = actions.iter().map(describe).collect();
             assert_eq!(described.join(", "), expected, "after {seconds} s");
         }

@@ -111,8 +111,55 @@ hostPID: true
 priorityClassName: {{ .Values.priorityClassName | quote }}
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
 nodeSelector: {{ include "tranche.onLinux" .Values.nodeSelector }}
-affinity: {{ toJson .Values.affinity }}
-tolerations: {{ toJson .Values.tolerations }}
+{{- with .Values.affinity }}
+affinity: {{ toJson . }}
+{{- else }}
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+      - matchExpressions:
+        - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+        - {key: type, operator: NotIn, values: [virtual-kubelet]}
+{{- end }}
+tolerations: {{ include "tranche.withOldTaint" .Values.tolerations }}
+{{- end }}
+
+{{- /* The given tolerations, and one for the taint with which 0.2.0 may have closed a node. */}}
+{{- define "tranche.withOldTaint" -}}
+{{ append (. | default list) (dict "key" "status-taint.cluster-autoscaler.kubernetes.io/tranche-preemption" "operator" "Exists") | toJson }}
+{{- end }}
+
+{{- /*
+The controller's tolerations. Tolerating every taint would put it back on a node that is being
+drained. So it tolerates an administrator's taints only if each node that it could use has one.
+*/}}
+{{- define "tranche.controllerTolerations" -}}
+{{- $tolerations := .Values.controller.tolerations | default list }}
+{{- $known := list }}
+{{- range $tolerations }}{{ $known = append $known .key }}{{ end }}
+{{- $selector := include "tranche.onLinux" .Values.controller.nodeSelector | fromJson }}
+{{- $isAnyOpen := false }}
+{{- $needed := list }}
+{{- range (lookup "v1" "Node" "" "").items }}
+{{- $labels := .metadata.labels | default dict }}
+{{- $isSelected := true }}
+{{- range $key, $value := $selector }}{{ if ne (get $labels $key) (toString $value) }}{{ $isSelected = false }}{{ end }}{{ end }}
+{{- $keys := list }}
+{{- range (.spec | default dict).taints }}
+{{- if and (ne .effect "PreferNoSchedule") (not (has .key $known)) (not (regexMatch "^(node[.]|ToBeDeleted|karpenter[.]sh/|status-taint[.])" .key)) }}
+{{- $keys = append $keys .key }}
+{{- end }}
+{{- end }}
+{{- if $isSelected }}
+{{- $isAnyOpen = or $isAnyOpen (not $keys) }}
+{{- $needed = concat $needed $keys }}
+{{- end }}
+{{- end }}
+{{- if not $isAnyOpen }}
+{{- range $needed | uniq | sortAlpha }}{{ $tolerations = append $tolerations (dict "key" . "operator" "Exists") }}{{ end }}
+{{- end }}
+{{- include "tranche.withOldTaint" $tolerations }}
 {{- end }}
 
 {{- /* The security context of a container that only talks to the API server. */}}

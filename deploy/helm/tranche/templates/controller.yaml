@@ -23,7 +23,7 @@ spec:
       priorityClassName: {{ .Values.controller.priorityClassName | quote }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ include "tranche.onLinux" .Values.controller.nodeSelector }}
-      tolerations: {{ toJson .Values.controller.tolerations }}
+      tolerations: {{ include "tranche.controllerTolerations" . }}
       {{- with .Values.controller.affinity }}
       affinity: {{ toJson . }}
       {{- else }}
@@ -81,6 +81,7 @@ spec:
         {{- if ne (toString .Values.preemption) "false" }}
         - --preempt
         {{- end }}
+        - --preemption-grace-seconds={{ int (.Values.preemptionGraceSeconds | default 600) }}
         - --fraction-sm-limit={{ int $translate.fractionSmLimit }}
         {{- $lostGpus := .Values.lostGpus | default dict }}
         {{- if include "tranche.on" (dig "evict" true $lostGpus) }}
@@ -141,7 +142,7 @@ spec:
 {{- end }}
 {{- /*
 The controller fills in this Secret and these ConfigMaps. The chart creates them, so that they are
-removed with the release and the controller needs no right to create any.
+removed with the release. The controller creates them again if they are deleted.
 */}}
 ---
 apiVersion: v1

@@ -38,6 +38,8 @@ rules:
 - {apiGroups: [resource.k8s.io], resources: [resourceslices, deviceclasses, devicetaintrules], verbs: [list, watch]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceclaimtemplates], verbs: [get, list, watch, create, delete]}
 - {apiGroups: [""], resources: [nodes, resourcequotas, limitranges], verbs: [list, watch]}
+- {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
+- {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
 - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
 - {apiGroups: [""], resources: [nodes/status, resourcequotas/status], verbs: [patch]}
 - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, watch, create]}
@@ -60,8 +62,9 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: tranche-controller, namespace: {{ .Release.Namespace }}}
 rules:
-- {apiGroups: [""], resources: [secrets], resourceNames: [tranche-webhook], verbs: [get, list, watch, update]}
-- {apiGroups: [""], resources: [configmaps], resourceNames: [tranche-budgets, tranche-quotas], verbs: [get, update]}
+- {apiGroups: [""], resources: [secrets], resourceNames: [tranche-webhook], verbs: [get, list, watch, update, create, patch]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [tranche-budgets, tranche-quotas], verbs: [get, update, create, patch]}
+- {apiGroups: [apps], resources: [deployments], resourceNames: [tranche-controller], verbs: [get]}
 - {apiGroups: [""], resources: [pods], verbs: [delete]}
 {{- if include "tranche.hasStandIns" . }}
 - {apiGroups: [""], resources: [pods], verbs: [create]}

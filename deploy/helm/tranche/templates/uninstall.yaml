@@ -119,7 +119,7 @@ spec:
       serviceAccountName: tranche-uninstall
       imagePullSecrets: {{ toJson $.Values.imagePullSecrets }}
       nodeSelector: {{ include "tranche.onLinux" $.Values.controller.nodeSelector }}
-      tolerations: {{ toJson $.Values.controller.tolerations }}
+      tolerations: {{ include "tranche.controllerTolerations" $ }}
       containers:
       - name: {{ $command }}
         {{- include "tranche.image" $ | nindent 8 }}

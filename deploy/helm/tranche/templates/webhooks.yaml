@@ -1,9 +1,10 @@
 {{- /*
 This file registers the controller's admission webhooks. The mutating ones translate GPU limits into
-claims and advise on placement. The validating ones check claims, classes, pods, quotas and budgets,
-and guard the uninstall.
+claims and advise on placement. The validating ones check claims, classes, pods, quotas, budgets
+and allocations, and guard the uninstall.
 
-The match conditions keep every object that does not concern Tranche away from the controller.
+The match conditions keep objects that do not concern Tranche away from the controller. Only the
+webhooks for budgets see every new claim.
 */ -}}
 
 {{- $translate := dict "namespace" .Release.Namespace "path" "translate" }}
@@ -177,6 +178,29 @@ webhooks:
   - name: is-translated
     expression: "'tranche.dev/limits' in object.metadata.?annotations.orValue({})"
 {{- end }}
+- name: quota-keys.tranche.dev
+  {{- include "tranche.webhook" $validate | nindent 2 }}
+  failurePolicy: Ignore
+  sideEffects: None
+  rules:
+  - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [resourcequotas]}
+  matchConditions:
+  - name: mentions-gpus
+    expression: object.spec.?hard.orValue({}).exists(k, k.contains('tranche.dev/') || k.contains('nvidia.com/'))
+  - name: has-a-new-spec
+    expression: oldObject == null || oldObject.spec != object.spec
+# It keeps a preemptor's room from its rivals. Plain claims need no controller, so it fails open.
+- name: allocations.tranche.dev
+  {{- include "tranche.webhook" (dict "namespace" .Release.Namespace "path" "allocation") | nindent 2 }}
+  failurePolicy: Ignore
+  sideEffects: None
+  rules:
+  - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [UPDATE], resources: [resourceclaims/status]}
+  matchConditions:
+  - name: allocates-our-gpus
+    expression: >-
+      !oldObject.?status.?allocation.hasValue() &&
+      object.?status.?allocation.?devices.?results.orValue([]).exists(r, r.driver == 'gpu.tranche.dev')
 - name: uninstall.tranche.dev
   {{- include "tranche.webhook" (dict "namespace" .Release.Namespace "path" "uninstall") | nindent 2 }}
   failurePolicy: Ignore

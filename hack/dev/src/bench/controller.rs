@@ -17,13 +17,14 @@ use k8s_openapi::{
 use serde_json::{Value, from_value, json};
 use tranche_api::{names::NVIDIA_GPU, products};
 use tranche_scheduling::{
-    explain::explain,
+    explain::{NodeSet, explain},
     model::{NodeConstraints, ObjectKey, Strategy},
     placement::{PendingPod, Planner},
     state::ClusterState,
 };
 use tranche_tests::{Cluster, manifest::*, text};
 
+use super::queue;
 use super::report::{Report, percentile, resident_mib, timed};
 use crate::hollow::{self, HollowNode};
 
@@ -39,6 +40,7 @@ const WEBHOOK_CALLS: usize = 2000;
 pub fn run(report: &mut Report) -> Result<()> {
     time_decisions(report, 500)?;
     time_decisions(report, 5000)?;
+    queue::run(report)?;
     time_webhook(report)
 }
 
@@ -138,7 +140,10 @@ impl Model {
     /// Times the explanation of why a new pod with this much memory has to wait.
     fn time_explanation(&mut self, memory: &str) -> Result<Duration> {
         let key = self.add_pod(memory, None)?;
-        let (took, explanation) = timed(|| explain(&self.state, &key, &self.state.pods()[&key]));
+        let (took, explanation) = timed(|| {
+            let pod = self.state.unbound_pod(&key)?;
+            explain(&self.state, &pod, &NodeSet::allowed_for(&self.state, &pod))
+        });
         explanation.context("a pod got no explanation")?;
         Ok(took)
     }

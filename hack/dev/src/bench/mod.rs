@@ -3,6 +3,7 @@
 
 mod autoscale;
 mod bill;
+mod budgets;
 mod burst;
 mod controller;
 mod model;
@@ -10,6 +11,7 @@ mod packing;
 mod plot;
 mod preemption;
 mod prepare;
+mod queue;
 mod replay;
 mod report;
 mod shim;
@@ -37,10 +39,12 @@ enum Bench {
     Prepare,
     /// What the shim adds to a program's start and to an allocation
     Shim,
-    /// Placement and explanation on a large cluster, and the webhook
+    /// Placement, explanation and the leader's pass on a large cluster, and the webhook
     Controller,
     /// 1,024 quarter-GPU pods on 32 hollow nodes, with Tranche's placement and without
     Burst,
+    /// 500 pods of 125 namespaces get their claims, with budgets and without
+    Budgets,
     /// From no node to 1,000 pods and back, under doubles of the autoscalers
     Autoscale,
     /// A preemptor races against the waiting replicas of its victims
@@ -81,6 +85,7 @@ pub fn run(options: Options) -> Result<()> {
         Bench::Shim => shim::run(&mut report),
         Bench::Controller => controller::run(&mut report),
         Bench::Burst => burst::run(&mut report),
+        Bench::Budgets => budgets::run(&mut report),
         Bench::Autoscale => autoscale::run(&mut report),
         Bench::Preemption => preemption::run(&mut report),
         Bench::Soak { pods, seed } => soak::run(&mut report, pods, seed),

@@ -27,6 +27,10 @@ pub fn run(report: &mut Report) -> Result<()> {
     // The victims of one preemptor end at different times.
     let script = "trap 'sleep $((RANDOM % 3 + 1)); exit' TERM; sleep inf & wait";
     let filler = pod("filler", script, json!({"limits": {GPU_MEMORY: "7Gi"}}));
+    let filler = with(
+        filler,
+        json!({"spec": {"tolerations": [{"operator": "Exists"}]}}),
+    );
     cluster.create(NAMESPACE, &workload("Deployment", 6, filler));
 
     let mut won = 0;
@@ -45,9 +49,7 @@ pub fn run(report: &mut Report) -> Result<()> {
         // A preemptor that loses its room has to evict again.
         won += usize::from(victims_so_far(&cluster) - before == victims);
         cluster.pod_in(NAMESPACE, &name).running().delete();
-        wait_eq("the node's taints", Value::Null, || {
-            cluster.get("Node", "", "node-a")["spec"]["taints"].clone()
-        });
+        wait_eq("room being kept", false, || cluster.keeps_room("node-a"));
     }
     report.add_count(format!("races won, of {RACES}"), won);
     report.add(

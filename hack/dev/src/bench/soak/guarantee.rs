@@ -15,7 +15,8 @@ pub fn start(cluster: &Cluster) {
         one(on_gpu(0, share("1Gi", 0))),
         json!({"memoryLimit": "12Gi"}),
     );
-    let owner = one(on_gpu(0, share("3Gi", 0)));
+    // The burst fits only while the owner holds nothing.
+    let owner = one(on_gpu(0, share("9Gi", 0)));
     for (name, devices, script) in [("burst", burst, BURST_LOOP), ("owner", owner, OWNER_LOOP)] {
         cluster.create(NAMESPACE, &template(name, devices));
         let script = format!("trap exit TERM; {script} & wait");

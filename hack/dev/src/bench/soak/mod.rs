@@ -1,5 +1,5 @@
 //! This benchmark starts and stops many pods on the real node under random faults. It checks that
-//! no GPU is ever overbooked, that a budget holds, that no request is refused and that nothing
+//! no GPU is ever overbooked, that a budget holds through preemptions, that no request is refused and that nothing
 //! leaks, and reports whether Tranche's processes grow.
 //!
 //! The seed fixes the pods and the faults, but not their timing.
@@ -7,6 +7,7 @@
 mod budget;
 mod faults;
 mod guarantee;
+mod preemption;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -45,15 +46,20 @@ pub fn run(report: &mut Report, pods: usize, seed: u64) -> Result<()> {
 
     guarantee::start(&cluster);
     budget::start(&cluster);
+    preemption::start(&cluster);
     let done = AtomicBool::new(false);
     let audits = thread::scope(|scope| {
         let auditor = scope.spawn(|| audit_ledger(&cluster, &done));
         let budget_auditor = scope.spawn(|| budget::audit(&cluster, &done));
+        let preemptor = scope.spawn(|| preemption::run(&cluster, &done));
         let stop_audit = SetOnDrop(&done);
         Churn::new(&cluster, &bystanders, pods, seed).run(report)?;
         drop(stop_audit);
         let replaced = budget_auditor.join().ok().context("the audit failed")??;
         report.add_count("pods replaced under a budget, which held", replaced);
+        let (bound, victims) = preemptor.join().ok().context("the preemptions failed")??;
+        report.add_count("urgent pods bound within a full budget", bound);
+        report.add_count("victims, for budget or for room", victims);
         auditor.join().ok().context("the audit failed")?
     })?;
 
@@ -275,8 +281,18 @@ fn measure_processes(report: &mut Report, cluster: &Cluster, pods_so_far: usize)
         let when = format!("at pod {pods_so_far}");
         let memory = resident_mib(&process)?;
         report.add(format!("{name} memory, {when}"), memory, "MiB");
-        let descriptors = fs::read_dir(process.join("fd"))?.count();
-        report.add_count(format!("{name} file descriptors, {when}"), descriptors);
+        let entries = fs::read_dir(process.join("fd"))?.flatten();
+        let targets: Vec<_> = entries
+            .filter_map(|entry| fs::read_link(entry.path()).ok())
+            .collect();
+        report.add_count(format!("{name} file descriptors, {when}"), targets.len());
+        let sockets = targets
+            .iter()
+            .filter(|target| target.to_string_lossy().starts_with("socket:"));
+        report.add_count(
+            format!("{name} sockets among them, {when}"),
+            sockets.count(),
+        );
     }
     Ok(())
 }

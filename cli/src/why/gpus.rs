@@ -8,14 +8,14 @@ use tranche_api::{names::CORDONED_TAINT, text::clip, units::Capacity};
 use tranche_scheduling::{
     allocator::{Allocator, Matcher, RequestMatchers},
     explain::{DeviceFit, device_fit},
-    model::{Gpu, ObjectKey, Pod},
+    model::{Gpu, ObjectKey},
     state::ClusterState,
 };
 
 const MAX_SELECTOR_LENGTH: usize = 100;
 
 #[derive(Serialize)]
-pub struct Verdict {
+pub struct GpuFit {
     pub request: String,
     pub node: String,
     pub gpu: String,
@@ -25,27 +25,28 @@ pub struct Verdict {
 }
 
 /// The GPUs that fit come first, and then those with the most free memory. A bound pod gets none.
-pub fn for_pod(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> Vec<Verdict> {
-    let (None, Some(waiting)) = (&pod.node, &pod.waiting) else {
+pub fn for_pod(state: &ClusterState, key: &ObjectKey) -> Vec<GpuFit> {
+    let Some(pod) = state.unbound_pod(key) else {
         return Vec::new();
     };
-    let claims = state.pod_claims(key, pod);
-    let Ok(allocator) = Allocator::for_specs(state, claims.specs()) else {
+    let Ok(allocator) = Allocator::for_specs(state, pod.claims.specs()) else {
         return Vec::new();
     };
-    let mut verdicts = Vec::new();
+    let mut fits = Vec::new();
     for request in &allocator.requests {
         for node in state.nodes() {
             for gpu in node.real_gpus() {
                 let Some(matcher) = nearest_sub_request(&allocator, request, gpu) else {
                     continue;
                 };
-                let obstacle = if node.satisfies(&waiting.node_constraints) {
+                let obstacle = if node.satisfies(&pod.node_constraints) {
                     obstacle(&allocator, matcher, gpu)
+                } else if node.satisfies(&pod.waiting.node_constraints) {
+                    Some("the node is ruled out by a volume".into())
                 } else {
                     Some("the node is ruled out by nodeSelector, affinity or a taint".into())
                 };
-                verdicts.push(Verdict {
+                fits.push(GpuFit {
                     request: matcher.sub_request.name.clone(),
                     node: node.name.to_string(),
                     gpu: gpu.name().into(),
@@ -56,14 +57,14 @@ pub fn for_pod(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> Vec<Verdict>
             }
         }
     }
-    verdicts.sort_by_cached_key(|each| {
+    fits.sort_by_cached_key(|each| {
         (
             Reverse(each.fits),
             Reverse(each.free.memory),
             each.node.clone(),
         )
     });
-    verdicts
+    fits
 }
 
 /// The subrequest that comes nearest to fitting on a GPU.

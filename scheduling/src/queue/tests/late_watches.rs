@@ -5,9 +5,10 @@ use std::collections::{BTreeSet, VecDeque};
 use k8s_openapi::api::{core::v1::Pod, resource::v1::ResourceClaim};
 use serde_json::{Value, json};
 
-use super::release::{Action, GatedPods, retire_nominations};
 use crate::{
     model::{Now, SCHEDULING_GATE, Strategy},
+    placement::release::{Action, overdue_pods},
+    queue::{Queue, Settings},
     state::{ClusterState, fixtures::*},
 };
 
@@ -33,7 +34,7 @@ fn claim(name: &str, status: Value) -> Value {
 }
 
 /// Returns the pods that are released, each with its nominated node.
-fn lead(leader: &mut GatedPods, state: &mut ClusterState, now: Now) -> Vec<(String, String)> {
+fn lead(leader: &mut Queue, state: &mut ClusterState, now: Now) -> Vec<(String, String)> {
     let mut released = Vec::new();
     let mut carry_out = |state: &mut ClusterState, actions: Vec<Action>| {
         for action in actions {
@@ -43,16 +44,14 @@ fn lead(leader: &mut GatedPods, state: &mut ClusterState, now: Now) -> Vec<(Stri
                 Action::Release(release) => {
                     released.push((release.pod.name().into(), release.node.unwrap().to_string()))
                 }
-                Action::Count(_) => {}
+                Action::Count(_) | Action::Clear { .. } => {}
             }
         }
     };
-    carry_out(state, retire_nominations(state, now));
-    for key in leader.undecided(state) {
-        let action = leader.decide(state, &key, now);
-        carry_out(state, action.into_iter().collect());
-    }
-    let due = leader.release_due(state, now);
+    carry_out(state, leader.gated_pods.retire_nominations(state, now));
+    let actions = leader.step(state, None, now).placement;
+    carry_out(state, actions);
+    let due = leader.gated_pods.release_due(state, now);
     carry_out(state, due);
     released
 }
@@ -60,8 +59,10 @@ fn lead(leader: &mut GatedPods, state: &mut ClusterState, now: Now) -> Vec<(Stri
 /// A quarter of a GPU arrives each second. Returns the number of nodes that the pods are bound to.
 fn nodes_used(strategy: Strategy, pods: u64, pod_delay: u64, claim_delay: u64) -> usize {
     let mut state = cluster(&["t4:2"; NODES]);
-    let mut leader = GatedPods::new(strategy, true);
-    let mut standby = GatedPods::new(strategy, true);
+    let mut leader = Queue::new(Settings {
+        default_strategy: strategy,
+        ..Settings::default()
+    });
     let mut watches = Watches::default();
     let mut bound: Vec<String> = Vec::new();
     let start = start_time();
@@ -81,7 +82,7 @@ fn nodes_used(strategy: Strategy, pods: u64, pod_delay: u64, claim_delay: u64) -
             state.apply::<ResourceClaim>(&parse(object));
         }
         let now = start.plus_seconds(second);
-        assert_eq!(standby.stand_by(&state, true, now), []);
+        assert_eq!(overdue_pods(&state, true, now), []);
         for (name, node) in lead(&mut leader, &mut state, now) {
             let tenants = bound.iter().filter(|other| **other == node).count();
             assert!(tenants < 8, "{name} was sent to the full node {node}");

@@ -4,10 +4,11 @@ use k8s_openapi::api::{
 };
 use serde_json::{Value, json};
 
-use super::*;
 use crate::{
     allocator::{Against, Allocator, Fit},
-    model::{ObjectKey, Preemptor, Toleration, Waiting},
+    model::{ObjectKey, Waiting},
+    preemption::{self, OLD_TAINT, Obstacle},
+    queue::{Outcome, Queue, Settings},
     state::{ClusterState, fixtures::*},
 };
 
@@ -56,11 +57,13 @@ fn allow_disruptions(state: &mut ClusterState, name: &str, allowed: i32) {
 }
 
 fn victims(state: &ClusterState, key: &ObjectKey) -> Result<Vec<ObjectKey>, Obstacle> {
-    let bound_pods = BoundPods::new(state, start_time().timestamp, |_| false);
-    let choice = choose(state, &bound_pods, (key, &state.pods()[key]), None)?;
-    let mut keys: Vec<_> = choice.victims.into_iter().map(|(key, _)| key).collect();
-    keys.sort();
-    Ok(keys)
+    let verdict = Queue::preview(state, None, Settings::default(), start_time())
+        .remove(key)
+        .unwrap();
+    match verdict.outcome {
+        Outcome::Preempts(_, room) => Ok(room.victims.iter().map(Into::into).collect()),
+        _ => Err(verdict.obstacle.unwrap_or(Obstacle::NotHelpful)),
+    }
 }
 
 fn named(names: &[&str]) -> Result<Vec<ObjectKey>, Obstacle> {
@@ -149,7 +152,7 @@ fn a_disruption_budget_has_to_allow_the_whole_set() {
 
 #[test]
 fn nobody_is_evicted_for_a_pod_that_may_not_preempt_or_might_not_start() {
-    let volume = json!([{"name": "v", "persistentVolumeClaim": {"claimName": "v"}}]);
+    let port = json!([{"name": "a", "ports": [{"containerPort": 80, "hostPort": 80}]}]);
     let lacks_devices =
         "0/1 nodes are available: 1 cannot allocate all claims. still not schedulable";
     for (field, value, message, expected) in [
@@ -177,11 +180,16 @@ fn nobody_is_evicted_for_a_pod_that_may_not_preempt_or_might_not_start() {
             "",
             Err(Obstacle::NotHelpful),
         ),
-        ("volumes", volume.clone(), lacks_devices, named(&["t0"])),
         (
-            "volumes",
-            volume,
-            "0/1 nodes are available: 1 node(s) had volume node affinity conflict.",
+            "initContainers",
+            port.clone(),
+            lacks_devices,
+            named(&["t0"]),
+        ),
+        (
+            "initContainers",
+            port,
+            "0/1 nodes are available: 1 node(s) didn't have free ports for the requested pod ports.",
             Err(Obstacle::OtherConstraints),
         ),
     ] {
@@ -276,92 +284,80 @@ fn victims_are_lower_and_enough_and_none_could_be_spared() {
     assert!(preemptions > 150, "{preemptions}");
 }
 
-fn set_taint(state: &mut ClusterState, preemptor: Option<&ObjectKey>) {
-    let taints: Vec<_> = preemptor
-        .iter()
-        .map(|pod| json!({"key": TAINT, "value": pod.name(), "effect": "NoSchedule"}))
-        .collect();
+#[test]
+fn a_pod_preempts_where_its_volume_is_whatever_the_scheduler_has_said() {
+    let bound = json!({"volumeName": "disk"});
+    let of_class = |name| json!({"storageClassName": name});
+    for (claim, expected) in [
+        (Some(bound), named(&["on-n1"])),
+        (Some(of_class("later")), named(&["on-n1"])),
+        (Some(of_class("at-once")), Err(Obstacle::NotHelpful)),
+        (None, Err(Obstacle::NotHelpful)),
+    ] {
+        // The first node has a lower pod, and the last one has room.
+        let mut state = cluster(&["t4"; 3]);
+        state.apply::<core::Node>(&parse(json!({
+            "metadata": {"name": "n1", "labels": {"zone": "b"}},
+            "status": {"allocatable": {"cpu": "64", "memory": "256Gi", "pods": "110"}},
+        })));
+        for (node, priority) in [("n0", -5), ("n1", 0)] {
+            let claim = state.allocate(node, "g0", "14Gi", 0);
+            bind(&mut state, &format!("on-{node}"), node, &claim, priority);
+        }
+        let in_zone =
+            json!({"matchExpressions": [{"key": "zone", "operator": "In", "values": ["b"]}]});
+        state.apply::<core::PersistentVolume>(&parse(json!({
+            "metadata": {"name": "disk"},
+            "spec": {"nodeAffinity": {"required": {"nodeSelectorTerms": [in_zone]}}},
+        })));
+        for (name, mode) in [("later", "WaitForFirstConsumer"), ("at-once", "Immediate")] {
+            state.apply::<k8s_openapi::api::storage::v1::StorageClass>(&parse(json!({
+                "metadata": {"name": name},
+                "provisioner": "disks",
+                "volumeBindingMode": mode,
+                "allowedTopologies": [{"matchLabelExpressions": [{"key": "zone", "values": ["b"]}]}],
+            })));
+        }
+        if let Some(spec) = &claim {
+            state.apply::<core::PersistentVolumeClaim>(&parse(json!({
+                "metadata": {"namespace": "ns", "name": "data"},
+                "spec": spec,
+                "status": {"phase": if spec["volumeName"].is_null() { "Pending" } else { "Bound" }},
+            })));
+        }
+        let preemptor = add_preemptor(&mut state, share_of("3Gi"));
+        waiting(&mut state, &preemptor).volume_claims = vec!["data".into()];
+        assert_eq!(victims(&state, &preemptor), expected, "{claim:?}");
+    }
+}
+
+#[test]
+fn preemptors_together_keep_to_a_disruption_budget() {
+    let mut state = with_tenants("t4:3", &[(0, 14, 0), (1, 14, 0), (2, 14, 0)]);
+    allow_disruptions(&mut state, "first", 1);
+    let pods = [(); 2].map(|()| add_preemptor(&mut state, whole_gpus(1)));
+    assert_eq!(victims(&state, &pods[0]).unwrap().len(), 1);
+    assert_eq!(victims(&state, &pods[1]), Err(Obstacle::DisruptionBudget));
+}
+
+#[test]
+fn the_claim_of_a_pod_that_has_just_gone_makes_nobody_a_victim() {
+    let mut state = with_tenants("t4", &[(0, 7, 0), (0, 7, 0)]);
+    let preemptor = add_preemptor(&mut state, share_of("3Gi"));
+    state.delete::<core::Pod>(key("t0"));
+    assert_eq!(victims(&state, &preemptor), Err(Obstacle::NotHelpful));
+}
+
+#[test]
+fn the_taint_of_the_last_release_is_removed() {
+    let mut state = cluster(&["t4"]);
     state.apply::<core::Node>(&parse(json!({
         "metadata": {"name": "n0"},
-        "spec": {"taints": taints},
-        "status": {"allocatable": {"cpu": "64", "memory": "256Gi", "pods": "110"}},
+        "spec": {"taints": [{"key": OLD_TAINT, "value": "u", "effect": "NoSchedule"}]},
     })));
-    if let Some(key) = preemptor {
-        waiting(state, key)
-            .node_constraints
-            .tolerations
-            .push(Toleration {
-                key: TAINT.into(),
-                ..Toleration::default()
-            });
-    }
-}
-
-/// One pass, in which every eviction succeeds.
-fn step(preemptions: &mut Preemptions, state: &ClusterState, seconds: u64) -> String {
-    let now = start_time().plus_seconds(seconds);
-    let mut words = Vec::new();
-    for action in preemptions.step(state, true, now) {
-        match action {
-            Action::Preempt(preemption) => {
-                preemptions.record(&preemption, preemption.victims.len(), true, now.instant);
-                words.push(format!(
-                    "{} evicts {}",
-                    preemption.pod.name(),
-                    preemption.victims.len()
-                ));
-            }
-            Action::RemoveTaint { .. } => words.push("release".into()),
-            Action::Report(_) => words.push("tell".into()),
-        }
-    }
-    words.join(", ")
-}
-
-#[test]
-fn one_eviction_serves_all_who_fit_in_its_room_however_late_the_watches_are() {
-    let mut state = with_tenants("t4", &[(0, 7, 0), (0, 7, 0)]);
-    let first = add_preemptor(&mut state, share_of("3Gi"));
-    add_preemptor(&mut state, share_of("3Gi"));
-    let mut preemptions = Preemptions::default();
-    assert_eq!(step(&mut preemptions, &state, 0), "p2 evicts 1");
-    assert_eq!(step(&mut preemptions, &state, 1), "");
-    set_taint(&mut state, Some(&first));
-    assert_eq!(step(&mut preemptions, &state, 2), "");
-
-    // The victim's claim outlasts it for a moment.
-    state.delete::<core::Pod>(key("t0"));
-    assert_eq!(step(&mut preemptions, &state, 3), "");
-    state.pod_mut(&first).node = Some("n0".into());
-    assert_eq!(step(&mut preemptions, &state, 4), "release");
-}
-
-#[test]
-fn a_new_leader_finishes_or_ends_what_it_finds() {
-    let mut state = with_tenants("t4", &[(0, 7, 0), (0, 7, 0)]);
-    let preemptor = add_preemptor(&mut state, whole_gpus(1));
-    set_taint(&mut state, Some(&preemptor));
-    state.pod_mut(&key("t0")).is_terminating = true;
-    assert_eq!(step(&mut Preemptions::default(), &state, 0), "p2 evicts 1");
-
-    let turned_off = Preemptions::default().step(&state, false, start_time());
-    assert!(matches!(turned_off[..], [Action::RemoveTaint { .. }]));
-    waiting(&mut state, &preemptor).preemptor = Preemptor::Never;
-    assert_eq!(step(&mut Preemptions::default(), &state, 0), "release");
-}
-
-#[test]
-fn a_pod_that_does_not_take_its_room_loses_the_node_and_pauses() {
-    let mut state = cluster(&["t4"]);
-    let preemptor = add_preemptor(&mut state, share_of("3Gi"));
-    set_taint(&mut state, Some(&preemptor));
-    let mut preemptions = Preemptions::default();
-    assert_eq!(step(&mut preemptions, &state, 0), "");
-    assert_eq!(step(&mut preemptions, &state, 31), "release");
-
-    set_taint(&mut state, None);
-    let claim = state.allocate("n0", "g0", "14Gi", 0);
-    bind(&mut state, "replacement", "n0", &claim, 0);
-    assert_eq!(step(&mut preemptions, &state, 330), "tell");
-    assert_eq!(step(&mut preemptions, &state, 331), "p0 evicts 1");
+    let decisions = Queue::new(Settings::default()).step(&state, None, start_time());
+    assert!(matches!(
+        decisions.preemption[..],
+        [preemption::Action::RemoveOldTaint(_)]
+    ));
 }

@@ -1,10 +1,10 @@
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use serde_json::{Value, json};
 
-use super::*;
 use crate::{
+    autoscaling::NodeTypes,
     model::{Amount, GpuRequest, Waiting},
+    queue::{Queue, Settings},
     state::{ClusterState, fixtures::*},
 };
 
@@ -22,7 +22,13 @@ fn gpus_asked(state: &ClusterState, groups: &[&str]) -> Vec<usize> {
         .map(|gpus| json!({"gpus": gpus}).to_string().parse().unwrap());
     let mut types = NodeTypes::new(groups.collect());
     types.observe(state);
-    let mut gpus: Vec<_> = stand_ins(state, &types, 5, Timestamp::MAX)
+    let mut queue = Queue::new(Settings {
+        max_stand_ins: 5,
+        ..Settings::default()
+    });
+    let mut gpus: Vec<_> = queue
+        .step(state, Some(&types), start_time().plus_seconds(3600))
+        .stand_ins
         .values()
         .map(|each| each.gpus)
         .collect();
@@ -114,7 +120,9 @@ fn a_pod_counts_for_what_really_keeps_it_waiting() {
         pod.claims[0].claim = Some("p0".into());
     }
     assert_eq!(gpus_asked(&state, &["t4"]), [1]);
-    change_pods(&mut state, |waiting| waiting.lacks_volume = true);
+    change_pods(&mut state, |waiting| {
+        waiting.volume_claims = vec!["missing".into()]
+    });
     assert_eq!(gpus_asked(&state, &["t4"]), [0; 0]);
 }
 

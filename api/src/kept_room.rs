@@ -1,0 +1,88 @@
+//! The record of the room that is kept for a preemptor while its victims end.
+//!
+//! It is an annotation of the Node, where no tenant can write it. The leader writes it, any later
+//! leader carries on from it, and the webhook and the node's driver act on it.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::{api::core::v1::Node, apimachinery::pkg::apis::meta::v1::Time};
+use serde::{Deserialize, Serialize};
+
+/// The rest of the key is the preemptor's UID.
+pub const ANNOTATION_PREFIX: &str = "preemption.tranche.dev/";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PodReference {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct KeptRoom {
+    pub pod: PodReference,
+    /// The names of the devices that the pod is to get.
+    pub gpus: Vec<String>,
+    /// The pods that it waits for. The list is emptied once they have all gone.
+    pub victims: Vec<PodReference>,
+    /// False if all of those were ending anyway.
+    pub evicts: bool,
+    /// Whether it needs more of those devices than the victims hold.
+    pub needs_free_room: bool,
+    /// After this, the record keeps nobody out, so no room stays closed if no leader removes it.
+    pub until: Time,
+}
+
+impl KeptRoom {
+    pub fn annotation_key(&self) -> String {
+        format!("{ANNOTATION_PREFIX}{}", self.pod.uid)
+    }
+
+    pub fn recorded_on(node: &Node) -> Vec<Self> {
+        let annotations = node.metadata.annotations.iter().flatten();
+        annotations
+            .filter(|(key, _)| key.starts_with(ANNOTATION_PREFIX))
+            .filter_map(|(key, text)| {
+                let room: Self = serde_json::from_str(text).ok()?;
+                (room.annotation_key() == *key).then_some(room)
+            })
+            .collect()
+    }
+}
+
+/// The devices that belong at the end of a node's slices. The scheduler takes the first device that
+/// has room, so it would otherwise be refused a kept one again and again, and never try the others.
+pub fn devices_to_try_last(node: &Node) -> BTreeSet<String> {
+    let rooms = KeptRoom::recorded_on(node).into_iter();
+    rooms
+        .filter(|room| room.needs_free_room && !room.victims.is_empty())
+        .flat_map(|room| room.gpus)
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_stored_record_opens_whole_and_keeps_its_keys() {
+        let stored = json!({
+            "pod": {"namespace": "team", "name": "urgent", "uid": "u"},
+            "gpus": ["gpu-1"],
+            "victims": [{"namespace": "other", "name": "low", "uid": "v"}],
+            "evicts": true,
+            "needsFreeRoom": true,
+            "until": "2026-01-01T00:00:00Z",
+        });
+        let annotations = json!({
+            "preemption.tranche.dev/u": stored.to_string(),
+            "preemption.tranche.dev/damaged": "{",
+        });
+        let node = from_value(json!({"metadata": {"annotations": annotations}})).unwrap();
+        assert_eq!(json!(KeptRoom::recorded_on(&node)), json!([stored]));
+        assert_eq!(devices_to_try_last(&node), ["gpu-1".to_owned()].into());
+    }
+}

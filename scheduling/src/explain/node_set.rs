@@ -1,0 +1,85 @@
+//! This file holds the nodes that a pod may run on, with their GPUs in groups that are alike.
+//!
+//! A large cluster has far fewer such groups than GPUs. So once they are known, each further kind
+//! of pod is tried on the groups.
+
+use std::{
+    cell::{Cell, OnceCell},
+    collections::HashMap,
+};
+
+use crate::{
+    model::{Gpu, Node},
+    state::{ClusterState, UnboundPod},
+};
+
+/// GPUs of one model, of which the same is allocated.
+pub(super) struct GpuGroup<'a> {
+    /// The member whose node's name comes first.
+    pub node: &'a Node,
+    pub gpu: &'a Gpu,
+    pub count: usize,
+}
+
+pub struct NodeSet<'a> {
+    pub nodes: Vec<&'a Node>,
+    /// The position of each among the cluster's nodes.
+    pub positions: Vec<usize>,
+    groups: OnceCell<Vec<GpuGroup<'a>>>,
+    is_used: Cell<bool>,
+}
+
+impl<'a> NodeSet<'a> {
+    /// The nodes that the scheduler would consider.
+    pub fn allowed_for(state: &'a ClusterState, pod: &UnboundPod) -> Self {
+        let is_allowed = |(_, node): &(usize, &Node)| {
+            pod.claims.tied_to.is_none_or(|name| *name == *node.name)
+                && node.satisfies(&pod.node_constraints)
+        };
+        let (positions, nodes) = state.nodes().iter().enumerate().filter(is_allowed).unzip();
+        Self {
+            nodes,
+            positions,
+            groups: OnceCell::new(),
+            is_used: Cell::new(false),
+        }
+    }
+
+    /// Making the groups takes several times as long as trying one pod on every GPU, so it does not
+    /// pay for the first kind of pod.
+    pub(super) fn is_worth_grouping(&self) -> bool {
+        self.is_used.replace(true)
+    }
+
+    /// The first placeholder of each node is among them too.
+    pub(super) fn groups(&self) -> &[GpuGroup<'a>] {
+        self.groups.get_or_init(|| {
+            let mut groups: Vec<GpuGroup> = Vec::new();
+            let mut positions = HashMap::new();
+            for &node in &self.nodes {
+                let placeholder = node.gpus.first().filter(|gpu| gpu.placeholder);
+                for gpu in placeholder.into_iter().chain(node.real_gpus()) {
+                    let taints = gpu.tainted.then(|| &gpu.info.taints);
+                    let likeness = (gpu.model.id, gpu.allocated, taints);
+                    let position = *positions.entry(likeness).or_insert(groups.len());
+                    match groups.get_mut(position) {
+                        Some(group) if node.name < group.node.name => {
+                            *group = GpuGroup {
+                                node,
+                                gpu,
+                                count: group.count + 1,
+                            };
+                        }
+                        Some(group) => group.count += 1,
+                        None => groups.push(GpuGroup {
+                            node,
+                            gpu,
+                            count: 1,
+                        }),
+                    }
+                }
+            }
+            groups
+        })
+    }
+}

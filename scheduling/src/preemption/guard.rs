@@ -1,0 +1,80 @@
+//! This file decides whether an allocation would take room that is kept for a preemptor.
+
+use jiff::Timestamp;
+use tranche_api::kept_room::{KeptRoom, PodReference};
+
+use crate::{
+    model::{Claim, ObjectKey},
+    state::ClusterState,
+};
+
+/// An allocation that the scheduler is writing.
+pub struct Allocation<'a> {
+    pub key: &'a ObjectKey,
+    pub claim: &'a Claim,
+    /// Of the pod that it is for.
+    pub pod_uid: &'a str,
+    pub priority: i32,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Guard {
+    Open,
+    /// While these victims are there, the scheduler counts their room as taken, and so has chosen
+    /// other room. Only the API server can tell whether they still are.
+    OpenWhileThere(Vec<PodReference>),
+    Closed,
+}
+
+impl Allocation<'_> {
+    pub fn guard(&self, state: &ClusterState, now: Timestamp) -> Guard {
+        let mut victims = Vec::new();
+        for device in self.claim.allocated_devices() {
+            let rooms = state
+                .node(&device.node)
+                .map_or(&[][..], |node| node.kept_rooms());
+            let on_device = rooms.iter().filter(|room| {
+                now <= room.until.0 && room.gpus.iter().any(|name| **name == *device.device)
+            });
+            if on_device.clone().any(|room| self.is_for(state, room)) {
+                continue;
+            }
+            for room in on_device.filter(|room| self.has_to_respect(state, room, now)) {
+                if room.needs_free_room || room.victims.is_empty() {
+                    return Guard::Closed;
+                }
+                victims.extend(room.victims.iter().cloned());
+            }
+        }
+        if victims.is_empty() {
+            Guard::Open
+        } else {
+            Guard::OpenWhileThere(victims)
+        }
+    }
+
+    fn is_for(&self, state: &ClusterState, room: &KeptRoom) -> bool {
+        let names_claim = state.pod(&room.pod).is_some_and(|(key, pod)| {
+            let mut names = pod
+                .claims
+                .iter()
+                .filter_map(|reference| reference.claim.as_deref());
+            names.any(|name| key.sibling(name) == *self.key)
+        });
+        room.pod.uid == self.pod_uid || names_claim
+    }
+
+    fn has_to_respect(&self, state: &ClusterState, room: &KeptRoom, now: Timestamp) -> bool {
+        // A higher pod that took this room in place of its own would cause needless victims.
+        let has_own_room = || {
+            let mut rooms = state.nodes().iter().flat_map(|node| node.kept_rooms());
+            rooms.any(|own| own.pod.uid == self.pod_uid && now <= own.until.0)
+        };
+        state.pod(&room.pod).is_some_and(|(key, pod)| {
+            (pod.priority >= self.priority || has_own_room())
+                && pod.node.is_none()
+                && !pod.is_terminating
+                && !state.pod_claims(key, pod).open.is_empty()
+        })
+    }
+}

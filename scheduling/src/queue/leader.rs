@@ -1,0 +1,223 @@
+//! This file makes one pass over the queue, and holds what the leader remembers between passes.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, HashMap, HashSet},
+};
+
+use super::{
+    budget_turns::BudgetTurns,
+    expected_nodes::ExpectedNodes,
+    pass::{MAX_NOMINATIONS, NamespaceBudget, Pass},
+    preempting::{FailedSearches, MAX_WORK, Preempting},
+    prospects::Prospects,
+    settings::Settings,
+    verdict::{Outcome, Verdicts},
+};
+use crate::{
+    autoscaling::{NodeTypes, StandIn, stand_ins},
+    budget::Charges,
+    model::{Now, ObjectKey},
+    placement::{
+        Planner,
+        release::{self, GatedPods},
+    },
+    preemption::{self, BoundPods, Preemptions},
+    state::{ClusterState, UnboundPod},
+};
+
+/// What one pass has decided.
+#[derive(Default)]
+pub struct Decisions {
+    pub verdicts: Verdicts,
+    /// These have to be carried out before [`GatedPods::release_due`] is called.
+    pub placement: Vec<release::Action>,
+    pub preemption: Vec<preemption::Action>,
+    /// The claims whose budget is needed, with their UIDs. Each is to be deleted if it is still
+    /// unallocated.
+    pub claims_to_take_back: Vec<(ObjectKey, Box<str>)>,
+    pub stand_ins: BTreeMap<String, StandIn>,
+}
+
+pub struct Queue {
+    pub gated_pods: GatedPods,
+    pub preemptions: Preemptions,
+    settings: Settings,
+    is_preview: bool,
+    /// `None` until a pod needs it.
+    planner: Option<Planner>,
+    failed_searches: FailedSearches,
+    last_node_version: u64,
+}
+
+impl Queue {
+    pub fn new(settings: Settings) -> Self {
+        Self {
+            gated_pods: GatedPods::default(),
+            preemptions: Preemptions::default(),
+            settings,
+            is_preview: false,
+            planner: None,
+            failed_searches: FailedSearches::default(),
+            last_node_version: u64::MAX,
+        }
+    }
+
+    /// The verdicts that a leader would arrive at, however many passes that took it.
+    pub fn preview(
+        state: &ClusterState,
+        node_types: Option<&NodeTypes>,
+        settings: Settings,
+        now: Now,
+    ) -> Verdicts {
+        let mut queue = Self::new(Settings {
+            max_stand_ins: 0,
+            ..settings
+        });
+        queue.is_preview = true;
+        queue.step(state, node_types, now).verdicts
+    }
+
+    /// `node_types` is `None` if nothing is known of an autoscaler.
+    pub fn step(
+        &mut self,
+        state: &ClusterState,
+        node_types: Option<&NodeTypes>,
+        now: Now,
+    ) -> Decisions {
+        let mut bound_pods = BoundPods::new(state, now.timestamp, self.settings.max_grace_seconds);
+        self.preemptions
+            .start_pass(&mut bound_pods, self.settings.may_preempt, now);
+        let mut pods: Vec<_> = state.unbound_pods().collect();
+        let mut decisions = Decisions::default();
+        if !pods.is_empty() {
+            // Among equals, a pod for which others were evicted keeps its place.
+            pods.sort_by_cached_key(|pod| {
+                (
+                    Reverse(pod.pod.priority),
+                    self.preemptions.room_of(pod.pod).is_none(),
+                    pod.pod.created,
+                )
+            });
+            let pass = self.start_pass((state, node_types, now), bound_pods, &pods);
+            let last_node_version;
+            (decisions, last_node_version) = run(pass, &pods);
+            self.last_node_version = last_node_version;
+        }
+        self.failed_searches.finish_pass();
+        decisions.preemption = self.preemptions.finish_pass(state, now.instant);
+        decisions
+    }
+
+    fn start_pass<'a>(
+        &mut self,
+        (state, node_types, now): (&'a ClusterState, Option<&'a NodeTypes>, Now),
+        bound_pods: BoundPods<'a>,
+        pods: &[UnboundPod<'a>],
+    ) -> Pass<'a, '_> {
+        let charges = Charges::new(state);
+        let mut prospects = Prospects::new(state, node_types);
+        let mut by_namespace: HashMap<&str, Vec<&UnboundPod>> = HashMap::new();
+        for pod in pods {
+            by_namespace
+                .entry(pod.key.namespace())
+                .or_default()
+                .push(pod);
+        }
+        let mut budgets = HashMap::new();
+        for (namespace, pods) in by_namespace
+            .into_iter()
+            .filter(|(namespace, _)| state.has_budget(namespace))
+        {
+            let has_room_kept = |pod: &UnboundPod| self.preemptions.room_of(pod.pod).is_some();
+            let turns = BudgetTurns::new(
+                (&charges, &mut prospects),
+                namespace,
+                &pods,
+                has_room_kept,
+                now.timestamp,
+            );
+            budgets.insert(namespace, NamespaceBudget::new(turns));
+        }
+
+        let mut nodes = ExpectedNodes::new(state, self.last_node_version);
+        for (node, room) in self.preemptions.rooms() {
+            let is_being_freed = room.victims.is_empty()
+                || room
+                    .victims
+                    .iter()
+                    .any(|victim| state.pod(victim).is_none());
+            if now.timestamp <= room.until.0 && (room.needs_free_room || is_being_freed) {
+                nodes.close(node, &room.gpus);
+            }
+        }
+        let (max_work, nominations_left) = match self.is_preview {
+            true => (usize::MAX, usize::MAX),
+            false => (MAX_WORK, MAX_NOMINATIONS),
+        };
+        let memory = (&mut self.preemptions, &mut self.failed_searches);
+        Pass {
+            state,
+            now,
+            settings: self.settings,
+            is_preview: self.is_preview,
+            charges,
+            prospects,
+            nodes,
+            budgets,
+            preempting: Preempting::new((state, now), bound_pods, memory, pods, max_work),
+            planner: &mut self.planner,
+            gated_pods: &mut self.gated_pods,
+            placement: Vec::new(),
+            nominations_left,
+            counted_claims: HashSet::new(),
+            over_budget: HashMap::new(),
+        }
+    }
+}
+
+/// Also returns the last version that a changed node was given.
+fn run<'a>(mut pass: Pass<'a, '_>, pods: &[UnboundPod<'a>]) -> (Decisions, u64) {
+    let mut verdicts = Vec::new();
+    let mut needing_nodes = Vec::new();
+    for pod in pods {
+        let verdict = pass.decide(pod);
+        if matches!(verdict.outcome, Outcome::NeedsNode)
+            && pod.is_turned_down()
+            && pod.claims.tied_to.is_none()
+        {
+            needing_nodes.push(pod);
+        }
+        verdicts.push((pod.key.clone(), verdict));
+    }
+    let at_most = pass.settings.max_stand_ins;
+    let new_nodes = pass
+        .prospects
+        .new_nodes
+        .as_ref()
+        .filter(|_| at_most > 0 && !needing_nodes.is_empty());
+    let to_take_back = pass
+        .budgets
+        .values()
+        .flat_map(|budget| &budget.turns.to_take_back);
+    let decisions = Decisions {
+        verdicts: verdicts.into_iter().collect(),
+        placement: pass.placement,
+        preemption: Vec::new(),
+        claims_to_take_back: to_take_back
+            .map(|(key, claim)| ((*key).clone(), claim.uid.clone()))
+            .collect(),
+        stand_ins: new_nodes
+            .map(|new_nodes| {
+                stand_ins(
+                    pass.state,
+                    (&needing_nodes, &pass.nodes.nodes),
+                    new_nodes,
+                    at_most,
+                    pass.now.timestamp,
+                )
+            })
+            .unwrap_or_default(),
+    };
+    (decisions, pass.nodes.last_version)
+}

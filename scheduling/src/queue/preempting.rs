@@ -1,0 +1,255 @@
+//! This file decides, for one pod after the other, whether it preempts.
+
+use std::collections::HashMap;
+
+use super::prospects::Prospect;
+use crate::{
+    allocator::PodRequests,
+    budget::{Charge, Charges, Limits},
+    model::{Now, fingerprint},
+    preemption::{
+        BoundPods, BudgetVictims, Choice, Chooser, KeyedPod, Obstacle, Preemptions, Scope, room_for,
+    },
+    state::{ClusterState, Nomination, UnboundPod},
+};
+
+/// No search starts once a pass has tried pods on so many nodes.
+pub const MAX_WORK: usize = 3000;
+
+/// The searches that have found nothing. A kind is searched again only when all others have had
+/// their turn, so that pods which can never preempt do not use up every pass.
+#[derive(Default)]
+pub struct FailedSearches {
+    this_round: HashMap<u64, Obstacle>,
+    last_round: HashMap<u64, Obstacle>,
+    has_put_off: bool,
+}
+
+impl FailedSearches {
+    pub fn finish_pass(&mut self) {
+        if !std::mem::take(&mut self.has_put_off) {
+            self.last_round = std::mem::take(&mut self.this_round);
+        }
+    }
+}
+
+/// What a pod lacks of its namespace's budget.
+pub struct BudgetNeed<'n> {
+    pub limits: &'n Limits,
+    /// What the pods that are no lower take, and those that preempt ahead of it will.
+    pub ahead: Charge,
+    pub asked: Charge,
+}
+
+impl BudgetNeed<'_> {
+    fn is_met_by(&self, freed: Charge) -> bool {
+        self.limits.check(self.ahead - freed, self.asked).is_ok()
+    }
+}
+
+pub enum Attempt {
+    /// Room is now kept for it.
+    Started,
+    /// Nobody has to go, and nobody lower is after that room.
+    HasRoomSoon(Nomination),
+    Blocked(Obstacle),
+    PutOff,
+}
+
+pub struct Preempting<'a, 'q> {
+    pub bound_pods: BoundPods<'a>,
+    pub preemptions: &'q mut Preemptions,
+    failed: &'q mut FailedSearches,
+    state: &'a ClusterState,
+    now: Now,
+    max_work: usize,
+    chooser: Chooser<'a>,
+    budget_victims: HashMap<&'a str, BudgetVictims<'a>>,
+    lowest_bound: i32,
+    lowest_waiting: i32,
+}
+
+impl<'a, 'q> Preempting<'a, 'q> {
+    pub fn new(
+        (state, now): (&'a ClusterState, Now),
+        bound_pods: BoundPods<'a>,
+        (preemptions, failed): (&'q mut Preemptions, &'q mut FailedSearches),
+        waiting: &[UnboundPod],
+        max_work: usize,
+    ) -> Self {
+        let bound = state.nodes().iter().flat_map(|node| &node.pods_with_claims);
+        Self {
+            bound_pods,
+            preemptions,
+            failed,
+            state,
+            now,
+            max_work,
+            chooser: Chooser::default(),
+            budget_victims: HashMap::new(),
+            lowest_bound: bound.map(|pod| pod.priority).min().unwrap_or(i32::MAX),
+            lowest_waiting: waiting
+                .iter()
+                .map(|pod| pod.pod.priority)
+                .min()
+                .unwrap_or(i32::MAX),
+        }
+    }
+
+    /// The pods of the namespace that end anyway, and the budget that they free. Pods come by
+    /// priority, so the first that asks has the highest.
+    fn leaving(
+        &mut self,
+        charges: &Charges<'a>,
+        pod: &UnboundPod<'a>,
+    ) -> (Vec<KeyedPod<'a>>, Charge) {
+        let namespace = pod.key.namespace();
+        let entry = self.budget_victims.entry(namespace);
+        let victims =
+            entry.or_insert_with(|| BudgetVictims::new(charges, namespace, pod.pod.priority));
+        victims.leaving(&self.bound_pods, pod.pod)
+    }
+
+    pub fn has_lower_pods(&self, priority: i32) -> bool {
+        self.lowest_bound < priority
+    }
+
+    pub fn waits_for_stuck_victim(&self, pod: &UnboundPod) -> bool {
+        let victims = self
+            .preemptions
+            .room_of(pod.pod)
+            .into_iter()
+            .flat_map(|(_, room)| &room.victims);
+        victims
+            .filter_map(|victim| self.state.pod(victim))
+            .any(|(_, victim)| self.bound_pods.is_overdue(victim))
+    }
+
+    /// Whether the pods that are ending free all the budget that the pod lacks.
+    pub fn gets_budget(
+        &mut self,
+        charges: &Charges<'a>,
+        pod: &UnboundPod<'a>,
+        need: &BudgetNeed,
+    ) -> bool {
+        need.is_met_by(self.leaving(charges, pod).1)
+    }
+
+    pub fn try_start(
+        &mut self,
+        charges: &Charges<'a>,
+        (pod, prospect): (&UnboundPod<'a>, &Prospect<'a>),
+        need: Option<&BudgetNeed>,
+    ) -> Attempt {
+        let priority = pod.pod.priority;
+        let has_lower =
+            self.lowest_bound < priority || (need.is_none() && self.lowest_waiting < priority);
+        let mut sub_requests = pod.claims.specs().flat_map(|spec| spec.sub_requests());
+        if !has_lower
+            || !pod.waiting.preemptor.is_for_kube_scheduler
+            || pod.waiting.held_by_others
+            || !pod.claims.missing.is_empty()
+            || !sub_requests.all(|each| self.state.mode_of(&each.class).is_some())
+        {
+            return Attempt::Blocked(Obstacle::NotHelpful);
+        }
+        if let Some(obstacle) = self.preemptions.pause_of(pod.pod, self.now.instant) {
+            return Attempt::Blocked(obstacle);
+        }
+        let namespace = need.map(|_| pod.key.namespace());
+        let kind = fingerprint((pod.kind, priority, pod.waiting.preemptor, namespace));
+        if let Some(obstacle) = self.failed.this_round.get(&kind) {
+            return Attempt::Blocked(*obstacle);
+        }
+        if self.chooser.work > self.max_work {
+            self.failed.has_put_off = true;
+            return self
+                .failed
+                .last_round
+                .get(&kind)
+                .map_or(Attempt::PutOff, |obstacle| Attempt::Blocked(*obstacle));
+        }
+        let found = match need {
+            Some(need) => self.choose_with_budget(charges, (pod, prospect), need),
+            None => self
+                .choose(pod, prospect, Scope::Cluster)
+                .map(|choice| (choice, Vec::new())),
+        };
+        match found {
+            Ok((choice, for_budget)) => self.start(pod, &choice, &for_budget),
+            Err(obstacle) => {
+                self.failed.this_round.insert(kind, obstacle);
+                Attempt::Blocked(obstacle)
+            }
+        }
+    }
+
+    fn choose(
+        &mut self,
+        pod: &UnboundPod<'a>,
+        prospect: &Prospect<'a>,
+        scope: Scope,
+    ) -> Result<Choice<'a>, Obstacle> {
+        let nodes = (&prospect.nodes.nodes[..], prospect.explanation.is_none());
+        self.chooser.choose(&mut self.bound_pods, pod, nodes, scope)
+    }
+
+    /// Nobody is evicted for budget unless the pod then has room too. Victims of its own namespace
+    /// give it both.
+    fn choose_with_budget(
+        &mut self,
+        charges: &Charges<'a>,
+        (pod, prospect): (&UnboundPod<'a>, &Prospect<'a>),
+        need: &BudgetNeed,
+    ) -> Result<(Choice<'a>, Vec<KeyedPod<'a>>), Obstacle> {
+        let namespace = pod.key.namespace();
+        let (leaving, freed) = self.leaving(charges, pod);
+        let is_enough = |more| need.is_met_by(freed + more);
+        if !pod.waiting.preemptor.may_evict {
+            return Err(Obstacle::NotHelpful);
+        }
+        // This is much cheaper than the search for room, and usually decides.
+        self.budget_victims[namespace].add_enough(
+            &self.bound_pods,
+            pod.pod,
+            &mut Vec::new(),
+            is_enough,
+        )?;
+        let own = self.choose(pod, prospect, Scope::Namespace(namespace));
+        let mut choice = own.or_else(|_| self.choose(pod, prospect, Scope::Cluster))?;
+        self.budget_victims[namespace].add_enough(
+            &self.bound_pods,
+            pod.pod,
+            &mut choice.victims,
+            is_enough,
+        )?;
+        Ok((choice, leaving))
+    }
+
+    fn start(
+        &mut self,
+        pod: &UnboundPod<'a>,
+        choice: &Choice<'a>,
+        for_budget: &[KeyedPod<'a>],
+    ) -> Attempt {
+        let Some((nomination, room)) = room_for(&mut self.bound_pods, pod, choice, for_budget)
+        else {
+            return Attempt::Blocked(Obstacle::NotHelpful);
+        };
+        self.bound_pods.add_coming(&nomination);
+        // The replacement of a lower pod that ends would take the room, and have to be evicted.
+        let mut awaited = room
+            .victims
+            .iter()
+            .filter_map(|victim| self.state.pod(victim));
+        let has_lower_rival = self.lowest_waiting < pod.pod.priority
+            || awaited.any(|(_, other)| other.priority < pod.pod.priority);
+        let fits_now =
+            room.victims.is_empty() && PodRequests::of(self.state, pod).fit_on(choice.node);
+        if !room.evicts && (fits_now || !has_lower_rival) {
+            return Attempt::HasRoomSoon(nomination);
+        }
+        self.preemptions.keep(nomination.node, room);
+        Attempt::Started
+    }
+}

@@ -1,0 +1,91 @@
+//! This file turns the verdicts into Events, and into totals for metrics.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use tranche_api::{
+    event::{EventSpec, InvolvedObject},
+    units::Bytes,
+};
+
+use super::verdict::{Outcome, Verdicts};
+use crate::{
+    explain::Reason,
+    state::{ClusterState, PodClaims},
+};
+
+/// The pods that wait for one reason, and the GPU memory that they wait for.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct UnmetDemand {
+    pub pods: u64,
+    pub memory: Bytes,
+}
+
+#[derive(Default)]
+pub struct Report {
+    pub events: Vec<EventSpec>,
+    pub unmet: BTreeMap<Reason, UnmetDemand>,
+}
+
+impl Report {
+    /// It leaves out the pods that have only just come.
+    pub fn of(state: &ClusterState, verdicts: &Verdicts, now: Timestamp) -> Self {
+        let mut report = Self::default();
+        for (key, verdict) in verdicts {
+            let Some(pod) = state.pods().get(key) else {
+                continue;
+            };
+            let claims = state.pod_claims(key, pod);
+            if !pod.is_stuck(
+                claims.lacks_any() || matches!(verdict.outcome, Outcome::HeldByBudget),
+                now,
+            ) {
+                continue;
+            }
+            let subject = InvolvedObject::pod(key.namespace(), key.name(), &pod.uid);
+            if let Some(explanation) = &verdict.explanation {
+                let unmet = report.unmet.entry(explanation.reason).or_default();
+                unmet.pods += 1;
+                unmet.memory = unmet.memory + explanation.memory;
+                // A preemptor gets its Event when it evicts.
+                if !matches!(verdict.outcome, Outcome::Preempts(..)) {
+                    let objects = our_claims(state, &claims)
+                        .into_iter()
+                        .chain([subject.clone()]);
+                    let reason = explanation.reason.as_str();
+                    report
+                        .events
+                        .extend(objects.map(|object| {
+                            EventSpec::warning(object, reason, &explanation.message)
+                        }));
+                }
+            }
+            if let Some(obstacle) = verdict.obstacle {
+                report.events.push(EventSpec::warning(
+                    subject,
+                    "GpuPreemptionBlocked",
+                    obstacle.to_string(),
+                ));
+            }
+        }
+        report
+    }
+}
+
+/// The unallocated claims that get the Event too. A pod's only claim always does, since it may
+/// name a misspelt class.
+fn our_claims(state: &ClusterState, claims: &PodClaims) -> Vec<InvolvedObject> {
+    let mut objects = Vec::new();
+    for (spec, claim) in &claims.open {
+        if let Some((key, claim)) = claim
+            && (claims.open.len() == 1 || state.uses_our_classes(spec))
+        {
+            objects.push(InvolvedObject::claim(
+                key.namespace(),
+                key.name(),
+                &claim.uid,
+            ));
+        }
+    }
+    objects
+}

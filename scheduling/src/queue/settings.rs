@@ -1,0 +1,26 @@
+//! This file holds the chart values that the verdicts depend on.
+
+use crate::model::Strategy;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub default_strategy: Strategy,
+    pub has_free_gpu_taint: bool,
+    pub may_preempt: bool,
+    /// The longest grace period that a victim gets.
+    pub max_grace_seconds: u32,
+    pub max_stand_ins: usize,
+}
+
+/// The chart's defaults.
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            default_strategy: Strategy::Pack,
+            has_free_gpu_taint: true,
+            may_preempt: true,
+            max_grace_seconds: 600,
+            max_stand_ins: 0,
+        }
+    }
+}
