@@ -81,6 +81,9 @@ impl Group {
             launched: self.launched.values().collect(),
             has_had_ready_node: self.has_had_ready_node,
         };
+        if scan.fails(self.autoscaler)? {
+            return Ok(());
+        }
         let to_add = scan.nodes_to_add(self.autoscaler, self.unused.iter().rev())?;
         let empty = scan.empty_nodes();
 

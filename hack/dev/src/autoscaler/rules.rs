@@ -63,6 +63,22 @@ fn is_pending(pod: &core::Pod, autoscaler: Autoscaler) -> bool {
 }
 
 impl Scan<'_> {
+    /// CA counts a nominated pod as placed, and ends its whole loop if it cannot find the claims.
+    /// CA: core/static_autoscaler.go, `RunOnce`.
+    pub fn fails(&self, autoscaler: Autoscaler) -> Result<bool> {
+        let mut state = hollow::cluster_state(&[])?;
+        self.pods.iter().for_each(|pod| state.apply(pod));
+        self.claims.iter().for_each(|claim| state.apply(claim));
+        let is_nominated = |pod: &&core::Pod| {
+            pod.status
+                .as_ref()
+                .is_some_and(|status| status.nominated_node_name.is_some())
+        };
+        let nominated = self.pods.iter().filter(is_nominated);
+        let mut nominated = nominated.filter_map(|pod| state.unbound_pod(&ObjectKey::of(pod)));
+        Ok(autoscaler == Autoscaler::ClusterAutoscaler && nominated.any(|pod| pod.lacks_claim()))
+    }
+
     /// Packs the pending pods, largest first, on the launched machines and then on `unused` ones.
     /// CA: estimator/binpacking_estimator.go, `Estimate`.
     /// Karpenter: controllers/provisioning/scheduling/queue.go, `byCPUAndMemoryDescending`.
