@@ -17,7 +17,6 @@ use std::{
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::Arc,
-    thread,
     time::Duration,
 };
 
@@ -29,7 +28,10 @@ use rustix::{
     process::{Gid, Uid},
 };
 
-use super::packets::Socket;
+use super::{
+    listeners::{self, Service},
+    packets::Socket,
+};
 use crate::host::{child::NOBODY, files, process::ProcessId};
 
 /// The name of the socket that CUDA looks for in the pipe directory.
@@ -45,9 +47,6 @@ const TENANT_TIMEOUT: Duration = Duration::from_secs(10);
 const DAEMON_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the daemon is kept waiting for step 4. It takes a hang-up in its place.
 const SETTLE_TIMEOUT: Duration = Duration::from_millis(250);
-const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
-/// A node has a thread for each share.
-const STACK_BYTES: usize = 256 << 10;
 
 /// Serves one share, one caller at a time, until it is dropped.
 pub struct Gate {
@@ -76,10 +75,7 @@ impl Gate {
             daemon_socket: daemon_pipe.join(SOCKET),
             clients: Mutex::default(),
         });
-        let serving = shared.clone();
-        thread::Builder::new()
-            .stack_size(STACK_BYTES)
-            .spawn(move || serving.serve())?;
+        listeners::serve(&shared)?;
         Ok(Self { shared })
     }
 
@@ -96,23 +92,20 @@ impl Drop for Gate {
     }
 }
 
-impl Shared {
-    fn serve(&self) {
-        loop {
-            match self.listener.accept() {
-                // A tenant can cause these at will, so they must not fill the log.
-                Ok(tenant) => self.shake_hands(&tenant).unwrap_or_else(|error| {
-                    tracing::debug!("a caller did not get to MPS: {error:#}");
-                }),
-                Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
-                Err(error) => {
-                    tracing::warn!("accepting a caller of MPS: {error}");
-                    thread::sleep(PAUSE_AFTER_ERROR);
-                }
-            }
-        }
+impl Service for Shared {
+    fn listener(&self) -> &Socket {
+        &self.listener
     }
 
+    fn serve(&self, tenant: &Socket) {
+        // A tenant can cause these at will, so they must not fill the log.
+        if let Err(error) = self.shake_hands(tenant) {
+            tracing::debug!("a caller did not get to MPS: {error:#}");
+        }
+    }
+}
+
+impl Shared {
     fn shake_hands(&self, tenant: &Socket) -> Result<()> {
         tenant.send(GREETING)?;
         let credentials = match tenant.receive(TENANT_TIMEOUT) {

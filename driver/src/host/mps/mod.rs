@@ -6,6 +6,7 @@
 mod control;
 mod daemon;
 pub mod gate;
+mod listeners;
 pub mod packets;
 mod probe;
 pub mod reply;

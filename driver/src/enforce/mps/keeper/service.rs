@@ -4,7 +4,10 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     os::unix::net::{UnixListener, UnixStream},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
     thread,
     time::Duration,
 };
@@ -27,6 +30,13 @@ use crate::{
 
 /// MPS does not report its failures, so the keeper polls it.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+
+const MAX_IDLE_THREADS: usize = 4;
+
+struct Requests {
+    listener: UnixListener,
+    idle_threads: AtomicUsize,
+}
 
 struct Keeper {
     paths: Paths,
@@ -106,10 +116,22 @@ impl Keeper {
         let _ = protocol::send(stream, &answer.map_err(|error| format!("{error:#}")));
     }
 
-    fn serve(self: Arc<Self>, listener: UnixListener) {
-        for stream in listener.incoming().flatten() {
-            let keeper = self.clone();
-            spawn_or_log(move || keeper.serve_connection(&stream));
+    /// A thread serves the request that it has accepted, and sees to it that another one accepts
+    /// meanwhile. So a slow request holds up no other, and a prepare waits for no thread to start.
+    fn serve(self: Arc<Self>, requests: Arc<Requests>) {
+        loop {
+            requests.idle_threads.fetch_add(1, Ordering::SeqCst);
+            let accepted = requests.listener.accept();
+            if requests.idle_threads.fetch_sub(1, Ordering::SeqCst) == 1 && accepted.is_ok() {
+                let (keeper, requests) = (self.clone(), requests.clone());
+                spawn_or_log(move || keeper.serve(requests));
+            }
+            if let Ok((stream, _)) = accepted {
+                self.serve_connection(&stream);
+            }
+            if requests.idle_threads.load(Ordering::SeqCst) >= MAX_IDLE_THREADS {
+                return;
+            }
         }
     }
 
@@ -195,7 +217,11 @@ pub fn run(paths: Paths, shm_size: Bytes) -> Result<()> {
         servers: Mutex::default(),
     });
     let serving = keeper.clone();
-    thread::spawn(move || serving.serve(listener));
+    let requests = Arc::new(Requests {
+        listener,
+        idle_threads: AtomicUsize::new(0),
+    });
+    thread::spawn(move || serving.serve(requests));
     let checking = keeper.clone();
     thread::spawn(move || checking.keep_checking());
 
