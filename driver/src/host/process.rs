@@ -10,6 +10,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 const CONTAINER_ID_LENGTH: usize = 64;
 const OPEN_FILES: u64 = 65536;
+const USUAL_OPEN_FILES: i32 = 1024;
 
 /// Linux reuses PIDs, but a PID together with its start time names one process for good.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -52,11 +53,15 @@ impl ProcessId {
 /// The driver and the keeper each keep a file open for every share, and some runtimes allow 1,024.
 pub fn raise_open_file_limit() -> io::Result<()> {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    Ok(setrlimit(
+    setrlimit(
         Resource::RLIMIT_NOFILE,
         soft.max(hard.min(OPEN_FILES)),
         hard,
-    )?)
+    )?;
+    // Once there are threads, the kernel pauses for many milliseconds whenever it enlarges the table
+    // of descriptors. A high one makes it do that now, and not within a prepare.
+    let _ = rustix::io::fcntl_dupfd_cloexec(io::stderr(), USUAL_OPEN_FILES - 1);
+    Ok(())
 }
 
 /// How a process in a container knows itself.
