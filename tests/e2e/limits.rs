@@ -151,7 +151,8 @@ fn a_deleted_pods_clients_are_terminated_before_the_kubelet_kills_them() {
 
 #[test]
 fn so_are_the_clients_of_a_pod_that_is_deleted_by_force() {
-    let cluster = TestCluster::new("t4");
+    // The kubelet would take a minute to unprepare such a pod's claim for the next test.
+    let cluster = TestCluster::dedicated(&["--gpus=t4"]);
     let neighbour = cluster.tenant("neighbour");
     let load = "gpu-load --memory 999Mi";
     let script = format!("{load}; sleep inf");
