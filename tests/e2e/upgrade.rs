@@ -16,12 +16,20 @@ fn released(name: &str) -> PathBuf {
     path
 }
 
+/// `hack/test` holds this lock while it builds the release, beside the first tests.
+fn wait_for_build() {
+    let lock = fs::File::create(built().with_file_name("released.lock")).unwrap();
+    lock.lock().unwrap();
+}
+
 fn install_release(cluster: &Cluster) {
     let mut import = cluster.command(&["ctr", "-n", "k8s.io", "images", "import"]);
     CommandOutput::of(import.arg(released("image.tar")), "").ok();
     let chart = released("source/deploy/helm/tranche");
+    // Other tolerations than today's would restart the simulator, which stands for the hardware.
+    let tolerations = "--set=tolerations[0].operator=Exists";
     cluster
-        .helm_with_chart(&chart, &["--set=image.tag=released"])
+        .helm_with_chart(&chart, &["--set=image.tag=released", tolerations])
         .ok();
     for component in ["driver", "controller", "mps"] {
         wait_for_image(cluster, component, RELEASED_IMAGE);
@@ -94,6 +102,7 @@ impl MpsProcesses {
 
 #[test]
 fn an_upgrade_from_the_last_release_restarts_nothing_and_new_pods_start_beside_the_old() {
+    wait_for_build();
     let cluster = TestCluster::dedicated(&["--gpus=t4:2", "--no-install"]);
     install_release(&cluster);
 
