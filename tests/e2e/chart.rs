@@ -190,3 +190,12 @@ fn network_policies_are_optional_and_name_ports_that_their_pods_have() {
     ];
     assert_eq!(open_ports, expected);
 }
+
+#[test]
+fn cluster_autoscaler_evicts_neither_the_driver_nor_the_keeper() {
+    let annotation = "cluster-autoscaler.kubernetes.io/enable-ds-eviction";
+    let mut staying = pods("");
+    staying.retain(|(_, pod)| pod["metadata"]["annotations"][annotation] == "false");
+    let names: Vec<_> = staying.into_iter().map(|(name, _)| name).collect();
+    assert_eq!(names, ["tranche-driver", "tranche-mps"]);
+}

@@ -42,6 +42,14 @@ labels: {{ include "tranche.withUsers" (list (first .).podLabels (index . 1)) }}
 annotations: {{ include "tranche.withUsers" (list (first .).podAnnotations (index . 2)) }}
 {{- end }}
 
+{{- /*
+The annotations of the driver and the keeper. Cluster Autoscaler would otherwise evict them together
+with their tenants, which then could not end.
+*/}}
+{{- define "tranche.outlastTenants" -}}
+cluster-autoscaler.kubernetes.io/enable-ds-eviction: "false"
+{{- end }}
+
 {{- /* The items of a command that set up its log. */}}
 {{- define "tranche.logFlags" -}}
 {{- $log := .Values.log | default dict -}}

@@ -31,6 +31,7 @@ spec:
       {{- $labels := include "tranche.selector" "driver" | fromYaml }}
       {{- /* A new configuration changes this hash, and so restarts the drivers. */}}
       {{- $annotations := dict "tranche.dev/config" (include "tranche.driverConfig" . | sha256sum) }}
+      {{- $annotations = merge $annotations (include "tranche.outlastTenants" . | fromYaml) }}
       {{- include "tranche.podMetadata" (list .Values $labels $annotations) | nindent 6 }}
     spec:
       serviceAccountName: tranche-driver

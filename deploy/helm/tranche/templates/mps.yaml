@@ -55,6 +55,7 @@ spec:
       {{- $labels := include "tranche.selector" "mps" | fromYaml }}
       {{- $pod := print (include "tranche.keeper" .) (include "tranche.podMetadata" (list .Values dict dict)) }}
       {{- $annotations := dict "tranche.dev/revision" (sha256sum $pod) }}
+      {{- $annotations = merge $annotations (include "tranche.outlastTenants" . | fromYaml) }}
       {{- include "tranche.podMetadata" (list .Values $labels $annotations) | nindent 6 }}
     spec:
       {{- include "tranche.keeper" . | nindent 6 }}
