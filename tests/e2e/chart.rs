@@ -199,3 +199,16 @@ fn cluster_autoscaler_evicts_neither_the_driver_nor_the_keeper() {
     let names: Vec<_> = staying.into_iter().map(|(name, _)| name).collect();
     assert_eq!(names, ["tranche-driver", "tranche-mps"]);
 }
+
+#[test]
+fn aks_is_told_to_leave_the_webhooks_alone() {
+    let mut webhooks = objects("{}");
+    webhooks.retain(|object| text(&object["kind"]).ends_with("WebhookConfiguration"));
+    assert_eq!(webhooks.len(), 2);
+    for object in webhooks {
+        assert_eq!(
+            object["metadata"]["annotations"]["admissions.enforcer/disabled"],
+            "true"
+        );
+    }
+}

@@ -1,5 +1,10 @@
 {{- /* This file holds the fragments of webhooks.yaml, most of which are CEL. */ -}}
 
+{{- /* AKS would otherwise edit each namespaceSelector, and Helm 4 would then refuse to upgrade. */}}
+{{- define "tranche.webhooksMetadata" -}}
+{name: tranche, annotations: {admissions.enforcer/disabled: "true"}}
+{{- end }}
+
 {{- /*
 The settings that all the webhooks share. The argument holds the release's namespace, and the path
 of the controller's handler.

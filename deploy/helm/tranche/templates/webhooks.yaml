@@ -13,7 +13,7 @@ webhooks for budgets see every new claim.
 {{- $budget := dict "namespace" .Release.Namespace "path" "budget" }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
-metadata: {name: tranche}
+metadata: {{ include "tranche.webhooksMetadata" . }}
 webhooks:
 {{- if include "tranche.on" .Values.translate.enabled }}
 # This one fails closed, because a pod that is not translated would start without its GPU.
@@ -104,7 +104,7 @@ webhooks:
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
-metadata: {name: tranche}
+metadata: {{ include "tranche.webhooksMetadata" . }}
 webhooks:
 - name: claims.tranche.dev
   {{- include "tranche.webhook" $validate | nindent 2 }}
