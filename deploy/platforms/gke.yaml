@@ -1,7 +1,7 @@
-# GKE allows the system priority classes only in kube-system.
-priorityClassName: ""
+criticalPodsQuota: true
 controller:
-  priorityClassName: ""
+  # A private cluster's firewall lets the control plane reach pods only at 443 and at this port.
+  webhookPort: 10250
 affinity:
   nodeAffinity:
     requiredDuringSchedulingIgnoredDuringExecution:

@@ -35,8 +35,12 @@ fn each_platforms_layout_is_found_with_its_values_and_with_none() {
 }
 
 #[test]
-fn a_moved_kubelet_directory_works_and_doctor_finds_a_runtime_with_cdi_off() {
-    let cluster = TestCluster::dedicated(&["--kubelet-dir=/var/lib/k0s/kubelet", "--no-cdi"]);
+fn other_paths_and_ports_work_and_doctor_finds_cdi_off_and_a_webhook_out_of_reach() {
+    let cluster = TestCluster::dedicated(&[
+        "--kubelet-dir=/var/lib/k0s/kubelet",
+        "--no-cdi",
+        "--set=controller.webhookPort=10250,criticalPodsQuota=true",
+    ]);
     let pod = cluster.launch("p", share("1Gi", 0), IDLE).running();
     assert_eq!(
         cluster.list_dir("/var/lib/k0s/kubelet/plugins/gpu.tranche.dev/ledger"),
@@ -45,6 +49,16 @@ fn a_moved_kubelet_directory_works_and_doctor_finds_a_runtime_with_cdi_off() {
     let doctor = cluster.kubectl("tranche doctor", "").failed();
     assert_has(&doctor, "the runtime injects no CDI devices");
     assert_has(&doctor, "set enable_cdi = true");
+    assert_has(&doctor, "the API server reaches it");
+
+    // The controller's pods stay ready, as they do behind a firewall.
+    let closed_port = r#"[{"op":"add","path":"/webhooks/0/clientConfig/service/port","value":9}]"#;
+    let patch =
+        format!("patch validatingwebhookconfiguration tranche --type=json -p {closed_port}");
+    cluster.kubectl(&patch, "").ok();
+    wait_text("the API server does not reach it", || {
+        cluster.kubectl("tranche doctor --no-probe", "").out
+    });
 }
 
 #[test]

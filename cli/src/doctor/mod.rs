@@ -7,6 +7,7 @@ mod node;
 mod policies;
 mod probe;
 mod redaction;
+mod webhook;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -91,7 +92,7 @@ async fn check_cluster(client: &Client, options: &Options) -> Result<Vec<Check>>
         return Ok(checks);
     }
 
-    checks.push(check_controller(client).await?);
+    checks.extend(check_controller(client).await?);
     checks.extend(policies::check_cloud_gpu_labels(&snapshot));
     checks.extend(policies::check_quotas(&snapshot));
     checks.extend(policies::check_untranslated_pods(&snapshot));
@@ -146,17 +147,24 @@ async fn check_gate(client: &Client) -> Check {
     }
 }
 
-async fn check_controller(client: &Client) -> Result<Check> {
-    let deployment = snapshot::controller_deployment(client).await?;
-    let ready_replicas = deployment.and_then(|deployment| deployment.status?.ready_replicas);
-    Ok(match ready_replicas {
-        Some(ready) if ready > 0 => Check::ok("controller", format!("{ready} ready")),
-        _ => Check::failed(
-            "controller",
-            "no replica is ready; plain claims still work",
-            "see the pods of the Deployment tranche-controller",
-        ),
-    })
+async fn check_controller(client: &Client) -> Result<Vec<Check>> {
+    let deployment = snapshot::controller_deployment(client)
+        .await?
+        .unwrap_or_default();
+    let namespace = deployment.namespace().unwrap_or_default();
+    Ok(
+        match deployment.status.and_then(|status| status.ready_replicas) {
+            Some(ready) if ready > 0 => vec![
+                Check::ok("controller", format!("{ready} ready")),
+                webhook::check(client, &namespace).await?,
+            ],
+            _ => vec![Check::failed(
+                "controller",
+                "no replica is ready; plain claims still work",
+                "see the pods of the Deployment tranche-controller",
+            )],
+        },
+    )
 }
 
 /// The nodes with these names, or all nodes if no name is given.

@@ -97,6 +97,9 @@ tolerations:
 - {operator: Exists}
 priorityClassName: system-node-critical
 
+# Whether to add a ResourceQuota for the system priority classes. GKE admits them only with one.
+criticalPodsQuota: false
+
 driver:
   resources:
     requests: {cpu: 10m, memory: 64Mi}
@@ -152,6 +155,8 @@ mps:
 
 controller:
   replicas: 2
+  # The port at which the API server calls the controller's pods.
+  webhookPort: 9443
   # How long each webhook certificate is valid. It is replaced after two thirds of that.
   certificateSeconds: 7776000
   resources:

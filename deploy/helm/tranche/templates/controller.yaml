@@ -87,6 +87,8 @@ spec:
         {{- if include "tranche.on" (dig "evict" true $lostGpus) }}
         - --evict-from-lost-gpus-after-seconds={{ int (dig "evictAfterSeconds" 300 $lostGpus) }}
         {{- end }}
+        {{- $webhookPort := int (.Values.controller.webhookPort | default 9443) }}
+        - --webhook-listen=0.0.0.0:{{ $webhookPort }}
         - --certificate-seconds={{ int .Values.controller.certificateSeconds }}
         env:
         - name: POD_NAME
@@ -96,7 +98,7 @@ spec:
         ports:
         - {name: http, containerPort: 9420}
         - {name: https, containerPort: 9421}
-        - {name: webhook, containerPort: 9443}
+        - {name: webhook, containerPort: {{ $webhookPort }}}
         startupProbe:
           httpGet: {port: http, path: /readyz}
           periodSeconds: 1
