@@ -71,6 +71,8 @@ fn doubtful_objects_are_accepted_with_a_warning() {
         output.err
     };
     assert_eq!(warnings(claim("fine", one(share("3Gi", 25)))), "");
+    assert_eq!(warnings(claim("of-nothing", json!({}))), "");
+    assert_eq!(warnings(template("of-nothing", json!({}))), "");
     assert_has(
         &warnings(claim("all", asking(json!({"smPercent": "5"})))),
         "it takes the whole GPU",

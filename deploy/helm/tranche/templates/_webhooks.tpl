@@ -91,9 +91,14 @@ rules:
 [has(object.spec.jobTemplate) ? object.spec.jobTemplate.spec.template : object.spec.template].exists(t,
 {{- end }}
 
+{{- /* The requests of a claim's devices. Where there are none, CEL sees null and not a missing field. */}}
+{{- define "tranche.requestsOf" -}}
+([dyn({{ . }}.?requests.orValue([]))].filter(l, l != null) + [dyn([])])[0]
+{{- end }}
+
 {{- /* Whether a claim or a template, which the argument names, has a class of NVIDIA's DRA driver. */}}
 {{- define "tranche.hasNvidiaClass" -}}
-(has({{ . }}.spec.spec) ? {{ . }}.spec.spec : {{ . }}.spec).?devices.?requests.orValue([]).exists(r,
+{{ include "tranche.requestsOf" (printf "(has(%s.spec.spec) ? %s.spec.spec : %s.spec).?devices" . . .) }}.exists(r,
 (has(r.exactly) ? [r.exactly] : r.?firstAvailable.orValue([])).exists(a,
 a.deviceClassName in ['gpu.nvidia.com', 'mig.nvidia.com']))
 {{- end }}
@@ -115,7 +120,7 @@ matchConditions:
   expression: >-
     [(has(object.spec.spec) ? object.spec.spec : object.spec).?devices.orValue({})].exists(d,
     d.?config.orValue([]).exists(c, c.?opaque.driver.orValue('') == 'gpu.tranche.dev') ||
-    d.?requests.orValue([]).exists(r,
+    {{ include "tranche.requestsOf" "d" }}.exists(r,
     (has(r.exactly) ? [r.exactly] : r.?firstAvailable.orValue([])).exists(a,
     a.deviceClassName.contains('tranche') ||
     a.?capacity.?requests.orValue({}).exists(k, k in ['memory', 'smPercent']))))

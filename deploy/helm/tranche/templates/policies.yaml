@@ -28,7 +28,7 @@ spec:
   # For each request, the list of its alternatives.
   - name: requests
     expression: >-
-      variables.devices.?requests.orValue([]).map(r,
+      {{ include "tranche.requestsOf" "variables.devices" }}.map(r,
       has(r.exactly) ? [r.exactly] : r.?firstAvailable.orValue([]))
   # The most Tranche devices that the claim can get. A count is capped at 1000, so that the sum
   # cannot overflow.
