@@ -179,3 +179,41 @@ fn the_driver_may_write_only_for_its_own_node() {
         assert_has(&refusal, "cannot patch");
     }
 }
+
+#[test]
+fn a_claim_gets_its_status_however_its_client_spells_the_parameters() {
+    let cluster = TestCluster::new("t4");
+    let mut devices = one(share("2Gi", 0));
+    devices["config"] = json!([{"opaque": {"driver": "gpu.tranche.dev", "parameters": "HERE"}}]);
+    let as_python_sends = |claim: &Value| {
+        let parameters =
+            r#"{"kind": "GpuConfig", "apiVersion": "tranche.dev/v1alpha1", "priority": "low"}"#;
+        claim.to_string().replace("\"HERE\"", parameters)
+    };
+    let path = format!(
+        "/apis/resource.k8s.io/v1/namespaces/{}/resourceclaims",
+        cluster.ns
+    );
+    let send = |words: String, claim: &Value| {
+        let mut kubectl = cluster.command(&["kubectl"]);
+        CommandOutput::of(kubectl.args(words.split(' ')), &as_python_sends(claim)).json()
+    };
+    let mut stored = send(
+        format!("create --raw {path} -f -"),
+        &claim("spaced", devices),
+    );
+    stored["spec"]["devices"]["config"][0]["opaque"]["parameters"] = "HERE".into();
+    stored["metadata"]["labels"] = json!({"edited": "true"});
+    send(format!("replace --raw {path}/spaced -f -"), &stored);
+
+    let by_name =
+        json!({"spec": {"resourceClaims": [{"name": "gpu", "resourceClaimName": "spaced"}]}});
+    let pod = cluster
+        .add_pod(with(pod_from("p", IDLE, "unused"), by_name))
+        .running();
+    wait_eq("a status", true, || {
+        cluster.get("ResourceClaim", &cluster.ns, "spaced")["status"]["devices"][0]["data"]
+            .is_object()
+    });
+    pod.assert_undisturbed();
+}

@@ -23,6 +23,7 @@ use super::{
     allocations,
     budgets::Budgets,
     lookups::Namespace,
+    parameters::sorting_patch,
     quotas::{NewObject, Quotas},
     review::{Answer, Review},
     translation,
@@ -52,6 +53,7 @@ pub fn router(client: Client, cache: Arc<Cache>, config: WebhookConfig) -> Route
     Router::new()
         .route("/translate", post(translate))
         .route("/avoid", post(avoid))
+        .route("/sort", post(sort))
         .route("/quota", post(quota))
         .route("/allocation", post(allocation))
         .route("/place", post(place))
@@ -104,6 +106,10 @@ async fn avoid(review: Review) -> Answer {
         avoid_nodes_with(pod, GPU_NODE_LABEL);
         Ok(Vec::new())
     })
+}
+
+async fn sort(review: Review) -> Answer {
+    review.patch(sorting_patch(&review.object))
 }
 
 async fn quota(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Answer {

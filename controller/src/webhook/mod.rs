@@ -6,6 +6,7 @@ pub mod certificates;
 mod completeness;
 mod handlers;
 mod lookups;
+mod parameters;
 mod quotas;
 mod reservations;
 mod review;

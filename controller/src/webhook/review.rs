@@ -95,13 +95,25 @@ impl Review {
         Json(response.into_review())
     }
 
+    /// Answers a mutating webhook with a patch that no diff would give.
+    pub fn patch(&self, patch: serde_json::Result<json_patch::Patch>) -> Answer {
+        let response = match patch {
+            Ok(patch) => self.allow_with(patch),
+            Err(error) => self.deny(&error.to_string()),
+        };
+        Json(response.into_review())
+    }
+
     fn allow_as(&self, edited: &Value) -> AdmissionResponse {
-        let response = self.response.clone();
         if *edited == self.object {
-            return response;
+            return self.response.clone();
         }
-        let patch = json_patch::diff(&self.object, edited);
-        response
+        self.allow_with(json_patch::diff(&self.object, edited))
+    }
+
+    fn allow_with(&self, patch: json_patch::Patch) -> AdmissionResponse {
+        self.response
+            .clone()
             .with_patch(patch)
             .unwrap_or_else(|error| self.deny(&error.to_string()))
     }

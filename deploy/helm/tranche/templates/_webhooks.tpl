@@ -125,3 +125,17 @@ matchConditions:
     a.deviceClassName.contains('tranche') ||
     a.?capacity.?requests.orValue({}).exists(k, k in ['memory', 'smPercent']))))
 {{- end }}
+
+{{- /* Matches a class that selects or configures the driver's devices. */}}
+{{- define "tranche.ourClasses" -}}
+rules:
+- apiGroups: [resource.k8s.io]
+  apiVersions: [v1]
+  operations: [CREATE, UPDATE]
+  resources: [deviceclasses]
+matchConditions:
+- name: concerns-tranche
+  expression: >-
+    object.spec.?selectors.orValue([]).exists(s, s.cel.expression.contains('gpu.tranche.dev')) ||
+    object.spec.?config.orValue([]).exists(c, c.?opaque.driver.orValue('') == 'gpu.tranche.dev')
+{{- end }}

@@ -10,6 +10,7 @@ webhooks for budgets see every new claim.
 {{- $translate := dict "namespace" .Release.Namespace "path" "translate" }}
 {{- $place := dict "namespace" .Release.Namespace "path" "place" }}
 {{- $validate := dict "namespace" .Release.Namespace "path" "validate" }}
+{{- $sort := dict "namespace" .Release.Namespace "path" "sort" }}
 {{- $budget := dict "namespace" .Release.Namespace "path" "budget" }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
@@ -81,6 +82,29 @@ webhooks:
       oldObject == null || !
       {{- include "tranche.hasNvidiaClass" "oldObject" | nindent 6 }}
 {{- end }}
+# The driver could not write the status of a claim whose parameters have spaces or unsorted keys.
+- name: sort-claims.tranche.dev
+  {{- include "tranche.webhook" $sort | nindent 2 }}
+  failurePolicy: Ignore
+  sideEffects: None
+  rules:
+  - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [resourceclaims]}
+  {{- include "tranche.claimConditions" . | nindent 2 }}
+  - name: has-a-config
+    expression: object.spec.?devices.?config.hasValue()
+  # Kubernetes' own programs send a stored spec back as it is.
+  - name: is-new-or-is-sent-again
+    expression: >-
+      oldObject == null || (!request.userInfo.username.startsWith('system:kube-') &&
+      !request.userInfo.username.startsWith('system:serviceaccount:kube-system:') &&
+      'tranche.dev/sorted-parameters' in oldObject.metadata.?annotations.orValue({}))
+- name: sort-classes.tranche.dev
+  {{- include "tranche.webhook" $sort | nindent 2 }}
+  {{- include "tranche.ourClasses" . | nindent 2 }}
+  - name: has-a-config
+    expression: has(object.spec.config)
+  failurePolicy: Ignore
+  sideEffects: None
 # See the budgets' validating webhooks below.
 - name: mark-budgets.tranche.dev
   {{- include "tranche.webhook" (dict "namespace" .Release.Namespace "path" "mark") | nindent 2 }}
@@ -120,16 +144,7 @@ webhooks:
   {{- include "tranche.webhook" $validate | nindent 2 }}
   failurePolicy: Ignore
   sideEffects: None
-  rules:
-  - apiGroups: [resource.k8s.io]
-    apiVersions: [v1]
-    operations: [CREATE, UPDATE]
-    resources: [deviceclasses]
-  matchConditions:
-  - name: concerns-tranche
-    expression: >-
-      object.spec.?selectors.orValue([]).exists(s, s.cel.expression.contains('gpu.tranche.dev')) ||
-      object.spec.?config.orValue([]).exists(c, c.?opaque.driver.orValue('') == 'gpu.tranche.dev')
+  {{- include "tranche.ourClasses" . | nindent 2 }}
 - name: pods.tranche.dev
   {{- include "tranche.webhook" $validate | nindent 2 }}
   failurePolicy: Ignore
