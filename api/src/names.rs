@@ -29,6 +29,8 @@ pub const WHOLE_GPU_BUDGET_KEY: &str = "requests.tranche.dev/whole-gpus";
 
 /// A Node has this label while Tranche stands in for the device plugin on it.
 pub const GPU_NODE_LABEL: &str = "tranche.dev/gpu-node";
+/// A Node has this label while another program gives it `nvidia.com/gpu`. Stand-ins keep off it.
+pub const DEVICE_PLUGIN_LABEL: &str = "tranche.dev/device-plugin";
 
 pub const UNHEALTHY_TAINT: &str = "gpu.tranche.dev/unhealthy";
 pub const CORDONED_TAINT: &str = "gpu.tranche.dev/cordoned";

@@ -14,6 +14,19 @@ fn gpus_asked(cluster: &TestCluster) -> Vec<Value> {
 fn waiting_pods_get_just_the_nodes_that_they_need_from_zero() {
     let cluster = TestCluster::dedicated(&OPTIONS);
     cluster.wait_webhook();
+    let of_plugin = json!({"cpu": "64", "memory": "256Gi", "pods": "110", NVIDIA_GPU: "8"});
+    let node = json!({
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": "of-plugin", "labels": {"kubernetes.io/hostname": "of-plugin"}},
+        "status": {"capacity": of_plugin, "allocatable": of_plugin},
+    });
+    cluster.create("", &node);
+    wait_eq("the label", "true", || {
+        cluster.get("Node", "", "of-plugin")["metadata"]["labels"]["tranche.dev/device-plugin"]
+            .clone()
+    });
+    cluster.patch("Node", "", "of-plugin", json!({"spec": {"taints": null}}));
     let quarter = pod_with_limits("quarter", json!({NVIDIA_GPU: "0.25"}));
     cluster.add(workload("Deployment", 7, quarter.clone()));
     cluster.add(pod_with_limits("huge", json!({GPU_MEMORY: "1Ti"})));

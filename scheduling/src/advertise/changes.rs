@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 use tranche_api::{
     advertised::{ADVERTISED_ANNOTATION, Advertised},
     event::{EventSpec, InvolvedObject},
-    names::GPU_NODE_LABEL,
+    names::{DEVICE_PLUGIN_LABEL, GPU_NODE_LABEL, NVIDIA_GPU},
 };
 
 use super::device_plugin::advertised_for;
@@ -84,8 +84,8 @@ impl Advertiser {
             if self.settled.get(&node.name) == Some(&node.version) {
                 continue;
             }
-            let has_lost_its_gpus =
-                node.real_gpus().next().is_none() && info.advertised != Advertised::default();
+            let has_lost_its_gpus = node.real_gpus().next().is_none()
+                && info.advertised.labels.contains_key(GPU_NODE_LABEL);
             if has_lost_its_gpus && matches!(role, Role::ReplaceDevicePlugin { .. }) {
                 let since = without_gpus_since.get(&node.name).copied().unwrap_or(now);
                 self.without_gpus_since.insert(node.name.clone(), since);
@@ -104,8 +104,8 @@ impl Advertiser {
 
     fn wanted(&self, node: &Node, info: &NodeInfo, role: Role) -> Advertised {
         let mut wanted = match role {
-            _ if node.real_gpus().next().is_none() => return Advertised::default(),
             Role::Nothing => return Advertised::default(),
+            _ if node.real_gpus().next().is_none() => return for_node_without_our_gpus(info),
             Role::MarkNodes => Advertised::default(),
             Role::ReplaceDevicePlugin { replicas, naming } => {
                 let mut wanted = advertised_for(node, replicas, naming);
@@ -141,6 +141,19 @@ impl Advertiser {
         })
         .collect()
     }
+}
+
+/// Karpenter ignores a pod that avoids nodes by their names, so stand-ins need a label to go by.
+fn for_node_without_our_gpus(info: &NodeInfo) -> Advertised {
+    let mut wanted = Advertised::default();
+    if info.extended_resources.get(NVIDIA_GPU) > Some(&0)
+        && !info.advertised.resources.contains_key(NVIDIA_GPU)
+    {
+        wanted
+            .labels
+            .insert(DEVICE_PLUGIN_LABEL.into(), "true".into());
+    }
+    wanted
 }
 
 /// The patch that removes all that Tranche has set, or `None` if it has set nothing.
@@ -194,7 +207,6 @@ fn merge<T: Clone + PartialEq + ToString>(
 #[cfg(test)]
 mod tests {
     use k8s_openapi::api::{core::v1 as core, resource::v1::ResourceSlice};
-    use tranche_api::names::NVIDIA_GPU;
 
     use super::*;
     use crate::{model::ObjectKey, state::fixtures::*};
@@ -239,6 +251,25 @@ mod tests {
         assert_eq!(
             json!(changes),
             json!({"outdated": "2", "new": "2", "unwanted": null})
+        );
+    }
+
+    #[test]
+    fn a_node_is_labelled_for_as_long_as_a_device_plugin_serves_it() {
+        let mut state = cluster(&[]);
+        let mut node =
+            json!({"metadata": {"name": "n"}, "status": {"capacity": {NVIDIA_GPU: "4"}}});
+        state.apply::<core::Node>(&parse(node.clone()));
+        let metadata = only_patch(&state)["metadata"].take();
+        assert_eq!(metadata["labels"], json!({DEVICE_PLUGIN_LABEL: "true"}));
+
+        node["metadata"] = metadata;
+        node["metadata"]["name"] = "n".into();
+        node["status"]["capacity"][NVIDIA_GPU] = "0".into();
+        state.apply::<core::Node>(&parse(node));
+        assert_eq!(
+            only_patch(&state)["metadata"]["labels"],
+            json!({DEVICE_PLUGIN_LABEL: null})
         );
     }
 

@@ -26,7 +26,7 @@ use crate::{
     state::ClusterState,
 };
 
-pub(super) const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
+const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
 const INSTANCE_TYPE_LABEL: &str = "node.kubernetes.io/instance-type";
 /// The numbers of GPUs that nodes come with.
 const NODE_SIZES: [usize; 5] = [1, 2, 4, 8, 16];

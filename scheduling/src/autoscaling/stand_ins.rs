@@ -4,16 +4,15 @@
 use std::{borrow::Cow, collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::NodeSelectorRequirement;
 use serde_json::{Value, json};
 use tranche_api::{
-    names::{GPU_NODE_LABEL, NVIDIA_GPU},
+    names::{DEVICE_PLUGIN_LABEL, GPU_NODE_LABEL, NVIDIA_GPU},
     text::stable_hash,
     units::Bytes,
 };
 
 use super::{
-    node_types::{HOSTNAME_LABEL, NewNodes, NodeType, is_startup_taint},
+    node_types::{NewNodes, NodeType, is_startup_taint},
     waiting::{PodGroup, groups_of},
 };
 use crate::{
@@ -201,23 +200,6 @@ pub struct StandIn {
 }
 
 impl StandIn {
-    fn avoid(&mut self, hostnames: &[String]) {
-        if hostnames.is_empty() {
-            return;
-        }
-        let terms = &mut self.node_constraints.terms;
-        terms.resize_with(terms.len().max(1), Default::default);
-        for term in terms {
-            term.match_expressions
-                .get_or_insert_default()
-                .push(NodeSelectorRequirement {
-                    key: HOSTNAME_LABEL.into(),
-                    operator: "NotIn".into(),
-                    values: Some(hostnames.to_vec()),
-                });
-        }
-    }
-
     /// Fills in the pod template that the chart provides.
     pub fn pod(&self, template: &Value) -> Value {
         let mut pod = template.clone();
@@ -237,22 +219,10 @@ impl StandIn {
         spec["affinity"] =
             json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}});
         avoid_nodes_with(&mut pod, GPU_NODE_LABEL);
+        // It would start there, and take a real GPU.
+        avoid_nodes_with(&mut pod, DEVICE_PLUGIN_LABEL);
         pod
     }
-}
-
-/// A stand-in would start on a node that has the device plugin's resource, and take a real GPU.
-fn device_plugin_nodes(state: &ClusterState) -> Vec<String> {
-    let nodes = state.nodes().iter().filter_map(|node| node.info.as_ref());
-    let of_plugin = nodes.filter(|info| {
-        info.extended_resources.get(NVIDIA_GPU) > Some(&0)
-            && !info.labels.contains_key(GPU_NODE_LABEL)
-    });
-    let mut names: Vec<_> = of_plugin
-        .filter_map(|info| info.labels.get(HOSTNAME_LABEL).cloned())
-        .collect();
-    names.sort();
-    names
 }
 
 fn toleration(toleration: &Toleration) -> Value {
@@ -317,10 +287,8 @@ pub fn stand_ins(
     }
 
     let mut copies: BTreeMap<u64, usize> = BTreeMap::new();
-    let plugin_nodes = device_plugin_nodes(state);
     let name = |node: &NewNode| {
-        let mut stand_in = node.stand_in();
-        stand_in.avoid(&plugin_nodes);
+        let stand_in = node.stand_in();
         let hash = stable_hash(&format!("{stand_in:?}")) >> 24;
         let number = copies.entry(hash).or_default();
         *number += 1;

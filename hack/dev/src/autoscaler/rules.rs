@@ -54,12 +54,20 @@ fn is_pending(pod: &core::Pod, autoscaler: Autoscaler) -> bool {
         // CA: core/utils/expendable.go, `IsExpendablePod`.
         Autoscaler::ClusterAutoscaler => spec.priority.unwrap_or(0) < -10,
         // Karpenter: controllers/provisioning/scheduling/scheduler.go, `add`.
-        Autoscaler::Karpenter => spec.resource_claims.is_some(),
+        Autoscaler::Karpenter => spec.resource_claims.is_some() || names_hosts(spec),
     };
     conditions.any(|condition| condition.reason.as_deref() == Some("Unschedulable"))
         && spec.node_name.is_none()
         && status.nominated_node_name.is_none()
         && !is_ignored
+}
+
+/// Karpenter: controllers/provisioning/provisioner.go, `validateNodeSelectorTerm`.
+fn names_hosts(spec: &core::PodSpec) -> bool {
+    NodeConstraints::read(spec).terms.iter().any(|term| {
+        let mut requirements = term.match_expressions.iter().flatten();
+        term.match_fields.is_some() || requirements.any(|each| each.key == "kubernetes.io/hostname")
+    })
 }
 
 impl Scan<'_> {
