@@ -16,6 +16,8 @@ use crate::model::{
 
 /// The API's limit on the entries of `firstAvailable`.
 const MAX_SUB_REQUESTS: usize = 8;
+/// The API's limit on the length of a selector.
+const MAX_SELECTOR_BYTES: usize = 10 << 10;
 /// From this number of whole GPUs, a `count` is too slow for the scheduler.
 const MANY_GPUS: u32 = 5;
 
@@ -55,6 +57,22 @@ impl GpuRequest {
         let mut template = self.template("", sizes)?;
         let spec = serde_json::from_value(template["spec"]["spec"].take()).ok()?;
         Some(ClaimSpec::read(&spec))
+    }
+
+    /// Fails if the API server would refuse the template, so that the pod would wait for ever.
+    pub(super) fn check_filters(&self) -> Result<(), String> {
+        for filter in &self.filters {
+            let bytes = filter_expression(filter).len();
+            if bytes > MAX_SELECTOR_BYTES {
+                return Err(format!(
+                    "its list of {} GPU {} makes a selector of {bytes} bytes, and Kubernetes allows \
+                     {MAX_SELECTOR_BYTES}; shorten the list, or choose the nodes with a nodeSelector",
+                    filter.values.len(),
+                    if filter.by_uuid { "UUIDs" } else { "types" }
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// Whether a template is what would be generated for this request.

@@ -24,6 +24,9 @@ use crate::model::{
 /// The RuntimeClasses that come with NVIDIA's device plugin.
 pub const NVIDIA_RUNTIME_CLASSES: [&str; 3] = ["nvidia", "nvidia-cdi", "nvidia-legacy"];
 
+/// The templates of more could not be created within the webhook's time.
+const MAX_GPU_CONTAINERS: usize = 128;
+
 /// What translation has to know of a pod's namespace.
 #[derive(Clone, Debug, Default)]
 pub struct PodContext {
@@ -88,6 +91,12 @@ pub fn decide(
     if requests.is_empty() {
         return Ok(translation);
     }
+    if requests.len() > MAX_GPU_CONTAINERS {
+        return Err(format!(
+            "{} of its containers have GPU limits, and the most is {MAX_GPU_CONTAINERS}; split the pod",
+            requests.len()
+        ));
+    }
     if pod.has_node_name {
         return Err(
             "a pod with nodeName skips the scheduler, which is what allocates GPUs; use \
@@ -97,6 +106,7 @@ pub fn decide(
     }
     for (mut request, users) in assign_claims(requests)? {
         let about_user = |message: String| about(users[0].name, &message);
+        request.check_filters().map_err(about_user)?;
         let warning = choose_sharing(&mut request, options).map_err(about_user)?;
         translation.warnings.extend(warning.map(about_user));
         translation

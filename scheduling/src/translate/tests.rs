@@ -153,3 +153,31 @@ fn a_workload_gets_the_warnings_and_the_refusals_of_its_pods() {
         assert_eq!(of_workload.ok().map(|warnings| warnings.len()), count);
     }
 }
+
+#[test]
+fn a_pod_that_could_never_get_its_claims_is_refused() {
+    let translate = |containers: usize, annotation: &str, entries: usize| {
+        let list: Vec<_> = (0..entries)
+            .map(|number| format!("GPU-{number:036}"))
+            .collect();
+        let containers = (0..containers).map(|number| container(&format!("c{number}"), "1Gi"));
+        let mut pod = json!({
+            "metadata": {"annotations": {annotation: list.join(",")}},
+            "spec": {"containers": containers.collect::<Value>()},
+        });
+        translate_pod(
+            &mut pod,
+            TranslationOptions::default(),
+            &PodContext::default(),
+        )
+    };
+    assert!(translate(128, "nvidia.com/nouse-gpuuuid", 230).is_ok());
+    for (containers, annotation, entries, expected) in [
+        (1, "nvidia.com/nouse-gpuuuid", 300, "list of 300 GPU UUIDs"),
+        (1, "nvidia.com/use-gputype", 200, "list of 200 GPU types"),
+        (129, "note", 0, "129 of its containers have GPU limits"),
+    ] {
+        let refusal = translate(containers, annotation, entries).unwrap_err();
+        assert!(refusal.contains(expected), "{refusal}");
+    }
+}
