@@ -69,8 +69,8 @@ pub fn decide(
     let mut own_limits = Vec::new();
     for container in &pod.containers {
         let defaults = limit_ranges::contradicting_defaults(
-            pod,
-            container,
+            (pod, container),
+            options,
             &context.gpu_claims,
             &context.limits,
         );

@@ -6,11 +6,15 @@
 
 use k8s_openapi::api::core::v1::{Container, PodSpec};
 use serde_json::Value;
-use tranche_api::quantity::Quantity;
+use tranche_api::{
+    names::{GPU_MEMORY_LIMIT, GPU_SM_LIMIT, GPU_SM_PERCENT},
+    quantity::Quantity,
+};
 
 use super::{
+    options::TranslationOptions,
     read::{ResourceLimits, WrittenContainer, WrittenPod, read_limits},
-    syntax::{hami, kai},
+    syntax::{Input, hami, kai, parse_request},
 };
 use crate::model::{
     GpuLimit,
@@ -58,11 +62,14 @@ pub fn apply_defaults(pod: &mut Value, limits: &[GpuLimit]) {
     }
 }
 
+/// These say nothing without the size of a share beside them.
+const NEED_A_SHARE: [&str; 3] = [GPU_SM_PERCENT, GPU_MEMORY_LIMIT, GPU_SM_LIMIT];
+
 /// Returns the defaults that contradict how a container asks for its GPU. `gpu_claims` names those
 /// of the pod's own claims that are for Tranche's GPUs.
 pub fn contradicting_defaults(
-    pod: &WrittenPod,
-    container: &WrittenContainer,
+    (pod, container): (&WrittenPod, &WrittenContainer),
+    options: TranslationOptions,
     gpu_claims: &[String],
     limit_ranges: &[GpuLimit],
 ) -> ResourceLimits {
@@ -78,16 +85,43 @@ pub fn contradicting_defaults(
         let sets_it = |limit: &GpuLimit| limit.resource == *name && limit.default == Some(*amount);
         names.contains(&name.as_str()) || limit_ranges.iter().any(sets_it)
     };
-    let (defaults, written) = container.limits.clone().into_iter().partition(is_default);
+    let (defaults, written): (ResourceLimits, _) =
+        container.limits.clone().into_iter().partition(is_default);
 
     let has_gpu_claim = container.has_generated_claim()
         || gpu_claims
             .iter()
             .any(|own| container.claims.contains(&own.as_str()));
-    if hami::understands(&written) && !has_gpu_claim && !kai::gives_size_to(pod, container) {
-        return hami::contradicting_defaults(defaults, &written, limit_ranges);
+    if has_gpu_claim {
+        return defaults;
     }
-    defaults
+    let mut dropped = defaults.clone();
+    if hami::understands(&written) && !kai::gives_size_to(pod, container) {
+        dropped = hami::contradicting_defaults(dropped, &written, limit_ranges);
+    }
+    // A maximum is also a default, and one on bursts must not make every pod burst.
+    dropped.remove(GPU_SM_PERCENT);
+    let mut kept = container.limits.clone();
+    kept.retain(|name, _| {
+        !(dropped.contains_key(name)
+            || (defaults.contains_key(name) && NEED_A_SHARE.contains(&name.as_str())))
+    });
+    for name in NEED_A_SHARE {
+        let Some(amount) = defaults.get(name).filter(|_| !dropped.contains_key(name)) else {
+            continue;
+        };
+        kept.insert(name.into(), *amount);
+        let input = Input {
+            pod,
+            container,
+            limits: &kept,
+            options,
+        };
+        if !matches!(parse_request(input), Ok(Some(_))) {
+            dropped.extend(kept.remove_entry(name));
+        }
+    }
+    dropped
 }
 
 /// Checks the amounts that a pod wrote. A resource that it does not name is left to Kubernetes.
@@ -175,12 +209,25 @@ mod tests {
     use crate::{
         model::resource_names::{HAMI_MEMORY, HAMI_PERCENTAGE},
         state::fixtures::parse,
-        translate::{PodContext, TranslationOptions, gpu_requests_of, translate_pod},
+        translate::{PodContext, gpu_requests_of, translate_pod},
     };
 
     /// Admits a pod as the API server does, which fills in defaults and calls the webhook twice.
     /// Returns the start of its template's name, and the limits that its container is left with.
     fn admit(entry: &Value, resources: &Value) -> Result<(String, Value), String> {
+        let mut pod = admitted_pod(entry, resources)?;
+        let name = gpu_requests_of(&pod).into_keys().next().unwrap_or_default();
+        let (amount, _) = name
+            .trim_start_matches("tranche-")
+            .rsplit_once('-')
+            .unwrap_or_default();
+        Ok((
+            amount.into(),
+            pod["spec"]["containers"][0]["resources"]["limits"].take(),
+        ))
+    }
+
+    fn admitted_pod(entry: &Value, resources: &Value) -> Result<Value, String> {
         let range = json!({"metadata": {"name": "r"}, "spec": {"limits": [entry]}});
         let context = PodContext {
             limits: GpuLimit::read_all(&parse(range)),
@@ -203,19 +250,50 @@ mod tests {
             };
             translate_pod(&mut pod, options, &context)?;
         }
-        let name = gpu_requests_of(&pod).into_keys().next().unwrap_or_default();
-        let (amount, _) = name
-            .trim_start_matches("tranche-")
-            .rsplit_once('-')
-            .unwrap_or_default();
-        Ok((
-            amount.into(),
-            pod["spec"]["containers"][0]["resources"]["limits"].take(),
-        ))
+        Ok(pod)
     }
 
     fn per_container(field: &str, name: &str, amount: &str) -> Value {
         json!({"type": "Container", field: {name: amount}})
+    }
+
+    #[test]
+    fn a_default_that_needs_a_share_applies_only_beside_one() {
+        let admit = |name: &str, amount: &str, limits: Value| {
+            let pod = admitted_pod(
+                &per_container("default", name, amount),
+                &json!({"limits": limits}),
+            );
+            gpu_requests_of(&pod.unwrap()).into_values().next()
+        };
+        let memory = json!({"tranche.dev/gpu-memory": "2Gi"});
+        assert_eq!(
+            admit(GPU_SM_PERCENT, "10", memory.clone())
+                .unwrap()
+                .sm_percent,
+            10
+        );
+        assert_eq!(
+            admit(GPU_MEMORY_LIMIT, "8Gi", memory).unwrap().memory_limit,
+            None
+        );
+        for (name, amount) in [
+            (GPU_SM_PERCENT, "10"),
+            (GPU_SM_LIMIT, "50"),
+            (GPU_MEMORY_LIMIT, "8Gi"),
+        ] {
+            for limits in [
+                json!({"cpu": "1"}),
+                json!({NVIDIA_GPU: "1"}),
+                json!({NVIDIA_GPU: "0.5"}),
+            ] {
+                assert_eq!(
+                    admit(name, amount, limits.clone()),
+                    admit("cpu", "1", limits),
+                    "{name}"
+                );
+            }
+        }
     }
 
     #[test]
