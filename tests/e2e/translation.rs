@@ -238,3 +238,52 @@ fn nonsense_is_refused_and_what_is_not_ours_is_left_alone() {
         has_claims(&cluster, &cluster.ns, json!({GPU_MILLI: "500"}))
     });
 }
+
+#[test]
+fn a_pod_can_be_applied_again_and_shows_no_difference() {
+    let cluster = TestCluster::with_values("t4:8", json!({"translate": {"replicas": 4}}));
+    // These pods need not start.
+    let waiting = json!({"spec": {"nodeSelector": {"no": "node"}}});
+    let own_lines = json!({"spec": {
+        "tolerations": [{"key": "team", "operator": "Exists"}],
+        "schedulerName": "kai-scheduler",
+        "runtimeClassName": "nvidia",
+    }});
+    wait_eq("the RuntimeClass", false, || {
+        cluster.get("RuntimeClass", "", "nvidia").is_null()
+    });
+    for (way, flag) in [("client", ""), ("server", " --server-side")] {
+        let file = |name: &str, limits| {
+            with(
+                pod_with_limits(&format!("{way}-{name}"), limits),
+                waiting.clone(),
+            )
+        };
+        let apply = |pod: &Value| cluster.kubectl(&format!("apply{flag} -f -"), &pod.to_string());
+        for pod in [
+            file("count", json!({NVIDIA_GPU: 1})),
+            file("fraction", json!({NVIDIA_GPU: 0.5, "cpu": "10m"})),
+            with(
+                annotated(
+                    file("kai", json!({"cpu": "10m"})),
+                    json!({"gpu-fraction": "0.5"}),
+                ),
+                own_lines.clone(),
+            ),
+        ] {
+            let spec = || cluster.pod(text(&pod["metadata"]["name"])).get()["spec"].clone();
+            apply(&pod).ok();
+            let first = spec();
+            assert_eq!(
+                cluster
+                    .kubectl(&format!("diff{flag} -f -"), &pod.to_string())
+                    .ok(),
+                ""
+            );
+            apply(&pod).ok();
+            assert_eq!(spec(), first);
+        }
+        let larger = apply(&file("count", json!({NVIDIA_GPU: 2}))).failed();
+        assert_has(&larger, "nvidia.com/gpu cannot change from 1 to 2");
+    }
+}

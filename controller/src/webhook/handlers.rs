@@ -78,6 +78,9 @@ async fn translate(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Ans
     let translate_claim =
         |claim: &mut _| nvidia_claims::translate_claim(claim, options.consumable_capacity);
     match review.kind() {
+        "Pod" if let Some(stored) = &review.old_object => {
+            review.mutate(|pod| translate::keep_translation(pod, stored).map(|()| Vec::new()))
+        }
         "Pod" => {
             let namespace = webhooks.namespace(&review);
             let result =

@@ -12,6 +12,7 @@ mod limit_ranges;
 pub mod nvidia_claims;
 mod options;
 mod read;
+mod reapply;
 pub(crate) mod syntax;
 pub mod templates;
 mod workload;
@@ -26,6 +27,7 @@ pub use self::{
     limit_ranges::{apply_defaults, has_defaults},
     options::{MigStrategy, ResourceNaming, TimesliceClaims, TranslationOptions},
     read::{WrittenPod, gpu_requests_of},
+    reapply::keep_translation,
     workload::{template_pointer, translate_workload},
 };
 

@@ -32,6 +32,23 @@ webhooks:
     expression: |-
       [object].exists(t,
       {{- include "tranche.asksForGpu" . | nindent 6 }})
+# Applying a pod's manifest again would bring back the lines that translation has replaced.
+- name: reapply-pods.tranche.dev
+  {{- include "tranche.webhook" $translate | nindent 2 }}
+  failurePolicy: Ignore
+  sideEffects: None
+  rules:
+  - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods]}
+  matchConditions:
+  - name: is-translated
+    expression: "'tranche.dev/requests' in oldObject.metadata.?annotations.orValue({})"
+  - name: undoes-it
+    expression: >-
+      object.spec.containers != oldObject.spec.containers ||
+      object.spec.?initContainers != oldObject.spec.?initContainers ||
+      object.spec.?tolerations != oldObject.spec.?tolerations ||
+      object.spec.?schedulerName != oldObject.spec.?schedulerName ||
+      object.spec.?runtimeClassName != oldObject.spec.?runtimeClassName
 - name: translate-workloads.tranche.dev
   {{- include "tranche.webhook" $translate | nindent 2 }}
   {{- include "tranche.translatedNamespaces" . | nindent 2 }}
