@@ -4,20 +4,22 @@ use serde_json::{Value, json};
 
 use crate::{
     model::{
-        FREE_GPU_TAINT, ObjectKey, PLACEMENT_ANNOTATION, REQUESTS_ANNOTATION, SCHEDULING_GATE,
-        Strategy,
+        FREE_GPU_TAINT, NodeConstraints, ObjectKey, PLACEMENT_ANNOTATION, REQUESTS_ANNOTATION,
+        SCHEDULING_GATE, Strategy,
         json::{items, push},
     },
     state::ClusterState,
 };
 
 /// The scheduler takes a nominated node without scoring, which would override these.
-const PREFERENCES: [&str; 4] = [
+const PREFERENCES: [&str; 3] = [
     "/topologySpreadConstraints/0",
-    "/affinity/nodeAffinity/preferredDuringSchedulingIgnoredDuringExecution/0",
     "/affinity/podAffinity/preferredDuringSchedulingIgnoredDuringExecution/0",
     "/affinity/podAntiAffinity/preferredDuringSchedulingIgnoredDuringExecution/0",
 ];
+
+const NODE_PREFERENCES: &str =
+    "/affinity/nodeAffinity/preferredDuringSchedulingIgnoredDuringExecution";
 
 /// Gates a pod that a nomination can help. Fails if the pod names an unknown strategy.
 pub fn add_gate(
@@ -32,9 +34,10 @@ pub fn add_gate(
     };
     let gates = items(&pod["spec"]["schedulingGates"]);
     let is_gated = gates.iter().any(|gate| gate["name"] == SCHEDULING_GATE);
+    let accepts_nomination = accepts_nomination(state, &pod["spec"]);
     if !is_gated
         && strategy != Strategy::Off
-        && accepts_nomination(&pod["spec"])
+        && accepts_nomination
         && may_use_our_devices(state, namespace, pod)
         && has_several_gpu_nodes(state)
     {
@@ -47,7 +50,7 @@ pub fn add_gate(
     // The taint is not meant for GPU pods, and would outweigh the preferences of one that the
     // scheduler places by itself.
     let toleration = json!({"key": FREE_GPU_TAINT, "operator": "Exists"});
-    if (strategy == Strategy::Off || !accepts_nomination(&pod["spec"]))
+    if (strategy == Strategy::Off || !accepts_nomination)
         && state
             .nodes()
             .iter()
@@ -59,7 +62,7 @@ pub fn add_gate(
     Ok(())
 }
 
-fn accepts_nomination(spec: &Value) -> bool {
+fn accepts_nomination(state: &ClusterState, spec: &Value) -> bool {
     spec["nodeName"].as_str().is_none_or(str::is_empty)
         && spec["schedulerName"]
             .as_str()
@@ -67,6 +70,22 @@ fn accepts_nomination(spec: &Value) -> bool {
         && PREFERENCES
             .iter()
             .all(|pointer| spec.pointer(pointer).is_none())
+        && !items(spec.pointer(NODE_PREFERENCES).unwrap_or(&Value::Null))
+            .iter()
+            .any(|each| tells_gpu_nodes_apart(state, &each["preference"]))
+}
+
+/// Charts such as JupyterHub's prefer a label by default, which few clusters have.
+fn tells_gpu_nodes_apart(state: &ClusterState, term: &Value) -> bool {
+    let preferred = NodeConstraints {
+        terms: serde_json::from_value(term.clone()).into_iter().collect(),
+        ..NodeConstraints::default()
+    };
+    let gpu_nodes = state.nodes().iter().filter(|node| !node.gpus.is_empty());
+    let mut matches = gpu_nodes
+        .filter_map(|node| Some(preferred.allow(&node.name, &node.info.as_ref()?.labels, &[])));
+    let first = matches.next();
+    matches.any(|other| Some(other) != first)
 }
 
 fn may_use_our_devices(state: &ClusterState, namespace: &str, pod: &Value) -> bool {
@@ -101,7 +120,27 @@ mod tests {
 
     #[test]
     fn a_pod_with_preferences_of_its_own_is_not_gated() {
+        let preferring = |preference: Value| {
+            let terms = json!([{"weight": 1, "preference": preference}]);
+            json!({"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": terms}}})
+        };
+        let one_of =
+            |key: &str, values: &[&str]| json!([{"key": key, "operator": "In", "values": values}]);
         for (spec, expected) in [
+            (
+                preferring(
+                    json!({"matchExpressions": one_of("hub.jupyter.org/node-purpose", &["user"])}),
+                ),
+                true,
+            ),
+            (
+                preferring(json!({"matchFields": one_of("metadata.name", &["n0", "n1"])})),
+                true,
+            ),
+            (
+                preferring(json!({"matchFields": one_of("metadata.name", &["n1"])})),
+                false,
+            ),
             (json!({}), true),
             (json!({"topologySpreadConstraints": [{}]}), false),
             (json!({"nodeName": "n0"}), false),
