@@ -87,3 +87,21 @@ fn plan_counts_nodes_with_no_cluster() {
     let unknown_model = plan("-f deploy/examples --add-node k80", "");
     assert_has(&unknown_model.failed(), "unknown GPU model");
 }
+
+#[test]
+fn plan_does_not_say_that_all_is_well_with_pods_that_it_cannot_see() {
+    let plan = |kind: &str, spec: Value| {
+        let object = json!({"apiVersion": "example.com/v1", "kind": kind, "metadata": {"name": "a"}, "spec": spec});
+        let mut command = Command::new(built().join("kubectl-tranche"));
+        command.args(["plan", "-f", "-", "--offline", "--add-node", "t4:2"]);
+        CommandOutput::of(&mut command, &object.to_string())
+    };
+    let pod = pod_with_limits("p", json!({GPU_MILLI: "2000"}));
+    let job_set = plan(
+        "JobSet",
+        json!({"replicatedJobs": [{"template": {"spec": {"template": pod}}}]}),
+    );
+    assert_eq!(job_set.code, Some(1), "{job_set:?}");
+    assert_has(&job_set.out, "There is no plan");
+    plan("ClusterQueue", json!({"coveredResources": [GPU_MILLI]})).ok();
+}

@@ -150,9 +150,12 @@ pub async fn run(
     placer.mark_preempted(&mut pods);
     let mut plan = Plan::new(pods, simulation.added_nodes(), options.add_node);
     plan.warnings = loaded.warnings;
+    plan.leaves_pods_out = loaded.leaves_pods_out;
     plan.preempted = simulation.preempted_pods();
     output::write(&plan.render(format)?)?;
-    Ok(output::exit_status(plan.waiting == 0))
+    Ok(output::exit_status(
+        plan.waiting == 0 && !plan.leaves_pods_out,
+    ))
 }
 
 async fn read_cluster(client: &Client) -> Result<Snapshot> {

@@ -35,6 +35,8 @@ pub struct Plan {
     /// The running pods that would be evicted, as `namespace/name`.
     pub preempted: Vec<String>,
     pub warnings: Vec<String>,
+    /// Whether another program's object would create GPU pods.
+    pub leaves_pods_out: bool,
 }
 
 /// Pods of one workload that share a row of the table.
@@ -54,6 +56,7 @@ impl Plan {
             pods,
             preempted: Vec::new(),
             warnings: Vec::new(),
+            leaves_pods_out: false,
         }
     }
 
@@ -125,6 +128,9 @@ impl Report for Plan {
         let warnings: String = warnings
             .map(|text| format!("Warning: {}\n", printable(text)))
             .collect();
+        if self.pods.is_empty() && self.leaves_pods_out {
+            return warnings + "There is no plan. Write those pods as a Job to get one.\n";
+        }
         if self.pods.is_empty() {
             return warnings
                 + "Nothing in these manifests asks Tranche for a GPU. For a whole number of \

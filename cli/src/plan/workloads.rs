@@ -54,6 +54,8 @@ pub enum Replicas {
 pub struct Loaded {
     pub workloads: Vec<Workload>,
     pub warnings: Vec<String>,
+    /// Whether another program's object would create GPU pods.
+    pub leaves_pods_out: bool,
 }
 
 /// Adds classes, quotas, LimitRanges, claims and templates to `state`, and returns the workloads.
@@ -72,6 +74,7 @@ pub fn load(
         if is_foreign(&object) {
             if asks_for_gpus(&object) {
                 warnings.push("its pods are left out, because another program creates them".into());
+                loaded.leaves_pods_out = true;
             }
         } else {
             if values.nvidia_claims {
@@ -150,9 +153,11 @@ fn without_repeats(objects: Vec<Value>, namespace: &str, warnings: &mut Vec<Stri
 
 fn asks_for_gpus(object: &Value) -> bool {
     let text = object["spec"].to_string();
-    ["nvidia.com/", "tranche.dev/", "resourceClaims"]
-        .iter()
-        .any(|part| text.contains(part))
+    let gpu_words = ["nvidia.com/", "tranche.dev/", "resourceClaims"];
+    // A queue or a node pool names GPUs too, and has no pods.
+    let has_pods = text.contains("\"limits\"") && text.contains("\"resources\"")
+        || text.contains("\"containers\"");
+    has_pods && gpu_words.iter().any(|part| text.contains(part))
 }
 
 fn translate_claim(object: &mut Value, options: TranslationOptions) -> Result<Vec<String>> {

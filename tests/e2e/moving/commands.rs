@@ -85,7 +85,7 @@ fn plan_sees_a_rollout_that_cannot_finish_and_a_resource_that_no_node_has() {
     let with_nic = pod_with_limits("nic", json!({GPU_MEMORY: "1Gi", "example.com/nic": "1"}));
     assert_has(&plan(&with_nic).failed(), "no node has example.com/nic");
     let volcano = json!({"apiVersion": "batch.volcano.sh/v1alpha1", "kind": "Job", "spec": {"tasks": [{"template": small}]}});
-    let report = plan(&json!([small, volcano, small])).ok();
+    let report = plan(&json!([small, volcano, small])).failed();
     for part in [
         "given twice",
         "another program creates them",
