@@ -14,7 +14,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A request fails if the API server sends nothing for this long. That includes a quiet watch.
 pub const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 #[command(next_help_heading = "Connection")]
 pub struct Connection {
     /// The kubeconfig file, instead of $KUBECONFIG or ~/.kube/config

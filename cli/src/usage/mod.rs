@@ -64,6 +64,7 @@ pub async fn run(
     );
     let totals = totals::add_up(&history, &options.by, &options.price);
     let mut usage = Usage::new(period, &options.by, totals);
+    usage.warnings.extend(prometheus.warnings());
     if history.coverage < MIN_COVERAGE {
         usage.warnings.push(format!("{prometheus} has metrics for only {:.0}% of the period, and the figures leave the rest out", 100.0 * history.coverage));
     }

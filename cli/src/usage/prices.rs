@@ -22,7 +22,7 @@ impl FromStr for Price {
     fn from_str(text: &str) -> Result<Self, String> {
         let (model, price) = text.rsplit_once('=').unwrap_or_default();
         let words = words(model);
-        match price.parse::<f64>() {
+        match price.trim().parse::<f64>() {
             Ok(per_hour) if (0.0..1e12).contains(&per_hour) && !words.is_empty() => {
                 Ok(Self { words, per_hour })
             }
@@ -46,7 +46,7 @@ mod tests {
 
     #[test]
     fn the_most_exact_model_gives_the_price() {
-        let prices = ["a100 80gb=4", "A100=3", "a10=1"].map(|text| text.parse().unwrap());
+        let prices = ["a100 80gb=4", "A100 = 3", "a10=1"].map(|text| text.parse().unwrap());
         assert_eq!(per_hour(&prices, "NVIDIA A100-SXM4-80GB"), Some(4.0));
         assert_eq!(per_hour(&prices, "NVIDIA A100-SXM4-40GB"), Some(3.0));
         assert_eq!(per_hour(&prices, "NVIDIA A10G"), None);

@@ -1,6 +1,11 @@
 //! This file finds Prometheus, and sends it instant queries.
 
-use std::{collections::BTreeMap, env, fmt, time::Duration};
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+    env, fmt,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
@@ -25,6 +30,8 @@ pub struct Prometheus {
     /// What comes before `/api/v1/query`.
     prefix: String,
     name: String,
+    /// They come with partial data, as when a remote store is down.
+    warnings: RefCell<BTreeSet<String>>,
 }
 
 pub struct Sample {
@@ -35,6 +42,8 @@ pub struct Sample {
 #[derive(Deserialize)]
 struct Answer {
     data: Vector,
+    #[serde(default)]
+    warnings: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -68,6 +77,7 @@ impl Prometheus {
                 name: config.cluster_url.host().unwrap_or_default().into(),
                 client: config.try_into()?,
                 prefix: String::new(),
+                warnings: RefCell::default(),
             });
         }
         let client = connection.client_that_waits(QUERY_TIMEOUT).await?;
@@ -91,7 +101,14 @@ impl Prometheus {
             client,
             prefix: format!("/api/v1/namespaces/{namespace}/services/{service}/proxy"),
             name,
+            warnings: RefCell::default(),
         })
+    }
+
+    /// What it has warned of in its answers so far.
+    pub fn warnings(&self) -> Vec<String> {
+        let describe = |warning| format!("{self} may have left data out: {warning}");
+        self.warnings.borrow().iter().map(describe).collect()
     }
 
     pub async fn query(&self, query: &str, time: Timestamp) -> Result<Vec<Sample>> {
@@ -106,6 +123,7 @@ impl Prometheus {
             .request(request)
             .await
             .with_context(|| format!("asking {self}"))?;
+        self.warnings.borrow_mut().extend(answer.warnings);
         let samples = answer.data.result.into_iter().filter_map(|series| {
             Some(Sample {
                 value: series
@@ -154,4 +172,35 @@ async fn find_service(client: &Client) -> Result<String> {
     bail!(
         "no Service looks like Prometheus; name it with --prometheus URL or NAMESPACE/SERVICE:PORT"
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Write};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_warning_about_partial_data_is_passed_on() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        std::thread::spawn(move || {
+            let (mut stream, _) = listener.accept().unwrap();
+            let mut request = BufReader::new(&stream).lines();
+            request.find(|line| line.as_ref().unwrap().is_empty());
+            let body = r#"{"data": {"result": []}, "warnings": ["a store is down"]}"#;
+            write!(
+                stream,
+                "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}",
+                body.len()
+            )
+            .unwrap();
+        });
+        let prometheus = Prometheus::find(&Connection::default(), Some(&url))
+            .await
+            .unwrap();
+        prometheus.query("up", Timestamp::UNIX_EPOCH).await.unwrap();
+        let expected = "Prometheus at 127.0.0.1 may have left data out: a store is down";
+        assert_eq!(prometheus.warnings(), [expected]);
+    }
 }

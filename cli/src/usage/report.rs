@@ -45,15 +45,36 @@ impl Usage {
     }
 }
 
-/// A spreadsheet would run a cell that starts like a formula, and would turn a label such as `1e5`
-/// or `2027-01` into a number or a date.
+/// A spreadsheet would run a cell that starts like a formula, and would turn a label such as `1e5`,
+/// `TRUE` or `mar-1` into a number, a boolean or a date.
 fn as_text(text: &str) -> String {
     let text = printable(text);
-    if text.starts_with(|c: char| c.is_alphabetic() || c == '(') {
+    if text.starts_with(|c: char| c.is_alphabetic() || c == '(') && !is_boolean_or_date(&text) {
         text
     } else {
         format!("'{text}")
     }
+}
+
+fn is_boolean_or_date(text: &str) -> bool {
+    const MONTHS: [&str; 12] = [
+        "january",
+        "february",
+        "march",
+        "april",
+        "may",
+        "june",
+        "july",
+        "august",
+        "september",
+        "october",
+        "november",
+        "december",
+    ];
+    let text = text.to_lowercase();
+    let word = text.trim_end_matches(|c: char| !c.is_alphabetic());
+    let is_month = word.len() >= 3 && MONTHS.iter().any(|month| month.starts_with(word));
+    matches!(&*text, "true" | "false") || (is_month && word != text)
 }
 
 fn or_dash<T>(figure: Option<T>, show: impl Fn(T) -> String) -> Cell {
@@ -128,6 +149,10 @@ mod tests {
             ("=1+1", "'=1+1"),
             ("\t@SUM(A1)", "' @SUM(A1)"),
             ("1e5", "'1e5"),
+            ("TRUE", "'TRUE"),
+            ("mar-1", "'mar-1"),
+            ("Sept2027", "'Sept2027"),
+            ("marketing-1", "marketing-1"),
             ("a,\"b\"\n=c", "\"a,\"\"b\"\" =c\""),
         ] {
             let usage = Usage {
