@@ -105,12 +105,12 @@ pub fn kill_controllers(cluster: &Cluster) -> &'static str {
 fn overbook(cluster: &Cluster, name: &str, bystander: &Pod) {
     cluster.create(NAMESPACE, &claim(name, one(share("14Gi", 0))));
     let status = allocation("node-a", &bystander.device(), "14Gi", 0);
-    cluster.patch(
-        "ResourceClaim",
-        NAMESPACE,
-        &format!("{name}/status"),
-        status,
-    );
+    // The webhook refuses this while the GPU's room is kept for a preemptor.
+    let path =
+        format!("/apis/resource.k8s.io/v1/namespaces/{NAMESPACE}/resourceclaims/{name}/status");
+    wait_for("the allocation", || {
+        cluster.request("PATCH", &path, &status)
+    });
     cluster.create(NAMESPACE, &pod_using(name, IDLE, "resourceClaimName", name));
     let pod = cluster.pod_in(NAMESPACE, name);
     wait_text("overbooked", || {
