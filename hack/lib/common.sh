@@ -5,10 +5,12 @@ set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 target=${CARGO_TARGET_DIR:-$root/target}
 tools=${TRANCHE_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/tranche/tools}
+# The directory with kube-apiserver, kube-controller-manager, kube-scheduler, kubelet and kubectl.
+kubernetes_dir=${TRANCHE_KUBERNETES:-$tools/bin}
 profile=${TRANCHE_PROFILE:-debug}
 # How long a script waits for one step. An emulated processor needs minutes to start Kubernetes.
 wait_seconds=600
-export root target tools profile wait_seconds
+export root target tools kubernetes_dir profile wait_seconds
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -24,6 +26,20 @@ require_cluster_host() {
     die "the local cluster needs root, for namespaces and cgroups; run: sudo -E env \"PATH=\$PATH\" $0"
   unshare --mount --net --pid --fork true 2>/dev/null ||
     die "cannot create namespaces here; in a container, run it with --privileged"
+}
+
+# Prints 34 for Kubernetes 1.34, and stops the script if the programs cannot make a cluster.
+kubernetes_minor() {
+  local program
+  [[ $kubernetes_dir == /* ]] || die "TRANCHE_KUBERNETES is $kubernetes_dir; write an absolute path"
+  for program in kube-{apiserver,controller-manager,scheduler} kubelet kubectl; do
+    [[ -x $kubernetes_dir/$program ]] ||
+      die "$kubernetes_dir/$program is missing; run hack/setup, or correct TRANCHE_KUBERNETES"
+  done
+  if [[ ! $("$kubernetes_dir/kube-apiserver" --version) =~ v1\.([0-9]+) ]] || ((BASH_REMATCH[1] < 34)); then
+    die "$kubernetes_dir does not hold Kubernetes 1.34 or later"
+  fi
+  echo "${BASH_REMATCH[1]}"
 }
 
 # Builds the whole workspace, so that features always resolve the same way and nothing is built

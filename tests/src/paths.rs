@@ -31,6 +31,13 @@ pub fn tools() -> PathBuf {
         .into()
 }
 
+/// 34 if the clusters run Kubernetes 1.34.
+pub fn kubernetes_minor() -> u32 {
+    let minor = env::var("TRANCHE_KUBERNETES_MINOR");
+    let minor = minor.expect("this test cannot run by itself; use hack/test FILTER");
+    minor.parse().unwrap()
+}
+
 /// The path of a program that `hack/setup` has fetched.
 pub fn tool(name: &str) -> PathBuf {
     tools().join("bin").join(name)
