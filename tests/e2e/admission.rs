@@ -45,15 +45,14 @@ fn claims_and_templates_are_refused_with_the_corrected_form() {
         ),
         (one(with(share("1Gi", 0), whole(1))), "takes no capacity"),
         (
-            one(with(share("1Gi", 0), json!({"count": 2}))),
-            "write one request for each share",
-        ),
-        (
             one(whole(9)),
             "asks for 9 Tranche devices, and the most is 8",
         ),
     ];
-    for (devices, correction) in cases {
+    let several = one(with(share("1Gi", 0), json!({"count": 2})));
+    let before_1_36 =
+        (kubernetes_minor() < 36).then_some((several, "write one request for each share"));
+    for (devices, correction) in cases.into_iter().chain(before_1_36) {
         for object in [claim("mine", devices.clone()), template("mine", devices)] {
             let refusal = cluster.try_create(&cluster.ns, &object).unwrap_err();
             assert_has(&refusal, correction);
@@ -85,9 +84,11 @@ fn doubtful_objects_are_accepted_with_a_warning() {
         &warnings(template("big", one(share("40Gi", 0)))),
         "no present GPU can hold 40Gi",
     );
-    assert_has(
-        &warnings(class("wide", "device.driver == 'gpu.tranche.dev'")),
-        "selects placeholders",
+    let wide = warnings(class("wide", "device.driver == 'gpu.tranche.dev'"));
+    assert_eq!(
+        wide.contains("selects placeholders"),
+        kubernetes_minor() == 34,
+        "{wide}"
     );
 }
 
@@ -165,7 +166,17 @@ fn the_driver_may_write_only_for_its_own_node() {
         write_device_status("node-b"),
         as_driver("PATCH", "ResourceClaim", "node-a/status", &deallocation),
     ] {
-        assert_has(&refusal.unwrap_err(), "claims on its own node");
+        // From 1.36, Kubernetes has rules of its own for this, which come first.
+        let refusal = refusal.unwrap_err();
+        let causes = [
+            "claims on its own node",
+            "resourceclaims/driver",
+            "resourceclaims/binding",
+        ];
+        assert!(
+            causes.iter().any(|cause| refusal.contains(cause)),
+            "{refusal}"
+        );
     }
 
     // The controller labels the nodes, so no driver may change any Node, or a claim itself.

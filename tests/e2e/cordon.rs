@@ -114,7 +114,7 @@ fn drain_has_the_habits_of_kubectl_drain_and_leaves_a_gpu_that_can_be_reset() {
 fn without_device_taints_a_cordon_works_and_pods_with_an_owner_leave_a_lost_gpu() {
     let cluster = TestCluster::dedicated(&[
         "--gpus=t4:2",
-        "--gates=DRAConsumableCapacity=true",
+        "--gates=DRAConsumableCapacity=true,DRADeviceTaints=false",
         "--set=lostGpus.evictAfterSeconds=2",
     ]);
     let web = deployment(&cluster, "web");

@@ -133,11 +133,18 @@ fn no_accepted_claim_crashes_the_scheduler_or_defeats_the_accounting() {
         let admin_access = one(with(request.clone(), json!({"adminAccess": true})));
         [one(request), first_available, admin_access]
     };
-    for devices in in_every_form(small_shares(12)) {
-        let refusal = cluster
-            .try_create(&admins, &claim("many", devices))
-            .unwrap_err();
-        assert_has(&refusal, "count above 8");
+    // Only the scheduler of 1.34 crashes on these.
+    let mut accepted = Vec::new();
+    if kubernetes_minor() == 34 {
+        for devices in in_every_form(small_shares(12)) {
+            let refusal = cluster.try_create(&admins, &claim("many", devices));
+            assert_has(&refusal.unwrap_err(), "count above 8");
+        }
+    } else {
+        accepted.push(with(
+            small_shares(12),
+            json!({"capacity": {"requests": {"memory": "2Gi"}}}),
+        ));
     }
     let huge = claim("huge", one(share("8Ei", 0)));
     assert_has(
@@ -148,13 +155,16 @@ fn no_accepted_claim_crashes_the_scheduler_or_defeats_the_accounting() {
     // With the webhook down, only the admission policies are left, and they accept these claims.
     cluster.scale_controller(0);
     let without_capacity = json!({"deviceClassName": own_class, "count": 20});
-    let accepted = [small_shares(8), without_capacity, share("8Ei", 0)];
+    accepted.extend([small_shares(8), without_capacity, share("8Ei", 0)]);
+    let pods = 3 * accepted.len();
     for (number, devices) in accepted.into_iter().flat_map(in_every_form).enumerate() {
         let name = format!("c{number}");
         cluster.create(&admins, &claim(&name, devices));
         cluster.create(&admins, &pod_using(&name, IDLE, "resourceClaimName", &name));
     }
-    cluster.wait_pods_in(&admins, 3, 6);
+    // From 1.36, the eight small shares need eight GPUs.
+    let running = if kubernetes_minor() < 36 { 3 } else { 0 };
+    cluster.wait_pods_in(&admins, running, pods - running);
     cluster.delete("Pod", &admins, "", json!({}));
     wait_eq("allocations", 0, || {
         cluster.allocations_by_device(&admins).len()
@@ -221,7 +231,7 @@ fn selectors_pick_the_card_on_a_mixed_node_and_an_m4000_is_time_sliced() {
 fn with_the_gate_off_whole_gpus_work_and_shares_are_refused_by_name() {
     let cluster = TestCluster::dedicated(&[
         "--gpus=t4:2",
-        "--gates=DRAConsumableCapacity=false,DRAExtendedResource=true",
+        "--gates=DRAConsumableCapacity=false,DRADeviceTaints=false,DRAExtendedResource=true",
         "--set=extendedResourceName=nvidia.com/gpu",
         "--set=driver.config.health.recoverSeconds=1",
     ]);

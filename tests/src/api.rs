@@ -5,7 +5,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{Cluster, items, text, wait_for};
+use crate::{Cluster, items, kubernetes_minor, text, wait_for};
 
 const CLUSTER_SCOPED: [&str; 6] = [
     "PersistentVolume",
@@ -25,7 +25,13 @@ fn collection_path(kind: &str, namespace: &str) -> String {
         "Job" | "CronJob" => "apis/batch/v1",
         "PodDisruptionBudget" => "apis/policy/v1",
         "RuntimeClass" => "apis/node.k8s.io/v1",
-        "DeviceTaintRule" => "apis/resource.k8s.io/v1alpha3",
+        "DeviceTaintRule" => match kubernetes_minor() {
+            ..36 => "apis/resource.k8s.io/v1alpha3",
+            36 => "apis/resource.k8s.io/v1beta2",
+            _ => "apis/resource.k8s.io/v1",
+        },
+        "PodGroup" if kubernetes_minor() == 36 => "apis/scheduling.k8s.io/v1alpha2",
+        "PodGroup" => "apis/scheduling.k8s.io/v1beta1",
         "PriorityClass" => "apis/scheduling.k8s.io/v1",
         "Lease" => "apis/coordination.k8s.io/v1",
         "ClusterRole" => "apis/rbac.authorization.k8s.io/v1",

@@ -202,7 +202,12 @@ pub fn allocation(node: &str, device: &str, memory: &str, sm_percent: u32) -> Va
         "shareID": products::made_up_uuid(&fastrand::u64(..).to_string()),
         "consumedCapacity": {"memory": memory, "smPercent": sm_percent.to_string(), "shares": "1"},
     });
-    let allocation = json!({"devices": {"results": [result]}, "nodeSelector": only_node(node)});
+    let allocation = json!({
+        "devices": {"results": [result]},
+        "nodeSelector": only_node(node),
+        // The scheduler of 1.36 would add it, and an allocation cannot change.
+        "allocationTimestamp": "2026-01-01T00:00:00Z",
+    });
     json!({"status": {"allocation": allocation}})
 }
 

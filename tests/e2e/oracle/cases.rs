@@ -7,7 +7,7 @@ use tranche_api::{
     slices::slices,
 };
 
-use super::VERSION;
+use super::version;
 use crate::prelude::*;
 
 /// One node with its GPUs, and one pod that asks for some of them.
@@ -51,7 +51,7 @@ fn published_devices(node: &str, models: &[&str]) -> Vec<PublishedDevice> {
 
 fn case(node: String, devices: &[PublishedDevice], claims: Vec<Value>) -> Case {
     Case {
-        slices: slices(&node, devices, VERSION)
+        slices: slices(&node, devices, version())
             .iter()
             .map(|slice| json!(slice))
             .collect(),
@@ -154,7 +154,7 @@ fn add_random_request_policies(rng: &mut Rng, slice: &mut Value) {
 /// Adds a slice of an earlier generation of the pool, which an allocator has to ignore.
 fn add_outdated_slice(case: &mut Case) {
     let devices = published_devices(&case.node, &["h100"; 4]);
-    let mut outdated = json!(slices(&case.node, &devices, VERSION)[0]);
+    let mut outdated = json!(slices(&case.node, &devices, version())[0]);
     outdated["metadata"]["name"] = format!("{}-former", case.node).into();
     case.slices[0]["spec"]["pool"]["generation"] = 2.into();
     case.slices.push(outdated);

@@ -18,11 +18,14 @@ use tranche_scheduling::{
 use self::cases::Case;
 use crate::prelude::*;
 
-const VERSION: Version = Version {
-    minor: 34,
-    ..Version::CURRENT
-};
 const NAMESPACE: &str = "oracle";
+
+fn version() -> Version {
+    Version {
+        minor: kubernetes_minor(),
+        ..Version::CURRENT
+    }
+}
 
 #[derive(Debug, PartialEq)]
 enum Outcome {
@@ -156,7 +159,7 @@ fn read_allocations(cluster: &Cluster, case: &Case) -> Vec<Allocation> {
 
 /// Whether an allocation has equal values of an attribute that its claim wants distinct. The 1.34
 /// scheduler compares their addresses, and remembers only one device for each request
-/// (kubernetes/kubernetes#140600).
+/// (kubernetes/kubernetes#140600). That of 1.36.3 still does the second.
 fn breaks_distinct(state: &ClusterState, case: &Case, allocations: &[Allocation]) -> bool {
     let node = state.node(&case.node).unwrap();
     case.claims.iter().any(|claim| {
@@ -206,7 +209,8 @@ fn shows_upstream_bug(state: &ClusterState, case: &Case, outcome: &Outcome) -> b
     let Outcome::Allocated(allocations) = outcome else {
         return false;
     };
-    breaks_distinct(state, case, allocations) || overbooks_with_all(state, case, allocations)
+    (version().minor <= 36 && breaks_distinct(state, case, allocations))
+        || (version().minor < 36 && overbooks_with_all(state, case, allocations))
 }
 
 /// `TRANCHE_ORACLE_CASES=600 hack/test oracle` runs more generated cases.
@@ -235,7 +239,7 @@ fn our_allocator_and_the_scheduler_agree() {
     for case in &all {
         create_objects(&cluster, case);
     }
-    let mut state = ClusterState::new(VERSION);
+    let mut state = ClusterState::new(version());
     load::<DeviceClass>(&cluster, &mut state);
     load::<ResourceSlice>(&cluster, &mut state);
     load::<ResourceClaim>(&cluster, &mut state);
@@ -271,10 +275,15 @@ fn our_allocator_and_the_scheduler_agree() {
     // The comparison would say little if nearly all cases fitted, or nearly none.
     assert!((all.len() / 4..all.len() * 3 / 4).contains(&allocated));
 
-    // Once Kubernetes has fixed one of these bugs, its exception above has to go.
+    // 1.34 has all of these bugs, and later versions have fewer.
     for case in &bugs {
         assert_eq!(our_outcome(&state, case), Outcome::Refused, "{}", case.node);
         let theirs = scheduler_outcome(&cluster, case);
-        assert!(shows_upstream_bug(&state, case, &theirs), "{}", case.node);
+        let is_fixed = version().minor > 34 && theirs == Outcome::Refused;
+        assert!(
+            is_fixed || shows_upstream_bug(&state, case, &theirs),
+            "{}: {theirs:?}",
+            case.node
+        );
     }
 }
