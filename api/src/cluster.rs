@@ -59,6 +59,16 @@ impl Cluster {
     pub fn repeats_devices(self) -> bool {
         self.minor < 36
     }
+
+    /// Whether `allocationMode: All` passes over a shared device that has no room. Later, it fails.
+    pub fn mode_all_skips_full_devices(self) -> bool {
+        self.minor < 37
+    }
+
+    /// Whether a request may write `gpu.tranche.dev/memory` for `memory`.
+    pub fn accepts_qualified_capacities(self) -> bool {
+        self.minor >= 38
+    }
 }
 
 /// A claim to create in a dry run, to learn whether the gate `DRAConsumableCapacity` is on. Pass

@@ -80,8 +80,7 @@ fn sub_request_errors(state: &ClusterState, sub_request: &SubRequest, mode: Mode
         )];
     }
     // On a MIG instance, capacity is allowed: it selects instances that are large enough.
-    let has_capacity =
-        sub_request.requests_capacity() || !sub_request.unknown_capacities.is_empty();
+    let has_capacity = sub_request.requests_capacity() || !sub_request.other_capacities.is_empty();
     if mode == Mode::Exclusive && has_capacity && !selects_mig(state, class) {
         return vec![format!(
             "{class} gives a whole GPU, and takes no capacity; remove capacity, or write \
@@ -90,7 +89,7 @@ fn sub_request_errors(state: &ClusterState, sub_request: &SubRequest, mode: Mode
     }
 
     let mut errors = Vec::new();
-    for name in &sub_request.unknown_capacities {
+    for name in sub_request.unknown_capacities(state.cluster()) {
         let meant = intended_capacity(name);
         errors.push(format!(
             "no GPU has a capacity called {:?}; write {meant}",

@@ -205,4 +205,25 @@ mod tests {
             Err(Fit::Unknown)
         );
     }
+
+    #[test]
+    fn later_versions_fail_mode_all_on_a_full_gpu_and_accept_a_qualified_capacity() {
+        let mut state = cluster(&["t4:2"]);
+        state.allocate("n0", "g0", "1Gi", 0);
+        let all = json!({"deviceClassName": "exclusive.gpu.tranche.dev", "allocationMode": "All"});
+        let all = claim_spec(json!({"requests": [{"name": "gpu", "exactly": all}]}));
+        let qualified = claim_spec(share(json!({"gpu.tranche.dev/memory": "1Gi"})));
+        for (minor, expected) in [
+            (36, [true, false]),
+            (37, [false, false]),
+            (38, [false, true]),
+        ] {
+            state.update_cluster(|cluster| cluster.minor = minor);
+            let fits = [&all, &qualified].map(|spec| {
+                let allocator = Allocator::new(&state, vec![spec]).unwrap();
+                allocator.fit(&state.nodes()[0], Against::Allocated) != Fit::No
+            });
+            assert_eq!(fits, expected, "1.{minor}");
+        }
+    }
 }

@@ -42,6 +42,8 @@ pub struct Matcher<'a> {
     pub class_selectors: usize,
     /// Whether two devices of one model can match differently.
     pub per_device: bool,
+    /// A capacity that the subrequest names, and that no GPU has.
+    pub unknown_capacity: Option<&'a String>,
     /// A cluster has few models, so a list is faster than a map.
     by_model: RefCell<Vec<ModelMatch>>,
 }
@@ -69,6 +71,7 @@ impl<'a> Matcher<'a> {
                 .iter()
                 .flatten()
                 .any(|selector| selector.per_device),
+            unknown_capacity: sub_request.unknown_capacities(state.cluster()).next(),
             selectors,
             class_selectors: class_sources.len(),
             by_model: RefCell::default(),
@@ -109,7 +112,7 @@ impl<'a> Matcher<'a> {
                 SelectorResult::Unknown => return DeviceMatch::Unknown,
             }
         }
-        if !self.sub_request.unknown_capacities.is_empty() {
+        if self.unknown_capacity.is_some() {
             return DeviceMatch::TooSmall;
         }
         match gpu.model.consume(&self.sub_request.capacity) {

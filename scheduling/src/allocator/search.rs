@@ -138,8 +138,7 @@ impl Search<'_> {
         Ok(false)
     }
 
-    /// `allocationMode: All` takes every matching device that has room. It fails if one of those
-    /// cannot be had.
+    /// `allocationMode: All` takes every matching device. It fails if one of those cannot be had.
     fn allocate_all(&mut self, choice: Choice) -> SearchResult {
         let results_before = self.results.len();
         let mut is_possible = self.node.complete;
@@ -147,7 +146,9 @@ impl Search<'_> {
             let Some(result) = self.match_device(choice, gpu_index)? else {
                 continue;
             };
-            if !self.has_room(gpu_index, result.amounts) {
+            if self.cluster.mode_all_skips_full_devices()
+                && !self.has_room(gpu_index, result.amounts)
+            {
                 continue;
             }
             self.count_step()?;

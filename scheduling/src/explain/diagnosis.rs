@@ -131,7 +131,7 @@ impl Diagnosis<'_> {
 
     fn no_usable_device(&self) -> Explanation {
         let sub_request = self.matcher.sub_request;
-        if let Some(name) = sub_request.unknown_capacities.first() {
+        if let Some(name) = self.matcher.unknown_capacity {
             let message = format!("no GPU has a capacity called {name:?}");
             let remedy = format!("use only {}", CAPACITIES.join(", "));
             return Explanation::new(Reason::NoMatch, message, remedy);

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::resource::v1 as api;
 use tranche_api::{
+    cluster::Cluster,
     config::{ClaimSharing, ClaimShim, GpuConfig},
-    names::{CAPACITIES, DRIVER, EXCLUSIVE_CLASS},
+    names::{CAPACITIES, DRIVER, EXCLUSIVE_CLASS, bare},
     quantity::Quantity,
     units::Bytes,
 };
@@ -121,8 +122,8 @@ pub struct SubRequest {
     pub count: Option<usize>,
     /// The requested amount of each capacity, indexed by [`CapacityName`].
     pub capacity: [Option<Quantity>; 3],
-    /// The names of requested capacities that Tranche does not publish.
-    pub unknown_capacities: Vec<String>,
+    /// The names of requested capacities that are not spelt as Tranche publishes them.
+    pub other_capacities: Vec<String>,
     /// Whether it has `adminAccess`.
     pub admin: bool,
     pub tolerations: Vec<Toleration>,
@@ -133,6 +134,13 @@ pub struct SubRequest {
 }
 
 impl SubRequest {
+    /// The capacities that it names, and that the scheduler finds on no GPU.
+    pub fn unknown_capacities(&self, cluster: Cluster) -> impl Iterator<Item = &String> {
+        self.other_capacities.iter().filter(move |name| {
+            !(cluster.accepts_qualified_capacities() && CAPACITIES.contains(&bare(name)))
+        })
+    }
+
     fn read(name: String, request: &api::DeviceSubRequest) -> Self {
         let no_capacity = BTreeMap::new();
         let capacity = request
@@ -146,8 +154,11 @@ impl SubRequest {
             class: request.device_class_name.clone(),
             selectors: cel_expressions(&request.selectors),
             count: read_count(request),
-            capacity: CAPACITIES.map(|name| capacity.get(name).map(parse_quantity)),
-            unknown_capacities: capacity.keys().filter(is_unknown).cloned().collect(),
+            capacity: CAPACITIES.map(|name| {
+                let qualified = || capacity.get(&format!("{DRIVER}/{name}"));
+                capacity.get(name).or_else(qualified).map(parse_quantity)
+            }),
+            other_capacities: capacity.keys().filter(is_unknown).cloned().collect(),
             admin: false,
             tolerations: request
                 .tolerations
