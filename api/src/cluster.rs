@@ -27,6 +27,12 @@ impl Cluster {
         device_taints: true,
     };
 
+    /// What is written for it means the same on every later version.
+    pub const OLDEST: Self = Self {
+        minor: OLDEST_MINOR,
+        ..Self::CURRENT
+    };
+
     /// Reads the gates off a slice with a shared, tainted device after a dry run: the API strips
     /// what is off.
     pub fn from_dry_run(minor: u32, stored: &ResourceSlice) -> Self {
@@ -57,6 +63,11 @@ impl Cluster {
 
     /// Whether one request with a `count` can get the same shared device twice.
     pub fn repeats_devices(self) -> bool {
+        self.minor < 36
+    }
+
+    /// Whether the scheduler tries every order of a request's devices before it gives up on a node.
+    pub fn tries_every_order(self) -> bool {
         self.minor < 36
     }
 

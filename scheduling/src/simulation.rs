@@ -327,7 +327,7 @@ impl Simulation {
     /// Creates the templates that the controller would generate for a translated pod.
     fn create_templates(&mut self, namespace: &str, waiting: &Waiting) {
         for request in waiting.gpu_requests.values() {
-            let template = request.template(namespace, &self.gpu_sizes);
+            let template = request.template(namespace, &self.gpu_sizes, self.state.cluster());
             if let Some(Ok(template)) = template.map(from_value::<api::ResourceClaimTemplate>) {
                 self.state.apply(&template);
             }

@@ -100,7 +100,7 @@ impl Namespace<'_> {
         // The checks do not depend on the GPU's size.
         if let Some(request) = gpu_requests_of(pod).get(name) {
             return request
-                .claim_spec(&GpuSizes::from_mib([1024]))
+                .claim_spec(&GpuSizes::from_mib([1024]), self.cache.read().cluster())
                 .map(Arc::new);
         }
         let template: api::ResourceClaimTemplate = self.api().get(name).await.ok()?;

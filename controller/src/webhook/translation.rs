@@ -68,7 +68,11 @@ async fn find_or_create(
         if let Some(cached) = state.templates().get(&ObjectKey::new(namespace.name, name)) {
             return Some(cached.clone());
         }
-        request.template(namespace.name, &state.sizes_for_fractions())
+        request.template(
+            namespace.name,
+            &state.sizes_for_fractions(),
+            state.cluster(),
+        )
     };
     let templates = namespace.api::<ResourceClaimTemplate>();
     if let Some(wanted) = wanted.filter(|_| !dry_run) {

@@ -51,7 +51,7 @@ impl<'a> PodGroup<'a> {
             .filter(|gpu| gpu.model.is_physical_gpu());
         let sizes = GpuSizes::from_mib(physical.map(|gpu| gpu.model.total.memory().floor_mib()));
         let for_this_node = |(spec, request): &(&Arc<ClaimSpec>, Option<&GpuRequest>)| {
-            let generated = request.and_then(|request| request.claim_spec(&sizes));
+            let generated = request.and_then(|request| request.claim_spec(&sizes, state.cluster()));
             generated.map_or_else(|| Arc::clone(spec), Arc::new)
         };
         let specs: Vec<_> = self.claims.iter().map(for_this_node).collect();

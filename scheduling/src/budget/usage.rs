@@ -72,7 +72,7 @@ fn template_specs<'a>(
             .as_ref()?
             .gpu_requests
             .get(name)?
-            .claim_spec(&state.sizes_for_fractions())
+            .claim_spec(&state.sizes_for_fractions(), state.cluster())
             .map(Arc::new),
     })
 }

@@ -17,11 +17,6 @@ use tranche_api::{
 use super::cluster::ClusterState;
 use crate::model::{Claim, ClaimSpec, GpuRequest, Now, ObjectKey, Pod, REQUESTS_ANNOTATION};
 
-const KUBERNETES_1_34: Cluster = Cluster {
-    minor: 34,
-    ..Cluster::CURRENT
-};
-
 pub fn parse<T: DeserializeOwned>(value: Value) -> T {
     serde_json::from_value(value).unwrap()
 }
@@ -50,7 +45,7 @@ impl Now {
 
 /// Nodes `n0`, `n1`, ... with GPUs such as `t4:2`, which are named `g0`, `g1`, ...
 pub fn cluster(nodes: &[&str]) -> ClusterState {
-    cluster_of(KUBERNETES_1_34, nodes)
+    cluster_of(Cluster::OLDEST, nodes)
 }
 
 /// A cluster with `DRAConsumableCapacity` off.
@@ -58,7 +53,7 @@ pub fn cluster_without_gate(nodes: &[&str]) -> ClusterState {
     cluster_of(
         Cluster {
             consumable_capacity: false,
-            ..KUBERNETES_1_34
+            ..Cluster::OLDEST
         },
         nodes,
     )
@@ -203,7 +198,9 @@ impl ClusterState {
 
     /// Adds the template that the controller would generate for `request`.
     pub fn add_generated_template(&mut self, request: &GpuRequest) -> ObjectKey {
-        let object = request.template("ns", &self.gpu_sizes()).unwrap();
+        let object = request
+            .template("ns", &self.gpu_sizes(), self.cluster)
+            .unwrap();
         let template: api::ResourceClaimTemplate = parse(object);
         self.apply(&template);
         ObjectKey::of(&template)

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value, json};
 use tranche_api::{
+    cluster::Cluster,
     config::{API_VERSION, ClaimSharing, ClaimShim, KIND, Priority},
     names::{DRIVER, EXCLUSIVE_CLASS, MANAGED_BY_LABEL, MIG_CLASS, SHARED_CLASS},
     units::{Bytes, MIN_SHARE},
@@ -20,15 +21,24 @@ const MAX_SUB_REQUESTS: usize = 8;
 const MAX_SELECTOR_BYTES: usize = 10 << 10;
 /// From this number of whole GPUs, a `count` is too slow for the scheduler.
 const MANY_GPUS: u32 = 5;
+/// The chart's policy lets a request of this name have a `count` of shares. It may have been
+/// rendered for an older Kubernetes than the one that runs now.
+const COUNTED_SHARES: &str = "on-each-gpu";
 
 impl GpuRequest {
     /// Returns `None` for a fraction while there is no GPU to take it of.
-    pub fn template(&self, namespace: &str, sizes: &GpuSizes) -> Option<Value> {
+    pub fn template(&self, namespace: &str, sizes: &GpuSizes, cluster: Cluster) -> Option<Value> {
         let mut devices = match self.amount {
-            Amount::Gpus(count) if count >= MANY_GPUS && self.mig == Mig::No => {
+            Amount::Gpus(count)
+                if count >= MANY_GPUS && self.mig == Mig::No && cluster.tries_every_order() =>
+            {
                 self.many_whole_gpus(count)
             }
-            _ => self.on_each_gpu(self.device_request(sizes)?),
+            _ if self.gpus == 1 => json!({"requests": [self.device_request(sizes)?]}),
+            _ if cluster.repeats_devices() => {
+                self.request_for_each_gpu(self.device_request(sizes)?)
+            }
+            _ => self.with_count(self.device_request(sizes)?),
         };
         if let Some(parameters) = self.gpu_config() {
             devices["config"] = json!([{"opaque": {"driver": DRIVER, "parameters": parameters}}]);
@@ -53,8 +63,8 @@ impl GpuRequest {
     }
 
     /// The spec of the claims that would be created from the template.
-    pub fn claim_spec(&self, sizes: &GpuSizes) -> Option<ClaimSpec> {
-        let mut template = self.template("", sizes)?;
+    pub fn claim_spec(&self, sizes: &GpuSizes, cluster: Cluster) -> Option<ClaimSpec> {
+        let mut template = self.template("", sizes, cluster)?;
         let spec = serde_json::from_value(template["spec"]["spec"].take()).ok()?;
         Some(ClaimSpec::read(&spec))
     }
@@ -75,10 +85,12 @@ impl GpuRequest {
         Ok(())
     }
 
-    /// Whether a template is what would be generated for this request.
+    /// Whether a template is what would be generated for this request, on any version.
     pub fn is_served_by(&self, template: &Template) -> bool {
         let sizes = template.sizes.clone().unwrap_or_default();
-        self.claim_spec(&sizes).as_ref() == Some(&template.spec)
+        [Cluster::OLDEST, Cluster::CURRENT]
+            .into_iter()
+            .any(|cluster| self.claim_spec(&sizes, cluster).as_ref() == Some(&template.spec))
     }
 
     fn device_request(&self, sizes: &GpuSizes) -> Option<Value> {
@@ -181,10 +193,7 @@ impl GpuRequest {
 
     /// Before Kubernetes 1.36, a `count` could put two shares on one GPU. So each GPU gets a
     /// request of its own.
-    fn on_each_gpu(&self, request: Value) -> Value {
-        if self.gpus == 1 {
-            return json!({"requests": [request]});
-        }
+    fn request_for_each_gpu(&self, request: Value) -> Value {
         let mut requests = vec![request; self.gpus as usize];
         for (number, request) in requests.iter_mut().enumerate() {
             request["name"] = format!("gpu-{number}").into();
@@ -193,6 +202,20 @@ impl GpuRequest {
             "requests": requests,
             "constraints": [{"distinctAttribute": format!("{DRIVER}/uuid")}],
         })
+    }
+
+    fn with_count(&self, mut request: Value) -> Value {
+        request["name"] = COUNTED_SHARES.into();
+        match request
+            .get_mut("firstAvailable")
+            .and_then(Value::as_array_mut)
+        {
+            Some(alternatives) => alternatives
+                .iter_mut()
+                .for_each(|each| each["count"] = self.gpus.into()),
+            None => request["exactly"]["count"] = self.gpus.into(),
+        }
+        json!({"requests": [request]})
     }
 
     /// Returns `None` if every setting has its default.
@@ -302,7 +325,7 @@ mod tests {
             (Amount::Fraction(1, 16), 16),
         ] {
             let spec = GpuRequest::new(amount, 0)
-                .claim_spec(&state.gpu_sizes())
+                .claim_spec(&state.gpu_sizes(), state.cluster())
                 .unwrap();
             assert_eq!(spec.sub_requests().count(), MAX_SUB_REQUESTS);
             for node in state.nodes() {
@@ -315,13 +338,23 @@ mod tests {
 
     #[test]
     fn shares_of_several_gpus_each_get_a_gpu_of_their_own() {
-        let state = cluster(&["t4", "t4:3"]);
-        for amount in [Amount::Memory(Bytes::gib(1)), Amount::Fraction(1, 10)] {
+        let mut state = cluster(&["t4", "t4:3", "l4"]);
+        let (memory, fraction) = (Amount::Memory(Bytes::gib(1)), Amount::Fraction(1, 10));
+        for (minor, requests, amount) in [
+            (34, 3, memory),
+            (35, 3, fraction),
+            (36, 1, memory),
+            (36, 1, fraction),
+        ] {
+            state.update_cluster(|cluster| cluster.minor = minor);
             let request = GpuRequest {
                 gpus: 3,
                 ..GpuRequest::new(amount, 0)
             };
-            let spec = request.claim_spec(&state.gpu_sizes()).unwrap();
+            let spec = request
+                .claim_spec(&state.gpu_sizes(), state.cluster())
+                .unwrap();
+            assert_eq!(spec.requests.len(), requests);
             let allocator = Allocator::new(&state, vec![&spec]).unwrap();
             let fit_on = |node| allocator.fit(state.node(node).unwrap(), Against::Allocated);
 
@@ -337,8 +370,15 @@ mod tests {
     #[test]
     fn the_requests_for_many_gpus_fit_exactly_where_so_many_are_free() {
         let request = GpuRequest::new(Amount::Gpus(5), 0);
-        let mut devices =
-            request.template("", &GpuSizes::default()).unwrap()["spec"]["spec"]["devices"].take();
+        let devices_on = |cluster| {
+            request.template("", &GpuSizes::default(), cluster).unwrap()["spec"]["spec"]["devices"]
+                .take()
+        };
+        assert_eq!(
+            devices_on(Cluster::CURRENT)["requests"][0]["exactly"]["count"],
+            5
+        );
+        let mut devices = devices_on(Cluster::OLDEST);
         assert_eq!(claim_spec(devices.clone()), claim_spec(whole_gpus(5)));
 
         // One more selector keeps the requests from being read as one.

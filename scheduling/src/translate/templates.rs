@@ -128,10 +128,11 @@ impl Plan {
         match state.templates().get(&template_key) {
             None if self.create.contains_key(&template_key) => {}
             None => {
-                if let Some(object) = generated
-                    .request
-                    .template(template_key.namespace(), &sizes.for_new_claims)
-                {
+                if let Some(object) = generated.request.template(
+                    template_key.namespace(),
+                    &sizes.for_new_claims,
+                    state.cluster(),
+                ) {
                     self.create.insert(template_key, object);
                 }
             }

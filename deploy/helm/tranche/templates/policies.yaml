@@ -37,13 +37,16 @@ spec:
       variables.requests.map(r, (r.filter(a, a.deviceClassName.endsWith('.gpu.tranche.dev'))
       .map(a, int(a.?count.orValue(1) > 1000 ? 1000 : a.?count.orValue(1))) + [0]).max()).sum()
   validations:
+  {{- if semverCompare "<1.36.0-0" .Capabilities.KubeVersion.Version }}
+  # The controller writes the request on-each-gpu once the cluster has been upgraded to 1.36.
   - expression: >-
+      {{ include "tranche.requestsOf" "variables.devices" }}.exists(r, r.name == 'on-each-gpu') ||
       variables.requests.all(r, r.all(a,
       a.deviceClassName != 'shared.gpu.tranche.dev' || a.?count.orValue(1) <= 1))
     message: >-
-      count above 1 on shared.gpu.tranche.dev means different things in different Kubernetes
-      versions; write one request for each share,
-      or use exclusive.gpu.tranche.dev for whole GPUs
+      count above 1 on shared.gpu.tranche.dev can give the same GPU twice before Kubernetes 1.36;
+      write one request for each share, or use exclusive.gpu.tranche.dev for whole GPUs
+  {{- end }}
   - expression: "variables.ours <= {{ int .Values.maxDevicesPerClaim }}"
     messageExpression: >-
       'the claim asks for ' + string(variables.ours) + ' Tranche devices,

@@ -127,9 +127,13 @@ fn translate(task: &Task, sizes: &GpuSizes) -> Result<Requests> {
     translate_pod(&mut manifest, options, &PodContext::default())
         .map_err(|error| anyhow!(error))?;
     let pod = model::Pod::read(&serde_json::from_value(manifest)?).context("no pod")?;
-    let claim = pod
-        .waiting
-        .and_then(|waiting| waiting.gpu_requests.values().next()?.claim_spec(sizes));
+    let claim = pod.waiting.and_then(|waiting| {
+        waiting
+            .gpu_requests
+            .values()
+            .next()?
+            .claim_spec(sizes, tranche_api::cluster::Cluster::CURRENT)
+    });
     Ok(Requests {
         claim: claim.map(Arc::new),
         resources: pod.resources,

@@ -72,7 +72,7 @@ fn a_fraction_counts_on_any_card_and_a_pod_without_its_claim_does_not_count() {
     let mut state = cluster(&[]);
     let pods: Vec<_> = (0..7).map(|_| state.add_translated_pod(&request)).collect();
     let template = request
-        .template("ns", &state.sizes_for_fractions())
+        .template("ns", &state.sizes_for_fractions(), state.cluster())
         .unwrap();
     state.apply::<k8s_openapi::api::resource::v1::ResourceClaimTemplate>(&parse(template.clone()));
     for key in &pods {
