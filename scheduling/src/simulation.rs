@@ -229,7 +229,7 @@ impl Simulation {
         }
         self.state_mut().delete::<core::Pod>(key.clone());
         if !victim.is_terminating {
-            self.state.count_eviction(key, &victim.labels);
+            self.state.count_eviction(key, &victim.disruption);
             self.victims.push(key.clone());
         }
     }

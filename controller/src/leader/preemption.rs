@@ -116,7 +116,9 @@ impl Preempter {
                 budgets.insert(ObjectKey::of(&budget), DisruptionBudget::read(&budget));
             }
         }
-        let pods = victims.iter().map(|victim| (&victim.key, &victim.labels));
+        let pods = victims
+            .iter()
+            .map(|victim| (&victim.key, &victim.disruption));
         ensure!(
             disruption_budgets_allow(&budgets, pods),
             "a PodDisruptionBudget no longer allows it"
@@ -162,7 +164,7 @@ mod tests {
         let victim = |name: &str| Victim {
             key: ObjectKey::new("ns", name),
             uid: name.into(),
-            labels: Default::default(),
+            disruption: Default::default(),
             deletion: Default::default(),
             grace_seconds: None,
             event: event(name),

@@ -38,7 +38,7 @@ pub use claim_spec::{
 };
 pub use class::Class;
 pub use device::{Attribute, DeviceInfo, Gpu, GpuModel, IDENTITY_ATTRIBUTES};
-pub use disruption_budget::{DisruptionBudget, PodLabels};
+pub use disruption_budget::{Disruption, DisruptionBudget};
 pub use eviction::Eviction;
 pub use gpu_request::{Amount, Filter, GpuRequest, Mig, read_gpu_requests};
 pub use key::{ObjectKey, fingerprint, in_namespace};

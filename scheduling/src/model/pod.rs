@@ -10,7 +10,7 @@ use super::{
     annotations::{
         CLAIM_PREFIX, PLACEMENT_ANNOTATION, REQUESTS_ANNOTATION, SCHEDULING_GATE, Strategy,
     },
-    disruption_budget::PodLabels,
+    disruption_budget::{Disruption, PodLabels},
     gpu_request::{GpuRequest, read_gpu_requests},
     key::ObjectKey,
     node_constraints::NodeConstraints,
@@ -41,8 +41,8 @@ pub struct Pod {
     pub grace_seconds: u32,
     pub deletion: Deletion,
     pub priority: i32,
-    /// Empty for a pod without claims.
-    pub labels: PodLabels,
+    /// It has no labels for a pod without claims.
+    pub disruption: Disruption,
     pub role: PodRole,
     /// Present until the pod starts or is deleted, if it has claims or our scheduling gate.
     pub waiting: Option<Box<Waiting>>,
@@ -113,7 +113,10 @@ impl Pod {
                 }),
             deletion: Deletion::read(&pod.metadata, spec),
             priority: spec.priority.unwrap_or(0),
-            labels: PodLabels::new(pod.metadata.labels.as_ref().filter(|_| !claims.is_empty())),
+            disruption: Disruption::read(
+                PodLabels::new(pod.metadata.labels.as_ref().filter(|_| !claims.is_empty())),
+                status,
+            ),
             role: PodRole::read(&pod.metadata, spec, &claims),
             claims,
             quota_usage: QuotaUsage::read(pod).map(Arc::new),

@@ -10,7 +10,7 @@ use jiff::{SignedDuration, Timestamp};
 use crate::{
     allocator::NodeRoom,
     model::{
-        AllocatedDevice, Claim, DisruptionBudget, Node, ObjectKey, Pod, PodLabels, Resources,
+        AllocatedDevice, Claim, Disruption, DisruptionBudget, Node, ObjectKey, Pod, Resources,
         in_namespace,
     },
     state::{ClusterState, Nomination},
@@ -148,8 +148,8 @@ impl<'a> BoundPods<'a> {
 
     /// Whether the disruption budgets allow these pods to be evicted together.
     pub(super) fn may_evict(&self, victims: &[KeyedPod]) -> bool {
-        let labels = victims.iter().map(|(key, pod)| (*key, &pod.labels));
-        disruption_budgets_allow(&self.disruption_budgets, labels)
+        let pods = victims.iter().map(|(key, pod)| (*key, &pod.disruption));
+        disruption_budgets_allow(&self.disruption_budgets, pods)
     }
 
     /// From now on, the pod counts as ending.
@@ -159,7 +159,7 @@ impl<'a> BoundPods<'a> {
         }
         self.victims.insert(&pod.uid);
         if !pod.is_terminating {
-            DisruptionBudget::count_eviction(&mut self.disruption_budgets, key, &pod.labels);
+            DisruptionBudget::count_eviction(&mut self.disruption_budgets, key, &pod.disruption);
         }
         if let Some(node) = pod.node.as_deref() {
             self.by_node.remove(node);
@@ -293,18 +293,18 @@ fn join<'a>(bound_pods: &mut Vec<PodsOfClaim<'a>>, mut new: PodsOfClaim<'a>) {
 /// Whether the disruption budgets allow all these pods to be evicted together.
 pub fn disruption_budgets_allow<'a>(
     disruption_budgets: &BTreeMap<ObjectKey, DisruptionBudget>,
-    victims: impl IntoIterator<Item = (&'a ObjectKey, &'a PodLabels)>,
+    victims: impl IntoIterator<Item = (&'a ObjectKey, &'a Disruption)>,
 ) -> bool {
     let mut counts: HashMap<&ObjectKey, usize> = HashMap::new();
-    victims.into_iter().all(|(key, labels)| {
+    victims.into_iter().all(|(key, pod)| {
         let covering: Vec<_> = in_namespace(disruption_budgets, key.namespace())
-            .filter(|(_, budget)| budget.covers(labels))
+            .filter(|(_, budget)| !pod.ignores_budgets() && budget.covers(&pod.labels))
             .collect();
         match covering[..] {
             [] => true,
             [(name, budget)] => {
                 let count = counts.entry(name).or_default();
-                *count += 1;
+                *count += usize::from(budget.counts(pod));
                 *count <= budget.allowed
             }
             // The API server evicts no pod that has several.

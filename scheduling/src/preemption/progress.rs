@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     allocator::PodRequests,
-    model::{Deletion, Node, Now, ObjectKey, Pod, PodLabels},
+    model::{Deletion, Disruption, Node, Now, ObjectKey, Pod},
     placement::nomination_for,
     state::{ClusterState, Nomination, UnboundPod},
 };
@@ -53,7 +53,7 @@ const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 pub struct Victim {
     pub key: ObjectKey,
     pub uid: Box<str>,
-    pub labels: PodLabels,
+    pub disruption: Disruption,
     pub deletion: Deletion,
     /// Set if its own grace period is longer than a victim's may be.
     pub grace_seconds: Option<u32>,
@@ -474,7 +474,7 @@ fn to_victim((key, victim): KeyedPod, preemptor: &UnboundPod, max_grace: u32) ->
     Victim {
         key: key.clone(),
         uid: victim.uid.clone(),
-        labels: victim.labels.clone(),
+        disruption: victim.disruption.clone(),
         deletion: victim.deletion,
         grace_seconds,
         event: EventSpec::warning(subject(key, victim), "GpuPreempted", message),

@@ -68,7 +68,7 @@ impl<'a, 't> Search<'a, 't> {
         let pods = victims.iter().flat_map(|tenant| &tenant.to_evict);
         disruption_budgets_allow(
             self.disruption_budgets,
-            pods.map(|(key, pod)| (*key, &pod.labels)),
+            pods.map(|(key, pod)| (*key, &pod.disruption)),
         )
     }
 
@@ -116,7 +116,7 @@ impl<'a, 't> Search<'a, 't> {
             let mut pods = tenant.to_evict.iter();
             pods.any(|(key, pod)| {
                 in_namespace(self.disruption_budgets, key.namespace())
-                    .any(|(_, budget)| budget.covers(&pod.labels))
+                    .any(|(_, budget)| budget.covers(&pod.disruption.labels))
             })
         };
         let is_on =

@@ -10,8 +10,8 @@ use tranche_api::{
 
 use super::cluster::ClusterState;
 use crate::model::{
-    AllocatedDevice, Budget, Claim, Class, DisruptionBudget, Gpu, GpuLimit, GpuQuota, Node,
-    NodeInfo, ObjectKey, Pod, PodLabels, PodRole, PodWithClaims, Resources, Slice, Template,
+    AllocatedDevice, Budget, Claim, Class, Disruption, DisruptionBudget, Gpu, GpuLimit, GpuQuota,
+    Node, NodeInfo, ObjectKey, Pod, PodRole, PodWithClaims, Resources, Slice, Template,
     ignored_lines,
 };
 
@@ -153,8 +153,8 @@ impl ClusterState {
     }
 
     /// Counts an eviction against the PodDisruptionBudgets, as the API server does.
-    pub(crate) fn count_eviction(&mut self, pod: &ObjectKey, labels: &PodLabels) {
-        DisruptionBudget::count_eviction(&mut self.disruption_budgets, pod, labels);
+    pub(crate) fn count_eviction(&mut self, pod: &ObjectKey, disruption: &Disruption) {
+        DisruptionBudget::count_eviction(&mut self.disruption_budgets, pod, disruption);
     }
 
     fn remove_slice(&mut self, key: &ObjectKey) {
