@@ -158,7 +158,25 @@ pub fn used(state: &ClusterState, namespace: &str, quota: &GpuQuota) -> Resource
     {
         add(&mut used, usage);
     }
+    for (key, total) in used.iter_mut().filter(|(key, _)| counts_claims(state, key)) {
+        *total = quota
+            .shown_as_used
+            .get(key)
+            .copied()
+            .unwrap_or_default()
+            .max(*total);
+    }
     used
+}
+
+/// Kubernetes charges the claims of a DeviceClass to the resource that the class stands for. Its
+/// figure for that key has claims that ours lacks, so it is never overwritten.
+fn counts_claims(state: &ClusterState, key: &str) -> bool {
+    let mut resources = state
+        .classes()
+        .values()
+        .filter_map(|class| class.extended_resource.as_deref());
+    resources.any(|resource| key.strip_prefix("requests.") == Some(resource))
 }
 
 pub fn add(used: &mut ResourceAmounts, usage: &QuotaUsage) {
@@ -202,7 +220,7 @@ impl QuotaStatuses {
                 } else {
                     amount > shown
                 };
-                if is_due {
+                if is_due && !counts_claims(state, &name) {
                     changed.insert(name, format_amount(amount));
                 }
             }
@@ -370,5 +388,31 @@ mod tests {
                     .all(|update| update.used[name] == "500m")
             );
         }
+    }
+
+    #[test]
+    fn the_figure_of_a_resource_that_a_class_stands_for_is_left_to_kubernetes() {
+        use k8s_openapi::api::{core::v1::ResourceQuota, resource::v1::DeviceClass};
+
+        let mut state = cluster(&[]);
+        let two = json!({"requests.nvidia.com/gpu": "2"});
+        state.apply::<ResourceQuota>(&parse(json!({
+            "metadata": {"namespace": "ns", "name": "team"},
+            "spec": {"hard": two},
+            "status": {"used": two},
+        })));
+        let updates = |state: &ClusterState| {
+            let (mut statuses, now) = (QuotaStatuses::default(), Instant::now());
+            statuses.step(state, now);
+            statuses.step(state, now + LOWERING_DELAY).len()
+        };
+        assert_eq!(updates(&state), 1);
+        state.apply::<DeviceClass>(&parse(json!({
+            "metadata": {"name": "whole"},
+            "spec": {"extendedResourceName": "nvidia.com/gpu"},
+        })));
+        assert_eq!(updates(&state), 0);
+        let used = used(&state, "ns", &state.quotas()[&key("team")]);
+        assert_eq!(used["requests.nvidia.com/gpu"], Quantity::whole(2));
     }
 }

@@ -15,6 +15,8 @@ pub struct Class {
     pub ours: bool,
     pub mode: Mode,
     pub sharing: ClaimSharing,
+    /// The extended resource, such as `nvidia.com/gpu`, that Kubernetes serves from it.
+    pub extended_resource: Option<String>,
 }
 
 impl Class {
@@ -25,6 +27,7 @@ impl Class {
             selectors,
             mode: Mode::default(),
             sharing: ClaimSharing::default(),
+            extended_resource: class.spec.extended_resource_name.clone(),
         };
         let entries = class.spec.config.iter().flatten();
         for opaque in entries.filter_map(|entry| entry.opaque.as_ref()) {
@@ -56,6 +59,7 @@ impl Class {
             ours: true,
             mode,
             sharing: ClaimSharing::Auto,
+            extended_resource: None,
         })
     }
 }
