@@ -2,6 +2,7 @@
 //! manifests, so they never change.
 
 pub const DRIVER: &str = "gpu.tranche.dev";
+pub const NVIDIA_DRIVER: &str = "gpu.nvidia.com";
 
 // The DeviceClasses.
 pub const SHARED_CLASS: &str = "shared.gpu.tranche.dev";

@@ -210,7 +210,14 @@ impl Replica {
             cache.write().expect_gpu_size(mib);
         }
         let tls = certificates::start(client, options.certificate_seconds, tasks).await?;
-        watch::start(client, cache, options.translate_nvidia_claims, tasks).await;
+        watch::start(
+            client,
+            cache,
+            options.translate_nvidia_claims,
+            options.max_stand_ins > 0,
+            tasks,
+        )
+        .await;
 
         let listener = TlsListener::bind(options.webhook_listen, tls).await?;
         let router = webhook::router(client.clone(), cache.clone(), self.webhook_config());

@@ -46,9 +46,11 @@ pub async fn start(
     client: &Client,
     cache: &Arc<Cache>,
     nvidia_claims: bool,
+    has_stand_ins: bool,
     tasks: &mut JoinSet<()>,
 ) {
-    let our_slices = format!("spec.driver={DRIVER}");
+    // Stand-ins have to keep off the nodes of NVIDIA's DRA driver, which only its slices show.
+    let our_slices = (!has_stand_ins).then(|| format!("spec.driver={DRIVER}"));
     let translate_nvidia_template: Edit<_> = if nvidia_claims {
         |template, state| translate_template(template, state.cluster().consumable_capacity)
     } else {
@@ -61,7 +63,7 @@ pub async fn start(
         tasks,
     };
     let first_lists = [
-        watches.spawn::<api::ResourceSlice>(Some(&our_slices)),
+        watches.spawn::<api::ResourceSlice>(our_slices.as_deref()),
         watches.spawn::<api::DeviceClass>(None),
         watches.spawn::<api::ResourceClaim>(None),
         watches.spawn_editing::<api::ResourceClaimTemplate>(None, translate_nvidia_template),

@@ -22,10 +22,18 @@ fn waiting_pods_get_just_the_nodes_that_they_need_from_zero() {
         "status": {"capacity": of_plugin, "allocatable": of_plugin},
     });
     cluster.create("", &node);
-    wait_eq("the label", "true", || {
-        cluster.get("Node", "", "of-plugin")["metadata"]["labels"]["tranche.dev/device-plugin"]
-            .clone()
-    });
+    cluster.create("", &json!({"kind": "Node", "metadata": {"name": "of-dra"}}));
+    let pool = json!({"name": "of-dra", "generation": 1, "resourceSliceCount": 1});
+    let spec = json!({"driver": NVIDIA_DRIVER, "nodeName": "of-dra", "pool": pool});
+    cluster.create(
+        "",
+        &json!({"kind": "ResourceSlice", "metadata": {"name": "of-dra"}, "spec": spec}),
+    );
+    for name in ["of-plugin", "of-dra"] {
+        wait_eq("the label", "true", || {
+            cluster.get("Node", "", name)["metadata"]["labels"][DEVICE_PLUGIN_LABEL].clone()
+        });
+    }
     cluster.patch("Node", "", "of-plugin", json!({"spec": {"taints": null}}));
     let quarter = pod_with_limits("quarter", json!({NVIDIA_GPU: "0.25"}));
     cluster.add(workload("Deployment", 7, quarter.clone()));

@@ -45,6 +45,8 @@ struct ClusterInputs {
     /// The resources that a LimitRange makes translated pods keep.
     kept_resources: BTreeSet<String>,
     has_untranslated_pods: bool,
+    /// From Kubernetes 1.36, its DeviceClass serves `nvidia.com/gpu` on these.
+    nodes_of_nvidias_driver: BTreeSet<String>,
 }
 
 #[derive(Default)]
@@ -68,6 +70,7 @@ impl Advertiser {
         let inputs = ClusterInputs {
             kept_resources: kept.map(|limit| limit.resource.clone()).collect(),
             has_untranslated_pods: !state.waiting_for_device_plugin().is_empty(),
+            nodes_of_nvidias_driver: state.nodes_of_nvidias_driver().cloned().collect(),
         };
         if inputs != self.inputs {
             self.inputs = inputs;
@@ -105,7 +108,10 @@ impl Advertiser {
     fn wanted(&self, node: &Node, info: &NodeInfo, role: Role) -> Advertised {
         let mut wanted = match role {
             Role::Nothing => return Advertised::default(),
-            _ if node.real_gpus().next().is_none() => return for_node_without_our_gpus(info),
+            _ if node.real_gpus().next().is_none() => {
+                let has_nvidias_driver = self.inputs.nodes_of_nvidias_driver.contains(&*node.name);
+                return for_node_without_our_gpus(info, has_nvidias_driver);
+            }
             Role::MarkNodes => Advertised::default(),
             Role::ReplaceDevicePlugin { replicas, naming } => {
                 let mut wanted = advertised_for(node, replicas, naming);
@@ -144,11 +150,11 @@ impl Advertiser {
 }
 
 /// Karpenter ignores a pod that avoids nodes by their names, so stand-ins need a label to go by.
-fn for_node_without_our_gpus(info: &NodeInfo) -> Advertised {
+fn for_node_without_our_gpus(info: &NodeInfo, has_nvidias_driver: bool) -> Advertised {
     let mut wanted = Advertised::default();
-    if info.extended_resources.get(NVIDIA_GPU) > Some(&0)
-        && !info.advertised.resources.contains_key(NVIDIA_GPU)
-    {
+    let has_device_plugin = info.extended_resources.get(NVIDIA_GPU) > Some(&0)
+        && !info.advertised.resources.contains_key(NVIDIA_GPU);
+    if has_device_plugin || has_nvidias_driver {
         wanted
             .labels
             .insert(DEVICE_PLUGIN_LABEL.into(), "true".into());

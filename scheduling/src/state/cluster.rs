@@ -96,6 +96,8 @@ pub struct ClusterState {
     pub(super) nominations: BTreeMap<ObjectKey, Nomination>,
     /// The node that each ResourceSlice belongs to.
     pub(super) slice_nodes: HashMap<ObjectKey, Arc<str>>,
+    /// The same for the slices of NVIDIA's DRA driver.
+    pub(super) nvidia_slice_nodes: BTreeMap<ObjectKey, String>,
     /// By the ID of each published model: one of its devices, and how many there are. All of them
     /// share that device's copy of the model.
     pub(super) models: BTreeMap<u64, (Gpu, usize)>,
@@ -132,6 +134,7 @@ impl ClusterState {
             node_index: HashMap::new(),
             nominations: BTreeMap::new(),
             slice_nodes: HashMap::new(),
+            nvidia_slice_nodes: BTreeMap::new(),
             models: BTreeMap::new(),
             specs: HashSet::new(),
         }
@@ -214,6 +217,11 @@ impl ClusterState {
     /// In no particular order.
     pub fn nodes(&self) -> &[Node] {
         &self.nodes
+    }
+
+    /// The nodes on which NVIDIA's DRA driver offers GPUs.
+    pub fn nodes_of_nvidias_driver(&self) -> impl Iterator<Item = &String> {
+        self.nvidia_slice_nodes.values()
     }
 
     /// The nodes on which a share uses MPS, or may once it has been prepared.

@@ -5,7 +5,9 @@ use std::{collections::BTreeMap, sync::Arc};
 use k8s_openapi::api::{core::v1 as core, policy::v1::PodDisruptionBudget, resource::v1 as api};
 use tranche_api::{
     cluster::Cluster,
-    names::{DRIVER, EXCLUSIVE_CLASS, MIG_CLASS, SHARED_CLASS, WITHDRAWN_ANNOTATION},
+    names::{
+        DRIVER, EXCLUSIVE_CLASS, MIG_CLASS, NVIDIA_DRIVER, SHARED_CLASS, WITHDRAWN_ANNOTATION,
+    },
 };
 
 use super::cluster::ClusterState;
@@ -206,6 +208,12 @@ impl ClusterState {
 impl WatchedResource for api::ResourceSlice {
     fn set(state: &mut ClusterState, key: ObjectKey, slice: Option<&Self>) {
         state.remove_slice(&key);
+        let of_nvidia = slice.filter(|slice| slice.spec.driver == NVIDIA_DRIVER);
+        store(
+            &mut state.nvidia_slice_nodes,
+            &key,
+            of_nvidia.and_then(|slice| slice.spec.node_name.clone()),
+        );
         // Our driver names each pool after its node.
         if let Some(slice) = slice
             && slice.spec.driver == DRIVER
@@ -216,7 +224,12 @@ impl WatchedResource for api::ResourceSlice {
     }
 
     fn keys(state: &ClusterState) -> Vec<ObjectKey> {
-        state.slice_nodes.keys().cloned().collect()
+        state
+            .slice_nodes
+            .keys()
+            .chain(state.nvidia_slice_nodes.keys())
+            .cloned()
+            .collect()
     }
 }
 

@@ -9,7 +9,7 @@ use regex::Regex;
 use serde_json::{Value, json};
 use tranche_api::{
     config::{API_VERSION, KIND},
-    names::{DRIVER, EXCLUSIVE_CLASS, MIG_CLASS, SHARED_CLASS},
+    names::{DRIVER, EXCLUSIVE_CLASS, MIG_CLASS, NVIDIA_DRIVER, SHARED_CLASS},
     text::clip,
 };
 
@@ -20,7 +20,6 @@ use crate::model::{
 };
 
 /// This is also the name of its class for GPUs.
-pub const NVIDIA_DRIVER: &str = "gpu.nvidia.com";
 pub const NVIDIA_MIG_CLASS: &str = "mig.nvidia.com";
 
 /// What NVIDIA's driver publishes and Tranche does not.
