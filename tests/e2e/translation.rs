@@ -287,3 +287,57 @@ fn a_pod_can_be_applied_again_and_shows_no_difference() {
         assert_has(&larger, "nvidia.com/gpu cannot change from 1 to 2");
     }
 }
+
+#[test]
+fn helm_changes_and_removes_a_fraction_with_either_kind_of_apply() {
+    let cluster = TestCluster::new("t4");
+    let chart = tempfile::tempdir().unwrap();
+    let write = |name: &str, content: Value| {
+        std::fs::write(chart.path().join(name), content.to_string()).unwrap()
+    };
+    std::fs::create_dir(chart.path().join("templates")).unwrap();
+    write(
+        "Chart.yaml",
+        json!({"apiVersion": "v2", "name": "web", "version": "0.1.0"}),
+    );
+    let upgrade = |limits: Value, server_side: bool| {
+        let limits = with(limits, json!({"cpu": "1"}));
+        write(
+            "templates/web.yaml",
+            workload("Deployment", 0, pod_with_limits("web", limits)),
+        );
+        let (path, namespace) = (chart.path().display(), &cluster.ns);
+        let options = format!("--server-side={server_side} --disable-openapi-validation");
+        cluster
+            .sh(&format!(
+                "helm upgrade --install web {path} -n {namespace} {options}"
+            ))
+            .ok();
+    };
+    let stored = || {
+        let web = cluster.get("Deployment", &cluster.ns, "web");
+        let limits = &web["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"];
+        limits[GPU_MILLI]
+            .as_str()
+            .map(|text| text.parse::<f64>().unwrap() as u32)
+    };
+    let half = json!({NVIDIA_GPU: 0.5});
+    for (limits, server_side, expected) in [
+        (&half, false, Some(500)),
+        (&half, false, Some(500)),
+        (&json!({}), false, None),
+        (&half, false, Some(500)),
+        (&json!({GPU_MILLI: "500"}), false, Some(500)),
+        (&json!({GPU_MILLI: "500"}), false, Some(500)),
+        (&json!({NVIDIA_GPU: 0.25}), false, Some(250)),
+        (&half, true, Some(500)),
+        (&json!({}), true, None),
+    ] {
+        upgrade(limits.clone(), server_side);
+        // Another program's write takes nothing away.
+        cluster
+            .kubectl("annotate deployment web --overwrite edited=true", "")
+            .ok();
+        assert_eq!(stored(), expected, "{limits} {server_side}");
+    }
+}

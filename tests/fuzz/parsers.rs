@@ -169,7 +169,7 @@ fn accepts_pod(input: &[u8]) -> bool {
         ..Default::default()
     };
     let mut workload = json!({"spec": {"template": pod}});
-    let workload_is_accepted = translate_workload(&mut workload, None, options).is_ok();
+    let workload_is_accepted = translate_workload(&mut workload, None, "helm", options).is_ok();
     translate_pod(&mut pod, options, &PodContext::default()).is_ok() && workload_is_accepted
 }
 

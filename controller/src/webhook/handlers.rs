@@ -97,7 +97,12 @@ async fn translate(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Ans
             review.mutate(|template| translate_claim(&mut template["spec"].clone()))
         }
         _ => review.mutate(|workload| {
-            translate::translate_workload(workload, review.old_object.as_ref(), options)
+            translate::translate_workload(
+                workload,
+                review.old_object.as_ref(),
+                &review.field_manager,
+                options,
+            )
         }),
     }
 }

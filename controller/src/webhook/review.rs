@@ -20,6 +20,9 @@ pub type Answer = Json<AdmissionReview<DynamicObject>>;
 pub struct Review {
     pub namespace: String,
     pub dry_run: bool,
+    /// The name that the writing program has given itself, or nothing.
+    pub field_manager: String,
+    pub subresource: Option<String>,
     pub object: Value,
     pub old_object: Option<Value>,
     /// Allows the request, until it is changed.
@@ -47,6 +50,11 @@ impl Review {
             response: AdmissionResponse::from(&request),
             namespace: request.namespace.unwrap_or_default(),
             dry_run: request.dry_run,
+            field_manager: json!(request.options)["fieldManager"]
+                .as_str()
+                .unwrap_or_default()
+                .into(),
+            subresource: request.sub_resource,
             // A request to delete an object has only its old version.
             object: json!(request.object.as_ref().or(request.old_object.as_ref())),
             old_object: request.old_object.map(|old| json!(old)),

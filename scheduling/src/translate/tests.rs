@@ -145,7 +145,7 @@ fn a_workload_gets_the_warnings_and_the_refusals_of_its_pods() {
     ] {
         let mut pod = json!({"spec": {"containers": [container], field: value}});
         let of_workload =
-            translate_workload(&mut json!({"spec": {"template": pod}}), None, options);
+            translate_workload(&mut json!({"spec": {"template": pod}}), None, "", options);
         assert_eq!(
             of_workload,
             translate_pod(&mut pod, options, &PodContext::default())

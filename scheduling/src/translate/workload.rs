@@ -14,18 +14,25 @@ use super::{
 use crate::model::json::{ContainerPath, containers, items, remove_resource, set};
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+/// How a `gpu-milli` ends that replaces a fraction from Helm. It leaves the value as it is.
+const HELM_SUFFIX: &str = "e0";
 
-/// On an update, `old` is the stored object.
+/// On an update, `old` is the stored object. `field_manager` names the program that writes.
 ///
 /// Returns the warnings of the workload's pods, which would otherwise reach only its controller.
 pub fn translate_workload(
     workload: &mut Value,
     old: Option<&Value>,
+    field_manager: &str,
     options: TranslationOptions,
 ) -> Result<Vec<String>, String> {
+    let is_helms_patch = is_helms_patch(workload, field_manager);
     let mut template = pod_template(workload).clone();
     for (path, container) in containers(pod_template(workload)) {
-        if old.is_some_and(|old| has_leftover_milli(workload, old, path, container)) {
+        let is_dropped_by_helm = is_helms_patch && has_milli_for_helm(container);
+        if old.is_some_and(|old| {
+            is_dropped_by_helm || has_leftover_milli(workload, old, path, container)
+        }) {
             remove_resource(path.get_mut(&mut template), GPU_MILLI);
         }
     }
@@ -42,7 +49,7 @@ pub fn translate_workload(
         )?
         .warnings
     };
-    replace_fractions(&mut template);
+    replace_fractions(&mut template, if is_helms_patch { HELM_SUFFIX } else { "" });
     if let Some(target) = workload.pointer_mut(template_pointer(workload)) {
         *target = template;
     }
@@ -76,7 +83,7 @@ fn valid_limits(container: &Value) -> ResourceLimits {
     read_limits(container).unwrap_or_default()
 }
 
-fn replace_fractions(template: &mut Value) {
+fn replace_fractions(template: &mut Value, suffix: &str) {
     let paths: Vec<_> = containers(template)
         .into_iter()
         .map(|(path, _)| path)
@@ -87,7 +94,7 @@ fn replace_fractions(template: &mut Value) {
             && amount.as_integer().is_none()
         {
             remove_resource(container, NVIDIA_GPU);
-            let milli = amount.milli().to_string();
+            let milli = format!("{}{suffix}", amount.milli());
             set(
                 &mut container["resources"]["limits"],
                 GPU_MILLI,
@@ -95,6 +102,21 @@ fn replace_fractions(template: &mut Value) {
             );
         }
     }
+}
+
+/// Helm's client-side apply leaves no record in the object. But as long as the chart has a fraction,
+/// each of its patches sends that again, because the stored object lacks it.
+fn is_helms_patch(workload: &Value, field_manager: &str) -> bool {
+    let mut entries = items(&workload["metadata"]["managedFields"]).iter();
+    (field_manager == "helm" || field_manager.starts_with("terraform-provider-helm"))
+        && !entries.any(|entry| entry["manager"] == field_manager && entry["operation"] == "Apply")
+}
+
+/// Kubernetes keeps an amount's spelling. If the chart itself comes to have `gpu-milli`, Helm sees a
+/// difference even for the same amount, and so overwrites ours.
+fn has_milli_for_helm(container: &Value) -> bool {
+    let milli = container["resources"]["limits"][GPU_MILLI].as_str();
+    milli.is_some_and(|text| text.ends_with(HELM_SUFFIX))
 }
 
 /// Whether the container's `gpu-milli` is one that we wrote for a limit which the user has since
@@ -165,7 +187,7 @@ mod tests {
     /// The workload that is stored after an update of its limits.
     fn update(old: &Value, new: &Value, options: TranslationOptions) -> Result<Value, String> {
         let mut updated = workload(new);
-        translate_workload(&mut updated, Some(&workload(old)), options)?;
+        translate_workload(&mut updated, Some(&workload(old)), "kubectl", options)?;
         Ok(updated)
     }
 
@@ -203,7 +225,7 @@ mod tests {
             ..TranslationOptions::default()
         };
         let half = json!({GPU_MILLI: "500"});
-        let error = translate_workload(&mut workload(&half), None, gate_off).unwrap_err();
+        let error = translate_workload(&mut workload(&half), None, "", gate_off).unwrap_err();
         assert!(error.contains(CAPACITY_GATE), "{error}");
         assert_eq!(update(&half, &half, gate_off), Ok(workload(&half)));
     }
