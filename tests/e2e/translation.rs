@@ -341,3 +341,17 @@ fn helm_changes_and_removes_a_fraction_with_either_kind_of_apply() {
         assert_eq!(stored(), expected, "{limits} {server_side}");
     }
 }
+
+#[test]
+fn a_resize_that_kubernetes_refuses_is_explained() {
+    let cluster = TestCluster::new("t4");
+    let pod = pod_with_limits("p", json!({GPU_MEMORY: "1Gi", "cpu": "1"}));
+    cluster.add(with(pod, json!({"spec": {"nodeSelector": {"no": "node"}}})));
+    let patch = json!({"spec": {"containers": [{"name": "main", "resources": {"requests": {"cpu": "30m"}}}]}});
+    let output = cluster.kubectl(&format!("patch pod p --subresource resize -p {patch}"), "");
+    assert_has(&output.err, "its GPU limit has become a claim");
+    assert!(
+        kubernetes_minor() > 36 || output.code != Some(0),
+        "{output:?}"
+    );
+}

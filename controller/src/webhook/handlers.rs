@@ -32,6 +32,7 @@ use crate::{context::Cache, uninstall_guard};
 
 /// Room for an object and its old version, both of the largest size that the API allows.
 const BODY_LIMIT: usize = 7 << 20;
+const NO_RESIZE: &str = "its GPU limit has become a claim, and Kubernetes up to at least 1.36 resizes no pod that has one; change the workload, so that the pod is replaced";
 const BUDGET_MARK: &str = "tranche.dev/has-budget";
 
 pub struct WebhookConfig {
@@ -78,6 +79,10 @@ async fn translate(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Ans
     let translate_claim =
         |claim: &mut _| nvidia_claims::translate_claim(claim, options.consumable_capacity);
     match review.kind() {
+        // It is not refused here, so that it works on a Kubernetes that has lost this fault.
+        "Pod" if review.subresource.as_deref() == Some("resize") => {
+            review.mutate(|_| Ok(vec![NO_RESIZE.into()]))
+        }
         "Pod" if let Some(stored) = &review.old_object => {
             review.mutate(|pod| translate::keep_translation(pod, stored).map(|()| Vec::new()))
         }

@@ -32,13 +32,14 @@ webhooks:
     expression: |-
       [object].exists(t,
       {{- include "tranche.asksForGpu" . | nindent 6 }})
-# Applying a pod's manifest again would bring back the lines that translation has replaced.
+# Applying a pod's manifest again would bring back the lines that translation has replaced. A
+# resize gets a warning, because Kubernetes' own refusal does not name the cause.
 - name: reapply-pods.tranche.dev
   {{- include "tranche.webhook" $translate | nindent 2 }}
   failurePolicy: Ignore
   sideEffects: None
   rules:
-  - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods]}
+  - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods, pods/resize]}
   matchConditions:
   - name: is-translated
     expression: "'tranche.dev/requests' in oldObject.metadata.?annotations.orValue({})"
