@@ -71,6 +71,9 @@ pub struct Options {
     /// Expect claims for NVIDIA's DRA driver to be translated
     #[arg(long)]
     translate_nvidia_claims: bool,
+    /// Show each pod to the admission policies, in a dry run, before it is translated
+    #[arg(long)]
+    check_policies: bool,
     /// With pack, steer pods that have no GPU away from nodes that have a free one
     #[arg(long)]
     taint_free_gpus: bool,
@@ -293,6 +296,7 @@ impl Replica {
                 consumable_capacity: true,
             },
             default_strategy: self.options.placement,
+            checks_policies: self.options.check_policies,
             stopping: self.stopping.clone(),
         }
     }

@@ -5,7 +5,10 @@ use std::{collections::HashSet, fmt::Debug, sync::Arc, time::Duration};
 use anyhow::Result;
 use futures::StreamExt;
 use k8s_openapi::api::{
-    core::v1 as core, policy::v1::PodDisruptionBudget, resource::v1 as api,
+    admissionregistration::v1::{ValidatingAdmissionPolicy, ValidatingWebhookConfiguration},
+    core::v1 as core,
+    policy::v1::PodDisruptionBudget,
+    resource::v1 as api,
     storage::v1::StorageClass,
 };
 use kube::{
@@ -75,6 +78,8 @@ pub async fn start(
         watches.spawn::<core::PersistentVolumeClaim>(None),
         watches.spawn::<core::PersistentVolume>(None),
         watches.spawn::<StorageClass>(None),
+        watches.spawn::<ValidatingAdmissionPolicy>(None),
+        watches.spawn::<ValidatingWebhookConfiguration>(None),
     ];
     tasks.spawn(taint_rules::watch(client.clone(), cache.clone()));
     tasks.spawn(keep_forgetting(cache.clone()));

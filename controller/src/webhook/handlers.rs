@@ -24,6 +24,7 @@ use super::{
     budgets::Budgets,
     lookups::Namespace,
     parameters::sorting_patch,
+    policies,
     quotas::{NewObject, Quotas},
     review::{Answer, Review},
     translation,
@@ -38,6 +39,8 @@ const BUDGET_MARK: &str = "tranche.dev/has-budget";
 pub struct WebhookConfig {
     pub translation: TranslationOptions,
     pub default_strategy: Strategy,
+    /// Whether admission policies get to see a pod before it is translated.
+    pub checks_policies: bool,
     /// Set when this replica shuts down. There may then be nobody left to remove a gate.
     pub stopping: Arc<AtomicBool>,
 }
@@ -88,8 +91,15 @@ async fn translate(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Ans
         }
         "Pod" => {
             let namespace = webhooks.namespace(&review);
-            let result =
-                translation::decide(namespace, &review.object, options, review.dry_run).await;
+            let result = async {
+                let translation =
+                    translation::decide(namespace, &review.object, options, review.dry_run).await?;
+                if webhooks.config.checks_policies && !translation.claims.is_empty() {
+                    policies::check(namespace, &review.object).await?;
+                }
+                Ok::<_, String>(translation)
+            };
+            let result = result.await;
             review.mutate(|pod| {
                 let translation = result?;
                 translation.write_to(pod);

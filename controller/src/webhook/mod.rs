@@ -7,6 +7,7 @@ mod completeness;
 mod handlers;
 mod lookups;
 mod parameters;
+mod policies;
 mod quotas;
 mod reservations;
 mod review;

@@ -73,6 +73,8 @@ translate:
   migStrategy: mixed
   # The container runtime's handler for the RuntimeClass nvidia, if Tranche has to create that.
   runtimeHandler: runc
+  # Whether admission policies get to see a pod's GPU limits, in a dry run, before those become claims.
+  checkPolicies: true
   # Whether to turn claims for NVIDIA's DRA driver into claims for Tranche.
   nvidiaClaims: false
   # The tranche.dev/sm-limit of a fraction that names none. With 0, it is held to its own SMs.

@@ -87,6 +87,9 @@ pub struct ClusterState {
     pub(super) deleted: [HashSet<Box<str>>; 2],
     /// The sizes of all GPUs that were ever published, and of those that an autoscaler can add.
     pub(super) expected_gpu_sizes: GpuSizes,
+    /// The admission policies and the webhook configurations of others that validate pods.
+    pub(super) pod_policies: BTreeMap<ObjectKey, ()>,
+    pub(super) pod_webhooks: BTreeMap<ObjectKey, ()>,
     pub(super) taint_rules: Vec<TaintRule>,
     pub(super) selectors: SelectorCache,
     pub(super) version: u64,
@@ -127,6 +130,8 @@ impl ClusterState {
             limit_ranges: BTreeMap::new(),
             waiting_for_device_plugin: BTreeSet::new(),
             expected_gpu_sizes: GpuSizes::default(),
+            pod_policies: BTreeMap::new(),
+            pod_webhooks: BTreeMap::new(),
             taint_rules: Vec::new(),
             selectors: SelectorCache::default(),
             version: 0,

@@ -5,6 +5,7 @@ mod cluster;
 pub(crate) mod fixtures;
 mod nominations;
 mod pod_claims;
+mod policies;
 mod shared;
 mod taint_rules;
 mod unbound_pod;

@@ -8,6 +8,7 @@ mod amounts;
 mod claim_template;
 mod claims;
 mod decide;
+pub mod for_policies;
 mod limit_ranges;
 pub mod nvidia_claims;
 mod options;

@@ -110,3 +110,47 @@ fn a_limit_range_bounds_what_a_pod_wrote_and_its_default_breaks_nothing() {
     cluster.create(&strict, &pod("defaulted", HOLD_1GI, json!({})));
     cluster.pod_in(&strict, "defaulted").loaded();
 }
+
+#[test]
+fn an_admission_policy_still_sees_the_limit_that_was_written() {
+    let cluster = in_place_of_the_plugin();
+    let name = &cluster.ns;
+    let group = "admissionregistration.k8s.io/v1";
+    let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]});
+    let limit = "quantity(object.spec.containers[0].?resources.?limits[?'nvidia.com/gpu'].orValue('0')).asInteger()";
+    let validations = json!([
+        {"expression": format!("{limit} <= 1"), "message": "one GPU at most"},
+        {"expression": format!("{limit} == 0 || object.metadata.name != 'web'"), "message": "no GPU for web"},
+        {"expression": "request.userInfo.username == 'admin'", "message": "only for admin"},
+    ]);
+    let namespaces = json!({"matchLabels": {"kubernetes.io/metadata.name": name}});
+    let objects = json!({"apiVersion": "v1", "kind": "List", "items": [
+        {"apiVersion": group, "kind": "ValidatingAdmissionPolicy", "metadata": {"name": name},
+         "spec": {"matchConstraints": {"resourceRules": [rule], "namespaceSelector": namespaces}, "validations": validations}},
+        {"apiVersion": group, "kind": "ValidatingAdmissionPolicyBinding", "metadata": {"name": name},
+         "spec": {"policyName": name, "validationActions": ["Deny"]}},
+    ]});
+    cluster.kubectl("create -f -", &objects.to_string()).ok();
+    for (pod, limits, refusal) in [
+        ("big", json!({NVIDIA_GPU: "2"}), "one GPU at most"),
+        ("web", json!({NVIDIA_GPU: "1"}), "no GPU for web"),
+        ("web", json!({NVIDIA_GPU: "0.5"}), "no GPU for web"),
+        ("web", json!({GPU_MILLI: "500"}), "no GPU for web"),
+        (
+            "web",
+            json!({NVIDIA_GPU: "1", "nvidia.com/gpumem": "600"}),
+            "no GPU for web",
+        ),
+    ] {
+        let pod = pod_with_limits(pod, limits);
+        wait_text(refusal, || format!("{:?}", cluster.dry_run(name, &pod)));
+    }
+    cluster.add_pod(one_gpu("allowed")).running();
+    cluster.kubectl("delete -f -", &objects.to_string()).ok();
+
+    let elsewhere = cluster.another_namespace(json!({}));
+    let as_controller = format!(
+        "kubectl run p --image x -n {elsewhere} --as system:serviceaccount:{SYSTEM_NAMESPACE}:tranche-controller"
+    );
+    assert_has(&cluster.sh(&as_controller).failed(), "only in a dry run");
+}

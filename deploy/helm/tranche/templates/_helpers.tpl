@@ -179,3 +179,8 @@ readOnlyRootFilesystem: true
 capabilities: {drop: [ALL]}
 seccompProfile: {type: RuntimeDefault}
 {{- end }}
+
+{{- /* Whether the controller shows pods to the admission policies before it translates them. */}}
+{{- define "tranche.checksPolicies" -}}
+{{- if include "tranche.on" .Values.translate.enabled }}{{ include "tranche.on" (dig "checkPolicies" true .Values.translate) }}{{ end }}
+{{- end }}

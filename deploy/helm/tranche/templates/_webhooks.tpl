@@ -11,7 +11,7 @@ of the controller's handler.
 */}}
 {{- define "tranche.webhook" -}}
 admissionReviewVersions: [v1]
-timeoutSeconds: {{ has .path (list "budget" "quota") | ternary 15 5 }}
+timeoutSeconds: {{ get (dict "budget" 15 "quota" 15 "translate" 10) .path | default 5 }}
 clientConfig:
   service:
     name: tranche-controller
@@ -57,6 +57,12 @@ request.namespace != '{{ .Release.Namespace }}' && (
   t.?metadata.?annotations, t.?metadata.?labels].exists(m,
   m.orValue({}).exists(k, k.matches('{{ $pattern }}'))) ||
 {{ include "tranche.hasResource" "" }} k.matches('{{ $pattern }}')))))
+{{- end }}
+
+{{- /* A match condition that leaves out stand-ins, and the controller's dry runs of users' pods. */}}
+{{- define "tranche.isNotFromController" -}}
+- name: is-not-from-the-controller
+  expression: request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:tranche-controller'
 {{- end }}
 
 {{- define "tranche.newPods" -}}

@@ -68,6 +68,9 @@ spec:
         {{- if include "tranche.on" $translate.nvidiaClaims }}
         - --translate-nvidia-claims
         {{- end }}
+        {{- if include "tranche.checksPolicies" . }}
+        - --check-policies
+        {{- end }}
         {{- if include "tranche.taintsFreeGpus" . }}
         - --taint-free-gpus
         {{- end }}

@@ -5,7 +5,8 @@ while the controller is down.
 tranche-claims refuses claims that would stall or crash the scheduler. tranche-own-node lets each
 driver write only what belongs to its own node. tranche-untranslated refuses a pod that would take
 a resource which Tranche advertises, and so start without a GPU. tranche-budgets refuses a claim
-that no controller has seen, in a namespace that has a budget.
+that no controller has seen, in a namespace that has a budget. tranche-dry-runs lets the controller
+store no pod outside its own namespace.
 */ -}}
 
 apiVersion: admissionregistration.k8s.io/v1
@@ -135,6 +136,10 @@ spec:
     resourceRules:
     - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
   matchConditions:
+  - name: is-no-dry-run-of-the-controller
+    expression: >-
+      !request.?dryRun.orValue(false) ||
+      request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:tranche-controller'
   - name: has-a-gpu-limit-without-a-claim
     expression: >-
       (object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
@@ -149,6 +154,28 @@ spec:
       the pod's GPU limit was not translated, probably because a later webhook added it, so the pod
       would start without a GPU; write the limit in the manifest, or give that webhook's
       configuration a name that sorts before tranche
+{{- end }}
+{{- if include "tranche.checksPolicies" . }}
+{{- $policies = append $policies "dry-runs" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: tranche-dry-runs}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+  matchConditions:
+  - name: controller
+    expression: >-
+      request.userInfo.username ==
+      'system:serviceaccount:{{ .Release.Namespace }}:tranche-controller'
+  validations:
+  - expression: >-
+      request.?dryRun.orValue(false)
+      {{- if include "tranche.hasStandIns" . }} || request.namespace == '{{ .Release.Namespace }}'{{ end }}
+    message: the controller may create users' pods only in a dry run
 {{- end }}
 {{- range $policies }}
 ---

@@ -52,6 +52,13 @@ rules:
 # These two check the callers of port 9421.
 - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
 - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+- apiGroups: [admissionregistration.k8s.io]
+  resources: [validatingadmissionpolicies, validatingwebhookconfigurations]
+  verbs: [list, watch]
+{{- if include "tranche.checksPolicies" . }}
+# The policy tranche-dry-runs holds this to dry runs.
+- {apiGroups: [""], resources: [pods], verbs: [create]}
+{{- end }}
 # With resourceNames, list and watch are allowed only with the field selector metadata.name.
 - apiGroups: [admissionregistration.k8s.io]
   resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]

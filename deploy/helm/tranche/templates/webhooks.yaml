@@ -26,8 +26,7 @@ webhooks:
   reinvocationPolicy: IfNeeded
   {{- include "tranche.newPods" . | nindent 2 }}
   matchConditions:
-  - name: is-no-stand-in
-    expression: request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:tranche-controller'
+  {{- include "tranche.isNotFromController" . | nindent 2 }}
   - name: asks-for-a-gpu
     expression: |-
       [object].exists(t,
@@ -169,6 +168,7 @@ webhooks:
   sideEffects: None
   {{- include "tranche.newPods" . | nindent 2 }}
   matchConditions:
+  {{- include "tranche.isNotFromController" . | nindent 2 }}
   - name: has-claims-or-mentions-gpus
     expression: |-
       has(object.spec.resourceClaims)
@@ -197,6 +197,7 @@ webhooks:
   failurePolicy: Fail
   sideEffects: NoneOnDryRun
   matchConditions:
+  {{- include "tranche.isNotFromController" . | nindent 2 }}
   - name: is-translated
     expression: "'tranche.dev/limits' in object.metadata.?annotations.orValue({})"
 {{- end }}
