@@ -20,8 +20,9 @@ fn root_and_another_uid_are_each_held_to_their_share() {
             "cuda:0 of 1: Tesla T4, 10 SMs\nallocated",
         );
         assert_has(&pod.try_allocate("4Gi").failed(), "out of memory");
-        let variables = pod.exec("echo $TRANCHE_GPU_MEMORY_BYTES $TRANCHE_GPU_MEMORY_FRACTION");
-        assert_eq!(variables.ok(), "3221225472 0.862\n");
+        let variables =
+            pod.exec("echo $TRANCHE_GPU_MEMORY_BYTES $TRANCHE_GPU_MEMORY_FRACTION $GPU_PORTION");
+        assert_eq!(variables.ok(), "3221225472 0.862 0.862\n");
     }
 
     assert_has(&user.exec("ls /run/tranche").failed(), "No such file");

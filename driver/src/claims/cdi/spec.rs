@@ -76,7 +76,9 @@ impl<'a> DeviceSetup<'a> {
                 "TRANCHE_GPU_MEMORY_BYTES",
                 self.cdi.prepared.memory_limit().0,
             );
-            self.edits.set_env("TRANCHE_GPU_MEMORY_FRACTION", fraction);
+            self.edits.set_env("TRANCHE_GPU_MEMORY_FRACTION", &fraction);
+            // Programs written for the KAI scheduler take this part of the total that they see.
+            self.edits.set_env("GPU_PORTION", fraction);
         }
         SpecDevice {
             name: self.cdi.name,
@@ -230,6 +232,7 @@ mod tests {
             let expected = [
                 "TRANCHE_GPU_MEMORY_BYTES=3221225472".to_owned(),
                 format!("TRANCHE_GPU_MEMORY_FRACTION={fraction}"),
+                format!("GPU_PORTION={fraction}"),
             ];
             assert_eq!(spec["devices"][0]["containerEdits"]["env"], json!(expected));
         }
