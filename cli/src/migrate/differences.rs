@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tranche_api::names::NVIDIA_GPU;
 use tranche_scheduling::{
-    admission::near_misses,
+    admission::{near_misses, old_stack_warnings},
     advertise::is_kept_label,
     model::resource_names::HAMI_RESOURCES,
     state::ClusterState,
@@ -131,6 +131,7 @@ fn of_workload(
     };
     translate::apply_defaults(&mut pod, &context.limits);
     let mut messages = or_refusal(translate::translate_pod(&mut pod, options, &context));
+    messages.extend(old_stack_warnings(&pod, options));
     messages.extend(near_misses(state, written, (!is_pod).then_some(object)));
 
     let spec = &written["spec"];
@@ -144,12 +145,6 @@ fn of_workload(
         messages.push(
             "it has no owner, so kubectl drain stops at it; delete it, and create it again".into(),
         );
-    }
-    match pod["spec"]["schedulerName"].as_str() {
-        None | Some("default-scheduler") => {}
-        Some(name) => messages.push(format!(
-            "its scheduler {name} has to support Dynamic Resource Allocation"
-        )),
     }
     if !values.hami_defaults.is_empty() && items(&spec["containers"]).iter().any(leaves_a_size_open)
     {

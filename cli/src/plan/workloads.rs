@@ -246,6 +246,7 @@ impl Workload {
         translate::apply_defaults(&mut pod, &context.limits);
         let translated = translate::translate_pod(&mut pod, options, &context);
         warnings.extend(translated.map_err(|error| anyhow!("it would be refused: {error}"))?);
+        warnings.extend(admission::old_stack_warnings(&pod, options));
         Ok(Some(Self {
             kind: kind_of(&object).into(),
             key: ObjectKey::new(namespace, name_of(&object)),

@@ -12,7 +12,10 @@ use axum::{
 };
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use kube::Client;
-use tranche_api::names::GPU_NODE_LABEL;
+use tranche_api::{
+    event::{EventSpec, InvolvedObject},
+    names::GPU_NODE_LABEL,
+};
 use tranche_scheduling::{
     admission::{self, Findings},
     model::{Strategy, ignored_lines, json::avoid_nodes_with, quota_usage::QuotaUsage},
@@ -29,7 +32,7 @@ use super::{
     review::{Answer, Review},
     translation,
 };
-use crate::{context::Cache, uninstall_guard};
+use crate::{context::Cache, events, uninstall_guard};
 
 /// Room for an object and its old version, both of the largest size that the API allows.
 const BODY_LIMIT: usize = 7 << 20;
@@ -239,15 +242,30 @@ impl Webhooks {
         findings
             .warnings
             .extend(admission::near_misses(&state, &review.object, None));
+        let left_behind = admission::old_stack_warnings(&review.object, self.config.translation);
+        // Nobody reads the warnings of a pod that a controller creates.
+        if !left_behind.is_empty() && !review.dry_run && findings.errors.is_empty() {
+            let field = |name: &str| review.object["metadata"][name].as_str().unwrap_or_default();
+            let pod = InvolvedObject::pod(&review.namespace, field("name"), field("uid"));
+            let event = EventSpec::warning(pod, "GpuSettingIgnored", left_behind.join("; also, "));
+            let client = self.client.clone();
+            tokio::spawn(async move { events::send(&client, &event, 1).await });
+        }
+        findings.warnings.extend(left_behind);
         Some(findings)
     }
 
     fn check_workload(&self, review: &Review) -> Option<Findings> {
         let workload = &review.object;
         let template = workload.pointer(translate::template_pointer(workload))?;
+        let mut warnings = admission::near_misses(&self.cache.read(), template, Some(workload));
+        warnings.extend(admission::old_stack_warnings(
+            template,
+            self.config.translation,
+        ));
         Some(Findings {
             errors: Vec::new(),
-            warnings: admission::near_misses(&self.cache.read(), template, Some(workload)),
+            warnings,
         })
     }
 

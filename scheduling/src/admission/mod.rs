@@ -5,6 +5,7 @@ mod classes;
 mod findings;
 mod gate;
 mod near_misses;
+mod old_stack;
 mod other_quotas;
 mod pods;
 
@@ -13,5 +14,6 @@ pub use classes::check_class;
 pub use findings::Findings;
 pub use gate::add_gate;
 pub use near_misses::near_misses;
+pub use old_stack::old_stack_warnings;
 pub use other_quotas::refusal_by_quota;
 pub use pods::{SpecsByName, check_pod, pod_warnings};

@@ -94,3 +94,46 @@ fn plan_sees_a_rollout_that_cannot_finish_and_a_resource_that_no_node_has() {
         assert_has(&report, part);
     }
 }
+
+#[test]
+fn what_relied_on_the_old_stack_gets_a_warning_and_an_event() {
+    let cluster = in_place_of_the_plugin();
+    let variable =
+        json!({"containers": {"0": {"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]}}});
+    let reader = pod(
+        "reader",
+        "echo $NVIDIA_VISIBLE_DEVICES",
+        json!({"limits": {NVIDIA_GPU: "1"}}),
+    );
+    let plain = |name, spec| with_spec(pod(name, IDLE, json!({})), spec);
+    wait_eq("the RuntimeClass", false, || {
+        cluster.get("RuntimeClass", "", "nvidia").is_null()
+    });
+    for (pod, expected) in [
+        (
+            plain("variable", variable),
+            "NVIDIA_VISIBLE_DEVICES gets no GPU",
+        ),
+        (
+            plain("runtime", json!({"runtimeClassName": "nvidia"})),
+            "nvidia gets no GPU",
+        ),
+        (
+            plain("scheduler", json!({"schedulerName": "kai-scheduler"})),
+            "waits for good",
+        ),
+        (reader, "it reads NVIDIA_VISIBLE_DEVICES"),
+    ] {
+        // These pods need not start.
+        let pod = with_spec(pod, json!({"nodeSelector": {"no": "node"}}));
+        let name = text(&pod["metadata"]["name"]).to_owned();
+        assert_has(
+            &cluster
+                .kubectl("create -f -", &workload("Deployment", 1, pod).to_string())
+                .err,
+            expected,
+        );
+        let pod = wait_for("its pod", || cluster.pods(&name).pop().ok_or(String::new()));
+        assert_has(&pod.wait_event("GpuSettingIgnored"), expected);
+    }
+}

@@ -49,10 +49,19 @@ k.matches('^nvidia[.]com/(gpu|gpu[.]shared|mig-.*)$') && string(r[k]) != '0'
 k.matches('^(tranche[.]dev/.*|nvidia[.]com/(gpu(|[.]shared|mem|mem-percentage|cores)|priority|mig-.*))$') && string(r[k]) != '0'
 {{- end }}
 
-{{- /* Whether a name in t, or in the metadata around it, may be a near miss of a GPU line. */}}
+{{- /*
+Whether a name in t, or in the metadata around it, may be a near miss of a GPU line, or may be meant
+for what Tranche replaces.
+*/}}
 {{- define "tranche.mentionsGpus" -}}
 {{- $pattern := "(?i)gpu|cuda|vram|tranche|nvidia|fraction|hami[.]io|kai[.]sch" -}}
 request.namespace != '{{ .Release.Namespace }}' && (
+{{- if include "tranche.replacesPlugin" . }}
+t.spec.?runtimeClassName.orValue('').startsWith('nvidia') ||
+t.spec.?schedulerName.orValue('') in ['hami-scheduler', 'kai-scheduler'] ||
+(t.spec.containers + t.spec.?initContainers.orValue([])).exists(c,
+  c.?env.orValue([]).exists(e, e.name == 'NVIDIA_VISIBLE_DEVICES')) ||
+{{- end }}
 [object.metadata.?annotations, object.metadata.?labels, object.spec.?jobTemplate.?metadata.?annotations,
   t.?metadata.?annotations, t.?metadata.?labels].exists(m,
   m.orValue({}).exists(k, k.matches('{{ $pattern }}'))) ||

@@ -165,7 +165,7 @@ webhooks:
 - name: pods.tranche.dev
   {{- include "tranche.webhook" $validate | nindent 2 }}
   failurePolicy: Ignore
-  sideEffects: None
+  sideEffects: NoneOnDryRun
   {{- include "tranche.newPods" . | nindent 2 }}
   matchConditions:
   {{- include "tranche.isNotFromController" . | nindent 2 }}
