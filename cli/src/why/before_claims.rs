@@ -6,29 +6,6 @@ use tranche_scheduling::model::{resource_names::is_device_plugin_resource, untra
 use super::report::Cause;
 use crate::snapshot::Snapshot;
 
-/// A pod that names another scheduler, which has not looked at it yet.
-pub fn other_scheduler(pod: &core::Pod) -> Option<Cause> {
-    let spec = pod.spec.as_ref().filter(|spec| spec.node_name.is_none())?;
-    let name = spec
-        .scheduler_name
-        .as_deref()
-        .filter(|name| *name != "default-scheduler")?;
-    let mut conditions = pod
-        .status
-        .iter()
-        .flat_map(|status| status.conditions.iter().flatten());
-    if conditions.any(|each| {
-        each.type_ == "PodScheduled" && each.reason.as_deref() != Some("SchedulingGated")
-    }) {
-        return None;
-    }
-    let message = format!(
-        "it waits for the scheduler {name}, which has to support Dynamic Resource Allocation (DRA)"
-    );
-    let remedy = format!("check that {name} runs with DRA on, or remove schedulerName");
-    Some(Cause::new("OtherScheduler", message).with_remedy(remedy))
-}
-
 /// A pod that still has a GPU line which nothing else serves. `replicas` is `translate.replicas`.
 pub fn untranslated(snapshot: &Snapshot, pod: &core::Pod, replicas: u32) -> Option<Cause> {
     let spec = pod.spec.as_ref().filter(|spec| spec.node_name.is_none())?;

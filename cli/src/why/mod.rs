@@ -19,6 +19,7 @@ use kube::{
     api::{ListParams, LogParams},
 };
 use tranche_scheduling::{
+    explain::OtherScheduler,
     model::{ObjectKey, Pod},
     state::ClusterState,
 };
@@ -146,7 +147,7 @@ async fn investigate(client: &Client, object: core::Pod) -> Result<Why> {
     let replicas = values.translation.replicas;
     let untranslated =
         before_claims::untranslated(&snapshot, &object, replicas).filter(|_| snapshot.complete);
-    if let Some(cause) = untranslated.or_else(|| before_claims::other_scheduler(&object)) {
+    if let Some(cause) = untranslated {
         return Ok(Why::waiting(&key, cause, Vec::new()));
     }
 
@@ -159,6 +160,13 @@ async fn investigate(client: &Client, object: core::Pod) -> Result<Why> {
         if let Some(cause) = missing_claim(state, &key, pod) {
             return Ok(Why::waiting(&key, cause, Vec::new()));
         }
+    }
+    if let Some(OtherScheduler { message, remedy }) = OtherScheduler::of(state, &key, pod) {
+        let mut cause = Cause::new(OtherScheduler::REASON, message).with_remedy(remedy);
+        if let Some(said) = unschedulable_condition(&object) {
+            cause = cause.and(&format!("it says: {}", said.message));
+        }
+        return Ok(Why::waiting(&key, cause, gpus));
     }
     if let Some(cause) = refused_claim(state, &key, pod) {
         return Ok(Why::waiting(&key, cause, Vec::new()));

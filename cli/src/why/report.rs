@@ -14,7 +14,7 @@ const MAX_ROWS: usize = 16;
 pub struct Cause {
     /// One word, as in an Event.
     reason: String,
-    message: String,
+    pub message: String,
     remedy: Option<String>,
 }
 

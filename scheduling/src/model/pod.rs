@@ -238,6 +238,8 @@ pub struct Waiting {
     pub nominated_node: Option<Box<str>>,
     /// When its kubelet accepted it.
     pub start_time: Option<Timestamp>,
+    /// Its `schedulerName`, unless that is the default.
+    pub other_scheduler: Option<Box<str>>,
     pub preemptor: Preemptor,
     pub strategy: Option<Strategy>,
     /// What its generated templates have to request, by template name.
@@ -262,6 +264,11 @@ impl Waiting {
                 .filter(|name| !name.is_empty())
                 .map(Into::into),
             start_time: status.start_time.as_ref().map(|time| time.0),
+            other_scheduler: spec
+                .scheduler_name
+                .as_deref()
+                .filter(|name| *name != "default-scheduler")
+                .map(Into::into),
             preemptor: Preemptor::read(spec, status),
             strategy: annotation(PLACEMENT_ANNOTATION).and_then(|text| text.parse().ok()),
             gpu_requests: annotation(REQUESTS_ANNOTATION)

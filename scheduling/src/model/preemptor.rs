@@ -9,8 +9,6 @@ const ONLY_CLAIMS_FAIL: &str = " cannot allocate all claims";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Preemptor {
-    /// Another scheduler has its own order and its own preemption.
-    pub is_for_kube_scheduler: bool,
     /// False with `preemptionPolicy: Never`.
     pub may_evict: bool,
     /// Whether it has host ports, other extended resources or rules about other pods, which only
@@ -28,10 +26,6 @@ impl Preemptor {
         let is_unwanted =
             message.is_some_and(|message| message.contains("existing pods anti-affinity"));
         Self {
-            is_for_kube_scheduler: spec
-                .scheduler_name
-                .as_deref()
-                .is_none_or(|name| name == "default-scheduler"),
             may_evict: spec.preemption_policy.as_deref() != Some("Never"),
             has_other_constraints: is_unwanted || has_other_constraints(spec),
             suitable_nodes: message.and_then(nodes_that_lack_only_devices).unwrap_or(0),

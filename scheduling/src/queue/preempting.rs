@@ -146,7 +146,8 @@ impl<'a, 'q> Preempting<'a, 'q> {
             self.lowest_bound < priority || (need.is_none() && self.lowest_waiting < priority);
         let mut sub_requests = pod.claims.specs().flat_map(|spec| spec.sub_requests());
         if !has_lower
-            || !pod.waiting.preemptor.is_for_kube_scheduler
+            // Another scheduler has its own order and its own preemption.
+            || pod.waiting.other_scheduler.is_some()
             || pod.waiting.held_by_others
             || !pod.claims.missing.is_empty()
             || !sub_requests.all(|each| self.state.mode_of(&each.class).is_some())

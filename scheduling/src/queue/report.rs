@@ -1,6 +1,6 @@
 //! This file turns the verdicts into Events, and into totals for metrics.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 use tranche_api::{
@@ -10,9 +10,12 @@ use tranche_api::{
 
 use super::verdict::{Outcome, Verdicts};
 use crate::{
-    explain::Reason,
+    explain::{OtherScheduler, Reason},
     state::{ClusterState, PodClaims},
 };
+
+/// How long another scheduler gets to give a pod the GPU that is free for it.
+const OTHER_SCHEDULERS_TIME: Duration = Duration::from_secs(10);
 
 /// The pods that wait for one reason, and the GPU memory that they wait for.
 #[derive(Clone, Copy, Debug, Default)]
@@ -69,7 +72,39 @@ impl Report {
             }
         }
         report
+            .events
+            .extend(of_other_schedulers(state, verdicts, now));
+        report
     }
+}
+
+fn of_other_schedulers(
+    state: &ClusterState,
+    verdicts: &Verdicts,
+    now: Timestamp,
+) -> Vec<EventSpec> {
+    let mut events = Vec::new();
+    for (key, pod, waiting) in state.waiting_pods() {
+        let has_room = || {
+            verdicts
+                .get(key)
+                .is_some_and(|verdict| matches!(verdict.outcome, Outcome::GoesTo(_)))
+        };
+        // The watch of claims may bring an allocation later than that of pods brings the binding.
+        let since = waiting.start_time.unwrap_or(pod.created);
+        if let Some(OtherScheduler { message, remedy }) = OtherScheduler::of(state, key, pod)
+            && since + OTHER_SCHEDULERS_TIME < now
+            && (pod.node.is_some() || has_room())
+        {
+            let subject = InvolvedObject::pod(key.namespace(), key.name(), &pod.uid);
+            events.push(EventSpec::warning(
+                subject,
+                OtherScheduler::REASON,
+                format!("{message}; {remedy}"),
+            ));
+        }
+    }
+    events
 }
 
 /// The unallocated claims that get the Event too. A pod's only claim always does, since it may

@@ -17,6 +17,19 @@ fn why_names_another_scheduler_a_taint_rule_and_a_crash_at_the_limit() {
         "waits for the scheduler batch-scheduler, which has to support Dynamic Resource",
     );
 
+    // This is all that a scheduler without DRA does.
+    let bound = cluster.add_pod(with_spec(
+        half("bound"),
+        json!({"schedulerName": "old-scheduler"}),
+    ));
+    let binding =
+        json!({"kind": "Binding", "metadata": {"name": "bound"}, "target": {"name": "node-a"}});
+    cluster.add(binding);
+    assert_has(
+        &why("bound"),
+        "old-scheduler has bound it to node-a without allocating its GPU",
+    );
+
     let greedy = pod(
         "greedy",
         "exec gpu-load --memory 3Gi",
@@ -30,6 +43,11 @@ fn why_names_another_scheduler_a_taint_rule_and_a_crash_at_the_limit() {
         cluster.kubectl("tranche why deploy/nobody", "").code,
         Some(2)
     );
+
+    bound.wait_event("OtherScheduler: the scheduler old-scheduler has bound it");
+    cluster
+        .pod("queued")
+        .wait_event("OtherScheduler: it waits for the scheduler batch-scheduler");
 
     cluster.create("", &json!({
         "kind": "DeviceTaintRule",
