@@ -13,7 +13,7 @@ use tranche_api::{
 
 use super::{
     node_types::{NewNodes, NodeType, is_startup_taint},
-    waiting::{PodGroup, groups_of},
+    waiting::{AlikePods, groups_of},
 };
 use crate::{
     advertise::is_kept_label,
@@ -32,7 +32,7 @@ const STARTUP_TIME: Duration = Duration::from_secs(15 * 60);
 fn fill_existing_nodes<'a>(
     state: &ClusterState,
     nodes: &'a [Cow<Node>],
-    groups: &mut [PodGroup],
+    groups: &mut [AlikePods],
     now: Timestamp,
 ) -> Vec<&'a Node> {
     let has_just_come = |node: &&Node| {
@@ -86,14 +86,14 @@ fn fill_existing_nodes<'a>(
 
 /// Whether an autoscaler might add a node that holds the pod.
 pub fn fits_on_new_node(state: &ClusterState, pod: &UnboundPod, new_nodes: &NewNodes) -> bool {
-    pod.claims.tied_to.is_none() && choose_type(state, &PodGroup::of(pod), new_nodes).is_some()
+    pod.claims.tied_to.is_none() && choose_type(state, &AlikePods::of(pod), new_nodes).is_some()
 }
 
 /// Returns `None` for pods that could never run.
 ///
 /// Where no known type will do, it assumes the largest card. That asks for too few nodes rather than
 /// too many, and the first node to come tells the true type.
-fn choose_type(state: &ClusterState, group: &PodGroup, new_nodes: &NewNodes) -> Option<NodeType> {
+fn choose_type(state: &ClusterState, group: &AlikePods, new_nodes: &NewNodes) -> Option<NodeType> {
     let allowed: Vec<_> = new_nodes
         .known()
         .iter()
@@ -132,7 +132,7 @@ struct NewNode<'a> {
 }
 
 impl NewNode<'_> {
-    fn take(&mut self, state: &ClusterState, group: &mut PodGroup) {
+    fn take(&mut self, state: &ClusterState, group: &mut AlikePods) {
         let placed = group.fill(state, &mut self.room, group.count);
         group.count -= placed;
         if placed > 0 {

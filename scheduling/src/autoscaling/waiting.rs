@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// Waiting pods that ask for the same.
-pub struct PodGroup<'a> {
+pub struct AlikePods<'a> {
     /// Each claim, with the request that it was generated from. That can be had for any GPU.
     pub claims: Vec<(&'a Arc<ClaimSpec>, Option<&'a GpuRequest>)>,
     pub resources: Resources,
@@ -23,7 +23,7 @@ pub struct PodGroup<'a> {
     pub count: usize,
 }
 
-impl<'a> PodGroup<'a> {
+impl<'a> AlikePods<'a> {
     pub fn of(pod: &'a UnboundPod) -> Self {
         let request_of = |spec: &Arc<ClaimSpec>| {
             let template = pod.claims.template_of(spec)?;
@@ -82,13 +82,13 @@ impl<'a> PodGroup<'a> {
     }
 }
 
-pub fn groups_of<'a>(pods: &[&'a UnboundPod]) -> Vec<PodGroup<'a>> {
+pub fn groups_of<'a>(pods: &[&'a UnboundPod]) -> Vec<AlikePods<'a>> {
     let mut positions = BTreeMap::new();
     let mut groups = Vec::new();
     for pod in pods {
         let position = *positions.entry(pod.kind).or_insert(groups.len());
         if position == groups.len() {
-            groups.push(PodGroup::of(pod));
+            groups.push(AlikePods::of(pod));
         }
         let group = &mut groups[position];
         group.since = group.since.min(pod.pod.created);
