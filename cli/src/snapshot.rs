@@ -12,7 +12,7 @@ use k8s_openapi::{
     },
 };
 use kube::{
-    Api, Client, Resource, ResourceExt,
+    Api, Client, Resource,
     api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, PostParams},
 };
 use serde::de::DeserializeOwned;
@@ -21,8 +21,8 @@ use tranche_api::{
     names::{COMPONENT_LABEL, DRIVER},
 };
 use tranche_scheduling::{
-    model::{Node, TaintRule},
-    state::{ClusterState, WatchedResource},
+    model::Node,
+    state::{ClusterState, OPTIONAL_KINDS, OptionalKind, WatchedResource},
 };
 
 /// The chart sets this label to `tranche` on everything that it installs.
@@ -63,18 +63,16 @@ impl Snapshot {
             "Tranche needs Kubernetes 1.{OLDEST_MINOR} or later, and this cluster runs 1.{minor}"
         );
         let our_slices = ListParams::default().fields(&format!("spec.driver={DRIVER}"));
-        let (slices, classes, nodes, claims, templates, pods, quotas, limit_ranges, taint_rules) =
-            tokio::try_join!(
-                list(Api::<api::ResourceSlice>::all(client.clone()), our_slices),
-                list_all::<api::DeviceClass>(client),
-                list_all::<core::Node>(client),
-                list_all_or_own_namespace::<api::ResourceClaim>(client),
-                list_all_or_own_namespace::<api::ResourceClaimTemplate>(client),
-                list_all_or_own_namespace::<core::Pod>(client),
-                list_all_or_own_namespace::<core::ResourceQuota>(client),
-                list_all_or_own_namespace::<core::LimitRange>(client),
-                list_taint_rules(client),
-            )?;
+        let (slices, classes, nodes, claims, templates, pods, quotas, limit_ranges) = tokio::try_join!(
+            list(Api::<api::ResourceSlice>::all(client.clone()), our_slices),
+            list_all::<api::DeviceClass>(client),
+            list_all::<core::Node>(client),
+            list_all_or_own_namespace::<api::ResourceClaim>(client),
+            list_all_or_own_namespace::<api::ResourceClaimTemplate>(client),
+            list_all_or_own_namespace::<core::Pod>(client),
+            list_all_or_own_namespace::<core::ResourceQuota>(client),
+            list_all_or_own_namespace::<core::LimitRange>(client),
+        )?;
 
         let mut state = ClusterState::new(Cluster {
             minor,
@@ -99,7 +97,12 @@ impl Snapshot {
         volume_claims.apply_to(&mut state);
         volumes.apply_to(&mut state);
         storage_classes.apply_to(&mut state);
-        state.set_taint_rules(taint_rules);
+        for kind in OPTIONAL_KINDS {
+            (kind.replace_all)(
+                &mut state,
+                list_optional(client, kind).await?.iter().collect(),
+            );
+        }
         let complete = slices.complete
             && classes.complete
             && nodes.complete
@@ -220,18 +223,17 @@ where
     })
 }
 
-/// Reads the DeviceTaintRules in whichever version is served, which may be none.
-async fn list_taint_rules(client: &Client) -> Result<Vec<TaintRule>> {
-    for version in TaintRule::API_VERSIONS {
-        let kind = GroupVersionKind::gvk("resource.k8s.io", version, "DeviceTaintRule");
-        let api = Api::<DynamicObject>::all_with(client.clone(), &ApiResource::from_gvk(&kind));
-        match api.list(&ListParams::default()).await {
+/// Reads the objects in whichever version is served, which may be none.
+async fn list_optional(client: &Client, kind: OptionalKind) -> Result<Vec<DynamicObject>> {
+    for version in kind.versions {
+        let resource =
+            ApiResource::from_gvk(&GroupVersionKind::gvk(kind.group, version, kind.name));
+        match Api::all_with(client.clone(), &resource)
+            .list(&ListParams::default())
+            .await
+        {
             Err(kube::Error::Api(status)) if matches!(status.code, 403 | 404) => {}
-            rules => {
-                let read =
-                    |rule: &DynamicObject| TaintRule::read(&rule.name_any(), &rule.data["spec"]);
-                return Ok(rules?.iter().filter_map(read).collect());
-            }
+            objects => return Ok(objects?.items),
         }
     }
     Ok(Vec::new())

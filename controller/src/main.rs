@@ -2,7 +2,7 @@
 //! carries out the decisions of `tranche-scheduling`. This file parses its command line.
 //!
 //! Each module imports only those before it in this list: `metrics`, `context`, `events`,
-//! `election`, `own_objects`, `taint_rules`, `watch`, `webhook`, `leader`, `uninstall`, `app`.
+//! `election`, `own_objects`, `optional_kinds`, `watch`, `webhook`, `leader`, `uninstall`, `app`.
 
 mod app;
 mod context;
@@ -12,8 +12,8 @@ mod events;
 mod fake_api;
 mod leader;
 mod metrics;
+mod optional_kinds;
 mod own_objects;
-mod taint_rules;
 mod uninstall;
 mod uninstall_guard;
 mod watch;

@@ -28,13 +28,13 @@ use tranche_api::{
 use tranche_scheduling::{
     budget::RESERVATION_SECONDS,
     model::ObjectKey,
-    state::{ClusterState, WatchedResource},
+    state::{ClusterState, OPTIONAL_KINDS, WatchedResource},
     translate::nvidia_claims::translate_template,
 };
 
 use crate::{
     context::{Cache, retry_until_ok},
-    taint_rules,
+    optional_kinds,
 };
 
 pub const LIVE_PODS: &str = "status.phase!=Succeeded,status.phase!=Failed";
@@ -81,7 +81,9 @@ pub async fn start(
         watches.spawn::<ValidatingAdmissionPolicy>(None),
         watches.spawn::<ValidatingWebhookConfiguration>(None),
     ];
-    tasks.spawn(taint_rules::watch(client.clone(), cache.clone()));
+    for kind in OPTIONAL_KINDS {
+        tasks.spawn(optional_kinds::watch(client.clone(), cache.clone(), kind));
+    }
     tasks.spawn(keep_forgetting(cache.clone()));
     tasks.spawn(keep_probing(client.clone(), cache.clone()));
     futures::future::join_all(first_lists).await;

@@ -14,6 +14,7 @@ mod crashes;
 mod early_mps;
 mod examples;
 mod explanations;
+mod gangs;
 mod guarantee;
 mod hardware_check;
 mod health;

@@ -26,7 +26,7 @@ pub use cluster::{Cluster, SYSTEM_NAMESPACE};
 pub use command::{CommandOutput, assert_has};
 pub use json::{items, text};
 pub use node::{LEDGER, SIM_ROOT};
-pub use paths::{built, checkout, kubernetes_minor, tool, tools, was_fetched};
+pub use paths::{built, checkout, kubernetes_minor, say_not_run, tool, tools, was_fetched};
 pub use pods::{Pod, PodCounts};
 pub use sim_root::SimRoot;
 pub use test_cluster::TestCluster;

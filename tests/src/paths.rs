@@ -52,9 +52,13 @@ pub fn was_fetched(file: &Path) -> bool {
     }
     let notice = format!("hack/setup could not fetch {}", file.display());
     assert!(env::var_os("CI").is_none(), "{notice}");
+    say_not_run(&notice);
+    false
+}
+
+pub fn say_not_run(notice: &str) {
     let test = thread::current();
     let line = format!("NOT RUN: {}: {notice}\n", test.name().unwrap_or_default());
     // The test runner would hide what `eprintln!` writes.
     std::io::stderr().write_all(line.as_bytes()).unwrap();
-    false
 }

@@ -5,6 +5,7 @@
 
 mod consolidate;
 mod existing;
+mod jobs;
 mod json_size;
 mod kinds;
 mod manifests;
@@ -26,6 +27,7 @@ use tranche_scheduling::{
     translate::nvidia_claims::translate_template,
 };
 
+pub use self::jobs::START_JOBS_WHOLE;
 use self::{existing::Existing, placer::Placer, priorities::Priorities, report::Plan};
 use crate::{
     chart_values::ChartValues,
@@ -148,6 +150,9 @@ pub async fn run(
     }
 
     placer.mark_preempted(&mut pods);
+    loaded
+        .warnings
+        .extend(jobs::warnings(&loaded.workloads, &pods));
     let mut plan = Plan::new(pods, simulation.added_nodes(), options.add_node);
     plan.warnings = loaded.warnings;
     plan.leaves_pods_out = loaded.leaves_pods_out;

@@ -6,6 +6,7 @@
 mod before_claims;
 mod crashes;
 mod gpus;
+mod jobs;
 mod owners;
 mod report;
 mod verdict;
@@ -130,7 +131,14 @@ async fn investigate(client: &Client, object: core::Pod) -> Result<Why> {
     let mut snapshot = Snapshot::take(client).await?;
     snapshot.detect_capacity_gate(client).await;
     snapshot.state.apply(&object);
+    let why = investigate_in(&snapshot, client, object.clone()).await?;
+    Ok(match jobs::remark(&snapshot, &object) {
+        Some(remark) => why.and(&remark),
+        None => why,
+    })
+}
 
+async fn investigate_in(snapshot: &Snapshot, client: &Client, object: core::Pod) -> Result<Why> {
     let state = &snapshot.state;
     let key = ObjectKey::of(&object);
     let Some(pod) = state.pods().get(&key) else {
@@ -146,7 +154,7 @@ async fn investigate(client: &Client, object: core::Pod) -> Result<Why> {
     let values = ChartValues::installed(client).await?;
     let replicas = values.translation.replicas;
     let untranslated =
-        before_claims::untranslated(&snapshot, &object, replicas).filter(|_| snapshot.complete);
+        before_claims::untranslated(snapshot, &object, replicas).filter(|_| snapshot.complete);
     if let Some(cause) = untranslated {
         return Ok(Why::waiting(&key, cause, Vec::new()));
     }

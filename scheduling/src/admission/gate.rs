@@ -4,9 +4,9 @@ use serde_json::{Value, json};
 
 use crate::{
     model::{
-        FREE_GPU_TAINT, NodeConstraints, ObjectKey, PLACEMENT_ANNOTATION, REQUESTS_ANNOTATION,
-        SCHEDULING_GATE, Strategy,
-        json::{items, push},
+        FREE_GPU_TAINT, NodeConstraints, ObjectKey, PLACEMENT_ANNOTATION, POD_GROUP_ANNOTATION,
+        PodGroup, REQUESTS_ANNOTATION, SCHEDULING_GATE, Strategy,
+        json::{annotate, items, push},
     },
     state::ClusterState,
 };
@@ -21,7 +21,7 @@ const PREFERENCES: [&str; 3] = [
 const NODE_PREFERENCES: &str =
     "/affinity/nodeAffinity/preferredDuringSchedulingIgnoredDuringExecution";
 
-/// Gates a pod that a nomination can help. Fails if the pod names an unknown strategy.
+/// Gates a pod that a nomination can help, and records its PodGroup. Fails if the pod names an unknown strategy.
 pub fn add_gate(
     state: &ClusterState,
     namespace: &str,
@@ -34,7 +34,15 @@ pub fn add_gate(
     };
     let gates = items(&pod["spec"]["schedulingGates"]);
     let is_gated = gates.iter().any(|gate| gate["name"] == SCHEDULING_GATE);
-    let accepts_nomination = accepts_nomination(state, &pod["spec"]);
+    let group = PodGroup::name_in(&pod["spec"]);
+    // A gang's pods are bound together, so they cannot be released one after the other.
+    let is_alone = group
+        .as_ref()
+        .is_none_or(|name| state.is_group_without_gang(&ObjectKey::new(namespace, name)));
+    let accepts_nomination = is_alone && accepts_nomination(state, &pod["spec"]);
+    if let Some(name) = group {
+        annotate(pod, POD_GROUP_ANNOTATION, name);
+    }
     if !is_gated
         && strategy != Strategy::Off
         && accepts_nomination

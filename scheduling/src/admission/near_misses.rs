@@ -12,7 +12,7 @@ use tranche_api::{
 
 use crate::{
     model::{
-        LIMITS_ANNOTATION, PLACEMENT_ANNOTATION, REQUESTS_ANNOTATION,
+        LIMITS_ANNOTATION, PLACEMENT_ANNOTATION, POD_GROUP_ANNOTATION, REQUESTS_ANNOTATION,
         json::{about, containers, name_of},
         resource_names::{GPU_RESOURCES, HAMI_MEMORY, is_gpu_resource},
     },
@@ -35,7 +35,12 @@ static POD_ANNOTATIONS: LazyLock<Vec<&str>> = LazyLock::new(|| {
     ]
     .concat()
 });
-const OWN_ANNOTATIONS: [&str; 3] = [REQUESTS_ANNOTATION, LIMITS_ANNOTATION, "tranche.dev/nudged"];
+const OWN_ANNOTATIONS: [&str; 4] = [
+    REQUESTS_ANNOTATION,
+    LIMITS_ANNOTATION,
+    POD_GROUP_ANNOTATION,
+    "tranche.dev/nudged",
+];
 
 const USE_PLACEMENT: &str = "write the annotation tranche.dev/placement: pack or spread";
 /// What HAMi, KAI and others read and Tranche does not, with what to do instead.

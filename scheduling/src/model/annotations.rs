@@ -10,6 +10,8 @@ pub const SCHEDULING_GATE: &str = "tranche.dev/placement";
 pub const FREE_GPU_TAINT: &str = "tranche.dev/free-gpu";
 /// On a pod: the [`Strategy`] to use instead of the cluster's default.
 pub const PLACEMENT_ANNOTATION: &str = "tranche.dev/placement";
+/// On a pod: the name of its PodGroup. The types of the oldest Kubernetes lack the pod's own field.
+pub const POD_GROUP_ANNOTATION: &str = "tranche.dev/pod-group";
 /// On a translated pod: what each of its generated templates has to request.
 pub const REQUESTS_ANNOTATION: &str = "tranche.dev/requests";
 /// On a translated pod: the GPU limits that its containers had, which quotas go on counting.

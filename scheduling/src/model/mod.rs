@@ -16,6 +16,7 @@ mod limit_range;
 mod node;
 mod node_constraints;
 mod pod;
+mod pod_group;
 mod preemptor;
 mod quota;
 pub mod quota_usage;
@@ -29,7 +30,7 @@ mod volume;
 
 pub use annotations::{
     CLAIM_PREFIX, FIELD_MANAGER, FREE_GPU_TAINT, LIMITS_ANNOTATION, PLACEMENT_ANNOTATION,
-    REQUESTS_ANNOTATION, SCHEDULING_GATE, SIZES_ANNOTATION, Strategy,
+    POD_GROUP_ANNOTATION, REQUESTS_ANNOTATION, SCHEDULING_GATE, SIZES_ANNOTATION, Strategy,
 };
 pub use capacity::{Amounts, CapacityName, ConsumedCapacity, RequestPolicy, parse_quantity};
 pub use claim::{AllocatedDevice, Claim, OwnerPod, Template};
@@ -47,6 +48,7 @@ pub(crate) use node::Slice;
 pub use node::{Node, NodeInfo, PodWithClaims};
 pub use node_constraints::NodeConstraints;
 pub use pod::{ClaimRef, Deletion, Pod, PodRole, Waiting, untranslated_resource};
+pub use pod_group::PodGroup;
 pub use preemptor::Preemptor;
 pub use quota::{Budget, BudgetResource, GpuQuota, Scopes, ignored_lines};
 pub use resources::Resources;

@@ -8,7 +8,8 @@ use tranche_api::{kept_room::PodReference, names::GPU_NODE_LABEL};
 
 use super::{
     annotations::{
-        CLAIM_PREFIX, PLACEMENT_ANNOTATION, REQUESTS_ANNOTATION, SCHEDULING_GATE, Strategy,
+        CLAIM_PREFIX, PLACEMENT_ANNOTATION, POD_GROUP_ANNOTATION, REQUESTS_ANNOTATION,
+        SCHEDULING_GATE, Strategy,
     },
     disruption_budget::{Disruption, PodLabels},
     gpu_request::{GpuRequest, read_gpu_requests},
@@ -44,6 +45,8 @@ pub struct Pod {
     /// It has no labels for a pod without claims.
     pub disruption: Disruption,
     pub role: PodRole,
+    /// The name of its PodGroup.
+    pub group: Option<Box<str>>,
     /// Present until the pod starts or is deleted, if it has claims or our scheduling gate.
     pub waiting: Option<Box<Waiting>>,
     /// What it counts for in quotas on GPU resources.
@@ -117,6 +120,12 @@ impl Pod {
                 PodLabels::new(pod.metadata.labels.as_ref().filter(|_| !claims.is_empty())),
                 status,
             ),
+            group: pod
+                .metadata
+                .annotations
+                .as_ref()
+                .and_then(|all| all.get(POD_GROUP_ANNOTATION))
+                .map(|name| name.as_str().into()),
             role: PodRole::read(&pod.metadata, spec, &claims),
             claims,
             quota_usage: QuotaUsage::read(pod).map(Arc::new),

@@ -25,9 +25,6 @@ struct DeviceSelector {
 }
 
 impl TaintRule {
-    /// The versions of `resource.k8s.io` that can have the kind, newest first.
-    pub const API_VERSIONS: [&str; 3] = ["v1", "v1beta2", "v1alpha3"];
-
     /// Returns `None` for a rule that cannot select a device of ours, or that has no effect.
     pub fn read(name: &str, spec: &Value) -> Option<Self> {
         let selector = DeviceSelector::deserialize(&spec["deviceSelector"]).ok()?;

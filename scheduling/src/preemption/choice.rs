@@ -31,6 +31,7 @@ pub enum Obstacle {
     NotHelpful,
     DisruptionBudget,
     OtherConstraints,
+    Gang,
     VictimDoesNotEnd,
     EvictionRefused,
     NotBound,
@@ -48,6 +49,9 @@ impl fmt::Display for Obstacle {
                 "pods of lower priority could make room, but its host ports, volumes or rules \
                  about other pods may keep it off their node; give it a nodeSelector for the nodes \
                  that suit it"
+            }
+            Self::Gang => {
+                "nobody is evicted for it, because the rest of its gang might still not fit"
             }
             Self::VictimDoesNotEnd => {
                 "a pod that was evicted for it does not end, and no other is evicted until it has"

@@ -10,7 +10,10 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::prospects::{Chance, Prospects};
+use super::{
+    applicants::{Applicant, Level, line_up},
+    prospects::{Chance, Prospects},
+};
 use crate::{
     budget::{BudgetExceeded, Charge, Charges, Limits, Usage},
     model::{Claim, ObjectKey, OwnerPod, in_namespace},
@@ -31,23 +34,6 @@ pub enum Turn {
         ahead: Option<Charge>,
     },
     TooBig,
-}
-
-/// Pods of one level do not hold each other up.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Level {
-    chance: Chance,
-    is_held_by_others: bool,
-    priority: Reverse<i32>,
-}
-
-struct Applicant<'p, 'a> {
-    pod: &'p UnboundPod<'a>,
-    level: Level,
-    needs: Charge,
-    /// What it counts for already.
-    has: Charge,
-    has_room_kept: bool,
 }
 
 pub struct BudgetTurns<'a> {
@@ -84,6 +70,8 @@ impl<'a> BudgetTurns<'a> {
                 };
                 applicants.push(Applicant {
                     pod,
+                    companions: Vec::new(),
+                    follows: None,
                     level,
                     needs,
                     has: own.counted(),
@@ -91,15 +79,7 @@ impl<'a> BudgetTurns<'a> {
                 });
             }
         }
-        applicants.sort_by_key(|each| {
-            (
-                each.level,
-                each.has.is_zero(),
-                !each.has_room_kept,
-                each.pod.pod.created,
-                each.pod.key,
-            )
-        });
+        let applicants = line_up(state, applicants);
 
         let unnamed = unnamed_claims(state, namespace, &usage.generated);
         let of_no_pod = unnamed.iter().filter(|(_, claim)| claim.owner.is_none());
@@ -157,17 +137,31 @@ impl<'a> BudgetTurns<'a> {
         let mut kept = Charge::default();
         let mut with_granted = self.used;
         let mut is_short = false;
+        let mut refused_gangs = HashMap::new();
         for level in applicants.chunk_by(|left, right| left.level == right.level) {
             let mut kept_for_preemptors = Charge::default();
             let mut waiting = Vec::new();
             for applicant in level {
                 let (key, needs, has) = (applicant.pod.key, applicant.needs, applicant.has);
                 if applicant.level.chance == Chance::TooBig {
-                    self.turns.insert(key, Turn::TooBig);
+                    self.give(applicant, Turn::TooBig);
+                    continue;
+                }
+                if let Some(exceeded) = applicant.follows.and_then(|gang| refused_gangs.get(gang)) {
+                    self.give(
+                        applicant,
+                        Turn::Waits {
+                            exceeded: BudgetExceeded::clone(exceeded),
+                            ahead: None,
+                        },
+                    );
                     continue;
                 }
                 let ahead = taken + kept + kept_for_preemptors;
                 if let Err(exceeded) = self.limits.check_behind(ahead, self.used - has, needs) {
+                    if applicant.pod.pod.group.is_some() {
+                        refused_gangs.insert(key, exceeded.clone());
+                    }
                     waiting.push((applicant, exceeded));
                     if applicant.has_room_kept {
                         kept_for_preemptors = kept_for_preemptors + needs;
@@ -181,7 +175,7 @@ impl<'a> BudgetTurns<'a> {
                     .map_or_else(Turn::Next, |()| Turn::Granted);
                 is_short |= matches!(turn, Turn::Next(_));
                 with_granted = with_granted + (needs - has);
-                self.turns.insert(key, turn);
+                self.give(applicant, turn);
             }
             let Level {
                 chance,
@@ -203,8 +197,8 @@ impl<'a> BudgetTurns<'a> {
                 if could_fit {
                     kept = kept.max(applicant.needs);
                 }
-                self.turns.insert(
-                    applicant.pod.key,
+                self.give(
+                    applicant,
                     Turn::Waits {
                         exceeded,
                         ahead: could_fit.then_some(taken),
@@ -217,6 +211,18 @@ impl<'a> BudgetTurns<'a> {
             }
         }
         is_short
+    }
+
+    fn give(&mut self, applicant: &Applicant<'_, 'a>, turn: Turn) {
+        for companion in &applicant.companions {
+            let mut turn = turn.clone();
+            // Only one of them may count on the budget of pods that end.
+            if let Turn::Waits { ahead, .. } = &mut turn {
+                *ahead = None;
+            }
+            self.turns.insert(companion, turn);
+        }
+        self.turns.insert(applicant.pod.key, turn);
     }
 
     /// A claim that a user wrote cannot be taken back. If the budget has shrunk below it since, its

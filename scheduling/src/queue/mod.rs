@@ -4,6 +4,7 @@
 //! The leader acts on the verdicts. Events, metrics, stand-ins, `why` and `plan` all report them.
 
 mod admission;
+mod applicants;
 mod budget_turns;
 mod expected_nodes;
 mod leader;

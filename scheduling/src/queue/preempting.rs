@@ -154,6 +154,14 @@ impl<'a, 'q> Preempting<'a, 'q> {
         {
             return Attempt::Blocked(Obstacle::NotHelpful);
         }
+        if self.state.gang_of(pod.key, pod.pod).is_some() {
+            let could_evict = self.has_lower_pods(priority) && pod.waiting.preemptor.may_evict;
+            return Attempt::Blocked(if could_evict {
+                Obstacle::Gang
+            } else {
+                Obstacle::NotHelpful
+            });
+        }
         if let Some(obstacle) = self.preemptions.pause_of(pod.pod, self.now.instant) {
             return Attempt::Blocked(obstacle);
         }

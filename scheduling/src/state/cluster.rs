@@ -11,8 +11,8 @@ use tranche_api::{cluster::Cluster, config::Mode, kept_room::PodReference};
 use crate::{
     model::{
         AllocatedDevice, Budget, Claim, ClaimSpec, Class, ConsumedCapacity, DisruptionBudget, Gpu,
-        GpuLimit, GpuModel, GpuQuota, GpuSizes, Node, ObjectKey, Pod, Resources, StorageClass,
-        TaintRule, Template, Volume, VolumeClaim, Waiting, in_namespace,
+        GpuLimit, GpuModel, GpuQuota, GpuSizes, Node, ObjectKey, Pod, PodGroup, Resources,
+        StorageClass, TaintRule, Template, Volume, VolumeClaim, Waiting, in_namespace,
     },
     selector::SelectorCache,
 };
@@ -54,6 +54,13 @@ impl Nomination {
     }
 }
 
+/// Counts of the pods of a PodGroup.
+#[derive(Default)]
+pub(super) struct Members {
+    pub all: usize,
+    pub bound: usize,
+}
+
 /// Its fields depend on each other, so only its own methods change them.
 pub struct ClusterState {
     /// The Kubernetes version and its feature gates.
@@ -68,6 +75,8 @@ pub struct ClusterState {
     pub(super) waiting: BTreeSet<ObjectKey>,
     /// The pods that have [`Pod::waits_for_device_plugin`].
     pub(super) waiting_for_device_plugin: BTreeSet<ObjectKey>,
+    pub(super) pod_groups: BTreeMap<ObjectKey, PodGroup>,
+    pub(super) group_members: HashMap<ObjectKey, Members>,
     /// By the ResourceQuota that sets each.
     pub(super) budgets: BTreeMap<ObjectKey, Budget>,
     pub(super) quotas: BTreeMap<ObjectKey, GpuQuota>,
@@ -118,6 +127,8 @@ impl ClusterState {
             template_users: HashMap::new(),
             pods: BTreeMap::new(),
             waiting: BTreeSet::new(),
+            pod_groups: BTreeMap::new(),
+            group_members: HashMap::new(),
             budgets: BTreeMap::new(),
             disruption_budgets: BTreeMap::new(),
             deleted: Default::default(),

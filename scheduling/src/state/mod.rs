@@ -3,7 +3,9 @@
 mod cluster;
 #[cfg(test)]
 pub(crate) mod fixtures;
+mod gangs;
 mod nominations;
+mod optional_kinds;
 mod pod_claims;
 mod policies;
 mod shared;
@@ -13,6 +15,8 @@ mod updates;
 mod volumes;
 
 pub use cluster::{ClusterState, Nomination};
+pub use gangs::Gang;
+pub use optional_kinds::{OPTIONAL_KINDS, OptionalKind};
 pub use pod_claims::{PodClaims, UnallocatedClaim};
 pub use shared::SharedState;
 pub use unbound_pod::UnboundPod;

@@ -368,6 +368,7 @@ impl WatchedResource for core::Pod {
             None => (key, None),
         };
         let new = pod.and_then(Pod::read);
+        state.replace_member(&key, old.as_ref(), new.as_ref());
 
         let before = old.as_ref().and_then(|pod| Binding::of(&key, pod));
         let after = new.as_ref().and_then(|pod| Binding::of(&key, pod));

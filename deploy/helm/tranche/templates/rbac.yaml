@@ -39,6 +39,7 @@ rules:
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceclaimtemplates], verbs: [get, list, watch, create, delete]}
 - {apiGroups: [""], resources: [nodes, resourcequotas, limitranges], verbs: [list, watch]}
 - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
+- {apiGroups: [scheduling.k8s.io], resources: [podgroups], verbs: [list, watch]}
 - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
 - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
 - {apiGroups: [""], resources: [nodes/status, resourcequotas/status], verbs: [patch]}

@@ -135,13 +135,13 @@ webhooks:
   sideEffects: None
   {{- include "tranche.newPods" . | nindent 2 }}
   matchConditions:
-  - name: has-claims
-    expression: has(object.spec.resourceClaims)
-  {{- if eq (include "tranche.word" .Values.placement) "off" }}
-  # With placement off, only a pod that asks for advice gets it.
-  - name: asks-for-advice
-    expression: "'tranche.dev/placement' in object.metadata.?annotations.orValue({})"
-  {{- end }}
+  - name: has-claims-or-a-group
+    expression: >-
+      has(object.spec.schedulingGroup) || has(object.spec.workloadRef) || (has(object.spec.resourceClaims)
+      {{- /* With placement off, only a pod that asks for advice gets it. */}}
+      {{- if eq (include "tranche.word" .Values.placement) "off" }} &&
+      'tranche.dev/placement' in object.metadata.?annotations.orValue({})
+      {{- end }})
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration

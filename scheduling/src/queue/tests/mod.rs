@@ -1,4 +1,5 @@
 mod budgets;
+mod gangs;
 mod late_watches;
 mod placement;
 mod preemption;

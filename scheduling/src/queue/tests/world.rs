@@ -13,7 +13,7 @@ use tranche_api::{kept_room::KeptRoom, names::MEMORY_BUDGET_KEY};
 use crate::{
     autoscaling::NodeTypes,
     budget::{self, ClaimReservation, NewClaim, RESERVATION_SECONDS},
-    model::{Claim, Now, ObjectKey, OwnerPod, SCHEDULING_GATE},
+    model::{Claim, Now, ObjectKey, OwnerPod, POD_GROUP_ANNOTATION, SCHEDULING_GATE},
     placement::release,
     preemption::{self, Allocation, Guard, WAKE_LABEL},
     queue::{Queue, Settings, Verdicts, check_turn},
@@ -34,6 +34,7 @@ pub struct Pod {
     pub never_preempts: bool,
     /// Whether its owner replaces it.
     pub is_owned: bool,
+    pub gang: Option<&'static str>,
     pub created: u64,
     pub is_gated: bool,
     pub is_turned_down: bool,
@@ -335,6 +336,7 @@ impl World {
         let object = json!({
             "metadata": {
                 "namespace": pod.namespace, "name": name, "uid": name,
+                "annotations": pod.gang.map(|name| json!({POD_GROUP_ANNOTATION: name})),
                 "creationTimestamp": self.time(pod.created),
                 "deletionTimestamp": pod.deadline.map(|second| self.time(second)),
             },

@@ -1,35 +1,34 @@
-//! This module keeps the cache's DeviceTaintRules up to date, in whichever version is served.
+//! This module watches the kinds that a cluster may lack, in whichever version is served.
 
 use std::{sync::Arc, time::Duration};
 
 use futures::StreamExt;
 use kube::{
-    Api, Client, ResourceExt,
+    Api, Client,
     api::{ApiResource, DynamicObject, GroupVersionKind},
     runtime::{
         reflector::store::Writer,
         watcher::{self, Event},
     },
 };
-use tranche_scheduling::model::TaintRule;
+use tranche_scheduling::state::OptionalKind;
 
 use crate::context::Cache;
 
 /// How soon to look again, if no version is served or the watch has failed.
 const RETRY_INTERVAL: Duration = Duration::from_secs(30);
 
-pub async fn watch(client: Client, cache: Arc<Cache>) {
+pub async fn watch(client: Client, cache: Arc<Cache>, kind: OptionalKind) {
     loop {
-        for version in TaintRule::API_VERSIONS {
-            watch_until_error(&client, &cache, version).await;
+        for version in kind.versions {
+            watch_until_error(&client, &cache, kind, version).await;
         }
         tokio::time::sleep(RETRY_INTERVAL).await;
     }
 }
 
-async fn watch_until_error(client: &Client, cache: &Cache, version: &str) {
-    let kind = GroupVersionKind::gvk("resource.k8s.io", version, "DeviceTaintRule");
-    let resource = ApiResource::from_gvk(&kind);
+async fn watch_until_error(client: &Client, cache: &Cache, kind: OptionalKind, version: &str) {
+    let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(kind.group, version, kind.name));
     let api = Api::<DynamicObject>::all_with(client.clone(), &resource);
     let mut store = Writer::new(resource);
     let mut events = watcher::watcher(api, watcher::Config::default()).boxed();
@@ -37,10 +36,10 @@ async fn watch_until_error(client: &Client, cache: &Cache, version: &str) {
         store.apply_watcher_event(&event);
         if matches!(event, Event::InitDone | Event::Apply(_) | Event::Delete(_)) {
             let objects = store.as_reader().state();
-            let rules = objects
-                .iter()
-                .filter_map(|rule| TaintRule::read(&rule.name_any(), &rule.data["spec"]));
-            cache.write().set_taint_rules(rules.collect());
+            (kind.replace_all)(
+                &mut cache.write(),
+                objects.iter().map(Arc::as_ref).collect(),
+            );
             cache.notify();
         }
     }

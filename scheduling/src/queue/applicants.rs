@@ -1,0 +1,106 @@
+//! This file lines up those who wait for a namespace's budget. The pods of a gang apply as one,
+//! because a part of them could not start, and would keep the budget from another gang.
+
+use std::{cmp::Reverse, collections::BTreeMap, iter};
+
+use super::prospects::Chance;
+use crate::{
+    budget::Charge,
+    model::ObjectKey,
+    state::{ClusterState, Gang, UnboundPod},
+};
+
+/// Bounds the work for a gang that names a huge number of pods and has few.
+const MAX_MISSING_PODS: usize = 1000;
+
+/// Pods of one level do not hold each other up.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Level {
+    pub chance: Chance,
+    pub is_held_by_others: bool,
+    pub priority: Reverse<i32>,
+}
+
+pub struct Applicant<'p, 'a> {
+    pub pod: &'p UnboundPod<'a>,
+    /// The other pods without which it cannot start.
+    pub companions: Vec<&'a ObjectKey>,
+    /// For a pod beyond the number that its gang needs, the applicant for that number.
+    pub follows: Option<&'a ObjectKey>,
+    pub level: Level,
+    pub needs: Charge,
+    /// What it counts for already.
+    pub has: Charge,
+    pub has_room_kept: bool,
+}
+
+/// Takes one applicant for each pod.
+pub fn line_up<'p, 'a>(
+    state: &ClusterState,
+    mut pods: Vec<Applicant<'p, 'a>>,
+) -> Vec<Applicant<'p, 'a>> {
+    let place = |each: &Applicant<'p, 'a>| {
+        (
+            each.level,
+            each.has.is_zero(),
+            each.follows.is_some(),
+            !each.has_room_kept,
+            each.pod.pod.created,
+            each.pod.key,
+        )
+    };
+    pods.sort_by_key(place);
+    let mut line = Vec::with_capacity(pods.len());
+    let mut gangs = BTreeMap::new();
+    for applicant in pods {
+        match state.gang_of(applicant.pod.key, applicant.pod.pod) {
+            Some(gang) => gangs
+                .entry(gang.name)
+                .or_insert((gang, Vec::new()))
+                .1
+                .push(applicant),
+            None => line.push(applicant),
+        }
+    }
+    if !gangs.is_empty() {
+        line.extend(
+            gangs
+                .into_values()
+                .flat_map(|(gang, members)| join(gang, members)),
+        );
+        line.sort_by_key(place);
+    }
+    line
+}
+
+fn join<'p, 'a>(gang: Gang, mut members: Vec<Applicant<'p, 'a>>) -> Vec<Applicant<'p, 'a>> {
+    // Its other pods have what they need, or need nothing.
+    let needed = gang
+        .min_count
+        .saturating_sub(gang.pods.saturating_sub(members.len()));
+    let missing = needed.saturating_sub(members.len());
+    members.sort_by_key(|member| member.has.is_zero());
+    let each_needs = members
+        .first()
+        .map(|member| member.needs)
+        .unwrap_or_default();
+    let mut beyond = members.split_off(needed.min(members.len()));
+    let joined = members.into_iter().reduce(|mut first, next| {
+        first.companions.push(next.pod.key);
+        first.level = first.level.max(next.level);
+        (first.needs, first.has) = (first.needs + next.needs, first.has + next.has);
+        first
+    });
+    let Some(mut joined) = joined else {
+        return beyond;
+    };
+    // A gang that lacks pods may never get them, so it comes after all that could start.
+    joined.level.is_held_by_others |= missing > 0;
+    joined.needs = joined.needs + iter::repeat_n(each_needs, missing.min(MAX_MISSING_PODS)).sum();
+    for member in &mut beyond {
+        member.follows = Some(joined.pod.key);
+        member.level = member.level.max(joined.level);
+    }
+    beyond.push(joined);
+    beyond
+}
