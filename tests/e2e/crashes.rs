@@ -111,6 +111,10 @@ fn on_a_full_disk_prepare_fails_cleanly_and_unprepare_works() {
         .failed();
     let blocked = cluster.launch("blocked", share("3Gi", 25), IDLE);
     blocked.wait_event("No space left on device");
+    assert_has(
+        &cluster.kubectl("tranche doctor --no-probe", "").failed(),
+        "is full, so no new pod gets its GPU",
+    );
     assert_eq!(cluster.list_dir("/run/cdi").len(), 2);
     leaves.delete();
     wait_text("Running", || blocked.nudge()["status"]["phase"].to_string());

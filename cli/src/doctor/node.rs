@@ -211,6 +211,7 @@ fn problem_as_check(problem: &Problem) -> Check {
         "NoNvidiaDriver" | "NoDeviceNodes" | "NvmlFailed" | "NvmlHanging" | "RebootNeeded" => {
             "driver root"
         }
+        "LedgerUnwritable" => "ledger",
         "GpuRuleUnused" => "GPU rules",
         _ => "GPUs",
     };

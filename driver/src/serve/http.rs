@@ -14,7 +14,7 @@ use super::{
     metrics::{self, PrepareMetrics},
     node_state::{NodeSources, NodeState},
 };
-use crate::inventory::Device;
+use crate::inventory::{Device, problem};
 
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -49,12 +49,19 @@ async fn status(State(sources): State<NodeSources>) -> Json<NodeStatus> {
     let keeper_running = sources.mps_servers.refresh().await;
     let state = sources.state();
     let root = state.inventory.root.as_ref();
+    let mut problems = state.problems();
+    let disk = tokio::task::spawn_blocking(move || sources.ledger.why_unwritable()).await;
+    problems.extend(
+        disk.ok()
+            .flatten()
+            .map(|why| problem("LedgerUnwritable", why)),
+    );
     Json(NodeStatus {
         node: state.node.clone(),
         registered: state.is_registered,
         driver_root: root.map(|root| root.path.display().to_string()),
         keeper_running,
-        problems: state.problems(),
+        problems,
         notices: state.inventory.notices.clone(),
         gpu_rules: state.inventory.gpu_rules.clone(),
         devices: state

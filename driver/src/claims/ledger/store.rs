@@ -19,6 +19,7 @@ use std::{
 };
 
 use fs_err as fs;
+use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::{
     fcntl::{FcntlArg, fcntl},
     libc,
@@ -59,6 +60,7 @@ pub struct Locked<'a> {
 /// The prepared claims as of the last time that this driver held the lock.
 #[derive(Clone)]
 pub struct LedgerSnapshot {
+    dir: PathBuf,
     receiver: watch::Receiver<Option<ClaimsByUid>>,
 }
 
@@ -67,6 +69,24 @@ impl LedgerSnapshot {
     pub fn claims(&self) -> Option<Vec<Arc<PreparedClaim>>> {
         let claims = self.receiver.borrow();
         Some(claims.as_ref()?.values().cloned().collect())
+    }
+
+    /// Unlike the other methods, this may wait for the disk.
+    pub fn why_unwritable(&self) -> Option<String> {
+        // The directory is made for the first claim.
+        let disk = self.dir.ancestors().find_map(|dir| statvfs(dir).ok())?;
+        let has_no_inode = disk.files() > 0 && disk.files_free() == 0;
+        let (state, fix) = if disk.flags().contains(FsFlags::ST_RDONLY) {
+            ("read-only", "repair it, and mount it writable")
+        } else if disk.blocks() > 0 && (disk.blocks_free() == 0 || has_no_inode) {
+            ("full", "free some space on it")
+        } else {
+            return None;
+        };
+        Some(format!(
+            "the disk of {} is {state}, so no new pod gets its GPU; {fix}",
+            self.dir.display()
+        ))
     }
 
     /// Completes at the first change after this call.
@@ -97,6 +117,7 @@ impl Ledger {
 
     pub fn snapshot(&self) -> LedgerSnapshot {
         LedgerSnapshot {
+            dir: self.dir.clone(),
             receiver: self.snapshot.subscribe(),
         }
     }
