@@ -13,8 +13,9 @@ use kube::{
 };
 use tower::{BoxError, ServiceBuilder, retry::RetryLayer};
 
-pub async fn connect() -> Result<Client> {
-    let config = Config::infer().await?;
+/// The driver always runs in a pod, so it does without the code that reads kubeconfig files.
+pub fn connect() -> Result<Client> {
+    let config = Config::incluster()?;
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);

@@ -96,9 +96,7 @@ async fn serve(paths: Paths, config: Config, options: Options) -> Result<()> {
     );
     paths.create_plugin_dirs()?;
     process::raise_open_file_limit()?;
-    let client = client::connect()
-        .await
-        .context("connecting to Kubernetes")?;
+    let client = client::connect().context("connecting to Kubernetes")?;
     let parts = Parts::new(&options, &paths, config, client);
     let mut tasks = Tasks::default();
 

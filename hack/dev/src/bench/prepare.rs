@@ -233,6 +233,12 @@ fn cpu_ms(cluster: &Cluster) -> f64 {
 /// Times how long a new driver takes to publish its ResourceSlice.
 fn time_start(report: &mut Report, cluster: &Cluster) -> Result<()> {
     cluster.delete("DaemonSet", SYSTEM_NAMESPACE, "tranche-driver", json!({}));
+    // The driver reads its credentials where a pod has them.
+    cluster.sh(&format!(
+        "cd {}; dir=/run/secrets/kubernetes.io/serviceaccount; mkdir -p $dir; cp ca.crt $dir; \
+         echo -n default >$dir/namespace; head -1 tokens.csv | cut -d, -f1 | tr -d '\\n' >$dir/token",
+        cluster.dir.display()
+    )).ok();
     let mut starts = Vec::new();
     let mut slice_writes = Vec::new();
     for _ in 0..5 {
@@ -266,7 +272,15 @@ fn time_one_start(cluster: &Cluster) -> Result<Duration> {
          --driver-root {SIM_ROOT}"
     );
     let driver = cluster
-        .command(&["env", "LC_ALL=C", "bash", "-c", &script])
+        .command(&[
+            "env",
+            "LC_ALL=C",
+            "KUBERNETES_SERVICE_HOST=10.96.0.1",
+            "KUBERNETES_SERVICE_PORT=443",
+            "bash",
+            "-c",
+            &script,
+        ])
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
         .spawn()?;
