@@ -289,7 +289,16 @@ pub fn stand_ins(
     let mut copies: BTreeMap<u64, usize> = BTreeMap::new();
     let name = |node: &NewNode| {
         let stand_in = node.stand_in();
-        let hash = stable_hash(&format!("{stand_in:?}")) >> 24;
+        // Cluster Autoscaler waits until a GPU pod is 30 seconds old. If each further waiting pod
+        // replaced the stand-in, a trickle of them would keep the node from coming.
+        let magnitudes = [stand_in.milli_cpu, stand_in.memory.0].map(u64::checked_ilog2);
+        let identity = (
+            stand_in.gpus,
+            &stand_in.node_constraints,
+            node.largest_pod,
+            magnitudes,
+        );
+        let hash = stable_hash(&format!("{identity:?}")) >> 24;
         let number = copies.entry(hash).or_default();
         *number += 1;
         (format!("tranche-stand-in-{hash:010x}-{number}"), stand_in)

@@ -4,7 +4,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use k8s_openapi::api::{core::v1 as core, resource::v1::ResourceClaim};
+use k8s_openapi::{
+    api::{core::v1 as core, resource::v1::ResourceClaim},
+    jiff::Timestamp,
+};
 use kube::ResourceExt;
 use tranche_api::{
     names::{GPU_NODE_LABEL, NVIDIA_GPU},
@@ -12,7 +15,10 @@ use tranche_api::{
 };
 use tranche_scheduling::{
     allocator::{Against, Allocator, Fit},
-    model::{NodeConstraints, NodeInfo, ObjectKey, Pod, PodRole, quota_usage::limits_of},
+    model::{
+        NodeConstraints, NodeInfo, ObjectKey, Pod, PodRole, quota_usage::limits_of,
+        untranslated_resource,
+    },
     placement::nomination_for,
     state::ClusterState,
 };
@@ -62,6 +68,20 @@ fn is_pending(pod: &core::Pod, autoscaler: Autoscaler) -> bool {
         && !is_ignored
 }
 
+/// CA adds no node at all until the oldest pending pod that has a GPU limit is 30 seconds old. Like
+/// all its times, that is shorter here. CA: core/static_autoscaler.go, `allPodsAreNew`.
+fn gpu_pods_are_new(pending: &[&core::Pod]) -> bool {
+    let has_gpu_limit =
+        |pod: &&&core::Pod| pod.spec.as_ref().and_then(untranslated_resource).is_some();
+    let created = pending
+        .iter()
+        .filter(has_gpu_limit)
+        .filter_map(|pod| pod.creation_timestamp());
+    created
+        .min()
+        .is_some_and(|oldest| Timestamp::now().duration_since(oldest.0).as_secs() < 3)
+}
+
 /// Karpenter: controllers/provisioning/provisioner.go, `validateNodeSelectorTerm`.
 fn names_hosts(spec: &core::PodSpec) -> bool {
     NodeConstraints::read(spec).terms.iter().any(|term| {
@@ -100,6 +120,9 @@ impl Scan<'_> {
             .iter()
             .filter(|pod| is_pending(pod, autoscaler))
             .collect();
+        if autoscaler == Autoscaler::ClusterAutoscaler && gpu_pods_are_new(&pending) {
+            return Ok(0);
+        }
         pending.sort_by_cached_key(|pod| {
             std::cmp::Reverse(Pod::read(pod).map(|pod| pod.resources.milli_cpu))
         });

@@ -145,3 +145,31 @@ fn large_pods_leave_stand_ins_for_the_others() {
     add_waiting(&mut state, 1, &whole_gpus(1));
     assert_eq!(gpus_asked(&state, &["t4:8"]), [8, 8, 1]);
 }
+
+#[test]
+fn a_trickle_of_pods_seldom_replaces_their_stand_in() {
+    let mut state = cluster(&[]);
+    let group = json!({"gpus": "t4", "allocatable": {"cpu": "64", "memory": "256Gi"}});
+    let types = NodeTypes::new(vec![group.to_string().parse().unwrap()]);
+    let mut queue = Queue::new(Settings {
+        max_stand_ins: 5,
+        ..Settings::default()
+    });
+    let mut names = Vec::new();
+    for _ in 0..30 {
+        add_waiting(&mut state, 1, &share_of("256Mi"));
+        state
+            .pods_mut()
+            .for_each(|pod| pod.resources.milli_cpu = 100);
+        names.extend(
+            queue
+                .step(&state, Some(&types), start_time())
+                .stand_ins
+                .into_keys(),
+        );
+    }
+    assert_eq!(names.len(), 30);
+    names.dedup();
+    // The sum of their CPU doubles five times.
+    assert_eq!(names.len(), 6);
+}
