@@ -180,20 +180,22 @@ impl Pod<'_> {
         })
     }
 
-    /// Returns the limits of the pod's first device and what enforces them, as the driver has
-    /// written them into the claim's status.
+    /// Returns the limits of the pod's first device and what enforces them. It waits for them,
+    /// because the driver writes the claim's status while the pod is already starting.
+    #[track_caller]
     pub fn limits(&self) -> Value {
-        self.claim()["status"]["devices"][0]["data"].clone()
+        wait_for("the claim's status", || {
+            let data = self.claim()["status"]["devices"][0]["data"].clone();
+            Some(data)
+                .filter(Value::is_object)
+                .ok_or_else(|| self.events())
+        })
     }
 
     /// Waits for the status of the pod's first claim, and returns whether it names the shim.
     #[track_caller]
     pub fn has_shim(&self) -> bool {
-        let held_by = wait_for("the claim's status", || {
-            let held_by = self.limits()["memory"]["heldBy"].as_array().cloned();
-            held_by.ok_or_else(|| self.events())
-        });
-        held_by.contains(&json!("shim"))
+        items(&self.limits()["memory"]["heldBy"]).contains(&json!("shim"))
     }
 
     /// Waits until the pod's first claim is allocated, and returns the allocation's results.
