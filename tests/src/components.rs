@@ -117,13 +117,18 @@ impl Cluster {
             self.patch("ClusterRole", "", &role, json!({"rules": rules}));
             wait_text(answer, || self.sh(&can_i).out);
         };
-        let all_rules = items(&self.get("ClusterRole", "", &role)["rules"]).to_vec();
+        let original = self.get("ClusterRole", "", &role);
+        let all_rules = items(&original["rules"]).to_vec();
         let mut other_rules = all_rules.clone();
         other_rules.retain(|rule| rule["resources"] != json!([resource]));
 
         set_rules(&other_rules, "no");
         let result = work();
         set_rules(&all_rules, "yes");
+        // Helm would refuse to change rules that another program has last written.
+        let managers =
+            json!({"metadata": {"managedFields": original["metadata"]["managedFields"]}});
+        self.patch("ClusterRole", "", &role, managers);
         result
     }
 
