@@ -6,8 +6,10 @@ use serde_json::json;
 use tranche_tests::{Cluster, Pod, manifest::*};
 
 pub const NAMESPACE: &str = "default";
-const BURST_LOOP: &str = "while true; do gpu-load --memory 7Gi --module 1Gi --seconds 3; \
-                          sleep 0.5; done";
+/// The first fits in what nobody has booked, until other pods book that. The second would need the
+/// owner's memory.
+const BURST_LOOP: &str = "while true; do gpu-load --memory 1Gi --module 256Mi --seconds 2; \
+                          gpu-load --memory 7Gi --module 1Gi --seconds 2; sleep 0.5; done";
 const OWNER_LOOP: &str = "while true; do gpu-load --percent 99 --seconds 0; sleep 1; done";
 
 pub fn start(cluster: &Cluster) {
@@ -15,7 +17,6 @@ pub fn start(cluster: &Cluster) {
         one(on_gpu(0, share("1Gi", 0))),
         json!({"memoryLimit": "12Gi"}),
     );
-    // The burst fits only while the owner holds nothing.
     let owner = one(on_gpu(0, share("9Gi", 0)));
     for (name, devices, script) in [("burst", burst, BURST_LOOP), ("owner", owner, OWNER_LOOP)] {
         cluster.create(NAMESPACE, &template(name, devices));

@@ -65,7 +65,12 @@ pub fn run(report: &mut Report, pods: usize, seed: u64) -> Result<()> {
 
     let allocations = guarantee::owners_allocations(&cluster)?;
     report.add_count("allocations of a whole request, none refused", allocations);
-    report.add_count("bursts beside them", guarantee::stop(&cluster));
+    let bursts = guarantee::stop(&cluster);
+    ensure!(
+        bursts > pods / 50,
+        "only {bursts} bursts have started, which proves little"
+    );
+    report.add_count("bursts beside them", bursts);
     wait_eq("what is on the node", artifacts, || {
         cluster.claim_artifacts()
     });
