@@ -95,10 +95,12 @@ async fn translate(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Ans
         "Pod" => {
             let namespace = webhooks.namespace(&review);
             let result = async {
-                let translation =
+                let mut translation =
                     translation::decide(namespace, &review.object, options, review.dry_run).await?;
                 if webhooks.config.checks_policies && !translation.claims.is_empty() {
-                    policies::check(namespace, &review.object).await?;
+                    translation
+                        .warnings
+                        .extend(policies::check(namespace, &review.object).await?);
                 }
                 Ok::<_, String>(translation)
             };

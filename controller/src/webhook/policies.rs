@@ -18,53 +18,73 @@ use super::lookups::Namespace;
 const CHECK_TIMEOUT: Duration = Duration::from_secs(7);
 const UNCHECKED: &str = "the cluster's admission policies could not be asked about its GPU limits";
 
-/// An error is the message to refuse the pod with.
-pub async fn check(namespace: Namespace<'_>, pod: &Value) -> Result<(), String> {
+/// How the refusal of a policy and that of a webhook start, after the name of the pod.
+const POLICY_REFUSALS: [&str; 2] = ["ValidatingAdmissionPolicy '", "admission webhook \""];
+
+#[derive(PartialEq)]
+enum DryRun {
+    Passed,
+    RefusedByPolicy(String),
+    /// Something else has refused it before any policy was asked.
+    Stopped(String),
+}
+
+/// Returns a warning if it cannot tell, or the message to refuse the pod with.
+pub async fn check(namespace: Namespace<'_>, pod: &Value) -> Result<Option<String>, String> {
     if !namespace.cache.read().has_policies_for_pods() {
-        return Ok(());
+        return Ok(None);
     }
     let check = async {
-        let Some(refusal) = refusal_of(namespace, as_written(pod)).await? else {
-            return Ok(());
-        };
-        // A rule about something else, such as who creates the pod, will see the real request.
-        if refusal_of(namespace, without_gpu_limits(pod))
-            .await?
-            .as_ref()
-            == Some(&refusal)
-        {
-            return Ok(());
+        let first = dry_run(namespace, as_written(pod)).await?;
+        match &first {
+            DryRun::Passed => Ok(None),
+            // A rule about something else, such as who creates the pod, will see the real request.
+            DryRun::RefusedByPolicy(refusal)
+                if dry_run(namespace, without_gpu_limits(pod)).await? != first =>
+            {
+                Err(refusal.clone())
+            }
+            DryRun::RefusedByPolicy(cause) | DryRun::Stopped(cause) => {
+                tracing::warn!("a pod in {}: {UNCHECKED}: {cause}", namespace.name);
+                Ok(Some(format!("{UNCHECKED}: {cause}")))
+            }
         }
-        Err(refusal)
     };
     let result = timeout(CHECK_TIMEOUT, check).await;
     result.unwrap_or_else(|_| Err(format!("{UNCHECKED} in time; try again")))
 }
 
-/// What a policy or a webhook says against the pod.
-async fn refusal_of(namespace: Namespace<'_>, pod: Value) -> Result<Option<String>, String> {
+async fn dry_run(namespace: Namespace<'_>, pod: Value) -> Result<DryRun, String> {
     // A typed pod would lose the fields that we do not know.
     let kind = ApiResource::erase::<Pod>(&());
     let pods =
         Api::<DynamicObject>::namespaced_with(namespace.client.clone(), namespace.name, &kind);
     let pod = from_value(pod).map_err(|error| format!("{UNCHECKED}: {error}"))?;
-    let dry_run = PostParams {
+    let params = PostParams {
         dry_run: true,
         ..PostParams::default()
     };
-    match pods.create(&dry_run, &pod).await {
-        Ok(_) => Ok(None),
-        Err(kube::Error::Api(status)) => {
-            match ["ValidatingAdmissionPolicy '", "admission webhook \""]
-                .iter()
-                .find_map(|start| status.message.find(start))
-            {
-                // What comes before it has the pod's name, which may be generated anew each time.
-                Some(start) => Ok(Some(status.message[start..].into())),
-                None if status.code < 500 && status.code != 429 => Ok(None),
-                None => Err(format!("{UNCHECKED}: {}", status.message)),
-            }
-        }
-        Err(error) => Err(format!("{UNCHECKED}: {error}")),
+    let status = match pods.create(&params, &pod).await {
+        Ok(_) => return Ok(DryRun::Passed),
+        Err(kube::Error::Api(status)) => status,
+        Err(error) => return Err(format!("{UNCHECKED}: {error}")),
+    };
+    let (code, message) = (status.code, status.message);
+    // The message about an invalid field quotes its value, which can be any text.
+    if let Some(start) = POLICY_REFUSALS
+        .iter()
+        .find_map(|start| message.find(start))
+        .filter(|_| !message.starts_with("Pod \""))
+    {
+        return Ok(DryRun::RefusedByPolicy(message[start..].into()));
+    }
+    match code {
+        // Quotas and names are checked after the policies.
+        409 => Ok(DryRun::Passed),
+        403 if message.contains(" quota: ") => Ok(DryRun::Passed),
+        403 => Ok(DryRun::Stopped(message)),
+        // Translation could make it valid, and no policy would have seen it.
+        400 | 404 | 422 => Err(message),
+        _ => Err(format!("{UNCHECKED}: {message}")),
     }
 }

@@ -138,8 +138,8 @@ impl QuotaUsage {
     }
 }
 
-fn by_quota_key(mut limits: ResourceAmounts) -> ResourceAmounts {
-    // HAMi adds one GPU to a size that has no count.
+/// HAMi adds one GPU to a size that has no count.
+pub fn with_implied_gpu(mut limits: ResourceAmounts) -> ResourceAmounts {
     if [HAMI_MEMORY, HAMI_PERCENTAGE]
         .iter()
         .any(|name| limits.contains_key(*name))
@@ -149,6 +149,11 @@ fn by_quota_key(mut limits: ResourceAmounts) -> ResourceAmounts {
             .entry(NVIDIA_GPU.into())
             .or_insert(Quantity::whole(1));
     }
+    limits
+}
+
+fn by_quota_key(limits: ResourceAmounts) -> ResourceAmounts {
+    let limits = with_implied_gpu(limits);
     let gpus = limits
         .get(NVIDIA_GPU)
         .map_or(1, |count| count.ceil().max(1));

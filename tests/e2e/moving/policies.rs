@@ -1,6 +1,6 @@
 //! These tests check that ResourceQuotas and LimitRanges go on holding.
 
-use super::{in_place_of_the_plugin, one_gpu};
+use super::{in_place_of_the_plugin, one_gpu, with_spec};
 use crate::prelude::*;
 
 const GPU_QUOTA: &str = "requests.nvidia.com/gpu";
@@ -121,7 +121,7 @@ fn an_admission_policy_still_sees_the_limit_that_was_written() {
     let validations = json!([
         {"expression": format!("{limit} <= 1"), "message": "one GPU at most"},
         {"expression": format!("{limit} == 0 || object.metadata.name != 'web'"), "message": "no GPU for web"},
-        {"expression": "request.userInfo.username == 'admin'", "message": "only for admin"},
+        {"expression": "request.userInfo.username == 'admin'", "messageExpression": "object.metadata.name + ' is only for admin'"},
     ]);
     let namespaces = json!({"matchLabels": {"kubernetes.io/metadata.name": name}});
     let objects = json!({"apiVersion": "v1", "kind": "List", "items": [
@@ -138,6 +138,11 @@ fn an_admission_policy_still_sees_the_limit_that_was_written() {
         ("web", json!({GPU_MILLI: "500"}), "no GPU for web"),
         (
             "web",
+            json!({"nvidia.com/gpumem-percentage": "50"}),
+            "no GPU for web",
+        ),
+        (
+            "web",
             json!({NVIDIA_GPU: "1", "nvidia.com/gpumem": "600"}),
             "no GPU for web",
         ),
@@ -145,7 +150,23 @@ fn an_admission_policy_still_sees_the_limit_that_was_written() {
         let pod = pod_with_limits(pod, limits);
         wait_text(refusal, || format!("{:?}", cluster.dry_run(name, &pod)));
     }
-    cluster.add_pod(one_gpu("allowed")).running();
+    // Only translation would make this pod valid, and no policy is asked about an invalid one.
+    let limited = container("main", IDLE, json!({"limits": {NVIDIA_GPU: "2"}}));
+    let borrower = container(
+        "other",
+        IDLE,
+        json!({"claims": [{"name": "tranche-gpu-0"}]}),
+    );
+    let invalid = with_spec(
+        one_gpu("invalid"),
+        json!({"containers": [limited, borrower]}),
+    );
+    assert_has(&cluster.dry_run(name, &invalid).unwrap_err(), "is invalid");
+    let generated = with(
+        one_gpu(""),
+        json!({"metadata": {"generateName": "allowed-"}}),
+    );
+    cluster.add_pod(generated).running();
     cluster.kubectl("delete -f -", &objects.to_string()).ok();
 
     let elsewhere = cluster.another_namespace(json!({}));
