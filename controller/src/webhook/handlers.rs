@@ -166,6 +166,7 @@ async fn allocation(State(webhooks): State<Arc<Webhooks>>, review: Review) -> An
 async fn place(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Answer {
     let config = &webhooks.config;
     review.mutate(|pod| {
+        admission::record_pod_group(pod);
         if !config.stopping.load(Ordering::Relaxed) {
             let state = webhooks.cache.read();
             admission::add_gate(&state, &review.namespace, pod, config.default_strategy)?;

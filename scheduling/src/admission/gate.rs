@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::{
     model::{
         FREE_GPU_TAINT, NodeConstraints, ObjectKey, PLACEMENT_ANNOTATION, POD_GROUP_ANNOTATION,
-        PodGroup, REQUESTS_ANNOTATION, SCHEDULING_GATE, Strategy,
+        REQUESTS_ANNOTATION, SCHEDULING_GATE, Strategy,
         json::{annotate, items, push},
     },
     state::ClusterState,
@@ -21,7 +21,25 @@ const PREFERENCES: [&str; 3] = [
 const NODE_PREFERENCES: &str =
     "/affinity/nodeAffinity/preferredDuringSchedulingIgnoredDuringExecution";
 
-/// Gates a pod that a nomination can help, and records its PodGroup. Fails if the pod names an unknown strategy.
+pub fn record_pod_group(pod: &mut Value) {
+    if let Some(name) = group_name(&pod["spec"]).map(String::from) {
+        annotate(pod, POD_GROUP_ANNOTATION, name);
+    }
+}
+
+fn group_name(spec: &Value) -> Option<&str> {
+    spec["schedulingGroup"]["podGroupName"].as_str()
+}
+
+/// A gang's pods are bound together, so they cannot be released one after the other. In Kubernetes
+/// 1.35, a pod names its gang in `workloadRef`.
+fn may_be_in_gang(state: &ClusterState, namespace: &str, spec: &Value) -> bool {
+    !spec["workloadRef"].is_null()
+        || group_name(spec)
+            .is_some_and(|name| !state.is_group_without_gang(&ObjectKey::new(namespace, name)))
+}
+
+/// Gates a pod that a nomination can help. Fails if the pod names an unknown strategy.
 pub fn add_gate(
     state: &ClusterState,
     namespace: &str,
@@ -34,15 +52,8 @@ pub fn add_gate(
     };
     let gates = items(&pod["spec"]["schedulingGates"]);
     let is_gated = gates.iter().any(|gate| gate["name"] == SCHEDULING_GATE);
-    let group = PodGroup::name_in(&pod["spec"]);
-    // A gang's pods are bound together, so they cannot be released one after the other.
-    let is_alone = group
-        .as_ref()
-        .is_none_or(|name| state.is_group_without_gang(&ObjectKey::new(namespace, name)));
-    let accepts_nomination = is_alone && accepts_nomination(state, &pod["spec"]);
-    if let Some(name) = group {
-        annotate(pod, POD_GROUP_ANNOTATION, name);
-    }
+    let accepts_nomination =
+        !may_be_in_gang(state, namespace, &pod["spec"]) && accepts_nomination(state, &pod["spec"]);
     if !is_gated
         && strategy != Strategy::Off
         && accepts_nomination

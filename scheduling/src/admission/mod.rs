@@ -12,7 +12,7 @@ mod pods;
 pub use claims::{check_claim, forbidden_timeslice};
 pub use classes::check_class;
 pub use findings::Findings;
-pub use gate::add_gate;
+pub use gate::{add_gate, record_pod_group};
 pub use near_misses::near_misses;
 pub use old_stack::old_stack_warnings;
 pub use other_quotas::refusal_by_quota;

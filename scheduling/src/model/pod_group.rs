@@ -15,14 +15,4 @@ impl PodGroup {
             min_count: min_count.unwrap_or(1) as usize,
         }
     }
-
-    /// The group that a pod's spec names. Kubernetes 1.35 has a Workload in its place.
-    pub fn name_in(spec: &Value) -> Option<String> {
-        if let Some(name) = spec["schedulingGroup"]["podGroupName"].as_str() {
-            return Some(name.into());
-        }
-        let parts = ["name", "podGroup", "podGroupReplicaKey"]
-            .map(|field| spec["workloadRef"][field].as_str());
-        parts[0].map(|_| parts.into_iter().flatten().collect::<Vec<_>>().join(":"))
-    }
 }

@@ -1,7 +1,11 @@
 //! This file lines up those who wait for a namespace's budget. The pods of a gang apply as one,
 //! because a part of them could not start, and would keep the budget from another gang.
 
-use std::{cmp::Reverse, collections::BTreeMap, iter};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, HashMap},
+    iter,
+};
 
 use super::prospects::Chance;
 use crate::{
@@ -63,17 +67,28 @@ pub fn line_up<'p, 'a>(
         }
     }
     if !gangs.is_empty() {
-        line.extend(
-            gangs
-                .into_values()
-                .flat_map(|(gang, members)| join(gang, members)),
-        );
+        let mut served_by_kind = HashMap::new();
+        for single in line
+            .iter()
+            .filter(|each| each.pod.pod.group.is_none() && !each.has.is_zero())
+        {
+            *served_by_kind.entry(single.pod.kind).or_default() += 1;
+        }
+        for (gang, members) in gangs.into_values() {
+            line.extend(join(gang, members, &served_by_kind));
+        }
         line.sort_by_key(place);
     }
     line
 }
 
-fn join<'p, 'a>(gang: Gang, mut members: Vec<Applicant<'p, 'a>>) -> Vec<Applicant<'p, 'a>> {
+/// `served_by_kind` counts the waiting pods that have their budget and no known group. One that was
+/// created while no controller answered may be a pod that the gang seems to lack.
+fn join<'p, 'a>(
+    gang: Gang,
+    mut members: Vec<Applicant<'p, 'a>>,
+    served_by_kind: &HashMap<u64, usize>,
+) -> Vec<Applicant<'p, 'a>> {
     // Its other pods have what they need, or need nothing.
     let needed = gang
         .min_count
@@ -96,6 +111,8 @@ fn join<'p, 'a>(gang: Gang, mut members: Vec<Applicant<'p, 'a>>) -> Vec<Applican
     };
     // A gang that lacks pods may never get them, so it comes after all that could start.
     joined.level.is_held_by_others |= missing > 0;
+    let missing =
+        missing.saturating_sub(served_by_kind.get(&joined.pod.kind).copied().unwrap_or(0));
     joined.needs = joined.needs + iter::repeat_n(each_needs, missing.min(MAX_MISSING_PODS)).sum();
     for member in &mut beyond {
         member.follows = Some(joined.pod.key);

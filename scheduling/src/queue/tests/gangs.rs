@@ -96,3 +96,18 @@ fn nobody_is_evicted_for_a_pod_of_a_gang() {
         Some(Obstacle::Gang)
     );
 }
+
+#[test]
+fn a_gang_gets_its_budget_although_no_controller_has_seen_one_of_its_pods_come() {
+    let mut world = with_gangs(4);
+    world.set_budget("team", 12);
+    world.add(Pod {
+        gang: None,
+        ..member("a", 0)
+    });
+    world.run(3);
+    world.add(member("a", 0));
+    world.add(member("a", 0));
+    world.run(5);
+    assert_eq!(claims_of(&world, "a"), 2);
+}
