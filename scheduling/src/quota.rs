@@ -13,7 +13,7 @@ use tranche_api::quantity::Quantity;
 
 use crate::{
     model::{
-        GpuQuota, ObjectKey, in_namespace,
+        ClaimSpec, GpuQuota, ObjectKey, Request, in_namespace,
         quota_usage::{PodScopes, QuotaUsage, ResourceAmounts, format_amount},
     },
     state::ClusterState,
@@ -22,6 +22,9 @@ use crate::{
 /// Kubernetes raises a quota's status before it stores an untranslated pod. So a status that seems
 /// too high is corrected only once it has stayed the same for this long.
 const LOWERING_DELAY: Duration = Duration::from_secs(5);
+
+/// The most that one claim can get, and what Kubernetes charges for `allocationMode: All`.
+const MAX_DEVICES: usize = 32;
 
 /// A pod or a claim that was admitted, and that may not be in the cache of every replica yet.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -158,25 +161,63 @@ pub fn used(state: &ClusterState, namespace: &str, quota: &GpuQuota) -> Resource
     {
         add(&mut used, usage);
     }
-    for (key, total) in used.iter_mut().filter(|(key, _)| counts_claims(state, key)) {
-        *total = quota
-            .shown_as_used
-            .get(key)
-            .copied()
-            .unwrap_or_default()
-            .max(*total);
+    for (key, total) in &mut used {
+        let classes = classes_for(state, key);
+        if !classes.is_empty() && quota.scopes.is_empty() {
+            *total = used_with_claims(state, namespace, key, &classes);
+        }
     }
     used
 }
 
-/// Kubernetes charges the claims of a DeviceClass to the resource that the class stands for. Its
-/// figure for that key has claims that ours lacks, so it is never overwritten.
-fn counts_claims(state: &ClusterState, key: &str) -> bool {
-    let mut resources = state
-        .classes()
-        .values()
-        .filter_map(|class| class.extended_resource.as_deref());
-    resources.any(|resource| key.strip_prefix("requests.") == Some(resource))
+/// The DeviceClasses that stand for the resource of a quota's key.
+fn classes_for<'a>(state: &'a ClusterState, key: &str) -> Vec<&'a str> {
+    let resource = key.strip_prefix("requests.");
+    let classes = state.classes().iter();
+    let standing = classes
+        .filter(|(_, class)| resource.is_some() && class.extended_resource.as_deref() == resource);
+    standing.map(|(name, _)| name.as_str()).collect()
+}
+
+/// Kubernetes charges each claim of such a class to the key when the claim is created. So a pod
+/// counts only for what its claims do not, or its own claim might find the quota used up.
+fn used_with_claims(
+    state: &ClusterState,
+    namespace: &str,
+    key: &str,
+    classes: &[&str],
+) -> Quantity {
+    let devices = |spec: &ClaimSpec| -> i64 {
+        let most = |request: &Request| {
+            let of_class = request
+                .sub_requests
+                .iter()
+                .filter(|each| classes.contains(&each.class.as_str()));
+            of_class
+                .map(|each| each.count.unwrap_or(MAX_DEVICES).min(MAX_DEVICES))
+                .max()
+        };
+        spec.requests.iter().filter_map(most).sum::<usize>() as i64
+    };
+    let claims = in_namespace(state.claims(), namespace);
+    let mut total = Quantity::whole(claims.map(|(_, claim)| devices(&claim.spec)).sum());
+    for (pod_key, pod) in in_namespace(state.pods(), namespace) {
+        let Some(amount) = pod
+            .quota_usage
+            .as_ref()
+            .and_then(|usage| usage.amounts.get(key))
+        else {
+            continue;
+        };
+        let existing = state.existing_claims(pod_key, pod).map(|claim| &claim.spec);
+        let claims = state.pod_claims(pod_key, pod);
+        let claimed: i64 = existing
+            .chain(claims.specs_without_claim())
+            .map(|spec| devices(spec))
+            .sum();
+        total = total.plus(amount.plus(Quantity::whole(-claimed)).max(Quantity::ZERO));
+    }
+    total
 }
 
 pub fn add(used: &mut ResourceAmounts, usage: &QuotaUsage) {
@@ -220,7 +261,7 @@ impl QuotaStatuses {
                 } else {
                     amount > shown
                 };
-                if is_due && !counts_claims(state, &name) {
+                if is_due {
                     changed.insert(name, format_amount(amount));
                 }
             }
@@ -391,28 +432,32 @@ mod tests {
     }
 
     #[test]
-    fn the_figure_of_a_resource_that_a_class_stands_for_is_left_to_kubernetes() {
-        use k8s_openapi::api::{core::v1::ResourceQuota, resource::v1::DeviceClass};
+    fn a_resource_that_a_class_stands_for_counts_its_claims_and_fractions_once_each() {
+        use k8s_openapi::api::resource::v1::DeviceClass;
 
         let mut state = cluster(&[]);
-        let two = json!({"requests.nvidia.com/gpu": "2"});
-        state.apply::<ResourceQuota>(&parse(json!({
+        state.apply::<core::ResourceQuota>(&parse(json!({
             "metadata": {"namespace": "ns", "name": "team"},
-            "spec": {"hard": two},
-            "status": {"used": two},
+            "spec": {"hard": {"requests.nvidia.com/gpu": "9"}},
         })));
-        let updates = |state: &ClusterState| {
-            let (mut statuses, now) = (QuotaStatuses::default(), Instant::now());
-            statuses.step(state, now);
-            statuses.step(state, now + LOWERING_DELAY).len()
+        state.add_pending_pod(whole_gpus(1));
+        for (devices, limit) in [(whole_gpus(2), "2"), (share_of("1Gi"), "500m")] {
+            let pod = state.add_pending_pod(devices);
+            state.pod_mut(&pod).quota_usage = Some(std::sync::Arc::new(QuotaUsage {
+                amounts: [("requests.nvidia.com/gpu".into(), limit.parse().unwrap())].into(),
+                scopes: PodScopes::default(),
+            }));
+        }
+        let figure = |state: &ClusterState| {
+            format_amount(
+                used(state, "ns", &state.quotas()[&key("team")])["requests.nvidia.com/gpu"],
+            )
         };
-        assert_eq!(updates(&state), 1);
+        assert_eq!(figure(&state), "2500m");
         state.apply::<DeviceClass>(&parse(json!({
-            "metadata": {"name": "whole"},
+            "metadata": {"name": "exclusive.gpu.tranche.dev"},
             "spec": {"extendedResourceName": "nvidia.com/gpu"},
         })));
-        assert_eq!(updates(&state), 0);
-        let used = used(&state, "ns", &state.quotas()[&key("team")]);
-        assert_eq!(used["requests.nvidia.com/gpu"], Quantity::whole(2));
+        assert_eq!(figure(&state), "3500m");
     }
 }

@@ -151,6 +151,10 @@ impl GpuQuota {
 pub struct Scopes(Vec<ScopedResourceSelectorRequirement>);
 
 impl Scopes {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn read(spec: &ResourceQuotaSpec) -> Self {
         let plain = spec.scopes.iter().flatten();
         let plain = plain.map(|scope| ScopedResourceSelectorRequirement {
