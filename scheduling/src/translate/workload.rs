@@ -49,7 +49,19 @@ pub fn translate_workload(
         )?
         .warnings
     };
-    replace_fractions(&mut template, if is_helms_patch { HELM_SUFFIX } else { "" });
+    // A new spelling alone would replace the pods of a StatefulSet or a DaemonSet.
+    let [plain, marked] =
+        ["", HELM_SUFFIX].map(|suffix| without_fractions(template.clone(), suffix));
+    let (usual, other) = if is_helms_patch {
+        (marked, plain)
+    } else {
+        (plain, marked)
+    };
+    let template = if old.is_some_and(|old| *pod_template(old) == other) {
+        other
+    } else {
+        usual
+    };
     if let Some(target) = workload.pointer_mut(template_pointer(workload)) {
         *target = template;
     }
@@ -83,13 +95,13 @@ fn valid_limits(container: &Value) -> ResourceLimits {
     read_limits(container).unwrap_or_default()
 }
 
-fn replace_fractions(template: &mut Value, suffix: &str) {
-    let paths: Vec<_> = containers(template)
+fn without_fractions(mut template: Value, suffix: &str) -> Value {
+    let paths: Vec<_> = containers(&template)
         .into_iter()
         .map(|(path, _)| path)
         .collect();
     for path in paths {
-        let container = path.get_mut(template);
+        let container = path.get_mut(&mut template);
         if let Some(amount) = valid_limits(container).get(NVIDIA_GPU)
             && amount.as_integer().is_none()
         {
@@ -102,6 +114,7 @@ fn replace_fractions(template: &mut Value, suffix: &str) {
             );
         }
     }
+    template
 }
 
 /// Helm's client-side apply leaves no record in the object. But as long as the chart has a fraction,
@@ -207,6 +220,17 @@ mod tests {
         }
         let both_by_the_user = json!({GPU_MILLI: "250", NVIDIA_GPU: "500m"});
         assert!(update(&stored, &both_by_the_user, TranslationOptions::default()).is_err());
+    }
+
+    #[test]
+    fn the_same_fraction_keeps_its_stored_spelling_whoever_writes() {
+        for (stored, manager) in [("500", "helm"), ("500e0", "helm"), ("500e0", "kubectl")] {
+            let old = workload(&json!({GPU_MILLI: stored}));
+            let mut new = workload(&json!({GPU_MILLI: stored, NVIDIA_GPU: "500m"}));
+            translate_workload(&mut new, Some(&old), manager, TranslationOptions::default())
+                .unwrap();
+            assert_eq!(new, old);
+        }
     }
 
     #[test]
