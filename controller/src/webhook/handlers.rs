@@ -18,7 +18,10 @@ use tranche_api::{
 };
 use tranche_scheduling::{
     admission::{self, Findings},
-    model::{Strategy, ignored_lines, json::avoid_nodes_with, quota_usage::QuotaUsage},
+    model::{
+        Strategy, ignored_lines, json::avoid_nodes_with, quota_usage::QuotaUsage,
+        untranslated_resource,
+    },
     translate::{self, TimesliceClaims, TranslationOptions, nvidia_claims},
 };
 
@@ -245,7 +248,11 @@ impl Webhooks {
         findings
             .warnings
             .extend(admission::near_misses(&state, &review.object, None));
-        let left_behind = admission::old_stack_warnings(&review.object, self.config.translation);
+        // A pod that still has its GPU limit is one that the old stack serves.
+        let left_behind = match untranslated_resource(&pod) {
+            Some(_) => Vec::new(),
+            None => admission::old_stack_warnings(&review.object, self.config.translation),
+        };
         // Nobody reads the warnings of a pod that a controller creates.
         if !left_behind.is_empty() && !review.dry_run && findings.errors.is_empty() {
             let field = |name: &str| review.object["metadata"][name].as_str().unwrap_or_default();
