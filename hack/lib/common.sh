@@ -42,11 +42,15 @@ kubernetes_minor() {
   echo "${BASH_REMATCH[1]}"
 }
 
+# The unit tests turn this feature on. Without it here, all that uses Tokio would be compiled twice.
+cargo_options=(--profile "${profile/debug/dev}")
+if [[ $profile == debug ]]; then cargo_options+=(--features tokio/test-util); fi
+
 # Builds the whole workspace, so that features always resolve the same way and nothing is built
 # twice.
 build() {
   command -v cargo >/dev/null || die "cargo is missing; install Rust 1.95 or later with rustup"
   command -v cc >/dev/null || die "a C compiler is missing; install gcc"
   say "Building ($profile)"
-  (cd "$root" && cargo build --locked --workspace --profile "${profile/debug/dev}")
+  (cd "$root" && cargo build --locked --workspace "${cargo_options[@]}")
 }
