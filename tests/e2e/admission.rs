@@ -168,13 +168,12 @@ fn the_driver_may_write_only_for_its_own_node() {
     ] {
         // From 1.36, Kubernetes has rules of its own for this, which come first.
         let refusal = refusal.unwrap_err();
-        let causes = [
-            "claims on its own node",
-            "resourceclaims/driver",
-            "resourceclaims/binding",
-        ];
+        let is_by_kubernetes = kubernetes_minor() >= 36
+            && ["resourceclaims/driver", "resourceclaims/binding"]
+                .iter()
+                .any(|right| refusal.contains(right));
         assert!(
-            causes.iter().any(|cause| refusal.contains(cause)),
+            is_by_kubernetes || refusal.contains("claims on its own node"),
             "{refusal}"
         );
     }
