@@ -16,12 +16,16 @@ use crate::{
     cluster::Cluster,
     names,
     text::{clip, stable_hash},
+    topology::Topology,
     units::{Bytes, Capacity, MIN_SHARE},
 };
 
 /// The memory that is set aside on a GPU with MPS for the server's own context, which takes 25 to
 /// 60 MiB.
 pub const MPS_HEADROOM: Bytes = Bytes::mib(64);
+
+/// How the value of a PCI attribute starts if it is not known.
+pub const UNKNOWN_PREFIX: &str = "unknown-";
 
 /// The value of a device's `type` attribute.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -127,7 +131,8 @@ pub fn device_name(kind: Kind, uuid: &str) -> String {
 /// A GPU, a MIG instance or a placeholder, as its node publishes it.
 ///
 /// A field that NVML cannot report is empty or zero. It is still published, because a selector that
-/// reads a missing attribute aborts scheduling.
+/// reads a missing attribute aborts scheduling. Only the topology is left out where it is unknown, so
+/// that no constraint on it passes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct PublishedDevice {
@@ -145,6 +150,8 @@ pub struct PublishedDevice {
     pub sharing: Sharing,
     pub pcie_root: String,
     pub pci_bus_id: String,
+    #[serde(flatten)]
+    pub topology: Topology,
     pub parent_uuid: String,
     pub profile: String,
     pub simulated: bool,
@@ -207,6 +214,11 @@ impl PublishedDevice {
             bool: Some(value),
             ..Default::default()
         };
+        // Selectors rely on these two being there, and two empty ones would pass a `matchAttribute`.
+        let pci = |value: &str| match value {
+            "" => text(&format!("{UNKNOWN_PREFIX}{}", self.name)),
+            value => text(value),
+        };
         let total_memory = format!("{}Mi", self.total_memory.floor_mib());
         let attributes = [
             ("type", text(self.kind.as_str())),
@@ -224,11 +236,26 @@ impl PublishedDevice {
             ("parentUUID", text(&self.parent_uuid)),
             ("profile", text(&self.profile)),
             ("simulated", boolean(self.simulated)),
-            ("resource.kubernetes.io/pcieRoot", text(&self.pcie_root)),
-            ("resource.kubernetes.io/pciBusID", text(&self.pci_bus_id)),
+            (names::PCIE_ROOT, pci(&self.pcie_root)),
+            ("resource.kubernetes.io/pciBusID", pci(&self.pci_bus_id)),
+        ];
+        let Topology {
+            nvlink_group,
+            pcie_switch,
+            numa_node,
+        } = &self.topology;
+        let where_known = [
+            nvlink_group
+                .as_ref()
+                .map(|name| (names::NVLINK_GROUP, text(name))),
+            pcie_switch
+                .as_ref()
+                .map(|name| (names::PCIE_SWITCH, text(name))),
+            numa_node.map(|number| (names::NUMA_NODE, int(number))),
         ];
         attributes
             .into_iter()
+            .chain(where_known.into_iter().flatten())
             .map(|(name, value)| (name.to_owned(), value))
             .collect()
     }

@@ -14,4 +14,5 @@ pub mod service;
 pub mod slices;
 pub mod status;
 pub mod text;
+pub mod topology;
 pub mod units;

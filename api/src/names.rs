@@ -9,6 +9,12 @@ pub const SHARED_CLASS: &str = "shared.gpu.tranche.dev";
 pub const EXCLUSIVE_CLASS: &str = "exclusive.gpu.tranche.dev";
 pub const MIG_CLASS: &str = "mig.gpu.tranche.dev";
 
+/// The attributes that say which GPUs of a node are near each other.
+pub const NVLINK_GROUP: &str = "nvlinkGroup";
+pub const PCIE_SWITCH: &str = "pcieSwitch";
+pub const PCIE_ROOT: &str = "resource.kubernetes.io/pcieRoot";
+pub const NUMA_NODE: &str = "resource.kubernetes.io/numaNode";
+
 // A device's capacities.
 pub const MEMORY: &str = "memory";
 pub const SM_PERCENT: &str = "smPercent";

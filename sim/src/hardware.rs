@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use tranche_api::{
     device::Version,
     products::{self, GpuProduct, made_up_uuid},
+    topology::{Nvlink, Topology},
     units::Bytes,
 };
 
@@ -26,6 +27,8 @@ pub struct Group {
     pub memory: Option<String>,
     /// Profiles of the MIG instances on each GPU.
     pub mig: Vec<String>,
+    /// How the GPUs of this entry are connected to each other.
+    pub nvlink: Nvlink,
 }
 
 /// A simulated GPU.
@@ -43,6 +46,7 @@ pub struct Gpu {
     /// The minor number of its device node.
     pub minor: u32,
     pub instances: Vec<Instance>,
+    pub topology: Topology,
 }
 
 /// A MIG instance.
@@ -119,8 +123,14 @@ pub fn parse(node: &str, text: &str) -> Result<Vec<Gpu>> {
             count <= MAX_GPUS - gpus.len(),
             "a simulated node has at most {MAX_GPUS} GPUs"
         );
+        let first = gpus.len();
         for _ in 0..count {
             gpus.push(build_gpu(node, gpus.len() as u32, group)?);
+        }
+        let uuids: Vec<&str> = gpus[first..].iter().map(|gpu| &*gpu.uuid).collect();
+        let topologies = group.nvlink.lay_out(&uuids);
+        for (gpu, topology) in gpus[first..].iter_mut().zip(topologies) {
+            gpu.topology = topology;
         }
     }
     Ok(gpus)
@@ -182,6 +192,7 @@ fn build_gpu(node: &str, index: u32, group: &Group) -> Result<Gpu> {
         compute_capability: card.compute_capability,
         minor: index,
         instances,
+        topology: Topology::default(),
     })
 }
 

@@ -121,6 +121,11 @@ impl Kernel {
             &format!("proc/driver/nvidia/gpus/{bus_id}/information"),
             &information,
         )?;
+        let numa_node = gpu.topology.numa_node.map_or(-1, i64::from);
+        self.write(
+            &format!("sys/bus/pci/devices/{bus_id}/numa_node"),
+            &format!("{numa_node}\n"),
+        )?;
         for (kind, minor) in [
             ("card", gpu.minor),
             ("renderD", FIRST_RENDER_MINOR + gpu.minor),

@@ -1,5 +1,6 @@
 //! This file refuses an allocation that the scheduler is writing, if it would take the room that is
-//! kept for a preemptor or would pass a budget. The scheduler then tries the pod again.
+//! kept for another pod, would pass a budget, or rests on unknown attributes. The scheduler then tries
+//! the pod again.
 
 use anyhow::{Result, bail, ensure};
 use futures::future::try_join_all;
@@ -8,7 +9,7 @@ use k8s_openapi::api::{core::v1 as core, resource::v1::ResourceClaim};
 use kube::{Api, Client};
 use tranche_api::kept_room::PodReference;
 use tranche_scheduling::{
-    budget,
+    admission, budget,
     model::{Claim, ObjectKey, Pod},
     preemption::{Allocation, Guard},
 };
@@ -20,6 +21,8 @@ const KEPT: &str = "the room on this GPU is kept for a pod that is ahead in the 
 pub async fn admit(namespace: Namespace<'_>, object: &ResourceClaim) -> Result<()> {
     let (key, claim) = (ObjectKey::of(object), Claim::read(object));
     budget::check_allocation(&namespace.cache.read(), &key, &claim)?;
+    admission::check_distinct_values(&namespace.cache.read(), object)
+        .map_err(anyhow::Error::msg)?;
 
     let consumer = object
         .status

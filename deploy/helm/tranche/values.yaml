@@ -189,6 +189,7 @@ simulator:
     digest: ""
   # A node labelled tranche.dev/simulated-pool=NAME gets that pool's GPUs.
   # small: {gpus: [{model: t4, count: 2}]}
+  # linked: {gpus: [{model: h100, count: 8, nvlink: nvswitch}]}
   # old: {driverVersion: 470.256.02, gpus: [{name: Tesla K80, memory: 11441Mi, count: 4}]}
   pools: {}
   # Simulate on nodes that have a real GPU too. It needs driverRoots: [/var/lib/tranche-sim].

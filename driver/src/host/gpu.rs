@@ -51,6 +51,8 @@ pub struct PhysicalGpu {
     /// The number in its device node, `/dev/nvidia<minor>`.
     pub minor: Option<u32>,
     pub bus_id: String,
+    pub nvlink_group: Option<String>,
+    pub pcie_switch: Option<String>,
     pub total_memory: Bytes,
     /// The total, less what NVIDIA's driver reserves for itself.
     pub usable_memory: Option<Bytes>,

@@ -42,6 +42,12 @@ impl DriverRoot {
             .unwrap_or_default()
     }
 
+    /// The kernel writes -1 where it does not know.
+    pub(crate) fn numa_node(&self, host: &Host, bus_id: &str) -> Option<u32> {
+        let path = format!("sys/bus/pci/devices/{bus_id}/numa_node");
+        self.read_kernel_file(host, &path)?.trim().parse().ok()
+    }
+
     /// Returns the version of NVIDIA's kernel module, if it is loaded.
     pub(crate) fn module_version(&self, host: &Host) -> Option<String> {
         Some(

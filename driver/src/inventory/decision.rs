@@ -10,6 +10,7 @@ use tranche_api::{
     },
     products,
     status::RuleStatus,
+    topology::Topology,
     units::{Bytes, Capacity, MIN_SHARE},
 };
 
@@ -57,7 +58,9 @@ pub struct InventoryInputs<'a> {
     pub tenants: &'a TenantsByUuid,
     /// The text of NVIDIA's `mig-minors` file.
     pub mig_minors: &'a str,
+    /// These two take a bus ID.
     pub pcie_root: &'a dyn Fn(&str) -> Option<String>,
+    pub numa_node: &'a dyn Fn(&str) -> Option<u32>,
 }
 
 /// `busy_gpus` has the UUIDs of the GPUs on which a host process has been computing since the
@@ -205,6 +208,12 @@ impl GpuDecision<'_> {
             sm_count: gpu.cores / products::cores_per_sm(gpu.compute_capability),
             pcie_root: (self.inputs.pcie_root)(&gpu.bus_id).unwrap_or_default(),
             pci_bus_id: gpu.bus_id.clone(),
+            topology: Topology {
+                // MIG instances cannot use NVLink.
+                nvlink_group: gpu.nvlink_group.clone().filter(|_| gpu.instances.is_none()),
+                pcie_switch: gpu.pcie_switch.clone(),
+                numa_node: (self.inputs.numa_node)(&gpu.bus_id),
+            },
             simulated: self.inputs.root.simulated,
             ..PublishedDevice::default()
         }
@@ -463,6 +472,7 @@ mod tests {
             tenants: &tenants.into_iter().collect(),
             mig_minors: "gpu2/gi1/access 12\ngpu2/gi1/ci0/access 13\ngpu2/gi11/access 99\n",
             pcie_root: &|_| None,
+            numa_node: &|_| None,
         };
         let busy_gpus = case.is_busy.then(|| gpu.uuid.clone()).into_iter().collect();
         let snapshot = NvmlSnapshot {

@@ -155,6 +155,7 @@ impl Installation {
             tenants,
             mig_minors: &root.mig_minors(&self.host),
             pcie_root: &|bus_id| self.host.pcie_root(bus_id),
+            numa_node: &|bus_id| root.numa_node(&self.host, bus_id),
         };
         tracker.observe(observation, &inputs, Instant::now())
     }

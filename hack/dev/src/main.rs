@@ -8,14 +8,18 @@ mod hollow;
 use anyhow::{Result, ensure};
 use clap::Parser;
 use serde_json::{Value, json};
-use tranche_api::products;
+use tranche_api::{products, topology::Nvlink};
 
 use crate::hollow::HollowNode;
 
 #[derive(Parser)]
 enum Cli {
     /// Print a list such as t4:2,h100 as a simulated pool's gpus
-    Pool { gpus: String },
+    Pool {
+        gpus: String,
+        #[arg(long, default_value = "none")]
+        nvlink: Nvlink,
+    },
     /// Run a benchmark
     Bench(bench::Options),
     /// Play the kubelet and the driver for nodes that do not exist
@@ -24,6 +28,8 @@ enum Cli {
         nodes: usize,
         #[arg(long)]
         gpus: String,
+        #[arg(long, default_value = "none")]
+        nvlink: Nvlink,
     },
     /// Add and remove hollow nodes as an autoscaler would
     Autoscale {
@@ -36,9 +42,13 @@ enum Cli {
 
 fn main() -> Result<()> {
     match Cli::parse() {
-        Cli::Pool { gpus } => print_pool(&gpus),
+        Cli::Pool { gpus, nvlink } => print_pool(&gpus, nvlink),
         Cli::Bench(options) => bench::run(options),
-        Cli::Hollow { nodes, gpus } => run_hollow_nodes(nodes, &gpus),
+        Cli::Hollow {
+            nodes,
+            gpus,
+            nvlink,
+        } => run_hollow_nodes(nodes, &gpus, nvlink),
         Cli::Autoscale { like, gpus } => {
             let cards = products::parse_list(&gpus)?;
             with_client(async |client| autoscaler::run(client, like, &cards).await)
@@ -46,21 +56,27 @@ fn main() -> Result<()> {
     }
 }
 
-fn print_pool(gpus: &str) -> Result<()> {
+fn print_pool(gpus: &str, nvlink: Nvlink) -> Result<()> {
     let cards = products::parse_list(gpus)?;
     ensure!(cards.len() <= 32, "a simulated node has at most 32 GPUs");
     let groups: Value = cards
         .chunk_by(|a, b| a == b)
-        .map(|same| json!({"model": same[0].model, "count": same.len()}))
+        .map(|same| {
+            let mut group = json!({"model": same[0].model, "count": same.len()});
+            if nvlink != Nvlink::None {
+                group["nvlink"] = json!(nvlink);
+            }
+            group
+        })
         .collect();
     println!("{groups}");
     Ok(())
 }
 
-fn run_hollow_nodes(count: usize, gpus: &str) -> Result<()> {
+fn run_hollow_nodes(count: usize, gpus: &str, nvlink: Nvlink) -> Result<()> {
     let cards = products::parse_list(gpus)?;
     let nodes = (0..count)
-        .map(|number| HollowNode::large(format!("hollow-{number:04}"), &cards))
+        .map(|number| HollowNode::large(format!("hollow-{number:04}"), &cards).with_nvlink(nvlink))
         .collect();
     with_client(async |client| hollow::run(client, nodes).await)
 }

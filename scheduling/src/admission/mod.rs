@@ -2,6 +2,7 @@
 
 mod claims;
 mod classes;
+mod constraints;
 mod findings;
 mod gate;
 mod near_misses;
@@ -11,6 +12,7 @@ mod pods;
 
 pub use claims::{check_claim, forbidden_timeslice};
 pub use classes::check_class;
+pub use constraints::check_distinct_values;
 pub use findings::Findings;
 pub use gate::{add_gate, record_pod_group};
 pub use near_misses::near_misses;

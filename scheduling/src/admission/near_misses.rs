@@ -50,7 +50,8 @@ const IGNORED: [(&str, &str); 7] = [
     ("hami.io/device-scoring-weights", USE_PLACEMENT),
     (
         "nvidia.com/numa-bind",
-        "write a claim with matchAttribute: resource.kubernetes.io/pcieRoot",
+        "Tranche prefers GPUs that are near each other, and a claim can demand it with \
+         matchAttribute: resource.kubernetes.io/numaNode",
     ),
     (
         "nvidia.com/vgpu-mode",

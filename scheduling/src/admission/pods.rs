@@ -142,7 +142,7 @@ fn are_tied_to_one_gpu(used: &[UsedRequest]) -> bool {
         let mut sub_requests = used.iter().flat_map(|used| &used.request.sub_requests);
         !constraint.distinct
             && UNIQUE_ATTRIBUTES.contains(&names::bare(&constraint.attribute))
-            && sub_requests.all(|sub_request| constraint.covers(sub_request))
+            && sub_requests.all(|sub_request| constraint.covers(&sub_request.name))
     })
 }
 

@@ -273,7 +273,7 @@ impl Search<'_> {
         choice.matcher.tolerates(gpu)
             && constraints
                 .iter()
-                .filter(|constraint| constraint.covers(choice.matcher.sub_request))
+                .filter(|constraint| constraint.covers(&choice.matcher.sub_request.name))
                 .all(|constraint| self.meets(constraint, choice.claim_index, gpu))
     }
 
@@ -284,12 +284,14 @@ impl Search<'_> {
         for result in &self.results {
             let request = &self.requests[result.request];
             let sub_request = request.matchers[result.matcher].sub_request;
-            if request.claim != claim_index || !constraint.covers(sub_request) {
+            if request.claim != claim_index || !constraint.covers(&sub_request.name) {
                 continue;
             }
             let other_value = self.node.gpus[result.gpu].attribute(&constraint.attribute);
             let is_distinct = other_value != Some(value);
-            if is_distinct != constraint.distinct {
+            // The scheduler takes unknown values for distinct, and our webhook then refuses it.
+            let is_guess = is_distinct && value.is_unknown();
+            if is_distinct != constraint.distinct || is_guess {
                 return false;
             }
         }

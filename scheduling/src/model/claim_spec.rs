@@ -179,22 +179,13 @@ impl SubRequest {
             };
             let requests = entry.requests.as_deref().unwrap_or_default();
             if opaque.driver == DRIVER
-                && self.is_named_by(requests)
+                && is_named_by(&self.name, requests)
                 && let Ok(config) = GpuConfig::parse(&opaque.parameters.0)
             {
                 self.sharing = config.sharing.or(self.sharing);
                 self.shim = config.shim.or(self.shim);
             }
         }
-    }
-
-    /// Whether a list of request names includes this subrequest. An empty list includes all.
-    fn is_named_by(&self, requests: &[String]) -> bool {
-        let parent = self.name.split('/').next().unwrap_or_default();
-        requests.is_empty()
-            || requests
-                .iter()
-                .any(|name| *name == self.name || name == parent)
     }
 
     pub fn requested(&self, name: CapacityName) -> Option<Quantity> {
@@ -230,9 +221,18 @@ impl Constraint {
         })
     }
 
-    pub fn covers(&self, sub_request: &SubRequest) -> bool {
-        sub_request.is_named_by(&self.requests)
+    pub fn covers(&self, sub_request: &str) -> bool {
+        is_named_by(sub_request, &self.requests)
     }
+}
+
+/// Whether a list of request names includes a subrequest. An empty list includes all.
+fn is_named_by(sub_request: &str, requests: &[String]) -> bool {
+    let parent = sub_request.split('/').next().unwrap_or_default();
+    requests.is_empty()
+        || requests
+            .iter()
+            .any(|name| name == sub_request || name == parent)
 }
 
 /// Converts a request's `exactly`, or each entry of its `firstAvailable`, to one API type, and

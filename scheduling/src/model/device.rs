@@ -4,7 +4,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use k8s_openapi::api::resource::v1 as api;
-use tranche_api::{names, quantity::Quantity, service::OutOfService};
+use tranche_api::{device::UNKNOWN_PREFIX, names, quantity::Quantity, service::OutOfService};
 
 use super::{
     capacity::{Amounts, CapacityName, ConsumedCapacity, RequestPolicy, parse_quantity},
@@ -13,7 +13,16 @@ use super::{
 };
 
 /// The attributes that differ between GPUs of one model.
-pub const IDENTITY_ATTRIBUTES: [&str; 5] = ["uuid", "index", "parentUUID", "pcieRoot", "pciBusID"];
+pub const IDENTITY_ATTRIBUTES: [&str; 8] = [
+    "uuid",
+    "index",
+    "parentUUID",
+    "pcieRoot",
+    "pciBusID",
+    "nvlinkGroup",
+    "pcieSwitch",
+    "numaNode",
+];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Attribute {
@@ -24,6 +33,10 @@ pub enum Attribute {
 }
 
 impl Attribute {
+    pub fn is_unknown(&self) -> bool {
+        matches!(self, Self::Text(text) if text.starts_with(UNKNOWN_PREFIX))
+    }
+
     fn read(value: &api::DeviceAttribute) -> Option<Self> {
         if let Some(number) = value.int {
             return Some(Self::Int(number));

@@ -23,9 +23,8 @@ use crate::model::{
 pub const NVIDIA_MIG_CLASS: &str = "mig.nvidia.com";
 
 /// What NVIDIA's driver publishes and Tranche does not.
-const MISSING_NAMES: [&str; 9] = [
+const MISSING_NAMES: [&str; 8] = [
     "addressingMode",
-    "numaNode",
     "gpuModuleID",
     "copyEngines",
     "decoders",

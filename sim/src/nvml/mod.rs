@@ -11,4 +11,5 @@ mod mig;
 mod output;
 mod session;
 mod system;
+mod topology;
 mod usage;

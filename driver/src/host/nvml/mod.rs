@@ -2,6 +2,7 @@
 //! plain values of [`super::gpu`].
 #![allow(unsafe_code)]
 
+mod links;
 mod sample;
 mod snapshot;
 mod xids;
@@ -72,6 +73,7 @@ pub struct Library {
     raw: libloading::Library,
     /// The indexes of the GPUs that no call may touch.
     left_out: BTreeSet<u32>,
+    links: parking_lot::Mutex<Option<links::Links>>,
 }
 
 impl Library {
@@ -90,6 +92,7 @@ impl Library {
             nvml,
             raw,
             left_out: BTreeSet::new(),
+            links: Default::default(),
         })
     }
 

@@ -23,6 +23,7 @@ impl Library {
                 }
             }
         }
+        self.add_links(&mut snapshot.gpus);
         let driver_version = self.nvml.sys_driver_version().unwrap_or_default();
         snapshot.driver_version = Version::lenient(&driver_version);
         // NVML gives CUDA 12.4 as 12040.
@@ -65,6 +66,8 @@ impl Library {
             cores: optional(device.num_cores())?.unwrap_or(0),
             minor: optional(device.minor_number())?,
             bus_id: device.pci_info().map(sysfs_bus_id).unwrap_or_default(),
+            nvlink_group: None,
+            pcie_switch: None,
             total_memory: Bytes(memory.as_ref().map_or(0, |memory| memory.total)),
             usable_memory: memory.map(|memory| Bytes(memory.total) - Bytes(memory.reserved)),
             instances: in_mig_mode.then(|| self.mig_instances(&device)),

@@ -80,6 +80,7 @@ fn inputs<'a>(
         tenants,
         mig_minors: "",
         pcie_root: &|_| None,
+        numa_node: &|_| None,
     }
 }
 

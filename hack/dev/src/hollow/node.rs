@@ -8,7 +8,8 @@ use kube::{
 };
 use serde_json::{Value, json};
 use tranche_api::{
-    cluster::Cluster, device::PublishedDevice, products::GpuProduct, slices::slices, units::Bytes,
+    cluster::Cluster, device::PublishedDevice, products::GpuProduct, slices::slices,
+    topology::Nvlink, units::Bytes,
 };
 use tranche_driver::inventory::publish;
 use tranche_scheduling::state::ClusterState;
@@ -37,6 +38,21 @@ impl HollowNode {
             memory: Bytes::gib(768),
             devices,
         }
+    }
+
+    /// As in the simulator, only GPUs of one model are linked.
+    pub fn with_nvlink(mut self, nvlink: Nvlink) -> Self {
+        for same in self
+            .devices
+            .chunk_by_mut(|left, right| left.product_name == right.product_name)
+        {
+            let uuids: Vec<&str> = same.iter().map(|device| &*device.uuid).collect();
+            let topologies = nvlink.lay_out(&uuids);
+            for (device, topology) in same.iter_mut().zip(topologies) {
+                device.topology = topology;
+            }
+        }
+        self
     }
 
     pub fn manifest(&self) -> Value {
