@@ -17,6 +17,9 @@ use super::{
     taint::Toleration,
 };
 
+/// The attribute in which the GPUs of a generated claim have to match.
+pub const SAME_MODEL: &str = "gpu.tranche.dev/productName";
+
 /// The `spec` of a claim.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct ClaimSpec {
@@ -44,7 +47,12 @@ impl ClaimSpec {
     /// A generated claim for many whole GPUs has a request for each. They fit on exactly the nodes
     /// on which one request with a `count` does, and that one is easier to explain and to score.
     fn as_one_request(&self) -> Option<Self> {
-        if self.requests.len() < 2 || !self.constraints.is_empty() {
+        if self.requests.len() < 2
+            || self
+                .constraints
+                .iter()
+                .any(|each| !each.requests.is_empty())
+        {
             return None;
         }
         let mut merged: Option<SubRequest> = None;
@@ -72,8 +80,19 @@ impl ClaimSpec {
         };
         Some(Self {
             requests: vec![request],
-            constraints: Vec::new(),
+            constraints: self.constraints.clone(),
         })
+    }
+
+    /// Whether it could get several GPUs that are not of one model.
+    pub fn may_mix_models(&self) -> bool {
+        let is_several =
+            self.requests.len() > 1 || self.sub_requests().any(|each| each.count != Some(1));
+        is_several
+            && !self
+                .constraints
+                .iter()
+                .any(|each| each.attribute == SAME_MODEL)
     }
 
     /// The subrequests of all requests.

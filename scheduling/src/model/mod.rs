@@ -35,7 +35,7 @@ pub use annotations::{
 pub use capacity::{Amounts, CapacityName, ConsumedCapacity, RequestPolicy, parse_quantity};
 pub use claim::{AllocatedDevice, Claim, OwnerPod, Template};
 pub use claim_spec::{
-    ClaimSpec, Constraint, Request, SubRequest, api_sub_requests, min_index_selector,
+    ClaimSpec, Constraint, Request, SAME_MODEL, SubRequest, api_sub_requests, min_index_selector,
 };
 pub use class::Class;
 pub use device::{Attribute, DeviceInfo, Gpu, GpuModel, IDENTITY_ATTRIBUTES};

@@ -11,8 +11,8 @@ use tranche_api::{
 };
 
 use crate::model::{
-    Amount, ClaimSpec, Filter, GpuRequest, GpuSizes, Mig, SIZES_ANNOTATION, Template,
-    min_index_selector,
+    Amount, ClaimSpec, Filter, GpuRequest, GpuSizes, Mig, SAME_MODEL, SIZES_ANNOTATION, Template,
+    json::push, min_index_selector,
 };
 
 /// The API's limit on the entries of `firstAvailable`.
@@ -40,6 +40,13 @@ impl GpuRequest {
             }
             _ => self.with_count(self.device_request(sizes)?),
         };
+        if self.gpus > 1 || matches!(self.amount, Amount::Gpus(2..)) {
+            push(
+                &mut devices,
+                "constraints",
+                json!({"matchAttribute": SAME_MODEL}),
+            );
+        }
         if let Some(parameters) = self.gpu_config() {
             devices["config"] = json!([{"opaque": {"driver": DRIVER, "parameters": parameters}}]);
         }

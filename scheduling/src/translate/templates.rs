@@ -104,7 +104,8 @@ impl Plan {
             .iter()
             .filter(|(_, template)| template.generated)
         {
-            if is_outdated(&template.sizes, sizes) {
+            // Release 0.2.0 generated the second kind.
+            if is_outdated(&template.sizes, sizes) || template.spec.may_mix_models() {
                 self.outdated_templates
                     .insert(key.clone(), template.uid.clone());
             } else if !state.is_template_in_use(key) {
@@ -327,5 +328,21 @@ mod tests {
 
         state.add_translated_pod(&GpuRequest::new(Amount::Gpus(1), 0));
         assert_steps(&state, &[(0, "create template")]);
+    }
+
+    #[test]
+    fn a_generated_template_whose_gpus_could_differ_is_replaced() {
+        let mut state = cluster(&["t4:2"]);
+        let request = GpuRequest::new(Amount::Gpus(2), 0);
+        state.add_translated_pod(&request);
+        let key = state.add_generated_template(&request);
+        assert!(plan(&state, |_| true).outdated_templates.is_empty());
+
+        let mut old = request
+            .template("ns", &state.gpu_sizes(), state.cluster())
+            .unwrap();
+        old["spec"]["spec"]["devices"]["constraints"].take();
+        state.apply::<k8s_openapi::api::resource::v1::ResourceClaimTemplate>(&parse(old));
+        assert!(plan(&state, |_| true).outdated_templates.contains_key(&key));
     }
 }
