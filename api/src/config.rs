@@ -127,7 +127,7 @@ impl GpuConfig {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Settings {
     pub mode: Mode,
-    pub priority: Priority,
+    pub priority: Option<Priority>,
     pub sharing: ClaimSharing,
     pub shim: ClaimShim,
     /// The most that MPS lets one process of the share allocate.
@@ -135,6 +135,16 @@ pub struct Settings {
     /// How much the share may use while it is idle.
     pub memory_limit: Option<Bytes>,
     pub sm_limit: Option<u64>,
+}
+
+impl Settings {
+    /// As with CPU, a share that has booked nothing yields to those that have.
+    pub fn priority_of(&self, booked_sm_percent: u64) -> Priority {
+        self.priority.unwrap_or(match booked_sm_percent {
+            0 => Priority::Low,
+            _ => Priority::Normal,
+        })
+    }
 }
 
 /// Merges the entries that apply to `request`. Later entries win, and the API lists a claim's
@@ -156,7 +166,7 @@ pub fn settings(
         if entry.source == "FromClass" {
             settings.mode = config.mode.unwrap_or(settings.mode);
         }
-        settings.priority = config.priority.unwrap_or(settings.priority);
+        settings.priority = config.priority.or(settings.priority);
         settings.sharing = config.sharing.unwrap_or(settings.sharing);
         settings.shim = config.shim.unwrap_or(settings.shim);
         settings.memory_limit = config.memory_limit.or(settings.memory_limit);
@@ -195,6 +205,15 @@ mod tests {
     }
 
     #[test]
+    fn a_share_that_books_no_sms_yields_unless_it_says_otherwise() {
+        let unsaid = Settings::default();
+        assert_eq!(unsaid.priority_of(0), Priority::Low);
+        assert_eq!(unsaid.priority_of(1), Priority::Normal);
+        let said = settings(&[entry("FromClaim", &[], "priority", "normal")], "a");
+        assert_eq!(said.unwrap().priority_of(0), Priority::Normal);
+    }
+
+    #[test]
     fn a_claim_sets_its_priority_but_not_its_mode() {
         let entries = [
             entry("FromClaim", &[], "mode", "exclusive"),
@@ -203,7 +222,7 @@ mod tests {
         assert_eq!(
             settings(&entries, "a/big"),
             Ok(Settings {
-                priority: Priority::Low,
+                priority: Some(Priority::Low),
                 ..Settings::default()
             })
         );

@@ -144,7 +144,7 @@ fn to_prepared_device(
             access
         },
         booked,
-        priority: settings.priority,
+        priority: settings.priority_of(booked.sm_percent),
         opted_out_of_mps,
         opted_out_of_shim: settings.shim == ClaimShim::Off,
         process_memory_limit: settings.process_memory_limit,

@@ -42,6 +42,9 @@ pub struct GpuRequest {
     /// 0 for no cap.
     pub sm_percent: u32,
     pub priority: Priority,
+    /// Whether it asks for the normal priority although it books no SMs.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub does_not_yield: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub filters: Vec<Filter>,
     /// The number of different GPUs on which it wants a share of this amount.
@@ -93,6 +96,7 @@ impl GpuRequest {
             amount,
             sm_percent,
             priority: Priority::Normal,
+            does_not_yield: false,
             filters: Vec::new(),
             gpus: 1,
             sharing: ClaimSharing::Auto,

@@ -228,7 +228,7 @@ impl GpuRequest {
     /// Returns `None` if every setting has its default.
     fn gpu_config(&self) -> Option<Value> {
         let mut config = Map::new();
-        if self.priority != Priority::default() {
+        if self.priority != Priority::default() || self.does_not_yield {
             config.insert("priority".into(), json!(self.priority));
         }
         if self.sharing != ClaimSharing::default() {

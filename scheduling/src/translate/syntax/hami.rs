@@ -59,9 +59,12 @@ pub(super) fn read(Input { pod, limits, .. }: Input, lines: &mut Lines) -> Resul
     {
         lines.default_size = Some(ALL_MEMORY);
     }
-    if get(HAMI_PRIORITY) > Some(Quantity::ZERO) {
-        lines.priority = Priority::Low;
-    }
+    lines.priority = limits
+        .get(HAMI_PRIORITY)
+        .map(|number| match *number > Quantity::ZERO {
+            true => Priority::Low,
+            false => Priority::Normal,
+        });
     lines.filters = read_filters(pod.annotations);
     Ok(())
 }

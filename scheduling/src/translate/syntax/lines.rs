@@ -36,7 +36,7 @@ pub struct Lines {
     pub counted: Option<GpuRequest>,
     pub memory_limit: Option<Bytes>,
     pub sm_limit: Option<u32>,
-    pub priority: Priority,
+    pub priority: Option<Priority>,
     pub filters: Vec<Filter>,
 }
 

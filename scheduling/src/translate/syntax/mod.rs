@@ -8,8 +8,9 @@ pub(crate) mod kai;
 mod lines;
 pub(crate) mod tranche;
 
-use tranche_api::names::{
-    GPU_MEMORY, GPU_MEMORY_LIMIT, GPU_MILLI, GPU_SM_LIMIT, GPU_SM_PERCENT, NVIDIA_GPU,
+use tranche_api::{
+    config::Priority,
+    names::{GPU_MEMORY, GPU_MEMORY_LIMIT, GPU_MILLI, GPU_SM_LIMIT, GPU_SM_PERCENT, NVIDIA_GPU},
 };
 
 pub use self::lines::Input;
@@ -50,6 +51,9 @@ pub fn parse_request(input: Input) -> Result<Option<GpuRequest>, String> {
     Ok(Some(GpuRequest {
         shim,
         filters: lines.filters,
+        does_not_yield: lines.priority == Some(Priority::Normal)
+            && request.is_share()
+            && request.sm_percent == 0,
         ..request
     }))
 }
@@ -64,7 +68,7 @@ fn combine(lines: &Lines, options: TranslationOptions) -> Result<Option<GpuReque
             ));
         }
     };
-    let priority = lines.priority;
+    let priority = lines.priority.unwrap_or_default();
     let mut request = match (&lines.sizes[..], lines.default_size) {
         ([(first, _), (second, _), ..], _) => {
             return Err(format!(

@@ -119,6 +119,14 @@ fn hamis_priority_holds_with_a_size_and_with_replicas() {
         let request = parse(text, 4).unwrap().unwrap();
         assert_eq!(request.priority, Priority::Low, "{text}");
     }
+    for (text, expected) in [
+        ("gpumem=3000 priority=0", true),
+        ("gpumem=3000 gpucores=10 priority=0", false),
+        ("gpumem=3000", false),
+    ] {
+        let request = parse(text, 4).unwrap().unwrap();
+        assert_eq!(request.does_not_yield, expected, "{text}");
+    }
 }
 
 #[test]
