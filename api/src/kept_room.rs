@@ -1,9 +1,7 @@
 //! The record of the room that is kept for a preemptor while its victims end.
 //!
 //! It is an annotation of the Node, where no tenant can write it. The leader writes it, any later
-//! leader carries on from it, and the webhook and the node's driver act on it.
-
-use std::collections::BTreeSet;
+//! leader carries on from it, and the webhook acts on it.
 
 use k8s_openapi::{api::core::v1::Node, apimachinery::pkg::apis::meta::v1::Time};
 use serde::{Deserialize, Serialize};
@@ -51,16 +49,6 @@ impl KeptRoom {
     }
 }
 
-/// The devices that belong at the end of a node's slices. The scheduler takes the first device that
-/// has room, so it would otherwise be refused a kept one again and again, and never try the others.
-pub fn devices_to_try_last(node: &Node) -> BTreeSet<String> {
-    let rooms = KeptRoom::recorded_on(node).into_iter();
-    rooms
-        .filter(|room| room.needs_free_room && !room.victims.is_empty())
-        .flat_map(|room| room.gpus)
-        .collect()
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::{from_value, json};
@@ -83,6 +71,5 @@ mod tests {
         });
         let node = from_value(json!({"metadata": {"annotations": annotations}})).unwrap();
         assert_eq!(json!(KeptRoom::recorded_on(&node)), json!([stored]));
-        assert_eq!(devices_to_try_last(&node), ["gpu-1".to_owned()].into());
     }
 }

@@ -186,11 +186,17 @@ fn withdrawn_devices(slice: &ResourceSlice) -> Option<&String> {
     annotations.get(names::WITHDRAWN_ANNOTATION)
 }
 
-/// The spec without its generation, and without the changes that the API server makes: it adds a
-/// time to each taint, and writes quantities in its own notation.
+/// The spec without its generation, and without the changes that others make. The API server adds a
+/// time to each taint, and writes quantities in its own notation. The controller orders the devices.
 fn normalized_spec(slice: &ResourceSlice) -> ResourceSliceSpec {
     let mut spec = slice.spec.clone();
     spec.pool.generation = 0;
+    if let Some(devices) = &mut spec.devices {
+        // Placeholders work only at the start.
+        let is_placeholder = |device: &&Device| device.name.starts_with(Kind::Placeholder.as_str());
+        let placeholders = devices.iter().take_while(is_placeholder).count();
+        devices[placeholders..].sort_by(|left, right| left.name.cmp(&right.name));
+    }
     for device in spec.devices.iter_mut().flatten() {
         for taint in device.taints.iter_mut().flatten() {
             taint.time_added = None;

@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use kube::Client;
 use tranche_scheduling::{
     autoscaling::{NodeGroup, NodeTypes},
-    model::{Now, Strategy},
+    model::{GpuStrategy, Now, Strategy},
     queue::{Queue, Settings, Verdicts},
     state::ClusterState,
     translate::{MigStrategy, ResourceNaming, TimesliceClaims, TranslationOptions},
@@ -77,6 +77,8 @@ impl ChartValues {
             nvidia_claims: has_flag("--translate-nvidia-claims"),
             queue: Settings {
                 default_strategy: flag_value(command, "--placement=").unwrap_or(Strategy::Pack),
+                default_gpu_strategy: flag_value(command, "--gpu-placement=")
+                    .unwrap_or(GpuStrategy::Auto),
                 has_free_gpu_taint: command.is_empty() || has_flag("--taint-free-gpus"),
                 may_preempt: command.is_empty() || has_flag("--preempt"),
                 max_grace_seconds: flag_value(command, "--preemption-grace-seconds=")

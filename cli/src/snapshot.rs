@@ -21,7 +21,7 @@ use tranche_api::{
     names::{COMPONENT_LABEL, DRIVER},
 };
 use tranche_scheduling::{
-    model::Node,
+    model::{Node, Now, RECENT_SIZES_CONFIG_MAP, RecentSizes},
     state::{ClusterState, OPTIONAL_KINDS, OptionalKind, WatchedResource},
 };
 
@@ -137,6 +137,23 @@ impl Snapshot {
                 node.extended_resources.get(resource) > Some(&0)
                     && !node.advertised.resources.contains_key(resource)
             })
+    }
+
+    /// Without them, the choice of a GPU goes by the pods that run now.
+    pub async fn read_recent_sizes(&mut self, client: &Client) -> Result<()> {
+        let controller = controller_deployment(client).await?;
+        if let Some(namespace) = controller.and_then(|deployment| deployment.metadata.namespace) {
+            let api = Api::<core::ConfigMap>::namespaced(client.clone(), &namespace);
+            match api.get(RECENT_SIZES_CONFIG_MAP).await {
+                Err(kube::Error::Api(status)) if matches!(status.code, 403 | 404) => {}
+                stored => *self.state.recent_sizes_mut() = RecentSizes::read(&stored?),
+            }
+        }
+        let held = self.state.held_sizes();
+        self.state
+            .recent_sizes_mut()
+            .observe(&held, Now::read_clocks().timestamp);
+        Ok(())
     }
 
     /// Finds out whether the gate `DRAConsumableCapacity` is on.

@@ -28,7 +28,7 @@ use tranche_http::{Ports, TlsListener};
 use tranche_scheduling::{
     advertise::Role,
     autoscaling::{NodeGroup, NodeTypes},
-    model::{Now, Strategy},
+    model::{GpuStrategy, Now, Strategy},
     placement::release::gated_for,
     queue::Settings,
     translate::{ResourceNaming, TimesliceClaims, TranslationOptions},
@@ -39,7 +39,7 @@ use crate::{
     election::{Election, Leading, lease_holder},
     leader::{
         Reconciler, eviction::Evictions, keepers, lost_gpus::Evictor, placing,
-        preemption::Preempter, queue::QueueRunner, runtime_classes,
+        preemption::Preempter, queue::QueueRunner, recent_sizes, runtime_classes,
     },
     metrics::Metrics,
     own_objects, watch,
@@ -54,6 +54,8 @@ const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=
 pub struct Options {
     #[arg(long, value_enum, default_value = "pack")]
     placement: Strategy,
+    #[arg(long, value_enum, default_value = "auto")]
+    gpu_placement: GpuStrategy,
     /// What nvidia.com/gpu: 1 means. 0 leaves it alone, 1 is a whole GPU, N is 1/N of one
     #[arg(long, default_value_t = 0)]
     replicas_per_gpu: u32,
@@ -136,6 +138,7 @@ impl Options {
     fn queue_settings(&self) -> Settings {
         Settings {
             default_strategy: self.placement,
+            default_gpu_strategy: self.gpu_placement,
             has_free_gpu_taint: self.has_free_gpu_taint(),
             may_preempt: self.preempt,
             max_grace_seconds: self.preemption_grace_seconds,
@@ -269,6 +272,11 @@ impl Replica {
         tasks.spawn(runtime_classes::run(
             client.clone(),
             handler,
+            leading.clone(),
+        ));
+        tasks.spawn(recent_sizes::run(
+            client.clone(),
+            cache.clone(),
             leading.clone(),
         ));
         tasks.spawn(keepers::run(client.clone(), cache.clone(), leading.clone()));

@@ -13,7 +13,7 @@ use kube::{
 };
 use serde::de::DeserializeOwned;
 use serde_json::json;
-use tranche_scheduling::model::FIELD_MANAGER;
+use tranche_scheduling::model::{FIELD_MANAGER, RECENT_SIZES_CONFIG_MAP};
 
 use crate::{
     context::{CONTROLLER_NAME, log_failure},
@@ -54,7 +54,7 @@ pub async fn keep_config_maps(client: Client, mut leading: Leading) {
     let keep = async || {
         let api = Api::<ConfigMap>::default_namespaced(client.clone());
         loop {
-            for name in [BUDGETS, QUOTAS] {
+            for name in [BUDGETS, QUOTAS, RECENT_SIZES_CONFIG_MAP] {
                 if let Ok(None) = api.get_metadata_opt(name).await {
                     log_failure(
                         "restoring a ConfigMap",

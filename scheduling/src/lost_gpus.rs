@@ -105,7 +105,7 @@ impl LostGpus {
 
         let mut evict_now = false;
         let outcome = match evict_after {
-            _ if !pod.is_owned => "it has no owner to replace it, so recreate it".into(),
+            _ if pod.owner.is_none() => "it has no owner to replace it, so recreate it".into(),
             // A replacement would use the same claim, and keep it allocated on the same GPU.
             _ if reference.template.is_none() => "its claim stays on that GPU while any pod uses \
                                                   it, so stop all pods of the claim"

@@ -84,13 +84,13 @@ fn overbooks_by_itself(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> bool
 }
 
 fn evict_or_report(refusal: &str, pod: &Pod) -> Step {
-    if pod.is_owned && pod.deletion == Deletion::MayFailOwner {
+    if pod.owner.is_some() && pod.deletion == Deletion::MayFailOwner {
         return Step::Report(format!(
             "{refusal}; its owner might count an eviction as a failure, so it waits; delete it to \
              have it placed elsewhere"
         ));
     }
-    if pod.is_owned {
+    if pod.owner.is_some() {
         return Step::Evict(format!(
             "{refusal}; it is being replaced, so that it can land elsewhere"
         ));
@@ -362,7 +362,7 @@ mod tests {
         let request = GpuRequest::new(Amount::Gpus(1), 0);
         state.add_generated_template(&request);
         let key = state.add_translated_pod(&request);
-        state.pod_mut(&key).is_owned = true;
+        state.pod_mut(&key).owner = Some(crate::model::OwnerId::of_uid("owner"));
         assert_after_five_nudges(&state, &[(63, "nudge"), (64, ""), (127, "nudge")]);
     }
 }

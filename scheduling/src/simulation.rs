@@ -16,14 +16,14 @@ use crate::{
     autoscaling::NodeGroup,
     budget::{Charge, Charges, Limits},
     model::{
-        AllocatedDevice, Claim, GpuSizes, Node, Now, ObjectKey, OwnerPod, Pod, Strategy, Waiting,
-        in_namespace,
+        AllocatedDevice, Claim, GpuSizes, HeldSizes, Now, ObjectKey, OwnerPod, Pod, Strategy,
+        Waiting, in_namespace,
         quota_usage::{QuotaUsage, ResourceAmounts},
     },
-    placement::{PendingPod, Planner},
+    placement::{PendingPod, Planner, WaitingPods, choose_gpus, order_for},
     queue::{self, Queue, Verdict},
     quota::{self, QuotaExceeded},
-    state::{ClusterState, PodClaims},
+    state::{ClusterState, Nomination, PodClaims},
 };
 
 /// No real pod can have a colon in its name.
@@ -40,6 +40,7 @@ pub struct Simulation {
     state: ClusterState,
     settings: Settings,
     planner: Planner,
+    held_sizes: HeldSizes,
     added_nodes: usize,
     /// The sizes that a generated template has to cover, including those of the new nodes.
     gpu_sizes: GpuSizes,
@@ -78,6 +79,7 @@ impl Simulation {
             gpu_sizes.insert(mib);
         }
         Self {
+            held_sizes: state.held_sizes(),
             planner: Planner::for_bound_pods(&state, settings.queue.has_free_gpu_taint),
             state,
             totals: Totals::default(),
@@ -153,6 +155,9 @@ impl Simulation {
             };
         }
 
+        self.state
+            .recent_sizes_mut()
+            .observe(&self.held_sizes, self.settings.now.timestamp);
         let within_budget = self.is_within_budget(&key, &pod);
         if required_node.is_none() && within_budget {
             self.learn(&key, &pod);
@@ -163,12 +168,13 @@ impl Simulation {
         if node.is_none() && required_node.is_none() {
             node = self.find_new_node(&key, &pod, &waiting.node_constraints.labels);
         }
-        let node = match node.map_or_else(|| self.follow_verdict(&key, required_node), Ok) {
-            Ok(node) => node,
+        let nomination = match node.map_or_else(|| self.follow_verdict(&key, required_node), Ok) {
+            Ok(nomination) => nomination,
             Err(reason) => return Outcome::Waits { reason },
         };
 
-        let gpus = self.allocate(&mut object, &pod, &node);
+        let gpus = self.allocate(&mut object, &pod, &nomination);
+        let node = nomination.node.to_string();
         object.spec.get_or_insert_default().node_name = Some(node.clone());
         object.status.get_or_insert_default().phase = Some("Running".into());
         self.state.apply(&object);
@@ -181,7 +187,7 @@ impl Simulation {
         key: &ObjectKey,
         pod: &Pod,
         labels: &BTreeMap<String, String>,
-    ) -> Option<String> {
+    ) -> Option<Nomination> {
         let added = self.add_node(labels)?;
         // The new node may be the first to tell how large a whole GPU is.
         let node = self
@@ -199,7 +205,7 @@ impl Simulation {
         &mut self,
         key: &ObjectKey,
         required_node: Option<&str>,
-    ) -> Result<String, String> {
+    ) -> Result<Nomination, String> {
         let mut verdicts =
             Queue::preview(&self.state, None, self.settings.queue, self.settings.now);
         let verdict = verdicts.remove(key);
@@ -346,17 +352,11 @@ impl Simulation {
         }
     }
 
-    fn find_node(&mut self, key: &ObjectKey, required: Option<&str>) -> Option<String> {
+    fn find_node(&mut self, key: &ObjectKey, required: Option<&str>) -> Option<Nomination> {
         let state = &self.state;
         let pod = state.pods().get(key)?;
         let waiting = pod.waiting.as_ref()?;
         let claims = state.pod_claims(key, pod);
-        let only_node = claims.tied_to.or(required);
-        if let Some(node) = only_node.and_then(|name| state.node(name)) {
-            let fits = pod.resources.fits_in(node.free_resources())
-                && allocated_claims(state, key, &claims, node).is_some();
-            return fits.then(|| node.name.to_string());
-        }
         let strategy = match waiting
             .strategy
             .unwrap_or(self.settings.queue.default_strategy)
@@ -370,18 +370,35 @@ impl Simulation {
             resources: pod.resources,
             node_constraints: &waiting.node_constraints,
             strategy,
+            gpu_strategy: waiting
+                .gpu_strategy
+                .or(Some(self.settings.queue.default_gpu_strategy)),
+            owner: pod.owner,
         };
-        let nomination = self.planner.nominate(state, &pending)?;
-        Some(nomination.node.to_string())
+        match claims
+            .tied_to
+            .or(required)
+            .and_then(|name| state.node(name))
+        {
+            Some(node) if pod.resources.fits_in(node.free_resources()) => {
+                choose_gpus(state, node, &pending, &WaitingPods::default())
+            }
+            Some(_) => None,
+            None => self.planner.nominate(state, &pending),
+        }
     }
 
     /// Allocates a pod's claims on the node that was chosen, and names the new claims in the pod's
     /// status. Returns the names of all the pod's devices.
-    fn allocate(&mut self, object: &mut core::Pod, pod: &Pod, node: &str) -> Vec<String> {
+    fn allocate(
+        &mut self,
+        object: &mut core::Pod,
+        pod: &Pod,
+        nomination: &Nomination,
+    ) -> Vec<String> {
         let key = ObjectKey::of(object);
         let claims = self.state.pod_claims(&key, pod);
-        let node = self.state.node(node);
-        let allocated = node.and_then(|node| allocated_claims(&self.state, &key, &claims, node));
+        let allocated = allocated_claims(&self.state, &key, &claims, nomination);
         let mut gpus: Vec<_> = self
             .state
             .existing_claims(&key, pod)
@@ -405,6 +422,11 @@ impl Simulation {
                             resource_claim_name: Some(claim_key.name().into()),
                         }),
                 );
+            }
+            for device in claim.allocated_devices() {
+                if let Some(gpu) = self.state.gpu(device) {
+                    self.held_sizes.add(&gpu.model, device.used);
+                }
             }
             self.state.set_claim(claim_key, Some(claim));
         }
@@ -448,10 +470,12 @@ fn allocated_claims(
     state: &ClusterState,
     pod: &ObjectKey,
     claims: &PodClaims,
-    node: &Node,
+    nomination: &Nomination,
 ) -> Option<Vec<(ObjectKey, Claim)>> {
+    let node = state.node(&nomination.node)?;
+    let order = order_for(node, nomination);
     let allocator = Allocator::for_specs(state, claims.specs()).ok()?;
-    let Fit::Yes(results) = allocator.fit(node, Against::Allocated) else {
+    let Fit::Yes(results) = allocator.fit_in_order(node, &order, Against::Allocated) else {
         return None;
     };
     let owner = OwnerPod::new(pod, pod.name());

@@ -27,7 +27,7 @@ impl Losses {
         let Some(pod) = Pod::read(object).filter(|pod| !pod.is_terminating) else {
             return;
         };
-        if !pod.is_owned {
+        if pod.owner.is_none() {
             self.unowned.push(format!("pod {key}"));
         }
         let mut volumes = object

@@ -8,7 +8,7 @@ use kube::ResourceExt;
 use serde::Serialize;
 use tranche_api::text::plural;
 use tranche_scheduling::{
-    model::{CapacityName, Node, NodeConstraints, ObjectKey, Pod, PodRole, Strategy},
+    model::{CapacityName, GpuStrategy, Node, NodeConstraints, ObjectKey, Pod, PodRole, Strategy},
     placement::{PendingPod, Planner, nomination_for},
     state::{ClusterState, Nomination},
 };
@@ -189,7 +189,7 @@ fn reason_to_stay(object: &core::Pod, pod: &Pod) -> Option<&'static str> {
             .get(*name)
             .is_some_and(|own| own == value)
     };
-    if !pod.is_owned {
+    if pod.owner.is_none() {
         Some("has no owner to replace it")
     } else if PINS.iter().any(is_pinned) {
         Some("is marked as not to be evicted")
@@ -229,6 +229,8 @@ fn find_room(
         resources: pod.resources,
         node_constraints,
         strategy: Strategy::Pack,
+        gpu_strategy: Some(GpuStrategy::Auto),
+        owner: pod.owner,
     };
     planner.nominate(state, &pending)
 }

@@ -22,7 +22,7 @@ use kube::Client;
 use tranche_api::products;
 use tranche_scheduling::{
     autoscaling::NodeGroup,
-    model::{Now, Strategy},
+    model::{GpuStrategy, Now, Strategy},
     simulation::{Settings, Simulation},
     translate::nvidia_claims::translate_template,
 };
@@ -43,7 +43,7 @@ pub struct Options {
     #[arg(short, long, required_unless_present = "consolidate")]
     filename: Vec<PathBuf>,
     /// Instead, show which GPU nodes could be emptied, and which pods would move
-    #[arg(long, conflicts_with_all = ["filename", "add_node", "placement", "replicas_per_gpu"])]
+    #[arg(long, conflicts_with_all = ["filename", "add_node", "placement", "gpu_placement", "replicas_per_gpu"])]
     consolidate: bool,
     /// Add nodes with these GPUs, such as t4:8, until everything fits
     #[arg(long, value_name = "MODEL:COUNT")]
@@ -54,6 +54,9 @@ pub struct Options {
     /// The chart value placement, instead of the installed one
     #[arg(long, value_enum)]
     placement: Option<Strategy>,
+    /// The chart value gpuPlacement, instead of the installed one
+    #[arg(long, value_enum)]
+    gpu_placement: Option<GpuStrategy>,
     /// The chart value translate.replicas, instead of the installed one
     #[arg(long, value_name = "N")]
     replicas_per_gpu: Option<u32>,
@@ -107,6 +110,9 @@ pub async fn run(
     }
     if let Some(strategy) = options.placement {
         values.queue.default_strategy = strategy;
+    }
+    if let Some(strategy) = options.gpu_placement {
+        values.queue.default_gpu_strategy = strategy;
     }
     if values.nvidia_claims {
         for template in &mut snapshot.templates {
@@ -173,5 +179,6 @@ async fn read_cluster(client: &Client) -> Result<Snapshot> {
          --offline --add-node MODEL:COUNT"
     );
     snapshot.detect_capacity_gate(client).await;
+    snapshot.read_recent_sizes(client).await?;
     Ok(snapshot)
 }

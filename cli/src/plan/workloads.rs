@@ -121,6 +121,22 @@ fn check_name(object: &Value) -> Result<()> {
     Ok(())
 }
 
+/// By this, the simulation knows a workload's replicas. A DaemonSet has only one on each node.
+fn owner_reference(object: &Value, namespace: &str) -> Option<Value> {
+    let kind = match kind_of(object) {
+        "Pod" | "DaemonSet" => return None,
+        "CronJob" => "Job",
+        kind => kind,
+    };
+    Some(json!({
+        "apiVersion": object["apiVersion"].as_str().unwrap_or_default(),
+        "kind": kind,
+        "name": name_of(object),
+        "uid": format!("{namespace} {}", display_name(object)),
+        "controller": true,
+    }))
+}
+
 fn display_name(object: &Value) -> String {
     format!("{} {}", kind_of(object), name_of(object))
 }
@@ -247,6 +263,9 @@ impl Workload {
         let translated = translate::translate_pod(&mut pod, options, &context);
         warnings.extend(translated.map_err(|error| anyhow!("it would be refused: {error}"))?);
         warnings.extend(admission::old_stack_warnings(&pod, options));
+        if let Some(reference) = owner_reference(&object, namespace) {
+            pod["metadata"]["ownerReferences"] = json!([reference]);
+        }
         Ok(Some(Self {
             kind: kind_of(&object).into(),
             key: ObjectKey::new(namespace, name_of(&object)),

@@ -130,6 +130,7 @@ fn phase(pod: &core::Pod) -> &str {
 async fn investigate(client: &Client, object: core::Pod) -> Result<Why> {
     let mut snapshot = Snapshot::take(client).await?;
     snapshot.detect_capacity_gate(client).await;
+    snapshot.read_recent_sizes(client).await?;
     snapshot.state.apply(&object);
     let why = investigate_in(&snapshot, client, object.clone()).await?;
     Ok(match jobs::remark(&snapshot, &object) {

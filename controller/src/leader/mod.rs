@@ -2,12 +2,14 @@
 //! Lease.
 
 pub mod eviction;
+mod gpu_order;
 pub mod keepers;
 pub mod lost_gpus;
 mod passes;
 pub mod placing;
 pub mod preemption;
 pub mod queue;
+pub mod recent_sizes;
 mod repair;
 pub mod runtime_classes;
 pub mod stand_ins;

@@ -21,9 +21,9 @@ use tranche_scheduling::{
     queue::{Queue, Settings, Verdicts},
 };
 
-use super::{passes::Passes, placing, preemption::Preempter};
+use super::{gpu_order, passes::Passes, placing, preemption::Preempter};
 use crate::{
-    context::{CONCURRENT_WRITES, Cache},
+    context::{CONCURRENT_WRITES, Cache, Write},
     election::{Leading, lease_holder},
     metrics::Metrics,
 };
@@ -55,6 +55,7 @@ pub struct QueueRunner {
 enum Finished {
     Release(Release, Result<(), ReleaseError>),
     Eviction(Box<Preemption>, usize),
+    FailedReorder(Arc<str>),
 }
 
 /// Dropping this stops the writes.
@@ -136,6 +137,9 @@ impl QueueRunner {
                         let actions = release::after_release(&self.cache.read(), release, result);
                         self.carry_out(actions, &mut for_placement);
                     }
+                    Finished::FailedReorder(node) => {
+                        queue.gated_pods.record_failed_reorder(node, Instant::now())
+                    }
                     Finished::Eviction(preemption, evicted) => {
                         queue.preemptions.record(
                             &self.cache.read(),
@@ -162,9 +166,7 @@ impl QueueRunner {
                 )
             });
             self.carry_out(decisions.placement, &mut for_placement);
-            let releases = queue
-                .gated_pods
-                .release_due(&self.cache.read(), Now::read_clocks());
+            let releases = passes.decide(|state| queue.release_due(state, Now::read_clocks()));
             self.carry_out(releases, &mut for_placement);
             for action in decisions.preemption {
                 let preempter = self.preempter.clone();
@@ -197,6 +199,10 @@ impl QueueRunner {
                 Action::Release(release) => writes.start(async move {
                     let result = placing::write_release(&client, &release).await;
                     Some(Finished::Release(release, result))
+                }),
+                Action::Reorder(reorder) => writes.start(async move {
+                    let has_failed = gpu_order::write(&client, &reorder).await != Write::Done;
+                    has_failed.then_some(Finished::FailedReorder(reorder.node))
                 }),
                 Action::Count(outcome) => self.metrics.count_placement(outcome),
             }

@@ -35,7 +35,10 @@ cdiDir: /var/run/cdi
 
 # Which node a GPU pod is advised to take: pack, spread, or off to leave it to the scheduler.
 placement: pack
-# With pack: where pods without a GPU run on GPU nodes, whether to steer them away from the nodes
+# Which GPU of that node: spread for the least loaded, pack for the fullest that fits, or auto, which
+# spreads but leaves the room that recent and waiting pods need.
+gpuPlacement: auto
+# With placement pack: where pods without a GPU run on GPU nodes, whether to steer them away from the nodes
 # that have a free GPU. The taint's effect is PreferNoSchedule, so it keeps no pod from starting.
 taintFreeGpus: true
 

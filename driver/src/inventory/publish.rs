@@ -1,7 +1,7 @@
 //! Keeps the node's ResourceSlices equal to its inventory. It watches the slices too, because the
 //! kubelet deletes them whenever it starts.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use backon::{BackoffBuilder, ExponentialBuilder};
@@ -15,7 +15,6 @@ use kube::{
     api::{DeleteParams, ListParams, PostParams},
     runtime::{WatchStreamExt, watcher},
 };
-use tokio::sync::watch;
 use tranche_api::{
     cluster::{Cluster, parse_minor},
     device::PublishedDevice,
@@ -114,12 +113,7 @@ async fn owner_reference(client: &Client, node: &str) -> Result<OwnerReference> 
 }
 
 /// Runs for as long as the driver does.
-pub async fn keep_published(
-    client: Client,
-    node: String,
-    mut inventory: InventoryReceiver,
-    mut to_try_last: watch::Receiver<BTreeSet<String>>,
-) {
+pub async fn keep_published(client: Client, node: String, mut inventory: InventoryReceiver) {
     let own = watcher::Config::default().fields(&field_selector(&node));
     let mut slice_events = watcher(Api::all(client.clone()), own)
         .default_backoff()
@@ -129,9 +123,7 @@ pub async fn keep_published(
     loop {
         let latest = inventory.borrow_and_update().clone();
         if let Some(latest) = latest.filter(|latest| !latest.is_provisional) {
-            let mut devices = latest.for_slices();
-            let last = to_try_last.borrow_and_update().clone();
-            devices.sort_by_key(|device| last.contains(&device.name));
+            let devices = latest.for_slices();
             let attempt = sync(&client, &node, &devices, &mut cluster);
             let result = tokio::time::timeout(SYNC_TIMEOUT, attempt).await;
             if let Err(error) = result.context("the API server does not answer").flatten() {
@@ -143,7 +135,6 @@ pub async fn keep_published(
         }
         tokio::select! {
             Ok(()) = inventory.changed() => {}
-            Ok(()) = to_try_last.changed() => {}
             result = next_change(&mut slice_events) => {
                 // The API server may come back as another version, or with other gates.
                 if result.is_err() {

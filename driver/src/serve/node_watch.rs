@@ -1,7 +1,6 @@
-//! Follows the driver's own Node, for its cordons, the GPU Operator's labels, the room that is kept
-//! for preemptors, and any device plugin.
+//! Follows the driver's own Node, for its cordons, the GPU Operator's labels and any device plugin.
 
-use std::{collections::BTreeSet, path::Path};
+use std::path::Path;
 
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Node;
@@ -11,9 +10,7 @@ use kube::{
 };
 use serde_json::Value;
 use tokio::sync::watch;
-use tranche_api::{
-    advertised::Advertised, kept_room::devices_to_try_last, names::NVIDIA_GPU, quantity::Quantity,
-};
+use tranche_api::{advertised::Advertised, names::NVIDIA_GPU, quantity::Quantity};
 
 use crate::{
     host::filesystem::Host,
@@ -78,7 +75,6 @@ pub struct NodeWatch {
     pub host: Host,
     pub controls: watch::Sender<Option<NodeControls>>,
     pub device_plugin: watch::Sender<DevicePlugin>,
-    pub to_try_last: watch::Sender<BTreeSet<String>>,
 }
 
 impl NodeWatch {
@@ -91,10 +87,6 @@ impl NodeWatch {
         while let Some(update) = updates.next().await {
             let Ok(node) = update else { continue };
             self.controls.send_replace(Some(NodeControls::read(&node)));
-            let to_try_last = devices_to_try_last(&node);
-            if *self.to_try_last.borrow() != to_try_last {
-                self.to_try_last.send_replace(to_try_last);
-            }
             let device_plugin = DevicePlugin::read(&node, &self.host);
             if *self.device_plugin.borrow() != device_plugin {
                 self.device_plugin.send_replace(device_plugin);

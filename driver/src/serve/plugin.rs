@@ -1,7 +1,7 @@
 //! The `plugin` command. It builds the driver's parts, gives each task those that it uses, and runs
 //! until it is told to stop or a task fails.
 
-use std::{collections::BTreeSet, fs::File, sync::Arc, time::Duration};
+use std::{fs::File, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use kube::Client;
@@ -153,8 +153,6 @@ struct Parts {
     sources: NodeSources,
     prepare_metrics: PrepareMetrics,
     last_prepare: watch::Sender<Option<std::time::Instant>>,
-    /// The devices that go last in the ResourceSlices.
-    to_try_last: watch::Sender<BTreeSet<String>>,
 }
 
 impl Parts {
@@ -217,7 +215,6 @@ impl Parts {
             sources,
             prepare_metrics: PrepareMetrics::default(),
             last_prepare: watch::Sender::default(),
-            to_try_last: watch::Sender::default(),
         }
     }
 
@@ -229,7 +226,6 @@ impl Parts {
             node: self.sources.node.clone(),
             host: paths.host(),
             controls: controls_sender,
-            to_try_last: self.to_try_last.clone(),
             device_plugin: self.sources.device_plugin.clone(),
         };
         tasks.spawn("node watch", node_watch.run());
@@ -288,12 +284,8 @@ impl Parts {
     fn start_publishing_and_reconciling(&self, tasks: &mut Tasks) {
         let inventory = self.sources.inventory.clone();
         let node = self.sources.node.clone();
-        let publisher = publish::keep_published(
-            self.client.clone(),
-            node,
-            inventory.receiver.clone(),
-            self.to_try_last.subscribe(),
-        );
+        let publisher =
+            publish::keep_published(self.client.clone(), node, inventory.receiver.clone());
         tasks.spawn("publisher of ResourceSlices", publisher);
         let reconciler = Reconciler {
             setup: self.setup.clone(),

@@ -1,25 +1,17 @@
 //! This file decides which new pods get our scheduling gate.
 
+use k8s_openapi::api::core::v1::PodSpec;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
     model::{
-        FREE_GPU_TAINT, NodeConstraints, ObjectKey, PLACEMENT_ANNOTATION, POD_GROUP_ANNOTATION,
-        REQUESTS_ANNOTATION, SCHEDULING_GATE, Strategy,
+        FREE_GPU_TAINT, GpuStrategy, NodeConstraints, ObjectKey, PLACEMENT_ANNOTATION,
+        POD_GROUP_ANNOTATION, Preferences, REQUESTS_ANNOTATION, SCHEDULING_GATE, Strategy,
         json::{annotate, items, push},
     },
     state::ClusterState,
 };
-
-/// The scheduler takes a nominated node without scoring, which would override these.
-const PREFERENCES: [&str; 3] = [
-    "/topologySpreadConstraints/0",
-    "/affinity/podAffinity/preferredDuringSchedulingIgnoredDuringExecution/0",
-    "/affinity/podAntiAffinity/preferredDuringSchedulingIgnoredDuringExecution/0",
-];
-
-const NODE_PREFERENCES: &str =
-    "/affinity/nodeAffinity/preferredDuringSchedulingIgnoredDuringExecution";
 
 pub fn record_pod_group(pod: &mut Value) {
     if let Some(name) = group_name(&pod["spec"]).map(String::from) {
@@ -50,6 +42,7 @@ pub fn add_gate(
         Some(text) => text.parse()?,
         None => default_strategy,
     };
+    GpuStrategy::of_pod(|name| pod["metadata"]["annotations"][name].as_str())?;
     let gates = items(&pod["spec"]["schedulingGates"]);
     let is_gated = gates.iter().any(|gate| gate["name"] == SCHEDULING_GATE);
     let accepts_nomination =
@@ -58,7 +51,7 @@ pub fn add_gate(
         && strategy != Strategy::Off
         && accepts_nomination
         && may_use_our_devices(state, namespace, pod)
-        && has_several_gpu_nodes(state)
+        && has_several_gpus(state)
     {
         push(
             &mut pod["spec"],
@@ -82,29 +75,14 @@ pub fn add_gate(
 }
 
 fn accepts_nomination(state: &ClusterState, spec: &Value) -> bool {
-    spec["nodeName"].as_str().is_none_or(str::is_empty)
-        && spec["schedulerName"]
-            .as_str()
-            .is_none_or(|name| name == "default-scheduler")
-        && PREFERENCES
-            .iter()
-            .all(|pointer| spec.pointer(pointer).is_none())
-        && !items(spec.pointer(NODE_PREFERENCES).unwrap_or(&Value::Null))
-            .iter()
-            .any(|each| tells_gpu_nodes_apart(state, &each["preference"]))
-}
-
-/// Charts such as JupyterHub's prefer a label by default, which few clusters have.
-fn tells_gpu_nodes_apart(state: &ClusterState, term: &Value) -> bool {
-    let preferred = NodeConstraints {
-        terms: serde_json::from_value(term.clone()).into_iter().collect(),
-        ..NodeConstraints::default()
-    };
-    let gpu_nodes = state.nodes().iter().filter(|node| !node.gpus.is_empty());
-    let mut matches = gpu_nodes
-        .filter_map(|node| Some(preferred.allow(&node.name, &node.info.as_ref()?.labels, &[])));
-    let first = matches.next();
-    matches.any(|other| Some(other) != first)
+    PodSpec::deserialize(spec).is_ok_and(|spec| {
+        spec.node_name.as_deref().is_none_or(str::is_empty)
+            && spec
+                .scheduler_name
+                .as_deref()
+                .is_none_or(|name| name == "default-scheduler")
+            && !state.preferences_matter(&Preferences::read(&spec), &NodeConstraints::read(&spec))
+    })
 }
 
 fn may_use_our_devices(state: &ClusterState, namespace: &str, pod: &Value) -> bool {
@@ -127,9 +105,9 @@ fn may_be_ours(state: &ClusterState, namespace: &str, reference: &Value) -> bool
     claim.is_some_and(|claim| !claim.is_allocated() && state.uses_our_classes(&claim.spec))
 }
 
-fn has_several_gpu_nodes(state: &ClusterState) -> bool {
-    let mut gpu_nodes = state.nodes().iter().filter(|node| !node.gpus.is_empty());
-    gpu_nodes.nth(1).is_some()
+fn has_several_gpus(state: &ClusterState) -> bool {
+    let mut gpus = state.nodes().iter().flat_map(|node| node.real_gpus());
+    gpus.nth(1).is_some()
 }
 
 #[cfg(test)]
@@ -171,5 +149,22 @@ mod tests {
             add_gate(&cluster(&["t4", "t4"]), "ns", &mut pod, Strategy::Pack).unwrap();
             assert_eq!(pod["spec"]["schedulingGates"].is_array(), expected, "{pod}");
         }
+    }
+
+    #[test]
+    fn on_one_node_a_pod_is_gated_for_the_choice_of_its_gpu_whatever_it_prefers() {
+        let pod = |annotation: &str| {
+            json!({
+                "metadata": {"annotations": {REQUESTS_ANNOTATION: "{}", "tranche.dev/gpu-placement": annotation}},
+                "spec": {"topologySpreadConstraints": [{}]},
+            })
+        };
+        for (gpus, expected) in [("t4", false), ("t4:2", true)] {
+            let mut pod = pod("spread");
+            add_gate(&cluster(&[gpus]), "ns", &mut pod, Strategy::Pack).unwrap();
+            assert_eq!(pod["spec"]["schedulingGates"].is_array(), expected);
+        }
+        let error = add_gate(&cluster(&[]), "ns", &mut pod("binpack"), Strategy::Pack);
+        assert!(error.unwrap_err().ends_with("write auto, spread or pack"));
     }
 }

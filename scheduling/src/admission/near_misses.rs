@@ -12,7 +12,8 @@ use tranche_api::{
 
 use crate::{
     model::{
-        LIMITS_ANNOTATION, PLACEMENT_ANNOTATION, POD_GROUP_ANNOTATION, REQUESTS_ANNOTATION,
+        GPU_PLACEMENT_ANNOTATION, GpuStrategy, HAMI_GPU_POLICY_ANNOTATION, LIMITS_ANNOTATION,
+        PLACEMENT_ANNOTATION, POD_GROUP_ANNOTATION, REQUESTS_ANNOTATION,
         json::{about, containers, name_of},
         resource_names::{GPU_RESOURCES, HAMI_MEMORY, is_gpu_resource},
     },
@@ -31,7 +32,12 @@ static POD_ANNOTATIONS: LazyLock<Vec<&str>> = LazyLock::new(|| {
     [
         &kai::ANNOTATIONS[..],
         &of_hami,
-        &[PLACEMENT_ANNOTATION, SHIM_ANNOTATION],
+        &[
+            PLACEMENT_ANNOTATION,
+            GPU_PLACEMENT_ANNOTATION,
+            HAMI_GPU_POLICY_ANNOTATION,
+            SHIM_ANNOTATION,
+        ],
     ]
     .concat()
 });
@@ -44,9 +50,8 @@ const OWN_ANNOTATIONS: [&str; 4] = [
 
 const USE_PLACEMENT: &str = "write the annotation tranche.dev/placement: pack or spread";
 /// What HAMi, KAI and others read and Tranche does not, with what to do instead.
-const IGNORED: [(&str, &str); 7] = [
+const IGNORED: [(&str, &str); 6] = [
     ("hami.io/node-scheduler-policy", USE_PLACEMENT),
-    ("hami.io/gpu-scheduler-policy", USE_PLACEMENT),
     ("hami.io/device-scoring-weights", USE_PLACEMENT),
     (
         "nvidia.com/numa-bind",
@@ -222,6 +227,12 @@ fn misplaced_on_pod(place: &str, name: &str, value: &str) -> Option<String> {
         return Some(format!("Tranche ignores the {place} {name}; {remedy}"));
     }
     let is_annotation = place == "annotation";
+    if name == HAMI_GPU_POLICY_ANNOTATION && GpuStrategy::of_hami(value).is_none() {
+        return Some(format!(
+            "Tranche ignores the {place} {name}: {value}; write the annotation \
+             {GPU_PLACEMENT_ANNOTATION}: auto, spread or pack"
+        ));
+    }
     if is_annotation && (POD_ANNOTATIONS.contains(&name) || OWN_ANNOTATIONS.contains(&name)) {
         return None;
     }

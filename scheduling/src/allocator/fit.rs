@@ -10,7 +10,7 @@ use super::{
     search::{Against, Fit, Search},
 };
 use crate::{
-    model::{ClaimSpec, Node},
+    model::{ClaimSpec, ConsumedCapacity, Gpu, Node},
     selector::CEL_COST_LIMIT,
     state::ClusterState,
 };
@@ -94,6 +94,32 @@ impl<'a> Allocator<'a> {
 
     /// Tries only the requests at these positions.
     pub fn fit_requests(&self, range: Range<usize>, node: &Node, against: Against) -> Fit {
+        self.search(range, (node, &node.order), against)
+    }
+
+    /// As if the node's slice listed the devices at these positions, in this order.
+    pub fn fit_in_order(&self, node: &Node, order: &[usize], against: Against) -> Fit {
+        self.search(0..self.requests.len(), (node, order), against)
+    }
+
+    /// What the first request would take of a device, if it could have it once that is empty.
+    pub fn consumed_of(&self, gpu: &Gpu) -> Option<ConsumedCapacity> {
+        self.requests.first()?.matchers.iter().find_map(|matcher| {
+            match matcher.match_device(gpu, &self.cel_cost_left) {
+                DeviceMatch::Yes(amounts) if matcher.tolerates(gpu) => {
+                    Some(matcher.consumed(gpu, amounts))
+                }
+                _ => None,
+            }
+        })
+    }
+
+    fn search(
+        &self,
+        range: Range<usize>,
+        (node, order): (&Node, &[usize]),
+        against: Against,
+    ) -> Fit {
         // From Kubernetes 1.35, the scheduler skips a pool that is being rewritten.
         if !node.complete && self.cluster.minor > 34 && !range.is_empty() {
             return Fit::No;
@@ -108,6 +134,7 @@ impl<'a> Allocator<'a> {
             requests: &self.requests[..range.end],
             cel_cost_left: &self.cel_cost_left,
             node,
+            order,
             against,
             results: Vec::new(),
             steps_left: allowed_steps,

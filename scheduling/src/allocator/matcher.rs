@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    model::{Amounts, Gpu, SubRequest, Taint, untolerated_taint},
+    model::{Amounts, ConsumedCapacity, Gpu, SubRequest, Taint, untolerated_taint},
     selector::{Selector, SelectorResult},
     state::ClusterState,
 };
@@ -118,6 +118,19 @@ impl<'a> Matcher<'a> {
         match gpu.model.consume(&self.sub_request.capacity) {
             Some(amounts) => DeviceMatch::Yes(amounts),
             None => DeviceMatch::TooSmall,
+        }
+    }
+
+    /// What a device that matches with these amounts has less for other claims.
+    #[inline]
+    pub fn consumed(&self, gpu: &Gpu, amounts: Amounts) -> ConsumedCapacity {
+        let request = self.sub_request;
+        if request.admin {
+            ConsumedCapacity::default()
+        } else if gpu.model.shareable {
+            ConsumedCapacity::share(amounts).with_limits(request.memory_limit, request.sm_limit)
+        } else {
+            ConsumedCapacity::whole_device()
         }
     }
 

@@ -76,6 +76,8 @@ pub(super) struct Search<'a> {
     pub requests: &'a [RequestMatchers<'a>],
     pub cel_cost_left: &'a Cell<u64>,
     pub node: &'a Node,
+    /// The positions of the devices to try.
+    pub order: &'a [usize],
     pub against: Against,
     /// The devices chosen so far.
     pub results: Vec<AllocationResult>,
@@ -106,15 +108,15 @@ impl Search<'_> {
         Ok(false)
     }
 
-    /// The order of a request's devices does not matter, so only ascending positions are tried.
-    fn allocate_count(&mut self, choice: Choice, count: usize, first_gpu: usize) -> SearchResult {
+    /// The order of a request's devices does not matter, so only the node's order is tried.
+    fn allocate_count(&mut self, choice: Choice, count: usize, first_turn: usize) -> SearchResult {
         if count == 0 {
             return self.allocate_from(choice.request_index + 1);
         }
         if self.exceeds_result_limit(choice, count) {
             return Ok(false);
         }
-        for gpu_index in first_gpu..self.node.gpus.len() {
+        for (turn, &gpu_index) in self.order.iter().enumerate().skip(first_turn) {
             if self.is_taken(choice, gpu_index) {
                 continue;
             }
@@ -125,12 +127,12 @@ impl Search<'_> {
                 continue;
             }
             self.results.push(result);
-            let next_gpu = if self.cluster.repeats_devices() {
-                gpu_index
+            let next_turn = if self.cluster.repeats_devices() {
+                turn
             } else {
-                gpu_index + 1
+                turn + 1
             };
-            if self.allocate_count(choice, count - 1, next_gpu)? {
+            if self.allocate_count(choice, count - 1, next_turn)? {
                 return Ok(true);
             }
             self.results.pop();
@@ -142,7 +144,7 @@ impl Search<'_> {
     fn allocate_all(&mut self, choice: Choice) -> SearchResult {
         let results_before = self.results.len();
         let mut is_possible = self.node.complete;
-        for gpu_index in 0..self.node.gpus.len() {
+        for &gpu_index in self.node.order.iter() {
             let Some(result) = self.match_device(choice, gpu_index)? else {
                 continue;
             };
@@ -199,13 +201,7 @@ impl Search<'_> {
             }
             DeviceMatch::Unknown => return Err(Box::new(Fit::Unknown)),
         };
-        let used = if choice.matcher.sub_request.admin {
-            ConsumedCapacity::default()
-        } else if gpu.model.shareable {
-            ConsumedCapacity::share(amounts)
-        } else {
-            ConsumedCapacity::whole_device()
-        };
+        let used = choice.matcher.consumed(gpu, amounts);
         Ok(Some(AllocationResult {
             request: choice.request_index,
             matcher: choice.matcher_index,

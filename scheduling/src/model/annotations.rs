@@ -10,6 +10,10 @@ pub const SCHEDULING_GATE: &str = "tranche.dev/placement";
 pub const FREE_GPU_TAINT: &str = "tranche.dev/free-gpu";
 /// On a pod: the [`Strategy`] to use instead of the cluster's default.
 pub const PLACEMENT_ANNOTATION: &str = "tranche.dev/placement";
+/// On a pod: the [`GpuStrategy`] to use instead of the cluster's default.
+pub const GPU_PLACEMENT_ANNOTATION: &str = "tranche.dev/gpu-placement";
+/// HAMi's name for that.
+pub const HAMI_GPU_POLICY_ANNOTATION: &str = "hami.io/gpu-scheduler-policy";
 /// On a pod: the name of its PodGroup. The types of the oldest Kubernetes lack the pod's own field.
 pub const POD_GROUP_ANNOTATION: &str = "tranche.dev/pod-group";
 /// On a translated pod: what each of its generated templates has to request.
@@ -36,6 +40,46 @@ impl FromStr for Strategy {
         let ignore_case = true;
         clap::ValueEnum::from_str(text.trim(), ignore_case).map_err(|_| {
             format!("annotation {PLACEMENT_ANNOTATION} is {text:?}; write pack, spread or \"off\"")
+        })
+    }
+}
+
+/// How to choose among the GPUs of a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
+pub enum GpuStrategy {
+    Auto,
+    Spread,
+    Pack,
+}
+
+impl GpuStrategy {
+    /// Reads our annotation, or else HAMi's, whose other values mean nothing here.
+    pub fn of_pod<'a>(
+        annotation: impl Fn(&'static str) -> Option<&'a str>,
+    ) -> Result<Option<Self>, String> {
+        match annotation(GPU_PLACEMENT_ANNOTATION) {
+            Some(text) => text.parse().map(Some),
+            None => Ok(annotation(HAMI_GPU_POLICY_ANNOTATION).and_then(Self::of_hami)),
+        }
+    }
+
+    pub fn of_hami(policy: &str) -> Option<Self> {
+        match policy {
+            "binpack" => Some(Self::Pack),
+            "spread" => Some(Self::Spread),
+            "topology-aware" => Some(Self::Auto),
+            _ => None,
+        }
+    }
+}
+
+impl FromStr for GpuStrategy {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let ignore_case = true;
+        clap::ValueEnum::from_str(text.trim(), ignore_case).map_err(|_| {
+            format!("annotation {GPU_PLACEMENT_ANNOTATION} is {text:?}; write auto, spread or pack")
         })
     }
 }

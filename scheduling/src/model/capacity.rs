@@ -127,18 +127,44 @@ pub struct ConsumedCapacity {
     pub amounts: Amounts,
     /// How many of the allocations are for the whole device. These count no shares.
     pub whole: u32,
+    /// How many of the shares book no SMs.
+    pub without_sms: u32,
+    /// What the shares' limits let them use beyond their requests.
+    pub burst_mib: u32,
+    pub burst_sm_percent: u32,
 }
+
+/// More than any GPU has, and little enough for sums not to overflow.
+const MAX_BURST_MIB: u64 = 1 << 20;
 
 impl ConsumedCapacity {
     pub fn share(amounts: Amounts) -> Self {
-        Self { amounts, whole: 0 }
+        Self {
+            amounts,
+            without_sms: (amounts[CapacityName::SmPercent] == Quantity::ZERO).into(),
+            ..Self::default()
+        }
     }
 
     pub fn whole_device() -> Self {
         Self {
-            amounts: Amounts::default(),
             whole: 1,
+            ..Self::default()
         }
+    }
+
+    /// For one share.
+    #[inline]
+    pub fn with_limits(mut self, memory: Option<Bytes>, sm_percent: Option<u64>) -> Self {
+        if let Some(limit) = memory {
+            self.burst_mib = (limit - self.amounts.memory())
+                .floor_mib()
+                .min(MAX_BURST_MIB) as u32;
+        }
+        if let Some(limit) = sm_percent {
+            self.burst_sm_percent = limit.min(100).saturating_sub(self.amounts.sm_percent()) as u32;
+        }
+        self
     }
 
     /// Whether a device with the capacity `total` cannot serve all of these allocations.
@@ -156,6 +182,9 @@ impl ops::Add for ConsumedCapacity {
         Self {
             amounts: self.amounts + other.amounts,
             whole: self.whole + other.whole,
+            without_sms: self.without_sms + other.without_sms,
+            burst_mib: self.burst_mib.saturating_add(other.burst_mib),
+            burst_sm_percent: self.burst_sm_percent + other.burst_sm_percent,
         }
     }
 }
@@ -167,6 +196,9 @@ impl ops::Sub for ConsumedCapacity {
         Self {
             amounts: self.amounts - other.amounts,
             whole: self.whole.saturating_sub(other.whole),
+            without_sms: self.without_sms.saturating_sub(other.without_sms),
+            burst_mib: self.burst_mib.saturating_sub(other.burst_mib),
+            burst_sm_percent: self.burst_sm_percent.saturating_sub(other.burst_sm_percent),
         }
     }
 }

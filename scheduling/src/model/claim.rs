@@ -108,14 +108,18 @@ fn read_consumed_capacity(
     }
     let consumed = result.consumed_capacity.as_ref();
     let mut amounts = consumed.map(Amounts::read).unwrap_or_default();
-    let settings = config::settings(configs, &result.request);
-    if !settings.is_ok_and(|settings| settings.mode == Mode::Exclusive) {
-        return ConsumedCapacity::share(amounts);
+    let settings = config::settings(configs, &result.request).unwrap_or_default();
+    if settings.mode != Mode::Exclusive {
+        return ConsumedCapacity::share(amounts)
+            .with_limits(settings.memory_limit, settings.sm_limit);
     }
     // To the scheduler, an exclusive claim is a share with all the memory that the GPU had then.
     // The node gives it the whole GPU, even if the published memory has grown since.
     amounts[CapacityName::Shares] = Quantity::ZERO;
-    ConsumedCapacity { amounts, whole: 1 }
+    ConsumedCapacity {
+        amounts,
+        ..ConsumedCapacity::whole_device()
+    }
 }
 
 fn read_refusal(status: &api::ResourceClaimStatus) -> Option<Box<str>> {

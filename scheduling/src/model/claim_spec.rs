@@ -146,10 +146,11 @@ pub struct SubRequest {
     /// Whether it has `adminAccess`.
     pub admin: bool,
     pub tolerations: Vec<Toleration>,
-    /// What the claim's `GpuConfig` says, without regard to that of the class.
+    /// These four are what the claim's `GpuConfig` says, without regard to that of the class.
     pub sharing: Option<ClaimSharing>,
-    /// What the claim's `GpuConfig` says, without regard to that of the class.
     pub shim: Option<ClaimShim>,
+    pub memory_limit: Option<Bytes>,
+    pub sm_limit: Option<u64>,
 }
 
 impl SubRequest {
@@ -187,6 +188,8 @@ impl SubRequest {
                 .collect(),
             sharing: None,
             shim: None,
+            memory_limit: None,
+            sm_limit: None,
         }
     }
 
@@ -203,6 +206,8 @@ impl SubRequest {
             {
                 self.sharing = config.sharing.or(self.sharing);
                 self.shim = config.shim.or(self.shim);
+                self.memory_limit = config.memory_limit.or(self.memory_limit);
+                self.sm_limit = config.sm_limit.or(self.sm_limit);
             }
         }
     }

@@ -24,6 +24,14 @@ pub const IDENTITY_ATTRIBUTES: [&str; 8] = [
     "numaNode",
 ];
 
+/// GPUs that match in one of these are near each other, and nearest in the first.
+const NEARNESS_ATTRIBUTES: [&str; 4] = [
+    names::NVLINK_GROUP,
+    names::PCIE_SWITCH,
+    names::PCIE_ROOT,
+    names::NUMA_NODE,
+];
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Attribute {
     Int(i64),
@@ -57,6 +65,8 @@ pub struct GpuModel {
     /// A hash of the other fields.
     pub id: u64,
     pub attributes: BTreeMap<String, Attribute>,
+    /// A hash of its `productName`.
+    pub product: u64,
     /// The device's `allowMultipleAllocations`.
     pub shareable: bool,
     pub total: Amounts,
@@ -72,6 +82,7 @@ impl GpuModel {
         });
         let mut model = Self {
             id: 0,
+            product: fingerprint(attributes.get("productName")),
             attributes,
             shareable: device.allow_multiple_allocations == Some(true),
             total,
@@ -126,6 +137,9 @@ pub struct DeviceInfo {
     pub name: String,
     /// The values of the [`IDENTITY_ATTRIBUTES`].
     pub identity: Vec<(String, Attribute)>,
+    pub index: i64,
+    /// A hash of the value of each of the [`NEARNESS_ATTRIBUTES`] that it has.
+    pub groups: [Option<u64>; 4],
     pub taints: Vec<Taint>,
 }
 
@@ -159,7 +173,22 @@ impl Gpu {
             }
         }
         let model = GpuModel::read(device, model_attributes);
+        let own = |wanted: &str| {
+            identity
+                .iter()
+                .find(|(name, _)| name == wanted)
+                .map(|(_, value)| value)
+        };
         let info = DeviceInfo {
+            index: match own("index") {
+                Some(Attribute::Int(index)) => *index,
+                _ => 0,
+            },
+            groups: NEARNESS_ATTRIBUTES.map(|name| {
+                own(name)
+                    .filter(|value| !value.is_unknown())
+                    .map(fingerprint)
+            }),
             id: fingerprint((model.id, &identity)),
             name: device.name.clone(),
             identity,

@@ -18,8 +18,10 @@ mod node_constraints;
 mod pod;
 mod pod_group;
 mod preemptor;
+mod preferences;
 mod quota;
 pub mod quota_usage;
+mod recent_sizes;
 pub mod resource_names;
 mod resources;
 mod sizes;
@@ -29,8 +31,9 @@ mod time;
 mod volume;
 
 pub use annotations::{
-    CLAIM_PREFIX, FIELD_MANAGER, FREE_GPU_TAINT, LIMITS_ANNOTATION, PLACEMENT_ANNOTATION,
-    POD_GROUP_ANNOTATION, REQUESTS_ANNOTATION, SCHEDULING_GATE, SIZES_ANNOTATION, Strategy,
+    CLAIM_PREFIX, FIELD_MANAGER, FREE_GPU_TAINT, GPU_PLACEMENT_ANNOTATION, GpuStrategy,
+    HAMI_GPU_POLICY_ANNOTATION, LIMITS_ANNOTATION, PLACEMENT_ANNOTATION, POD_GROUP_ANNOTATION,
+    REQUESTS_ANNOTATION, SCHEDULING_GATE, SIZES_ANNOTATION, Strategy,
 };
 pub use capacity::{Amounts, CapacityName, ConsumedCapacity, RequestPolicy, parse_quantity};
 pub use claim::{AllocatedDevice, Claim, OwnerPod, Template};
@@ -47,10 +50,12 @@ pub use limit_range::GpuLimit;
 pub(crate) use node::Slice;
 pub use node::{Node, NodeInfo, PodWithClaims};
 pub use node_constraints::NodeConstraints;
-pub use pod::{ClaimRef, Deletion, Pod, PodRole, Waiting, untranslated_resource};
+pub use pod::{ClaimRef, Deletion, OwnerId, Pod, PodRole, Waiting, untranslated_resource};
 pub use pod_group::PodGroup;
 pub use preemptor::Preemptor;
+pub use preferences::Preferences;
 pub use quota::{Budget, BudgetResource, GpuQuota, Scopes, ignored_lines};
+pub use recent_sizes::{HeldSizes, RECENT_SIZES_CONFIG_MAP, RecentSizes};
 pub use resources::Resources;
 pub use sizes::GpuSizes;
 pub use taint::{Taint, Toleration, untolerated_taint};

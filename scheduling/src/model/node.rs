@@ -1,6 +1,6 @@
 //! This file keeps one node together with its devices, and counts what is taken of both.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
@@ -15,6 +15,7 @@ use super::{
     device::Gpu,
     key::ObjectKey,
     node_constraints::NodeConstraints,
+    pod::OwnerId,
     resources::Resources,
     taint::Taint,
 };
@@ -122,8 +123,10 @@ pub struct Node {
     pub name: Arc<str>,
     /// `None` while only slices, claims or pods name this node.
     pub info: Option<Arc<NodeInfo>>,
-    /// The devices of the pool's newest generation, in the order that the scheduler tries them.
+    /// The devices of the pool's newest generation, by their index.
     pub gpus: Vec<Gpu>,
+    /// The positions in `gpus`, in the order in which the scheduler tries them.
+    pub order: Arc<[usize]>,
     /// How many placeholders `gpus` starts with, so that a pass over the cluster can skip them.
     leading_placeholders: usize,
     /// Whether all slices of the newest generation are present.
@@ -138,6 +141,8 @@ pub struct Node {
     pub pods_without_devices: u64,
     /// What the pods that are nominated for this node, and not yet bound, request.
     pub nominated: Resources,
+    /// The GPUs that were chosen for those of them that have an owner.
+    pub nominated_replicas: Vec<(OwnerId, Box<str>)>,
     pub pods_with_claims: Vec<PodWithClaims>,
     /// Changes whenever any other field does.
     pub version: u64,
@@ -165,6 +170,7 @@ impl Node {
         Self {
             info: self.info.clone(),
             gpus: self.gpus.iter().map(fresh).collect(),
+            order: self.order.clone(),
             leading_placeholders: self.leading_placeholders,
             complete: true,
             requested: self.requested_by_daemons,
@@ -178,6 +184,7 @@ impl Node {
             name: self.name.clone(),
             info: self.info.clone(),
             gpus: self.gpus.clone(),
+            order: self.order.clone(),
             leading_placeholders: self.leading_placeholders,
             complete: self.complete,
             requested: self.requested,
@@ -192,6 +199,7 @@ impl Node {
             requested_by_daemons: self.requested_by_daemons,
             pods_without_devices: self.pods_without_devices,
             nominated: self.nominated,
+            nominated_replicas: self.nominated_replicas.clone(),
             usage: self.usage.clone(),
             ..self.without_slices()
         }
@@ -220,15 +228,30 @@ impl Node {
             .iter()
             .all(|slice| slice.slice_count == current.len() as i64);
         self.withdrawn = current.iter().find_map(|slice| slice.withdrawn.clone());
-        self.gpus = current
+        let mut listed: Vec<_> = current
             .iter()
-            .flat_map(|slice| slice.gpus.clone())
+            .flat_map(|slice| &slice.gpus)
+            .enumerate()
             .collect();
+        listed.sort_by_key(|(_, gpu)| (!gpu.placeholder, gpu.info.index, gpu.name()));
+        let mut order = vec![0; listed.len()];
+        for (position, (in_slices, _)) in listed.iter().enumerate() {
+            order[*in_slices] = position;
+        }
+        self.order = order.into();
+        self.gpus = listed.into_iter().map(|(_, gpu)| gpu.clone()).collect();
         self.leading_placeholders = self.gpus.iter().take_while(|gpu| gpu.placeholder).count();
         for gpu in &mut self.gpus {
             let usage = self.usage.get(gpu.name()).copied().unwrap_or_default();
             usage.copy_to(gpu);
         }
+    }
+
+    /// The name and the generation of its slice, if all its devices are in one. The order of several
+    /// slices is not ours to choose.
+    pub fn only_slice(&self) -> Option<(&str, i64)> {
+        let (name, slice) = self.slices.first_key_value()?;
+        (self.slices.len() == 1 && self.complete).then_some((name, slice.generation))
     }
 
     /// Replaces the taints that DeviceTaintRules give its devices. There is a list for each device.
@@ -293,8 +316,16 @@ impl Node {
 
     /// Its devices, without the placeholders.
     pub fn real_gpus(&self) -> impl Iterator<Item = &Gpu> {
-        let rest = self.gpus.iter().skip(self.leading_placeholders);
-        rest.filter(|gpu| !gpu.placeholder)
+        self.gpus[self.leading_placeholders..].iter()
+    }
+
+    /// Their positions in `gpus`.
+    pub fn real_positions(&self) -> Range<usize> {
+        self.leading_placeholders..self.gpus.len()
+    }
+
+    pub fn position_of(&self, name: &str) -> Option<usize> {
+        self.gpus.iter().position(|gpu| gpu.name() == name)
     }
 
     /// The number of its devices, without the placeholders.

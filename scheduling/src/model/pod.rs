@@ -4,11 +4,11 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::{api::core::v1 as core, apimachinery::pkg::apis::meta::v1::ObjectMeta};
-use tranche_api::{kept_room::PodReference, names::GPU_NODE_LABEL};
+use tranche_api::{kept_room::PodReference, names::GPU_NODE_LABEL, text::stable_hash};
 
 use super::{
     annotations::{
-        CLAIM_PREFIX, PLACEMENT_ANNOTATION, POD_GROUP_ANNOTATION, REQUESTS_ANNOTATION,
+        CLAIM_PREFIX, GpuStrategy, PLACEMENT_ANNOTATION, POD_GROUP_ANNOTATION, REQUESTS_ANNOTATION,
         SCHEDULING_GATE, Strategy,
     },
     disruption_budget::{Disruption, PodLabels},
@@ -16,6 +16,7 @@ use super::{
     key::ObjectKey,
     node_constraints::NodeConstraints,
     preemptor::Preemptor,
+    preferences::Preferences,
     quota_usage::{QuotaUsage, limits_of},
     resource_names::is_gpu_resource,
     resources::Resources,
@@ -32,8 +33,8 @@ pub struct Pod {
     pub node: Option<Box<str>>,
     pub resources: Resources,
     pub claims: Box<[ClaimRef]>,
-    /// Whether a controller will replace it if it is deleted.
-    pub is_owned: bool,
+    /// The controller that will replace it if it is deleted.
+    pub owner: Option<OwnerId>,
     pub is_terminating: bool,
     /// When its grace period ends, if it is being deleted.
     pub deadline: Option<Timestamp>,
@@ -53,6 +54,23 @@ pub struct Pod {
     pub quota_usage: Option<Arc<QuotaUsage>>,
     /// Whether it waits for a device plugin's resource, and could be bound to a node of ours.
     pub waits_for_device_plugin: bool,
+}
+
+/// A hash of the UID of a pod's controller, which its replicas have in common.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub struct OwnerId(u64);
+
+impl OwnerId {
+    /// The Node that owns the mirror of a static pod does not count: it would not move the pod.
+    fn read(metadata: &ObjectMeta) -> Option<Self> {
+        let mut owners = metadata.owner_references.iter().flatten();
+        let owner = owners.find(|owner| owner.controller == Some(true) && owner.kind != "Node")?;
+        Some(Self::of_uid(&owner.uid))
+    }
+
+    pub fn of_uid(uid: &str) -> Self {
+        Self(stable_hash(uid))
+    }
 }
 
 /// What a pod means for the use of its node.
@@ -99,7 +117,7 @@ impl Pod {
             uid: pod.metadata.uid.as_deref().unwrap_or_default().into(),
             node: node.map(Into::into),
             resources: Resources::of_pod(spec),
-            is_owned: has_controller(&pod.metadata),
+            owner: OwnerId::read(&pod.metadata),
             is_terminating: pod.metadata.deletion_timestamp.is_some(),
             waiting: is_waiting.then(|| Box::new(Waiting::read(&pod.metadata, spec, status))),
             deadline: pod.metadata.deletion_timestamp.as_ref().map(|time| time.0),
@@ -251,6 +269,8 @@ pub struct Waiting {
     pub other_scheduler: Option<Box<str>>,
     pub preemptor: Preemptor,
     pub strategy: Option<Strategy>,
+    pub gpu_strategy: Option<GpuStrategy>,
+    pub preferences: Preferences,
     /// What its generated templates have to request, by template name.
     pub gpu_requests: BTreeMap<String, GpuRequest>,
 }
@@ -280,6 +300,8 @@ impl Waiting {
                 .map(Into::into),
             preemptor: Preemptor::read(spec, status),
             strategy: annotation(PLACEMENT_ANNOTATION).and_then(|text| text.parse().ok()),
+            gpu_strategy: GpuStrategy::of_pod(annotation).ok().flatten(),
+            preferences: Preferences::read(spec),
             gpu_requests: annotation(REQUESTS_ANNOTATION)
                 .map(read_gpu_requests)
                 .unwrap_or_default(),
@@ -361,10 +383,4 @@ fn is_unschedulable(status: &core::PodStatus) -> bool {
             && condition.status == "False"
             && condition.reason.as_deref() != Some("SchedulingGated")
     })
-}
-
-/// The Node that owns the mirror of a static pod does not count: it would not move the pod.
-fn has_controller(metadata: &ObjectMeta) -> bool {
-    let mut owners = metadata.owner_references.iter().flatten();
-    owners.any(|owner| owner.controller == Some(true) && owner.kind != "Node")
 }

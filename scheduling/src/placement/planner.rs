@@ -6,11 +6,19 @@
 
 use std::{borrow::Borrow, collections::HashMap, sync::Arc};
 
-use super::{fragmentation::Forecast, history::WorkloadHistory, node_cost};
+use super::{
+    fragmentation::Forecast,
+    gpu_choice::{Criteria, GpuChoice},
+    gpu_load,
+    history::WorkloadHistory,
+    needed_room::WaitingPods,
+    node_cost,
+};
 use crate::{
     allocator::{Against, AllocationResult, Allocator, Fit},
     model::{
-        Amounts, CapacityName, ClaimSpec, Node, NodeConstraints, Resources, Strategy, fingerprint,
+        Amounts, CapacityName, ClaimSpec, GpuStrategy, Node, NodeConstraints, OwnerId, Resources,
+        Strategy, fingerprint,
     },
     state::{ClusterState, Nomination},
 };
@@ -19,6 +27,10 @@ const MAX_CACHED_POD_KINDS: usize = 128;
 /// One placement measures the fragmentation of at most so many nodes, those in use first. The next
 /// pod of its kind finds those cached, and goes on from there.
 const MAX_NEW_SCORES: usize = 1000;
+/// These two are in GPUs, and too small to be worth an idle node. The first is for each step by which
+/// a pod's GPUs are further apart.
+const DISTANCE_COST: f32 = 0.08;
+const MIXED_TENANTS_COST: f32 = 0.2;
 
 /// A pod to be placed.
 pub struct PendingPod<'a> {
@@ -28,6 +40,9 @@ pub struct PendingPod<'a> {
     /// Which nodes it may run on.
     pub node_constraints: &'a NodeConstraints,
     pub strategy: Strategy,
+    /// Without one, it takes the first GPUs that fit.
+    pub gpu_strategy: Option<GpuStrategy>,
+    pub owner: Option<OwnerId>,
 }
 
 /// All fields are in GPUs, and lower is better.
@@ -89,7 +104,7 @@ impl Planner {
 
     /// Returns `None` if the pod fits nowhere, or if that cannot be told.
     pub fn nominate(&mut self, state: &ClusterState, pod: &PendingPod) -> Option<Nomination> {
-        self.nominate_among(state, state.nodes(), pod)
+        self.nominate_among(state, state.nodes(), pod, &WaitingPods::default())
     }
 
     /// `nodes` are the state's, in their order. One that is a changed copy has a version of its own.
@@ -98,6 +113,7 @@ impl Planner {
         state: &ClusterState,
         nodes: &[impl Borrow<Node>],
         pod: &PendingPod,
+        waiting: &WaitingPods,
     ) -> Option<Nomination> {
         if let Some(kinds) = self.history.new_forecast() {
             self.forecast = Forecast::new(kinds);
@@ -130,15 +146,37 @@ impl Planner {
             scores,
             keeps_nodes_empty || pod.strategy == Strategy::Spread,
         )?;
-        match allocator.fit(node, Against::Expected) {
-            Fit::Yes(results) => Some(nomination_for(node, &results, pod.resources)),
-            _ => None,
-        }
+        choose_gpus(state, node, pod, waiting)
     }
 }
 
+/// Returns `None` if the pod's claims do not fit on the node.
+pub fn choose_gpus(
+    state: &ClusterState,
+    node: &Node,
+    pod: &PendingPod,
+    waiting: &WaitingPods,
+) -> Option<Nomination> {
+    let allocator = Allocator::for_specs(state, pod.specs.iter().copied()).ok()?;
+    let Fit::Yes(first_fit) = allocator.fit(node, Against::Expected) else {
+        return None;
+    };
+    let replicas = pod.owner.map(|owner| state.gpus_with_replicas(node, owner));
+    let (waiting, replicas) = (waiting.needs_on(node), replicas.unwrap_or_default());
+    let criteria = pod.gpu_strategy.map(|strategy| Criteria {
+        waiting: &waiting,
+        replicas: &replicas,
+        ..Criteria::new(strategy, state.recent_sizes())
+    });
+    let choice = GpuChoice::new(criteria, &allocator, node, first_fit);
+    Some(Nomination {
+        owner: pod.owner,
+        ..nomination_for(node, &choice.results, pod.resources)
+    })
+}
+
 /// Everything but the node that a score depends on. The pod's node constraints are left out,
-/// because they are checked apart from the score.
+/// because they are checked apart from the score. The recent sizes change too often to be included.
 fn cache_key(state: &ClusterState, pod: &PendingPod, allocator: &Allocator) -> u64 {
     let matchers = allocator
         .requests
@@ -146,7 +184,13 @@ fn cache_key(state: &ClusterState, pod: &PendingPod, allocator: &Allocator) -> u
         .flat_map(|request| &request.matchers);
     let classes = matchers.filter_map(|matcher| state.classes().get(&matcher.sub_request.class));
     let class_selectors: Vec<_> = classes.map(|class| &class.selectors).collect();
-    fingerprint((&pod.specs, pod.resources, pod.strategy, class_selectors))
+    fingerprint((
+        &pod.specs,
+        pod.resources,
+        pod.strategy,
+        pod.gpu_strategy,
+        class_selectors,
+    ))
 }
 
 /// Scores nodes for one pod.
@@ -220,7 +264,17 @@ impl<'a> Scorer<'a> {
             Fit::No
         };
         let value = match fit {
-            Fit::Yes(results) => Some(self.score_results(index, node, &results)),
+            Fit::Yes(first_fit) => {
+                let recent = self.state.recent_sizes();
+                let criteria = self
+                    .pod
+                    .gpu_strategy
+                    .map(|strategy| Criteria::new(strategy, recent));
+                let choice = GpuChoice::new(criteria, self.allocator, node, first_fit);
+                let mut score = self.score_results(index, node, &choice.results);
+                score.cost += cost_of_neighbours(node, &choice);
+                Some(score)
+            }
             Fit::No => None,
             // The next pod may get an answer, so this is not cached.
             Fit::Unknown | Fit::Error { .. } => return Cached::default(),
@@ -255,6 +309,12 @@ impl<'a> Scorer<'a> {
             free: free_gpus_after(node, &[]),
         }
     }
+}
+
+fn cost_of_neighbours(node: &Node, choice: &GpuChoice) -> f32 {
+    let mut results = choice.results.iter();
+    let mixes = results.any(|result| gpu_load::mixes_tenants(&node.gpus[result.gpu], result.used));
+    DISTANCE_COST * choice.distance as f32 + if mixes { MIXED_TENANTS_COST } else { 0.0 }
 }
 
 fn thousandths(gpus: f32) -> i32 {
@@ -298,6 +358,8 @@ pub fn nomination_for(
         node: node.name.clone(),
         resources,
         devices: results.iter().map(device).collect(),
+        gpus: results.iter().map(|result| device(result).0).collect(),
+        owner: None,
         spare: pods_that_fit.saturating_sub(1),
         chosen_at: None,
     }
@@ -340,6 +402,8 @@ pub(super) mod tests {
             },
             node_constraints: &NodeConstraints::default(),
             strategy,
+            gpu_strategy: Some(GpuStrategy::Pack),
+            owner: None,
         };
         let mut planner = Planner::new(true);
         let mut nodes = Vec::new();
@@ -384,6 +448,8 @@ pub(super) mod tests {
                     },
                     node_constraints: &NodeConstraints::default(),
                     strategy: Strategy::Pack,
+                    gpu_strategy: Some(GpuStrategy::Auto),
+                    owner: None,
                 };
                 planner.learn(&pod.specs, pod.resources);
                 let nomination = planner.nominate(&state, &pod);

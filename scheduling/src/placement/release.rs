@@ -6,9 +6,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::pacing::ReleaseQueue;
+use super::{
+    gpu_order::{GpuOrders, Reorder},
+    pacing::ReleaseQueue,
+};
 use crate::{
-    model::{Now, ObjectKey, Pod, Waiting},
+    model::{GpuStrategy, Now, ObjectKey, Pod, Waiting},
     state::{ClusterState, Nomination, UnboundPod},
 };
 
@@ -39,6 +42,8 @@ pub enum Action {
     },
     /// Write to the pod, and pass the result to [`after_release`].
     Release(Release),
+    /// Write to the slice, and call [`GatedPods::record_failed_reorder`] if that fails.
+    Reorder(Reorder),
     Count(Outcome),
 }
 
@@ -83,6 +88,7 @@ pub struct GatedPods {
     /// The UID of each gated pod that has been decided on.
     decided: HashMap<ObjectKey, Box<str>>,
     queue: ReleaseQueue,
+    orders: GpuOrders,
     cleared_at: HashMap<ObjectKey, Instant>,
 }
 
@@ -146,10 +152,22 @@ impl GatedPods {
         })
     }
 
-    /// Releases the queued pods whose turn has come.
-    pub fn release_due(&mut self, state: &ClusterState, now: Now) -> Vec<Action> {
-        let mut actions = Vec::new();
-        for pod in self.queue.take_due(state, now.instant) {
+    pub fn record_failed_reorder(&mut self, node: Arc<str>, now: Instant) {
+        self.orders.record_failure(node, now);
+    }
+
+    /// Releases the queued pods whose turn has come, and orders the GPUs for the next ones.
+    pub fn release_due(
+        &mut self,
+        state: &ClusterState,
+        default: GpuStrategy,
+        now: Now,
+    ) -> Vec<Action> {
+        self.orders.observe(state, now.instant);
+        let due = self.queue.take_due(state, &mut self.orders, now.instant);
+        let reorders = self.orders.finish_pass(state, default, now.instant);
+        let mut actions: Vec<_> = reorders.into_iter().map(Action::Reorder).collect();
+        for pod in due {
             let node = state
                 .nominations()
                 .get(&pod)

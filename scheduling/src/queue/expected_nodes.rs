@@ -51,6 +51,8 @@ impl<'a> ExpectedNodes<'a> {
             node: node.into(),
             resources: Resources::default(),
             devices: gpus.iter().map(whole).collect(),
+            gpus: Vec::new(),
+            owner: None,
             spare: 0,
             chosen_at: None,
         });

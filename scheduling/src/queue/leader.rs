@@ -30,7 +30,7 @@ use crate::{
 #[derive(Default)]
 pub struct Decisions {
     pub verdicts: Verdicts,
-    /// These have to be carried out before [`GatedPods::release_due`] is called.
+    /// These have to be carried out before [`Queue::release_due`] is called.
     pub placement: Vec<release::Action>,
     pub preemption: Vec<preemption::Action>,
     /// The claims whose budget is needed, with their UIDs. Each is to be deleted if it is still
@@ -109,11 +109,17 @@ impl Queue {
         decisions
     }
 
+    /// The placements of the last step have to be in the state by now.
+    pub fn release_due(&mut self, state: &ClusterState, now: Now) -> Vec<release::Action> {
+        self.gated_pods
+            .release_due(state, self.settings.default_gpu_strategy, now)
+    }
+
     fn start_pass<'a>(
         &mut self,
         (state, node_types, now): (&'a ClusterState, Option<&'a NodeTypes>, Now),
         bound_pods: BoundPods<'a>,
-        pods: &[UnboundPod<'a>],
+        pods: &'a [UnboundPod<'a>],
     ) -> Pass<'a, '_> {
         let charges = Charges::new(state);
         let mut prospects = Prospects::new(state, node_types);
@@ -167,6 +173,8 @@ impl Queue {
             budgets,
             preempting: Preempting::new((state, now), bound_pods, memory, pods, max_work),
             planner: &mut self.planner,
+            queue: pods,
+            waiting: None,
             gated_pods: &mut self.gated_pods,
             placement: Vec::new(),
             nominations_left,

@@ -19,7 +19,7 @@ use crate::{
     explain::{Explanation, Reason},
     model::{Now, ObjectKey, Strategy},
     placement::{
-        PendingPod, Planner,
+        PendingPod, Planner, WaitingPods,
         release::{self, GatedPods},
     },
     preemption::{Obstacle, Progress},
@@ -64,6 +64,9 @@ pub struct Pass<'a, 'q> {
     pub budgets: HashMap<&'a str, NamespaceBudget<'a>>,
     pub preempting: Preempting<'a, 'q>,
     pub planner: &'q mut Option<Planner>,
+    pub queue: &'a [UnboundPod<'a>],
+    /// Those of them that want room. It is `None` until a pod is nominated.
+    pub waiting: Option<WaitingPods<'a>>,
     pub gated_pods: &'q mut GatedPods,
     pub placement: Vec<release::Action>,
     pub nominations_left: usize,
@@ -338,12 +341,28 @@ impl<'a> Pass<'a, '_> {
             resources: pod.pod.resources,
             node_constraints: &pod.node_constraints,
             strategy: self.strategy(pod),
+            gpu_strategy: pod
+                .waiting
+                .gpu_strategy
+                .or(Some(self.settings.default_gpu_strategy)),
+            owner: pod.pod.owner,
         };
         let planner = self.planner.get_or_insert_with(|| {
             Planner::for_bound_pods(self.state, self.settings.has_free_gpu_taint)
         });
         planner.learn(&pending.specs, pending.resources);
-        let mut nomination = planner.nominate_among(self.state, &self.nodes.nodes, &pending)?;
+        let waiting = self.waiting.get_or_insert_with(|| {
+            let wants_room = |other: &&UnboundPod| {
+                let is_held = other.lacks_claim() && other.pod.is_stuck(true, self.now.timestamp);
+                !is_held
+                    && !other.waiting.held_by_others
+                    && !self.state.nominations().contains_key(other.key)
+            };
+            WaitingPods::new(self.state, self.queue.iter().filter(wants_room))
+        });
+        let mut nomination =
+            planner.nominate_among(self.state, &self.nodes.nodes, &pending, waiting)?;
+        waiting.remove(pod);
         nomination.chosen_at = Some(self.now.instant);
         self.nodes.add(&nomination);
         self.placement.push(release::Action::Reserve {

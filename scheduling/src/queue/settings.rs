@@ -1,10 +1,11 @@
 //! This file holds the chart values that the verdicts depend on.
 
-use crate::model::Strategy;
+use crate::model::{GpuStrategy, Strategy};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     pub default_strategy: Strategy,
+    pub default_gpu_strategy: GpuStrategy,
     pub has_free_gpu_taint: bool,
     pub may_preempt: bool,
     /// The longest grace period that a victim gets.
@@ -17,6 +18,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             default_strategy: Strategy::Pack,
+            default_gpu_strategy: GpuStrategy::Auto,
             has_free_gpu_taint: true,
             may_preempt: true,
             max_grace_seconds: 600,

@@ -11,8 +11,9 @@ use tranche_api::{cluster::Cluster, config::Mode, kept_room::PodReference};
 use crate::{
     model::{
         AllocatedDevice, Budget, Claim, ClaimSpec, Class, ConsumedCapacity, DisruptionBudget, Gpu,
-        GpuLimit, GpuModel, GpuQuota, GpuSizes, Node, ObjectKey, Pod, PodGroup, Resources,
-        StorageClass, TaintRule, Template, Volume, VolumeClaim, Waiting, in_namespace,
+        GpuLimit, GpuModel, GpuQuota, GpuSizes, Node, ObjectKey, OwnerId, Pod, PodGroup,
+        RecentSizes, Resources, StorageClass, TaintRule, Template, Volume, VolumeClaim, Waiting,
+        in_namespace,
     },
     selector::SelectorCache,
 };
@@ -28,6 +29,9 @@ pub struct Nomination {
     pub resources: Resources,
     /// The name of each device, and what the pod is expected to take of it.
     pub devices: Vec<(Box<str>, ConsumedCapacity)>,
+    /// The names of those devices. Unlike `devices`, they stay as they were chosen.
+    pub gpus: Vec<Box<str>>,
+    pub owner: Option<OwnerId>,
     /// How many more such pods would fit on the node's GPUs afterwards.
     pub spare: usize,
     /// When the controller chose the node. It is `None` in a simulation.
@@ -35,8 +39,23 @@ pub struct Nomination {
 }
 
 impl Nomination {
+    /// Where the chosen GPUs are in the node's list.
+    pub fn positions(&self, node: &Node) -> Vec<usize> {
+        self.gpus
+            .iter()
+            .filter_map(|name| node.position_of(name))
+            .collect()
+    }
+
+    fn replicas(&self) -> impl Iterator<Item = (OwnerId, Box<str>)> {
+        self.gpus
+            .iter()
+            .filter_map(|gpu| Some((self.owner?, gpu.clone())))
+    }
+
     pub(crate) fn add_to(&self, node: &mut Node) {
         node.nominated = node.nominated + self.resources;
+        node.nominated_replicas.extend(self.replicas());
         for (device, consumed) in &self.devices {
             node.update_usage(device, |usage| {
                 usage.nominated = usage.nominated + *consumed
@@ -46,6 +65,11 @@ impl Nomination {
 
     pub(crate) fn remove_from(&self, node: &mut Node) {
         node.nominated = node.nominated - self.resources;
+        for own in self.replicas() {
+            if let Some(position) = node.nominated_replicas.iter().position(|each| *each == own) {
+                node.nominated_replicas.swap_remove(position);
+            }
+        }
         for (device, consumed) in &self.devices {
             node.update_usage(device, |usage| {
                 usage.nominated = usage.nominated - *consumed
@@ -96,6 +120,7 @@ pub struct ClusterState {
     pub(super) deleted: [HashSet<Box<str>>; 2],
     /// The sizes of all GPUs that were ever published, and of those that an autoscaler can add.
     pub(super) expected_gpu_sizes: GpuSizes,
+    pub(super) recent_sizes: RecentSizes,
     /// The admission policies and the webhook configurations of others that validate pods.
     pub(super) pod_policies: BTreeMap<ObjectKey, ()>,
     pub(super) pod_webhooks: BTreeMap<ObjectKey, ()>,
@@ -141,6 +166,7 @@ impl ClusterState {
             limit_ranges: BTreeMap::new(),
             waiting_for_device_plugin: BTreeSet::new(),
             expected_gpu_sizes: GpuSizes::default(),
+            recent_sizes: RecentSizes::default(),
             pod_policies: BTreeMap::new(),
             pod_webhooks: BTreeMap::new(),
             taint_rules: Vec::new(),

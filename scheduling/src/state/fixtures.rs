@@ -68,6 +68,16 @@ fn cluster_of(kubernetes: Cluster, nodes: &[&str]) -> ClusterState {
     state
 }
 
+pub fn devices(node: &str, gpus: &str) -> Vec<PublishedDevice> {
+    let cards = (0..).zip(products::parse_list(gpus).unwrap());
+    cards
+        .map(|(index, card)| PublishedDevice {
+            name: format!("g{index}"),
+            ..card.to_published_device(node, index)
+        })
+        .collect()
+}
+
 /// The `devices` of a claim for one share.
 pub fn share(capacity: Value) -> Value {
     let exactly = json!({"deviceClassName": SHARED_CLASS, "capacity": {"requests": capacity}});
@@ -131,14 +141,11 @@ impl ClusterState {
             "metadata": {"name": name},
             "status": {"allocatable": {"cpu": "64", "memory": "256Gi", "pods": "110"}},
         })));
-        let mut devices = Vec::new();
-        for (index, card) in (0..).zip(&products::parse_list(gpus).unwrap()) {
-            devices.push(PublishedDevice {
-                name: format!("g{index}"),
-                ..card.to_published_device(name, index)
-            });
-        }
-        for slice in slices(name, &devices, self.cluster) {
+        self.publish(name, &devices(name, gpus));
+    }
+
+    pub fn publish(&mut self, node: &str, devices: &[PublishedDevice]) {
+        for slice in slices(node, devices, self.cluster) {
             self.apply(&slice);
         }
     }

@@ -4,6 +4,7 @@ mod cluster;
 #[cfg(test)]
 pub(crate) mod fixtures;
 mod gangs;
+mod gpu_tenants;
 mod nominations;
 mod optional_kinds;
 mod pod_claims;

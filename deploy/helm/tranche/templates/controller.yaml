@@ -50,6 +50,7 @@ spec:
         - run
         {{- include "tranche.logFlags" . | nindent 8 }}
         - --placement={{ include "tranche.word" .Values.placement }}
+        - --gpu-placement={{ .Values.gpuPlacement | default "auto" }}
         - --replicas-per-gpu={{ int .Values.translate.replicas }}
         - --max-devices={{ int .Values.maxDevicesPerClaim }}
         {{- if eq (toString .Values.driver.config.allowTimesliceClaims) "false" }}
@@ -166,4 +167,10 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   name: tranche-quotas
+  namespace: {{ .Release.Namespace }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: tranche-recent-sizes
   namespace: {{ .Release.Namespace }}

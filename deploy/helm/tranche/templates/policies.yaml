@@ -6,7 +6,8 @@ tranche-claims refuses claims that would stall or crash the scheduler. tranche-o
 driver write only what belongs to its own node. tranche-untranslated refuses a pod that would take
 a resource which Tranche advertises, and so start without a GPU. tranche-budgets refuses a claim
 that no controller has seen, in a namespace that has a budget. tranche-dry-runs lets the controller
-store no pod outside its own namespace.
+store no pod outside its own namespace, and tranche-gpu-order lets it change only the order of a
+slice's devices.
 */ -}}
 
 apiVersion: admissionregistration.k8s.io/v1
@@ -123,7 +124,29 @@ spec:
   validationActions: [Deny]
   # These are all quotas of the claim's namespace.
   paramRef: {selector: {}, parameterNotFoundAction: Allow}
-{{- $policies := list "claims" "own-node" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: tranche-gpu-order}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [UPDATE], resources: [resourceslices]}
+  matchConditions:
+  - name: controller
+    expression: >-
+      request.userInfo.username ==
+      'system:serviceaccount:{{ .Release.Namespace }}:tranche-controller'
+  validations:
+  # Kubernetes itself refuses a repeated name, and a change of the driver, the node or the pool's name.
+  - expression: >-
+      object.spec.driver == 'gpu.tranche.dev' && object.spec.pool == oldObject.spec.pool &&
+      object.metadata.?annotations == oldObject.metadata.?annotations &&
+      size(object.spec.devices) == size(oldObject.spec.devices) &&
+      object.spec.devices.all(d, oldObject.spec.devices.exists(o, o.name == d.name && o == d))
+    message: the controller may change only the order of Tranche's devices
+{{- $policies := list "claims" "own-node" "gpu-order" }}
 {{- if include "tranche.replacesPlugin" . }}
 {{- $policies = append $policies "untranslated" }}
 ---

@@ -36,6 +36,8 @@ kind: ClusterRole
 metadata: {name: tranche-controller}
 rules:
 - {apiGroups: [resource.k8s.io], resources: [resourceslices, deviceclasses, devicetaintrules], verbs: [list, watch]}
+# The policy tranche-gpu-order holds this to the order of our own devices.
+- {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [patch]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceclaimtemplates], verbs: [get, list, watch, create, delete]}
 - {apiGroups: [""], resources: [nodes, resourcequotas, limitranges], verbs: [list, watch]}
 - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
@@ -71,7 +73,7 @@ kind: Role
 metadata: {name: tranche-controller, namespace: {{ .Release.Namespace }}}
 rules:
 - {apiGroups: [""], resources: [secrets], resourceNames: [tranche-webhook], verbs: [get, list, watch, update, create, patch]}
-- {apiGroups: [""], resources: [configmaps], resourceNames: [tranche-budgets, tranche-quotas], verbs: [get, update, create, patch]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [tranche-budgets, tranche-quotas, tranche-recent-sizes], verbs: [get, update, create, patch]}
 - {apiGroups: [apps], resources: [deployments], resourceNames: [tranche-controller], verbs: [get]}
 - {apiGroups: [""], resources: [pods], verbs: [delete]}
 {{- if include "tranche.hasStandIns" . }}
@@ -94,6 +96,7 @@ kind: ClusterRole
 metadata: {name: tranche-viewer}
 rules:
 - {apiGroups: [resource.k8s.io], resources: [resourceslices, deviceclasses, devicetaintrules], verbs: [get, list]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [tranche-recent-sizes], verbs: [get]}
 ---
 # It lets a token read metrics and status on port 9421.
 apiVersion: rbac.authorization.k8s.io/v1

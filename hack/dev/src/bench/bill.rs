@@ -1,15 +1,17 @@
 //! This benchmark measures what a bill follows: the hours for which nodes are in use while GPU pods
 //! arrive and leave, over the fewest hours that could hold those pods.
 //!
-//! A node's hours count once for each of its GPUs, as its price does.
+//! A node's hours count once for each of its GPUs, as its price does. The benchmark also reports
+//! how many GPUs of those nodes are at work.
 
 use std::{collections::HashMap, ops::Range, path::Path, sync::Arc, thread};
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
+use k8s_openapi::jiff::Timestamp;
 
 use super::{
-    model::{ModelCluster, Policy},
+    model::{ARRIVALS_PER_OBSERVATION, ModelCluster, Policy},
     packing::FIRST_SEED,
     report::Report,
     trace::{self, Task},
@@ -19,11 +21,13 @@ use crate::hollow::HollowNode;
 const LOAD_PERCENTS: [u64; 5] = [10, 30, 50, 70, 90];
 /// Only one in so many of the trace's nodes is used, to keep the run short.
 const NODE_STEP: usize = 4;
-/// These two are in mean lifetimes of a pod. The cluster fills during the first.
+/// Times are in hours, and a pod lives for one on average. The cluster fills during the first of
+/// these two.
 const WARM_UP: f64 = 5.0;
 const MIN_DURATION: f64 = 20.0;
 /// A run with few pods at a time goes on for longer, to even out chance.
 const MIN_PODS: usize = 20_000;
+const SECONDS_PER_HOUR: f64 = 3600.0;
 
 struct Stay<'a> {
     task: &'a Task,
@@ -78,6 +82,8 @@ fn compare(
 ) -> Result<()> {
     let policies = [
         ("pack", Policy::Pack),
+        ("pack with first-fit", Policy::PackFirstFit),
+        ("HAMi, modelled", Policy::Hami),
         ("best-fit", Policy::BestFit),
         ("scheduler alone", Policy::SchedulerOnly),
     ];
@@ -93,6 +99,11 @@ fn compare(
         for (label, run) in runs {
             let outcome = run.join().ok().context("a run failed")??;
             report.add(format!("{case}: {label}"), outcome.over_bound, "x");
+            report.add(
+                format!("{case}: {label}, GPUs at work"),
+                outcome.at_work_percent,
+                "%",
+            );
             if outcome.refused_percent > 0.0 {
                 report.add(
                     format!("{case}: {label}, GPUs refused"),
@@ -132,8 +143,8 @@ fn recorded_stays<'a>(tasks: &'a [Task], lifetimes: &[(u64, u64)]) -> Vec<Stay<'
         .zip(lifetimes)
         .map(|(task, &(start, end))| Stay {
             task,
-            start: start as f64,
-            end: end as f64,
+            start: start as f64 / SECONDS_PER_HOUR,
+            end: end as f64 / SECONDS_PER_HOUR,
         });
     stays
         .filter(|stay| stay.task.gpu_milli > 0 && stay.end > stay.start)
@@ -142,6 +153,8 @@ fn recorded_stays<'a>(tasks: &'a [Task], lifetimes: &[(u64, u64)]) -> Vec<Stay<'
 
 struct Outcome {
     over_bound: f64,
+    /// Of the most that could be at work, if each node's tenants were spread over its GPUs.
+    at_work_percent: f64,
     /// Of the GPUs that pods asked for. A pod that fits nowhere is not tried again.
     refused_percent: f64,
 }
@@ -162,20 +175,26 @@ fn simulate(
     let mut usage = Usage::new(nodes);
     let mut placed: HashMap<usize, Arc<str>> = HashMap::new();
     let (mut hours, mut bound, mut last, mut refused_milli) = (0.0, 0.0, period.start, 0);
+    let (mut at_work, mut could_work) = (0.0, 0.0);
     for (time, number) in events {
         let now = time.clamp(period.start, period.end);
         hours += (now - last) * usage.gpus_of_nodes_in_use as f64;
         bound += (now - last) * usage.lower_bound() as f64;
+        at_work += (now - last) * usage.at_work as f64;
+        could_work += (now - last) * usage.could_work as f64;
         last = now;
 
         let Stay { task, start, .. } = stays[number];
         if let Some(node) = placed.remove(&number) {
             cluster.remove_pod(number);
-            usage.change(&node, task, -1);
+            usage.change(&cluster, &node, task, -1);
         } else if time == start {
+            if number % ARRIVALS_PER_OBSERVATION == 0 {
+                cluster.observe_sizes(Timestamp::from_second((time * SECONDS_PER_HOUR) as i64)?);
+            }
             match cluster.add_pod(number, task)? {
                 Some(node) => {
-                    usage.change(&node, task, 1);
+                    usage.change(&cluster, &node, task, 1);
                     placed.insert(number, node);
                 }
                 None => refused_milli += task.gpu_milli,
@@ -185,14 +204,24 @@ fn simulate(
     let asked_milli: u64 = stays.iter().map(|stay| stay.task.gpu_milli).sum();
     Ok(Outcome {
         over_bound: hours / bound,
+        at_work_percent: 100.0 * at_work / could_work,
         refused_percent: 100.0 * refused_milli as f64 / asked_milli as f64,
     })
 }
 
+#[derive(Default)]
+struct NodeUsage {
+    gpus: i64,
+    pods: i64,
+    at_work: u64,
+    could_work: u64,
+}
+
 /// What the running pods take.
 struct Usage<'a> {
-    /// The number of GPUs and of pods of each node.
-    nodes: HashMap<&'a str, (i64, i64)>,
+    nodes: HashMap<&'a str, NodeUsage>,
+    at_work: u64,
+    could_work: u64,
     smallest_node: u64,
     gpus_of_nodes_in_use: i64,
     gpu_milli: i64,
@@ -203,7 +232,15 @@ impl<'a> Usage<'a> {
         Self {
             nodes: nodes
                 .iter()
-                .map(|node| (node.name.as_str(), (node.devices.len() as i64, 0)))
+                .map(|node| {
+                    (
+                        node.name.as_str(),
+                        NodeUsage {
+                            gpus: node.devices.len() as i64,
+                            ..NodeUsage::default()
+                        },
+                    )
+                })
                 .collect(),
             smallest_node: nodes
                 .iter()
@@ -212,16 +249,23 @@ impl<'a> Usage<'a> {
                 .unwrap_or(1),
             gpus_of_nodes_in_use: 0,
             gpu_milli: 0,
+            at_work: 0,
+            could_work: 0,
         }
     }
 
     /// `sign` is 1 for a pod that arrives, and -1 for one that leaves.
-    fn change(&mut self, node: &str, task: &Task, sign: i64) {
+    fn change(&mut self, cluster: &ModelCluster, node: &str, task: &Task, sign: i64) {
         self.gpu_milli += sign * task.gpu_milli as i64;
-        if let Some((gpus, pods)) = self.nodes.get_mut(node) {
-            let was_in_use = *pods > 0;
-            *pods += sign;
-            self.gpus_of_nodes_in_use += *gpus * (i64::from(*pods > 0) - i64::from(was_in_use));
+        if let Some(usage) = self.nodes.get_mut(node) {
+            let was_in_use = usage.pods > 0;
+            usage.pods += sign;
+            self.gpus_of_nodes_in_use +=
+                usage.gpus * (i64::from(usage.pods > 0) - i64::from(was_in_use));
+            let (at_work, could_work) = cluster.gpus_at_work(node);
+            self.at_work = self.at_work + at_work - usage.at_work;
+            self.could_work = self.could_work + could_work - usage.could_work;
+            (usage.at_work, usage.could_work) = (at_work, could_work);
         }
     }
 

@@ -49,7 +49,15 @@ pub fn run(report: &mut Report) -> Result<()> {
 
 fn burst(report: &mut Report, placement: &str) -> Result<Outcome> {
     let set_placement = format!("--set=placement={placement}");
-    let cluster = Cluster::up(&["--gpus=t4:8", "--hollow-nodes=32", &set_placement]);
+    // With `pack`, the order of the GPUs never has to change for pods that have no gate.
+    let gpu_placement = if placement == "off" { "pack" } else { "auto" };
+    let set_gpu_placement = format!("--set=gpuPlacement={gpu_placement}");
+    let cluster = Cluster::up(&[
+        "--gpus=t4:8",
+        "--hollow-nodes=32",
+        &set_placement,
+        &set_gpu_placement,
+    ]);
     cluster.wait_ready();
     cluster.create("default", &template("quarter", one(share("3Gi", 25))));
     cluster.wait_gpu_nodes(33);

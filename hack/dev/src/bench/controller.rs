@@ -18,7 +18,7 @@ use serde_json::{Value, from_value, json};
 use tranche_api::{names::NVIDIA_GPU, products};
 use tranche_scheduling::{
     explain::{NodeSet, explain},
-    model::{NodeConstraints, ObjectKey, Strategy},
+    model::{GpuStrategy, NodeConstraints, Now, ObjectKey, Strategy},
     placement::{PendingPod, Planner},
     state::ClusterState,
 };
@@ -82,6 +82,11 @@ impl Model {
                     .learn(&[demand], model.state.pods()[&key].resources);
             }
         }
+        let held = model.state.held_sizes();
+        model
+            .state
+            .recent_sizes_mut()
+            .observe(&held, Now::read_clocks().timestamp);
         Ok(model)
     }
 
@@ -129,6 +134,8 @@ impl Model {
                 resources,
                 node_constraints: &NodeConstraints::default(),
                 strategy: Strategy::Pack,
+                gpu_strategy: Some(GpuStrategy::Auto),
+                owner: None,
             };
             self.planner.nominate(&self.state, &pod)
         });

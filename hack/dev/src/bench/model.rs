@@ -1,16 +1,16 @@
 //! This module is a model of a cluster, on which the controller's placement code can be compared
-//! with other policies. A policy chooses only the node, where a pod takes the first GPUs that fit.
+//! with other policies. Unless a policy says otherwise, a pod takes the first GPUs of its node that fit.
 
 use std::{collections::HashMap, sync::Arc};
 
 use anyhow::{Context, Result, anyhow};
 use fastrand::Rng;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use tranche_scheduling::{
     allocator::{Against, Allocator, Fit},
     model::{
-        self, CapacityName, ClaimSpec, GpuSizes, Node, NodeConstraints, ObjectKey, Resources,
-        Strategy,
+        self, CapacityName, ClaimSpec, Gpu, GpuSizes, GpuStrategy, Node, NodeConstraints,
+        ObjectKey, Resources, Strategy,
     },
     placement::{PendingPod, Planner, free_gpu_taint, nomination_for},
     state::{ClusterState, Nomination},
@@ -20,6 +20,8 @@ use tranche_scheduling::{
 use super::trace::Task;
 use crate::hollow::{self, HollowNode};
 
+/// The sizes that pods hold are observed once for so many arrivals.
+pub const ARRIVALS_PER_OBSERVATION: usize = 20;
 /// What kube-scheduler gives a node that has no taint which the pod would rather avoid.
 const UNTAINTED_SCORE: i64 = 300;
 
@@ -29,8 +31,12 @@ pub enum Policy {
     SchedulerOnly,
     /// Every pod takes the node that it leaves fullest.
     BestFit,
-    /// Tranche places the pods that ask for a GPU, and its taint steers the others.
+    /// HAMi's default: the fullest node, and its emptiest GPUs.
+    Hami,
+    /// Tranche chooses the node and the GPUs of the pods that ask for one, and its taint steers the others.
     Pack,
+    /// The same without the choice of GPUs.
+    PackFirstFit,
     /// `pack` with `taintFreeGpus: false`.
     PackWithoutTaint,
     /// Tranche places every pod, as the policy does in the paper that the traces come from.
@@ -70,11 +76,17 @@ impl<'a> ModelCluster<'a> {
             resources: *resources,
             node_constraints: &NodeConstraints::default(),
             strategy: Strategy::Pack,
+            gpu_strategy: (self.policy != Policy::PackFirstFit).then_some(GpuStrategy::Auto),
+            owner: None,
         };
         let nomination = match (self.policy, claim) {
             (Policy::BestFit, _) => highest_score(&self.state, &pod, best_fit),
+            (Policy::Hami, _) => as_hami(&self.state, &pod),
             (Policy::PackAll, None) => self.planner.nominate(&self.state, &pod),
-            (Policy::Pack | Policy::PackWithoutTaint | Policy::PackAll, Some(claim)) => {
+            (
+                Policy::Pack | Policy::PackFirstFit | Policy::PackWithoutTaint | Policy::PackAll,
+                Some(claim),
+            ) => {
                 self.planner.learn(&[claim], *resources);
                 self.planner.nominate(&self.state, &pod)
             }
@@ -100,6 +112,23 @@ impl<'a> ModelCluster<'a> {
             self.state.apply::<Pod>(&serde_json::from_value(bound)?);
         }
         Ok(node)
+    }
+
+    /// Does what the leader does between placements.
+    pub fn observe_sizes(&mut self, now: Timestamp) {
+        let held = self.state.held_sizes();
+        self.state.recent_sizes_mut().observe(&held, now);
+    }
+
+    /// How many GPUs of a node have a tenant, and how many could have one of its tenants.
+    pub fn gpus_at_work(&self, node: &str) -> (u64, u64) {
+        let gpus = self.state.node(node).into_iter().flat_map(Node::real_gpus);
+        let tenants: Vec<u64> = gpus.map(|gpu| gpu.expected.amounts.shares()).collect();
+        let at_work = tenants.iter().filter(|count| **count > 0).count() as u64;
+        (
+            at_work,
+            tenants.iter().sum::<u64>().min(tenants.len() as u64),
+        )
     }
 
     pub fn remove_pod(&mut self, number: usize) {
@@ -164,6 +193,35 @@ fn highest_score(
     }
     let (node, results) = best?;
     Some(nomination_for(node, &results, pod.resources))
+}
+
+/// HAMi scores a GPU by the sum of the parts that are taken of its memory, its SMs and its ten
+/// places for tenants, and a node by the mean of that.
+fn as_hami(state: &ClusterState, pod: &PendingPod) -> Option<Nomination> {
+    let used = |gpu: &Gpu| {
+        let amounts = gpu.expected.amounts;
+        let memory = gpu.model.fraction(amounts, CapacityName::Memory);
+        let sm_percent = if memory == 1.0 {
+            100
+        } else {
+            amounts.sm_percent()
+        };
+        (1000.0 * memory) as i64 + 10 * sm_percent as i64 + 100 * amounts.shares() as i64
+    };
+    let fullest = highest_score(state, pod, |node| {
+        (
+            node.real_gpus().map(used).sum::<i64>() / node.gpu_count() as i64,
+            0,
+        )
+    })?;
+    let node = state.node(&fullest.node)?;
+    let mut order: Vec<usize> = node.real_positions().collect();
+    order.sort_by_key(|position| used(&node.gpus[*position]));
+    let allocator = Allocator::for_specs(state, pod.specs.iter().copied()).ok()?;
+    match allocator.fit_in_order(node, &order, Against::Expected) {
+        Fit::Yes(results) => Some(nomination_for(node, &results, pod.resources)),
+        _ => None,
+    }
 }
 
 /// Models kube-scheduler's default score: the CPU and the memory that are left, in whole percent.

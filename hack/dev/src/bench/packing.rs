@@ -7,7 +7,7 @@ use std::{fs, path::Path, thread};
 use anyhow::{Context, Result};
 
 use super::{
-    model::{ModelCluster, Policy},
+    model::{ARRIVALS_PER_OBSERVATION, ModelCluster, Policy},
     plot::{self, Dot, Group},
     report::Report,
     trace::{self, Task},
@@ -86,6 +86,9 @@ pub fn simulate(
     let mut cluster = ModelCluster::new(nodes, policy, seed)?;
     let mut allocated_milli = 0;
     for (number, task) in arrivals.iter().enumerate() {
+        if number % ARRIVALS_PER_OBSERVATION == 0 {
+            cluster.observe_sizes(Default::default());
+        }
         if cluster.add_pod(number, task)?.is_some() {
             allocated_milli += task.gpu_milli;
         }

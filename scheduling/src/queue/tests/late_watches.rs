@@ -44,14 +44,14 @@ fn lead(leader: &mut Queue, state: &mut ClusterState, now: Now) -> Vec<(String, 
                 Action::Release(release) => {
                     released.push((release.pod.name().into(), release.node.unwrap().to_string()))
                 }
-                Action::Count(_) | Action::Clear { .. } => {}
+                Action::Count(_) | Action::Reorder(_) | Action::Clear { .. } => {}
             }
         }
     };
     carry_out(state, leader.gated_pods.retire_nominations(state, now));
     let actions = leader.step(state, None, now).placement;
     carry_out(state, actions);
-    let due = leader.gated_pods.release_due(state, now);
+    let due = leader.release_due(state, now);
     carry_out(state, due);
     released
 }

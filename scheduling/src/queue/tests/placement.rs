@@ -32,6 +32,7 @@ fn describe(actions: &[Action]) -> String {
             node: Some(node), ..
         }) => format!("release to {node}"),
         Action::Release(_) => "release".into(),
+        Action::Reorder(reorder) => format!("reorder {}", reorder.node),
         Action::Count(outcome) => format!("count {outcome:?}"),
     };
     actions
@@ -49,7 +50,7 @@ fn lead(queue: &mut Queue, state: &mut ClusterState, now: Now) -> Vec<Action> {
             state.set_nomination(pod, Some(nomination.clone()));
         }
     }
-    actions.extend(queue.gated_pods.release_due(state, now));
+    actions.extend(queue.release_due(state, now));
     actions
 }
 

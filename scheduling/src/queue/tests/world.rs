@@ -8,13 +8,15 @@ use std::collections::{BTreeMap, VecDeque};
 use fastrand::Rng;
 use k8s_openapi::api::{core::v1 as core, resource::v1 as api};
 use serde_json::{Value, json};
-use tranche_api::{kept_room::KeptRoom, names::MEMORY_BUDGET_KEY};
+use tranche_api::{
+    cluster::Cluster, kept_room::KeptRoom, names::MEMORY_BUDGET_KEY, slices::slices,
+};
 
 use crate::{
     autoscaling::NodeTypes,
     budget::{self, ClaimReservation, NewClaim, RESERVATION_SECONDS},
     model::{Claim, Now, ObjectKey, OwnerPod, POD_GROUP_ANNOTATION, SCHEDULING_GATE},
-    placement::release,
+    placement::{Reorder, release},
     preemption::{self, Allocation, Guard, WAKE_LABEL},
     queue::{Queue, Settings, Verdicts, check_turn},
     state::{ClusterState, fixtures::*},
@@ -62,6 +64,8 @@ pub fn pod(namespace: &'static str, priority: i32, gib: u64) -> Pod {
 pub struct Node {
     pub rooms: BTreeMap<String, KeptRoom>,
     pub has_wake_label: bool,
+    /// The positions of its GPUs, as its slice lists them.
+    pub order: Vec<usize>,
 }
 
 #[derive(Clone)]
@@ -69,13 +73,14 @@ enum Change {
     Pod(ObjectKey, Option<Value>),
     Claim(ObjectKey, Option<Value>),
     Node(Value),
+    Slice(Box<api::ResourceSlice>),
 }
 
 pub struct Replica {
     pub state: ClusterState,
     node_types: Option<NodeTypes>,
-    /// For pods, claims and nodes: the changes, each with the second at which it arrives.
-    watches: [VecDeque<(u64, Change)>; 3],
+    /// For pods, claims, nodes and slices: the changes, each with the second at which it arrives.
+    watches: [VecDeque<(u64, Change)>; 4],
 }
 
 #[derive(Clone, Debug)]
@@ -150,7 +155,14 @@ impl World {
                 .state
                 .add_gpu_node(&name, &format!("t4:{}", self.gpus_per_node));
         }
-        self.nodes.insert(name, Node::default());
+        let order = (0..self.gpus_per_node).collect();
+        self.nodes.insert(
+            name,
+            Node {
+                order,
+                ..Node::default()
+            },
+        );
     }
 
     pub fn set_budget(&mut self, namespace: &'static str, gib: u64) {
@@ -322,6 +334,7 @@ impl World {
                             state.apply::<api::ResourceClaim>(&parse(claim))
                         }
                         Change::Claim(key, None) => state.delete::<api::ResourceClaim>(key),
+                        Change::Slice(slice) => state.apply(&*slice),
                         Change::Node(node) => state.apply::<core::Node>(&parse(node)),
                     }
                 }
@@ -454,13 +467,7 @@ impl World {
 
     /// On each node, the scheduler takes the first GPU that has room.
     fn first_fit(&self, node: &str, gib: u64) -> Option<(String, usize)> {
-        let rooms = self.nodes[node]
-            .rooms
-            .values()
-            .filter(|room| room.needs_free_room && !room.victims.is_empty());
-        let last: Vec<_> = rooms.flat_map(|room| &room.gpus).collect();
-        let mut gpus: Vec<_> = (0..self.gpus_per_node).collect();
-        gpus.sort_by_key(|gpu| last.contains(&&format!("g{gpu}")));
+        let gpus = self.nodes[node].order.clone();
         let has_room = |gpu: &usize| {
             self.pods_on(node, *gpu)
                 .map(|(_, pod)| pod.gib)
@@ -538,7 +545,6 @@ impl World {
         self.place(decisions.placement);
         let releases = self
             .queue
-            .gated_pods
             .release_due(&self.replicas[self.leader].state, now);
         self.place(releases);
         decisions
@@ -566,6 +572,16 @@ impl World {
                 }
                 release::Action::Unreserve(pod) => {
                     state.set_nomination(&pod, None);
+                    continue;
+                }
+                release::Action::Reorder(reorder) => {
+                    let slice = reordered_slice(&format!("t4:{}", self.gpus_per_node), &reorder);
+                    let positions = reorder
+                        .to
+                        .iter()
+                        .filter_map(|name| name.strip_prefix('g')?.parse().ok());
+                    self.nodes.get_mut(&*reorder.node).unwrap().order = positions.collect();
+                    self.publish(3, Change::Slice(Box::new(slice)));
                     continue;
                 }
                 release::Action::Count(_) => continue,
@@ -645,4 +661,16 @@ impl World {
             }
         }
     }
+}
+
+pub fn reordered_slice(gpus: &str, reorder: &Reorder) -> api::ResourceSlice {
+    let mut slice = slices(
+        &reorder.node,
+        &devices(&reorder.node, gpus),
+        Cluster::OLDEST,
+    )
+    .remove(0);
+    let turn = |device: &api::Device| reorder.to.iter().position(|name| *name == device.name);
+    slice.spec.devices.as_mut().unwrap().sort_by_key(turn);
+    slice
 }

@@ -1,0 +1,204 @@
+//! This file decides in which order each node's ResourceSlice lists its GPUs.
+//!
+//! The scheduler takes the first GPU that fits, so the order is how a pod gets the GPU that was
+//! chosen for it. While no such pod is on its way, the order is the best one for any small pod,
+//! which serves those that have no gate.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tranche_api::units::MIN_SHARE;
+
+use super::gpu_choice::Criteria;
+use crate::{
+    model::{ConsumedCapacity, Gpu, GpuStrategy, Node},
+    state::{ClusterState, Nomination},
+};
+
+/// A write that the watch has not brought by then counts as failed.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
+/// After a failure, a node's pods go without the choice of a GPU for so long.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
+/// The driver of 0.2.0 undoes every order. A new generation so soon after a write is taken for that.
+const UNDONE_WITHIN: Duration = Duration::from_secs(1);
+/// The writes that no pod waits for are limited to so many in that time.
+const MAX_RECENT_WRITES: usize = 20;
+
+/// A change to the order of one slice.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reorder {
+    pub node: Arc<str>,
+    pub slice: String,
+    /// The names of all its devices, as they are and as they should be.
+    pub from: Vec<String>,
+    pub to: Vec<String>,
+}
+
+struct Written {
+    at: Instant,
+    generation: i64,
+    /// The order that it replaces, until the watch has brought another.
+    replaces: Option<Arc<[usize]>>,
+}
+
+#[derive(Default)]
+pub struct GpuOrders {
+    written: HashMap<Arc<str>, Written>,
+    failed_at: HashMap<Arc<str>, Instant>,
+    /// By a node's position: its version when its order was last found right.
+    checked: Vec<u64>,
+    writes: Vec<Reorder>,
+}
+
+impl GpuOrders {
+    pub fn record_failure(&mut self, node: Arc<str>, now: Instant) {
+        self.written.remove(&node);
+        self.failed_at.insert(node, now);
+    }
+
+    /// Finds out what has become of the writes.
+    pub fn observe(&mut self, state: &ClusterState, now: Instant) {
+        self.failed_at
+            .retain(|_, time| now - *time < PAUSE_AFTER_FAILURE);
+        self.written.retain(|name, written| {
+            let Some((node, (_, generation))) = state
+                .node(name)
+                .and_then(|node| Some((node, node.only_slice()?)))
+            else {
+                return false;
+            };
+            written.replaces.take_if(|old| *old != node.order);
+            let (age, is_awaited) = (now - written.at, written.replaces.is_some());
+            if generation != written.generation || (is_awaited && age > WRITE_TIMEOUT) {
+                self.failed_at.insert(name.clone(), now);
+                return false;
+            }
+            is_awaited || age < UNDONE_WITHIN
+        });
+    }
+
+    pub fn can_change(&self, node: &Node) -> bool {
+        node.gpu_count() > 1
+            && node.only_slice().is_some()
+            && !self.failed_at.contains_key(&node.name)
+    }
+
+    pub fn is_changing(&self, node: &Node) -> bool {
+        self.written
+            .get(&node.name)
+            .is_some_and(|written| written.replaces.is_some())
+    }
+
+    pub fn change(&mut self, node: &Node, order: &[usize], now: Instant) {
+        let Some((slice, generation)) = node.only_slice().filter(|_| *node.order != *order) else {
+            return;
+        };
+        let names = |order: &[usize]| {
+            order
+                .iter()
+                .map(|each| node.gpus[*each].name().into())
+                .collect()
+        };
+        self.writes.push(Reorder {
+            node: node.name.clone(),
+            slice: slice.into(),
+            from: names(&node.order),
+            to: names(order),
+        });
+        let replaces = Some(node.order.clone());
+        self.written.insert(
+            node.name.clone(),
+            Written {
+                at: now,
+                generation,
+                replaces,
+            },
+        );
+    }
+
+    /// Orders the nodes that no pod is on its way to, and returns all writes of this pass.
+    pub fn finish_pass(
+        &mut self,
+        state: &ClusterState,
+        strategy: GpuStrategy,
+        now: Instant,
+    ) -> Vec<Reorder> {
+        let on_their_way = state
+            .nominations()
+            .values()
+            .filter(|each| !each.devices.is_empty());
+        let busy: HashSet<&str> = on_their_way.map(|nomination| &*nomination.node).collect();
+        self.checked.resize(state.nodes().len(), 0);
+        for (position, node) in state.nodes().iter().enumerate() {
+            if self.checked[position] == node.version
+                || !self.can_change(node)
+                || self.is_changing(node)
+            {
+                continue;
+            }
+            let around_kept_room = starting_with(node, &[]);
+            if *node.order != around_kept_room {
+                self.change(node, &around_kept_room, now);
+            } else if self.written.len() < MAX_RECENT_WRITES && !busy.contains(&*node.name) {
+                match for_any_pod(state, node, strategy) {
+                    Some(order) => self.change(node, &order, now),
+                    None => self.checked[position] = node.version,
+                }
+            }
+        }
+        std::mem::take(&mut self.writes)
+    }
+}
+
+/// The order in which a pod gets the GPUs that were chosen for it.
+pub fn order_for(node: &Node, nomination: &Nomination) -> Vec<usize> {
+    starting_with(node, &nomination.positions(node))
+}
+
+/// The node's order with these positions first. GPUs that are kept for a preemptor stay last, or the
+/// scheduler would be refused such a one again and again, and never try the others.
+pub fn starting_with(node: &Node, first: &[usize]) -> Vec<usize> {
+    let closed = node
+        .kept_rooms()
+        .iter()
+        .filter(|room| room.needs_free_room && !room.victims.is_empty());
+    let mut order = node.order.to_vec();
+    order.sort_by_key(|position| {
+        let gpu = &node.gpus[*position];
+        let is_kept = closed
+            .clone()
+            .any(|room| room.gpus.contains(&gpu.info.name));
+        let turn = first.iter().position(|each| each == position);
+        (!gpu.placeholder, is_kept, turn.unwrap_or(usize::MAX))
+    });
+    order
+}
+
+/// Returns `None` if the present order gives the smallest pod the same GPU.
+fn for_any_pod(state: &ClusterState, node: &Node, strategy: GpuStrategy) -> Option<Vec<usize>> {
+    let smallest = |gpu: &Gpu| match gpu.model.shareable {
+        _ if gpu.tainted => None,
+        // It is taken to book SMs as its neighbours do, since nothing is known of that.
+        true => gpu
+            .model
+            .consume(&[Some(MIN_SHARE.into()), None, None])
+            .map(|amounts| ConsumedCapacity {
+                amounts,
+                ..ConsumedCapacity::default()
+            }),
+        false => Some(ConsumedCapacity::whole_device()),
+    };
+    let ranked = Criteria::new(strategy, state.recent_sizes()).rank(node, smallest);
+    let with_room: Vec<usize> = ranked
+        .iter()
+        .filter(|(_, cost)| cost.is_finite())
+        .map(|(position, _)| *position)
+        .collect();
+    let order = starting_with(node, &with_room);
+    let first_with_room =
+        |order: &[usize]| order.iter().copied().find(|each| with_room.contains(each));
+    (first_with_room(&order) != first_with_room(&node.order)).then_some(order)
+}
