@@ -2,12 +2,14 @@
 //! beside fragmentation. All amounts are in GPUs. `hack/bench bill` measures the constants.
 
 use super::free_gpu_taint;
-use crate::{model::Node, state::ClusterState};
+use crate::{allocator::AllocationResult, model::Node, state::ClusterState};
 
 /// For the first pod of a node.
 const FIRST_POD: f32 = 0.5;
 /// For each GPU of the node, divided among its pods.
 const PER_GPU_OF_NODE: f32 = 0.2;
+/// What a share gains by putting an idle GPU of a node in use to work.
+const IDLE_GPU: f32 = 0.4;
 
 /// The cost counts in full once this part of the nodes in use has room for the pod.
 const ROOM_FOR_FULL_WEIGHT: f32 = 0.02;
@@ -30,6 +32,19 @@ pub fn of_one_more_pod(node: &Node) -> f32 {
     };
     let gpus = node.gpu_count() as f32;
     first_pod + PER_GPU_OF_NODE * gpus / pods as f32
+}
+
+/// The node is paid for anyway.
+pub fn gain_from_idle_gpu(node: &Node, results: &[AllocationResult]) -> f32 {
+    let is_share_of_idle_gpu = |result: &AllocationResult| {
+        let gpu = &node.gpus[result.gpu];
+        gpu.expected == Default::default() && result.amounts.memory() < gpu.model.total.memory()
+    };
+    if !node.is_idle() && results.iter().any(is_share_of_idle_gpu) {
+        IDLE_GPU
+    } else {
+        0.0
+    }
 }
 
 /// From 0 to 1. Where the nodes in use have little `room` for a pod, another node will soon be needed

@@ -303,9 +303,15 @@ impl<'a> Scorer<'a> {
         let after = self
             .forecast
             .fragmentation(self.state, node, results, self.pod.resources);
+        let gain = match self.pod.gpu_strategy {
+            Some(GpuStrategy::Auto | GpuStrategy::Spread) => {
+                node_cost::gain_from_idle_gpu(node, results)
+            }
+            _ => 0.0,
+        };
         Score {
             cost: after - before.value,
-            node_cost: node_cost::of_one_more_pod(node),
+            node_cost: node_cost::of_one_more_pod(node) - gain,
             free: free_gpus_after(node, &[]),
         }
     }

@@ -153,7 +153,8 @@ fn recorded_stays<'a>(tasks: &'a [Task], lifetimes: &[(u64, u64)]) -> Vec<Stay<'
 
 struct Outcome {
     over_bound: f64,
-    /// Of the most that could be at work, if each node's tenants were spread over its GPUs.
+    /// Of the most that could be at work, which is all GPUs of the nodes in use, or one for each
+    /// tenant if that is fewer.
     at_work_percent: f64,
     /// Of the GPUs that pods asked for. A pod that fits nowhere is not tried again.
     refused_percent: f64,
@@ -181,7 +182,7 @@ fn simulate(
         hours += (now - last) * usage.gpus_of_nodes_in_use as f64;
         bound += (now - last) * usage.lower_bound() as f64;
         at_work += (now - last) * usage.at_work as f64;
-        could_work += (now - last) * usage.could_work as f64;
+        could_work += (now - last) * usage.tenants.min(usage.gpus_of_nodes_in_use) as f64;
         last = now;
 
         let Stay { task, start, .. } = stays[number];
@@ -213,15 +214,15 @@ fn simulate(
 struct NodeUsage {
     gpus: i64,
     pods: i64,
-    at_work: u64,
-    could_work: u64,
+    at_work: i64,
 }
 
 /// What the running pods take.
 struct Usage<'a> {
     nodes: HashMap<&'a str, NodeUsage>,
-    at_work: u64,
-    could_work: u64,
+    at_work: i64,
+    /// A pod counts once for each of its GPUs.
+    tenants: i64,
     smallest_node: u64,
     gpus_of_nodes_in_use: i64,
     gpu_milli: i64,
@@ -250,22 +251,21 @@ impl<'a> Usage<'a> {
             gpus_of_nodes_in_use: 0,
             gpu_milli: 0,
             at_work: 0,
-            could_work: 0,
+            tenants: 0,
         }
     }
 
     /// `sign` is 1 for a pod that arrives, and -1 for one that leaves.
     fn change(&mut self, cluster: &ModelCluster, node: &str, task: &Task, sign: i64) {
         self.gpu_milli += sign * task.gpu_milli as i64;
+        self.tenants += sign * task.gpu_milli.div_ceil(1000) as i64;
         if let Some(usage) = self.nodes.get_mut(node) {
             let was_in_use = usage.pods > 0;
             usage.pods += sign;
             self.gpus_of_nodes_in_use +=
                 usage.gpus * (i64::from(usage.pods > 0) - i64::from(was_in_use));
-            let (at_work, could_work) = cluster.gpus_at_work(node);
-            self.at_work = self.at_work + at_work - usage.at_work;
-            self.could_work = self.could_work + could_work - usage.could_work;
-            (usage.at_work, usage.could_work) = (at_work, could_work);
+            let at_work = cluster.gpus_at_work(node);
+            self.at_work += at_work - std::mem::replace(&mut usage.at_work, at_work);
         }
     }
 

@@ -91,8 +91,8 @@ impl<'a> ModelCluster<'a> {
                 self.planner.nominate(&self.state, &pod)
             }
             _ => {
-                let has_taints =
-                    self.policy == Policy::Pack && free_gpu_taint::is_needed(&self.state);
+                let has_taints = matches!(self.policy, Policy::Pack | Policy::PackFirstFit)
+                    && free_gpu_taint::is_needed(&self.state);
                 highest_score(&self.state, &pod, |node| {
                     let is_tainted = has_taints && free_gpu_taint::has_free_gpu(node);
                     let score =
@@ -120,15 +120,11 @@ impl<'a> ModelCluster<'a> {
         self.state.recent_sizes_mut().observe(&held, now);
     }
 
-    /// How many GPUs of a node have a tenant, and how many could have one of its tenants.
-    pub fn gpus_at_work(&self, node: &str) -> (u64, u64) {
+    /// How many GPUs of a node have a tenant.
+    pub fn gpus_at_work(&self, node: &str) -> i64 {
         let gpus = self.state.node(node).into_iter().flat_map(Node::real_gpus);
-        let tenants: Vec<u64> = gpus.map(|gpu| gpu.expected.amounts.shares()).collect();
-        let at_work = tenants.iter().filter(|count| **count > 0).count() as u64;
-        (
-            at_work,
-            tenants.iter().sum::<u64>().min(tenants.len() as u64),
-        )
+        gpus.filter(|gpu| gpu.expected != Default::default())
+            .count() as i64
     }
 
     pub fn remove_pod(&mut self, number: usize) {
