@@ -16,6 +16,14 @@ pub struct PodReference {
     pub uid: String,
 }
 
+/// A victim for whose replacement room is kept elsewhere.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Move {
+    pub pod: PodReference,
+    pub node: String,
+    pub gpus: Vec<String>,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct KeptRoom {
@@ -26,13 +34,27 @@ pub struct KeptRoom {
     pub victims: Vec<PodReference>,
     /// False if all of those were ending anyway.
     pub evicts: bool,
+    /// If there are any, no other pod is evicted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub moves: Vec<Move>,
     /// Whether it needs more of those devices than the victims hold.
     pub needs_free_room: bool,
     /// After this, the record keeps nobody out, so no room stays closed if no leader removes it.
     pub until: Time,
 }
 
+impl Move {
+    /// Such as `node-a/gpu-1a2b3c4d`.
+    pub fn destination(&self) -> String {
+        format!("{}/{}", self.node, self.gpus.join(","))
+    }
+}
+
 impl KeptRoom {
+    pub fn move_of(&self, uid: &str) -> Option<&Move> {
+        self.moves.iter().find(|each| each.pod.uid == uid)
+    }
+
     pub fn annotation_key(&self) -> String {
         format!("{ANNOTATION_PREFIX}{}", self.pod.uid)
     }

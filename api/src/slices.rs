@@ -322,4 +322,16 @@ mod tests {
         ));
         assert!(matches!(plan(&[], published)[..], [Change::Create(_)]));
     }
+
+    #[test]
+    fn another_order_of_the_gpus_is_left_alone_unless_one_is_ahead_of_a_placeholder() {
+        let card = crate::products::find("t4").unwrap();
+        let devices = [0, 1].map(|index| card.to_published_device("n", index));
+        let wanted = slices("n", &devices, Cluster::OLDEST);
+        for (first, is_left_alone) in [(8, true), (0, false)] {
+            let mut published = wanted.clone();
+            published[0].spec.devices.as_mut().unwrap().swap(first, 9);
+            assert_eq!(plan(&published, wanted.clone()).is_empty(), is_left_alone);
+        }
+    }
 }

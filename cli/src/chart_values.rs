@@ -16,6 +16,7 @@ use tranche_scheduling::{
 
 use crate::snapshot;
 
+#[derive(Clone)]
 pub struct ChartValues {
     pub translation: TranslationOptions,
     pub nvidia_claims: bool,
@@ -81,6 +82,7 @@ impl ChartValues {
                     .unwrap_or(GpuStrategy::Auto),
                 has_free_gpu_taint: command.is_empty() || has_flag("--taint-free-gpus"),
                 may_preempt: command.is_empty() || has_flag("--preempt"),
+                may_move: has_flag("--move-pods"),
                 max_grace_seconds: flag_value(command, "--preemption-grace-seconds=")
                     .unwrap_or(Settings::default().max_grace_seconds),
                 max_stand_ins: flag_value(command, "--max-stand-ins=").unwrap_or(0),

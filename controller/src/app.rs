@@ -88,6 +88,9 @@ pub struct Options {
     /// Evict pods of lower priority for a pod that waits for a GPU
     #[arg(long)]
     preempt: bool,
+    /// Move pods for one that waits only because the free GPU memory is scattered
+    #[arg(long)]
+    move_pods: bool,
     /// The longest grace period that a preempted pod gets
     #[arg(long, default_value_t = Settings::default().max_grace_seconds)]
     preemption_grace_seconds: u32,
@@ -141,6 +144,7 @@ impl Options {
             default_gpu_strategy: self.gpu_placement,
             has_free_gpu_taint: self.has_free_gpu_taint(),
             may_preempt: self.preempt,
+            may_move: self.move_pods,
             max_grace_seconds: self.preemption_grace_seconds,
             max_stand_ins: self.max_stand_ins,
         }

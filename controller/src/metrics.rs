@@ -15,6 +15,7 @@ use tranche_scheduling::{
     explain::Reason,
     model::{BudgetResource, Node},
     placement::release::Outcome,
+    preemption::Victim,
     queue::UnmetDemand,
     state::ClusterState,
 };
@@ -27,6 +28,7 @@ type Label = [(&'static str, String); 1];
 pub struct Metrics {
     repairs: Counter,
     preemptions: Counter,
+    moves: Counter,
     placements: Family<Label, Counter>,
     unmet: Mutex<BTreeMap<Reason, UnmetDemand>>,
 }
@@ -36,8 +38,11 @@ impl Metrics {
         self.repairs.inc();
     }
 
-    pub fn count_preemption(&self) {
-        self.preemptions.inc();
+    pub fn count_victim(&self, victim: &Victim) {
+        match victim.is_moved {
+            true => self.moves.inc(),
+            false => self.preemptions.inc(),
+        };
     }
 
     pub fn count_placement(&self, outcome: Outcome) {
@@ -80,6 +85,11 @@ impl Metrics {
             "preemptions",
             "Pods evicted for a pod of higher priority",
             self.preemptions.clone(),
+        );
+        registry.register(
+            "moves",
+            "Pods moved to bring free GPU memory together",
+            self.moves.clone(),
         );
         registry.register(
             "placements",

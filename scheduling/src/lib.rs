@@ -16,6 +16,7 @@
 //! | [`admission`] | Errors and warnings for claims, classes and pods |
 //! | [`placement`] | The node to nominate for a pod, and when to release the pod |
 //! | [`preemption`] | Which pods make room for one of higher priority |
+//! | [`consolidation`] | Which pods move, so that scattered room comes together |
 //! | [`autoscaling`] | The stand-in pods that make an autoscaler add nodes |
 //! | [`explain`] | Why a pod's claims cannot be allocated |
 //! | [`queue`] | One verdict for each waiting pod, by priority and then by age |
@@ -28,6 +29,7 @@ pub mod advertise;
 pub mod allocator;
 pub mod autoscaling;
 pub mod budget;
+pub mod consolidation;
 pub mod explain;
 pub mod lost_gpus;
 pub mod model;

@@ -10,6 +10,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::Time,
 };
 use serde_json::from_value;
+use tranche_api::kept_room::Move;
 
 use crate::{
     allocator::{Against, Allocator, Fit},
@@ -46,6 +47,7 @@ pub struct Simulation {
     gpu_sizes: GpuSizes,
     created_pods: usize,
     victims: Vec<ObjectKey>,
+    moves: Vec<Move>,
     totals: Totals,
 }
 
@@ -88,6 +90,7 @@ impl Simulation {
             gpu_sizes,
             created_pods: 0,
             victims: Vec::new(),
+            moves: Vec::new(),
         }
     }
 
@@ -103,6 +106,20 @@ impl Simulation {
     /// Whether a pod has lost its place to a later one.
     pub fn was_preempted(&self, pod: &ObjectKey) -> bool {
         self.victims.contains(pod)
+    }
+
+    /// Where a pod has gone to make room for a later one.
+    pub fn move_of(&self, pod: &ObjectKey) -> Option<&Move> {
+        self.moves
+            .iter()
+            .find(|each| ObjectKey::from(&each.pod) == *pod)
+    }
+
+    /// The moves of pods that run in the cluster today.
+    pub fn moved_pods(&self) -> impl Iterator<Item = &Move> {
+        self.moves
+            .iter()
+            .filter(|each| !each.pod.name.starts_with(PLANNED_PREFIX))
     }
 
     /// The victims that run in the cluster today.
@@ -212,9 +229,15 @@ impl Simulation {
         if let Some(queue::Outcome::Preempts(_, room)) =
             verdict.as_ref().map(|verdict| &verdict.outcome)
         {
-            room.victims
-                .iter()
-                .for_each(|victim| self.evict(&victim.into()));
+            for victim in &room.victims {
+                match room.move_of(&victim.uid) {
+                    Some(to) => {
+                        self.state_mut().move_planned_pod(to);
+                        self.moves.push(to.clone());
+                    }
+                    None => self.evict(&victim.into()),
+                }
+            }
             if let Some(node) = self.find_node(key, required_node) {
                 return Ok(node);
             }

@@ -66,6 +66,7 @@ fn forty_run_on_four_gpus_and_the_next_waits() {
 fn twenty_workers_each_see_cuda_0_and_of_fifty_only_those_that_fit_run() {
     let cluster = TestCluster::new("a6000:2");
     apply(&cluster, "workers", 20, 0);
+    assert_eq!(cluster.allocation_counts(&cluster.ns), [10, 10]);
     cluster
         .kubectl("scale statefulset workers --replicas 50", "")
         .ok();

@@ -15,6 +15,7 @@ mod early_mps;
 mod examples;
 mod explanations;
 mod gangs;
+mod gpu_placement;
 mod guarantee;
 mod hardware_check;
 mod health;

@@ -87,6 +87,40 @@ fn two_sizes_are_packed_and_the_rest_can_be_consolidated(cluster: &TestCluster) 
     clear(cluster);
 }
 
+/// The real node learns its links from NVML and sysfs.
+fn a_pair_of_gpus_has_a_bridge(cluster: &TestCluster) {
+    let numa_nodes = cluster.device_fields("/attributes/resource.kubernetes.io~1numaNode/int");
+    assert_eq!(numa_nodes, [0, 0, 0, 0, 1, 1, 1, 1]);
+    let groups = cluster.device_fields("/attributes/nvlinkGroup/string");
+    assert_eq!(
+        groups,
+        cluster.device_fields("/attributes/pcieSwitch/string")
+    );
+    let sizes: Vec<_> = groups
+        .chunk_by(|left, right| left == right)
+        .map(<[_]>::len)
+        .collect();
+    assert_eq!(sizes, [2; 4]);
+
+    let on_one_node = json!({"spec": {"nodeSelector": {"kubernetes.io/hostname": "hollow-0000"}}});
+    let devices = cluster.devices("hollow-0000");
+    for (name, milli, expected) in [("one", 1000, &[0][..]), ("two", 2000, &[2, 3])] {
+        let pod = with(
+            pod_with_limits(name, json!({GPU_MILLI: milli})),
+            on_one_node.clone(),
+        );
+        let results = cluster.add_pod(pod).running().results();
+        let index = |result: &Value| {
+            devices
+                .iter()
+                .position(|device| device["name"] == result["device"])
+                .unwrap()
+        };
+        assert_eq!(results.iter().map(index).collect::<Vec<_>>(), expected);
+    }
+    clear(cluster);
+}
+
 fn pods_without_a_gpu_are_steered_away_from_free_gpus(cluster: &TestCluster) {
     let nodes =
         |app: &str| nodes_of(cluster.list("Pod", &cluster.ns, &format!("labelSelector=app={app}")));
@@ -121,7 +155,7 @@ fn pods_without_a_gpu_are_steered_away_from_free_gpus(cluster: &TestCluster) {
 
 #[test]
 fn pods_are_packed_or_spread_and_no_nomination_keeps_one_from_starting() {
-    let cluster = TestCluster::dedicated(&["--gpus=t4:8", "--hollow-nodes=32"]);
+    let cluster = TestCluster::dedicated(&["--gpus=t4:8", "--nvlink=bridges", "--hollow-nodes=32"]);
     cluster.wait_gpu_nodes(33);
     let strategy =
         |name: &str| json!({"metadata": {"annotations": {"tranche.dev/placement": name}}});
@@ -130,6 +164,7 @@ fn pods_are_packed_or_spread_and_no_nomination_keeps_one_from_starting() {
     assert_eq!(nodes_used(&cluster, 64, json!({})), 2);
     assert_eq!(nodes_used(&cluster, 32, strategy("spread")), 32);
     two_sizes_are_packed_and_the_rest_can_be_consolidated(&cluster);
+    a_pair_of_gpus_has_a_bridge(&cluster);
     pods_without_a_gpu_are_steered_away_from_free_gpus(&cluster);
     assert!(nodes_used(&cluster, 32, strategy("off")) > 8);
 

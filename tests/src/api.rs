@@ -179,12 +179,15 @@ impl Cluster {
     pub fn devices(&self, node: &str) -> Vec<Value> {
         let query = format!("fieldSelector=spec.nodeName={node}");
         let slices = self.list("ResourceSlice", "", &query);
-        slices
+        let mut devices: Vec<Value> = slices
             .iter()
             .flat_map(|slice| items(&slice["spec"]["devices"]))
             .filter(|device| !text(&device["name"]).starts_with("placeholder"))
             .cloned()
-            .collect()
+            .collect();
+        // The controller changes their order.
+        devices.sort_by_key(|device| device["attributes"]["index"]["int"].as_i64());
+        devices
     }
 
     /// Returns one field of each device of the real node, or null where a device lacks it.

@@ -1,5 +1,5 @@
-//! This file finds the GPU nodes whose pods would all fit on other nodes that are in use. It does no
-//! I/O.
+//! This file finds the GPU nodes whose pods would all fit on other nodes that are in use, and the
+//! moves that would let waiting pods start. It does no I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,21 +8,21 @@ use kube::ResourceExt;
 use serde::Serialize;
 use tranche_api::text::plural;
 use tranche_scheduling::{
-    model::{CapacityName, GpuStrategy, Node, NodeConstraints, ObjectKey, Pod, PodRole, Strategy},
+    model::{
+        CapacityName, GpuStrategy, Node, NodeConstraints, ObjectKey, PLACEMENT_ANNOTATION, Pod,
+        PodRole, Preferences, Strategy, is_pinned,
+    },
     placement::{PendingPod, Planner, nomination_for},
+    queue::{Outcome, Settings, Verdict},
     state::{ClusterState, Nomination},
 };
 
+use super::moves::Move;
 use crate::{
+    chart_values::ChartValues,
     output::{Report, Style, cell},
     snapshot::Snapshot,
 };
-
-/// By these, a pod tells Cluster Autoscaler and Karpenter to leave it where it is.
-const PINS: [(&str, &str); 2] = [
-    ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"),
-    ("karpenter.sh/do-not-disrupt", "true"),
-];
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -30,6 +30,9 @@ pub struct Consolidation {
     nodes_in_use: usize,
     emptied: Vec<Emptied>,
     kept: Vec<Kept>,
+    unblocked: Vec<Unblocked>,
+    /// Whether the controller makes those moves itself.
+    is_automatic: bool,
 }
 
 #[derive(Serialize)]
@@ -38,11 +41,14 @@ struct Emptied {
     moves: Vec<Move>,
 }
 
+/// A waiting pod, and the moves that make room for it.
 #[derive(Serialize)]
-struct Move {
+struct Unblocked {
     namespace: String,
     pod: String,
-    to: String,
+    node: String,
+    gpus: Vec<String>,
+    moves: Vec<Move>,
 }
 
 #[derive(Serialize)]
@@ -51,7 +57,28 @@ struct Kept {
     reason: String,
 }
 
-pub fn plan(snapshot: Snapshot) -> Consolidation {
+fn unblocked(state: &ClusterState, mut values: ChartValues) -> Vec<Unblocked> {
+    values.queue.may_move = true;
+    let with_moves = |(key, verdict): (ObjectKey, Verdict)| match verdict.outcome {
+        Outcome::Preempts(node, room) if !room.moves.is_empty() => Some(Unblocked {
+            namespace: key.namespace().into(),
+            pod: key.name().into(),
+            node: node.to_string(),
+            moves: room.moves.iter().map(Into::into).collect(),
+            gpus: room.gpus,
+        }),
+        _ => None,
+    };
+    values
+        .verdicts(state)
+        .into_iter()
+        .filter_map(with_moves)
+        .collect()
+}
+
+pub fn plan(snapshot: Snapshot, values: ChartValues) -> Consolidation {
+    let settings = values.queue;
+    let unblocked = unblocked(&snapshot.state, values);
     let Snapshot {
         mut state,
         nodes,
@@ -69,6 +96,14 @@ pub fn plan(snapshot: Snapshot) -> Consolidation {
             pods_by_node.entry(node.into()).or_default().push(object);
         }
     }
+    // Whether a preference matters has to be told before any node is taken away.
+    let unguided: BTreeSet<ObjectKey> = pods_by_node
+        .values()
+        .flatten()
+        .filter(|object| !takes_advice(&state, object, settings))
+        .map(|object| ObjectKey::of(*object))
+        .collect();
+    let mut planner = Planner::for_bound_pods(&state, settings.has_free_gpu_taint);
     let mut in_use = Vec::new();
     for object in &nodes {
         let Some(node) = state
@@ -88,17 +123,25 @@ pub fn plan(snapshot: Snapshot) -> Consolidation {
 
     let mut consolidation = Consolidation {
         nodes_in_use: in_use.len(),
+        unblocked,
+        is_automatic: settings.may_move,
         ..Consolidation::default()
     };
-    let mut planner = Planner::new(true);
     let mut targets = BTreeSet::new();
     for (_, object) in in_use {
         let node = object.name_any();
         state.delete::<core::Node>(ObjectKey::of(object));
         let moves = if targets.contains(&node) {
             Err("other pods would move to it".into())
+        } else if let Some(key) = pods_by_node[&node]
+            .iter()
+            .find_map(|pod| unguided.get(&ObjectKey::of(*pod)))
+        {
+            Err(format!(
+                "{key} is not packed, because of its placement or its preferences, and might go to an empty node"
+            ))
         } else {
-            move_all(&mut state, &mut planner, &pods_by_node[&node])
+            move_all(&mut state, (&mut planner, settings), &pods_by_node[&node])
         };
         match moves {
             Ok(moves) => {
@@ -117,6 +160,27 @@ pub fn plan(snapshot: Snapshot) -> Consolidation {
     consolidation
 }
 
+/// Whether the replacement of a GPU pod would go where the planner says.
+fn takes_advice(state: &ClusterState, object: &core::Pod, settings: Settings) -> bool {
+    let Some(spec) = object
+        .spec
+        .as_ref()
+        .filter(|spec| spec.resource_claims.is_some())
+    else {
+        return true;
+    };
+    let own = object
+        .annotations()
+        .get(PLACEMENT_ANNOTATION)
+        .and_then(|text| text.parse().ok());
+    own.unwrap_or(settings.default_strategy) == Strategy::Pack
+        && spec
+            .scheduler_name
+            .as_deref()
+            .is_none_or(|name| name == "default-scheduler")
+        && !state.preferences_matter(&Preferences::read(spec), &NodeConstraints::read(spec))
+}
+
 fn booked_gpus(node: &Node) -> f32 {
     let free = node.real_gpus().map(|gpu| {
         gpu.model
@@ -128,7 +192,7 @@ fn booked_gpus(node: &Node) -> f32 {
 /// Nominates another node for each pod, or says which pod has to stay.
 fn move_all(
     state: &mut ClusterState,
-    planner: &mut Planner,
+    (planner, settings): (&mut Planner, Settings),
     pods: &[&core::Pod],
 ) -> Result<Vec<Move>, String> {
     let mut largest_first = pods.to_vec();
@@ -157,12 +221,15 @@ fn move_all(
             .as_ref()
             .map(NodeConstraints::read)
             .unwrap_or_default();
-        let nomination = find_room(state, planner, &key, &node_constraints)
+        let own = GpuStrategy::of_pod(|name| object.annotations().get(name).map(String::as_str));
+        let gpu_strategy = own.ok().flatten().unwrap_or(settings.default_gpu_strategy);
+        let nomination = find_room(state, planner, &key, (&node_constraints, gpu_strategy))
             .ok_or_else(|| format!("{key} fits on no other node in use"))?;
         moves.push(Move {
             namespace: key.namespace().into(),
             pod: key.name().into(),
             to: nomination.node.to_string(),
+            gpus: nomination.gpus.iter().map(ToString::to_string).collect(),
         });
         state.set_nomination(&key, Some(nomination));
     }
@@ -183,15 +250,9 @@ fn reason_to_stay(object: &core::Pod, pod: &Pod) -> Option<&'static str> {
             .required_during_scheduling_ignored_during_execution
             .as_ref()
     });
-    let is_pinned = |(name, value): &(&str, &str)| {
-        object
-            .annotations()
-            .get(*name)
-            .is_some_and(|own| own == value)
-    };
     if pod.owner.is_none() {
         Some("has no owner to replace it")
-    } else if PINS.iter().any(is_pinned) {
+    } else if is_pinned(&object.metadata) {
         Some("is marked as not to be evicted")
     } else if together.or(apart).is_some() {
         Some("has a required pod affinity, which plan cannot follow")
@@ -206,7 +267,7 @@ fn find_room(
     state: &ClusterState,
     planner: &mut Planner,
     key: &ObjectKey,
-    node_constraints: &NodeConstraints,
+    (node_constraints, gpu_strategy): (&NodeConstraints, GpuStrategy),
 ) -> Option<Nomination> {
     let pod = &state.pods()[key];
     let specs: Vec<_> = state
@@ -229,26 +290,47 @@ fn find_room(
         resources: pod.resources,
         node_constraints,
         strategy: Strategy::Pack,
-        gpu_strategy: Some(GpuStrategy::Auto),
+        gpu_strategy: Some(gpu_strategy),
         owner: pod.owner,
     };
     planner.nominate(state, &pending)
+}
+
+impl Consolidation {
+    fn unblocked_text(&self, style: Style) -> String {
+        let mut rows = Vec::new();
+        for waiting in &self.unblocked {
+            rows.extend(waiting.moves.iter().map(|each| {
+                vec![
+                    cell(format!("{}/{}", waiting.namespace, waiting.pod)),
+                    cell(format!("{}/{}", waiting.node, waiting.gpus.join(","))),
+                    cell(each.name()),
+                    cell(each.destination()),
+                ]
+            }));
+        }
+        if rows.is_empty() {
+            return String::new();
+        }
+        let table = style.table(&["WAITING POD", "GETS", "IF THIS POD", "MOVES TO"], rows);
+        table
+            + match self.is_automatic {
+                true => "\n",
+                false => {
+                    "\nWith the chart value consolidation: whenBlocked, Tranche makes these moves.\n\n"
+                }
+            }
+    }
 }
 
 impl Report for Consolidation {
     fn text(&self, style: Style) -> String {
         let mut rows = Vec::new();
         for Emptied { node, moves } in &self.emptied {
-            let row = |each: &Move| {
-                vec![
-                    cell(node),
-                    cell(format!("{}/{}", each.namespace, each.pod)),
-                    cell(&each.to),
-                ]
-            };
+            let row = |each: &Move| vec![cell(node), cell(each.name()), cell(each.destination())];
             rows.extend(moves.iter().map(row));
         }
-        let mut text = String::new();
+        let mut text = self.unblocked_text(style);
         let moved = plural(rows.len(), "pod");
         if !rows.is_empty() {
             text += &(style.table(&["NODE TO EMPTY", "POD", "MOVES TO"], rows) + "\n");

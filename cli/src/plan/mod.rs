@@ -9,6 +9,7 @@ mod jobs;
 mod json_size;
 mod kinds;
 mod manifests;
+mod moves;
 mod placer;
 mod priorities;
 mod report;
@@ -42,7 +43,7 @@ pub struct Options {
     /// A file or a directory of manifests, or - for standard input; repeat it for more
     #[arg(short, long, required_unless_present = "consolidate")]
     filename: Vec<PathBuf>,
-    /// Instead, show which GPU nodes could be emptied, and which pods would move
+    /// Instead, show which pods would move, to let waiting pods start and to empty GPU nodes
     #[arg(long, conflicts_with_all = ["filename", "add_node", "placement", "gpu_placement", "replicas_per_gpu"])]
     consolidate: bool,
     /// Add nodes with these GPUs, such as t4:8, until everything fits
@@ -68,8 +69,12 @@ pub async fn run(
     format: Option<Format>,
 ) -> Result<ExitCode> {
     if options.consolidate {
-        let snapshot = read_cluster(&connection.client().await?).await?;
-        output::write(&consolidate::plan(snapshot).render(format)?)?;
+        let client = connection.client().await?;
+        let (snapshot, values) = (
+            read_cluster(&client).await?,
+            ChartValues::installed(&client).await?,
+        );
+        output::write(&consolidate::plan(snapshot, values).render(format)?)?;
         return Ok(ExitCode::SUCCESS);
     }
     let new_gpus = options
@@ -162,6 +167,7 @@ pub async fn run(
     let mut plan = Plan::new(pods, simulation.added_nodes(), options.add_node);
     plan.warnings = loaded.warnings;
     plan.leaves_pods_out = loaded.leaves_pods_out;
+    plan.moved = simulation.moved_pods().map(Into::into).collect();
     plan.preempted = simulation.preempted_pods();
     output::write(&plan.render(format)?)?;
     Ok(output::exit_status(

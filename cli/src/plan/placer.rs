@@ -122,6 +122,11 @@ impl Placer<'_> {
 
     /// Corrects the pods of the plan that have lost their place to a later one.
     pub fn mark_preempted(&self, pods: &mut [Placement]) {
+        for pod in pods.iter_mut() {
+            if let Some(to) = pod.key.as_ref().and_then(|key| self.0.move_of(key)) {
+                (pod.node, pod.gpus) = (Some(to.node.clone()), to.gpus.clone());
+            }
+        }
         for pod in pods.iter_mut().filter(|pod| {
             pod.key
                 .as_ref()

@@ -4,6 +4,7 @@ use serde::Serialize;
 use tranche_api::text::plural;
 use tranche_scheduling::model::ObjectKey;
 
+use super::moves::Move;
 use crate::output::{Cell, Colour, Report, Style, cell, printable};
 
 /// Where one pod of a workload would run.
@@ -34,6 +35,8 @@ pub struct Plan {
     pods: Vec<Placement>,
     /// The running pods that would be evicted, as `namespace/name`.
     pub preempted: Vec<String>,
+    /// The running pods that would be moved.
+    pub moved: Vec<Move>,
     pub warnings: Vec<String>,
     /// Whether another program's object would create GPU pods.
     pub leaves_pods_out: bool,
@@ -55,6 +58,7 @@ impl Plan {
             node_kind,
             pods,
             preempted: Vec::new(),
+            moved: Vec::new(),
             warnings: Vec::new(),
             leaves_pods_out: false,
         }
@@ -152,6 +156,17 @@ impl Report for Plan {
             .iter()
             .map(|pod| format!("The running pod {} would be preempted.\n", printable(pod)))
             .collect();
-        format!("{warnings}{table}\n{preempted}{}\n", self.summary())
+        let moved: String = self
+            .moved
+            .iter()
+            .map(|each| {
+                format!(
+                    "The running pod {} would move to {}.\n",
+                    printable(&each.name()),
+                    printable(&each.destination())
+                )
+            })
+            .collect();
+        format!("{warnings}{table}\n{preempted}{moved}{}\n", self.summary())
     }
 }

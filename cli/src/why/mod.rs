@@ -22,6 +22,7 @@ use kube::{
 use tranche_scheduling::{
     explain::OtherScheduler,
     model::{ObjectKey, Pod},
+    queue::Verdict,
     state::ClusterState,
 };
 
@@ -132,14 +133,32 @@ async fn investigate(client: &Client, object: core::Pod) -> Result<Why> {
     snapshot.detect_capacity_gate(client).await;
     snapshot.read_recent_sizes(client).await?;
     snapshot.state.apply(&object);
-    let why = investigate_in(&snapshot, client, object.clone()).await?;
+    let key = ObjectKey::of(&object);
+    let values = ChartValues::installed(client).await?;
+    let is_unbound = snapshot.complete && snapshot.state.unbound_pod(&key).is_some();
+    let verdict = is_unbound
+        .then(|| values.verdicts(&snapshot.state).remove(&key))
+        .flatten();
+    let mut why = investigate_in(
+        &snapshot,
+        client,
+        object.clone(),
+        (verdict.as_ref(), &values),
+    )
+    .await?;
+    why.placement = verdict::placement(&snapshot.state, &key, verdict.as_ref());
     Ok(match jobs::remark(&snapshot, &object) {
         Some(remark) => why.and(&remark),
         None => why,
     })
 }
 
-async fn investigate_in(snapshot: &Snapshot, client: &Client, object: core::Pod) -> Result<Why> {
+async fn investigate_in(
+    snapshot: &Snapshot,
+    client: &Client,
+    object: core::Pod,
+    (verdict, values): (Option<&Verdict>, &ChartValues),
+) -> Result<Why> {
     let state = &snapshot.state;
     let key = ObjectKey::of(&object);
     let Some(pod) = state.pods().get(&key) else {
@@ -152,7 +171,6 @@ async fn investigate_in(snapshot: &Snapshot, client: &Client, object: core::Pod)
     if phase(&object) != "Pending" {
         return Ok(Why::not_waiting(&key, phase(&object)));
     }
-    let values = ChartValues::installed(client).await?;
     let replicas = values.translation.replicas;
     let untranslated =
         before_claims::untranslated(snapshot, &object, replicas).filter(|_| snapshot.complete);
@@ -163,7 +181,9 @@ async fn investigate_in(snapshot: &Snapshot, client: &Client, object: core::Pod)
     let mut gpus = Vec::new();
     if snapshot.complete {
         gpus = gpus::for_pod(state, &key);
-        if let Some(cause) = verdict::cause(state, &key, values) {
+        if let Some(cause) =
+            verdict.and_then(|verdict| verdict::cause(state, &key, verdict, values))
+        {
             return Ok(Why::waiting(&key, cause, gpus));
         }
         if let Some(cause) = missing_claim(state, &key, pod) {

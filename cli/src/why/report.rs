@@ -43,6 +43,15 @@ impl Cause {
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Placement {
+    pub node: String,
+    pub gpus: Vec<String>,
+    /// False while it is only expected.
+    pub is_allocated: bool,
+}
+
+#[derive(Serialize)]
 pub struct Why {
     namespace: String,
     /// Empty for an owner that lacks the pod in question.
@@ -54,6 +63,8 @@ pub struct Why {
     message: String,
     remedy: Option<String>,
     gpus: Vec<GpuFit>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub placement: Option<Placement>,
 }
 
 impl Why {
@@ -67,6 +78,7 @@ impl Why {
             message: cause.message,
             remedy: cause.remedy,
             gpus,
+            placement: None,
         }
     }
 
@@ -107,6 +119,18 @@ impl Report for Why {
             None => format!("{}/{}", self.namespace, self.pod),
         };
         let mut text = format!("{subject} {state}: {message}\n");
+        if let Some(Placement {
+            node,
+            gpus,
+            is_allocated,
+        }) = &self.placement
+        {
+            let verb = if *is_allocated { "has" } else { "is to get" };
+            text += &format!(
+                "It {verb} {}.\n",
+                printable(&format!("{node}/{}", gpus.join(",")))
+            );
+        }
 
         let max_rows = if style.wide { usize::MAX } else { MAX_ROWS };
         let rows: Vec<_> = self.gpus.iter().take(max_rows).map(row).collect();

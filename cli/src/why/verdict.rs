@@ -1,23 +1,35 @@
 //! This file puts the queue's verdict on a pod into words.
 
-use tranche_api::kept_room::KeptRoom;
+use tranche_api::kept_room::{KeptRoom, Move};
 use tranche_scheduling::{
     model::ObjectKey,
     queue::{Outcome, Verdict},
     state::ClusterState,
 };
 
-use super::report::Cause;
+use super::report::{Cause, Placement};
 use crate::chart_values::ChartValues;
 
 /// Returns `None` if neither GPUs nor its budget keep the pod waiting.
-pub fn cause(state: &ClusterState, key: &ObjectKey, mut values: ChartValues) -> Option<Cause> {
-    let verdict = values.verdicts(state).remove(key)?;
+pub fn cause(
+    state: &ClusterState,
+    key: &ObjectKey,
+    verdict: &Verdict,
+    values: &ChartValues,
+) -> Option<Cause> {
     if let Outcome::Preempts(node, room) = &verdict.outcome
         && state
             .node(node)
             .is_some_and(|node| node.kept_rooms().iter().any(|kept| kept.pod == room.pod))
     {
+        if !room.moves.is_empty() {
+            let message = format!(
+                "room on {} is kept for it while {}",
+                place(node, &room.gpus),
+                describe(&room.moves, "moves")
+            );
+            return Some(Cause::new("GpuMovingPods", message));
+        }
         let message = match victims(room) {
             pods if pods.is_empty() => format!("room on {node} is kept for it"),
             pods => format!("room on {node} is kept for it until these have ended: {pods}"),
@@ -27,17 +39,76 @@ pub fn cause(state: &ClusterState, key: &ObjectKey, mut values: ChartValues) -> 
     let explanation = verdict.explanation.as_ref()?;
     let mut cause = Cause::new(explanation.reason.as_str(), &explanation.message)
         .with_remedy(&explanation.remedy);
-    if let Some(prospect) = prospect(state, key, &verdict) {
+    if let Some(prospect) = prospect(state, key, verdict) {
         cause = cause.and(&prospect);
-    } else if !values.queue.may_preempt {
-        values.queue.may_preempt = true;
-        if let Outcome::Preempts(..) = values.verdicts(state).remove(key)?.outcome {
-            cause = cause.and(
-                "pods of lower priority are in its way, and the chart value preemption is false",
-            );
-        }
+    } else if let Some(hint) = setting_that_would_help(state, key, values.clone()) {
+        cause = cause.and(&hint);
     }
     Some(cause)
+}
+
+fn setting_that_would_help(
+    state: &ClusterState,
+    key: &ObjectKey,
+    mut values: ChartValues,
+) -> Option<String> {
+    (values.queue.may_preempt, values.queue.may_move) = (true, true);
+    let Outcome::Preempts(_, room) = values.verdicts(state).remove(key)?.outcome else {
+        return None;
+    };
+    Some(match room.moves.is_empty() {
+        true => {
+            "pods of lower priority are in its way, and the chart value preemption is false".into()
+        }
+        false => format!(
+            "with the chart value consolidation: whenBlocked, {}",
+            describe(&room.moves, "would move")
+        ),
+    })
+}
+
+fn describe(moves: &[Move], verb: &str) -> String {
+    let one = |each: &Move| {
+        format!(
+            "{} {verb} to {}",
+            ObjectKey::from(&each.pod),
+            each.destination()
+        )
+    };
+    moves.iter().map(one).collect::<Vec<_>>().join(", and ")
+}
+
+fn place(node: &str, gpus: &[String]) -> String {
+    format!("{node}/{}", gpus.join(","))
+}
+
+/// The GPUs that a pod has, or is about to get.
+pub fn placement(
+    state: &ClusterState,
+    key: &ObjectKey,
+    verdict: Option<&Verdict>,
+) -> Option<Placement> {
+    let claims = state.existing_claims(key, state.pods().get(key)?);
+    let allocated: Vec<_> = claims.flat_map(|claim| claim.allocated_devices()).collect();
+    let (node, gpus) = match (allocated.first(), verdict.map(|verdict| &verdict.outcome)) {
+        (Some(first), _) => (
+            &*first.node,
+            allocated
+                .iter()
+                .map(|each| each.device.to_string())
+                .collect(),
+        ),
+        (None, Some(Outcome::GoesTo(to))) => {
+            (&*to.node, to.gpus.iter().map(ToString::to_string).collect())
+        }
+        (None, Some(Outcome::Preempts(node, room))) => (&**node, room.gpus.clone()),
+        _ => return None,
+    };
+    Some(Placement {
+        node: node.into(),
+        gpus,
+        is_allocated: !allocated.is_empty(),
+    })
 }
 
 fn prospect(state: &ClusterState, key: &ObjectKey, verdict: &Verdict) -> Option<String> {
@@ -48,6 +119,10 @@ fn prospect(state: &ClusterState, key: &ObjectKey, verdict: &Verdict) -> Option<
             Some(room) => format!("{obstacle}: {}", victims(room)),
             None => obstacle.to_string(),
         }),
+        (Outcome::Preempts(_, room), _) if !room.moves.is_empty() => Some(format!(
+            "it fits once {}",
+            describe(&room.moves, "has moved")
+        )),
         (Outcome::Preempts(_, room), _) if room.evicts => {
             Some(format!("it can preempt {}", victims(room)))
         }

@@ -7,14 +7,17 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use k8s_openapi::api::{core::v1::Node, policy::v1::PodDisruptionBudget};
+use k8s_openapi::api::{
+    core::v1::{Node, Pod},
+    policy::v1::PodDisruptionBudget,
+};
 use kube::{
     Api, Client,
     api::{ListParams, Patch, PatchParams},
 };
 use serde_json::{Value, json};
 use tranche_scheduling::{
-    model::{DisruptionBudget, Eviction, ObjectKey},
+    model::{DisruptionBudget, Eviction, MOVED_FROM_ANNOTATION, ObjectKey},
     preemption::{Action, OLD_TAINT, Preemption, Victim, WAKE_LABEL, disruption_budgets_allow},
 };
 
@@ -32,10 +35,19 @@ impl Preempter {
     /// For an eviction, it returns how many of the victims have gone.
     pub async fn carry_out(&self, action: Action) -> Option<(Preemption, usize)> {
         match action {
-            Action::Annotate { node, key, room } => {
-                let text = room.map(|room| json!(room).to_string());
+            Action::Annotate { node, key, text } => {
                 self.patch_node(&node, json!({"annotations": {key: text}}))
                     .await;
+            }
+            Action::MarkMoved { pod, from } => {
+                let pods = Api::<Pod>::namespaced(self.client.clone(), pod.namespace());
+                let patch = Patch::Merge(
+                    json!({"metadata": {"annotations": {MOVED_FROM_ANNOTATION: from}}}),
+                );
+                let result = pods
+                    .patch_metadata(pod.name(), &PatchParams::default(), &patch)
+                    .await;
+                log_failure("marking a pod as moved", result);
             }
             Action::Nominate { pod, node } => {
                 placing::nominate(&self.client, &pod, &node).await;
@@ -96,7 +108,7 @@ impl Preempter {
             let was_there = unless_gone(result)?;
             *evicted += 1;
             if was_there {
-                self.metrics.count_preemption();
+                self.metrics.count_victim(victim);
                 events::send(&self.client, &victim.event, 1).await;
             }
         }
@@ -167,6 +179,7 @@ mod tests {
             disruption: Default::default(),
             deletion: Default::default(),
             grace_seconds: None,
+            is_moved: false,
             event: event(name),
         };
         let preemption = Preemption {

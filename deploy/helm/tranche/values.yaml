@@ -46,6 +46,9 @@ taintFreeGpus: true
 preemption: true
 # The longest grace period that a preempted pod gets. It bounds how long the preemptor waits.
 preemptionGraceSeconds: 600
+# With whenBlocked, running pods are moved for a pod that waits only because the free GPU memory is
+# scattered.
+consolidation: "off"
 
 autoscaling:
   # Whether pods that wait for a GPU get stand-in pods, for which an autoscaler adds nodes.

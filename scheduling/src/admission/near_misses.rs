@@ -13,7 +13,7 @@ use tranche_api::{
 use crate::{
     model::{
         GPU_PLACEMENT_ANNOTATION, GpuStrategy, HAMI_GPU_POLICY_ANNOTATION, LIMITS_ANNOTATION,
-        PLACEMENT_ANNOTATION, POD_GROUP_ANNOTATION, REQUESTS_ANNOTATION,
+        MOVED_FROM_ANNOTATION, PLACEMENT_ANNOTATION, POD_GROUP_ANNOTATION, REQUESTS_ANNOTATION,
         json::{about, containers, name_of},
         resource_names::{GPU_RESOURCES, HAMI_MEMORY, is_gpu_resource},
     },
@@ -41,7 +41,8 @@ static POD_ANNOTATIONS: LazyLock<Vec<&str>> = LazyLock::new(|| {
     ]
     .concat()
 });
-const OWN_ANNOTATIONS: [&str; 4] = [
+const OWN_ANNOTATIONS: [&str; 5] = [
+    MOVED_FROM_ANNOTATION,
     REQUESTS_ANNOTATION,
     LIMITS_ANNOTATION,
     POD_GROUP_ANNOTATION,
@@ -330,6 +331,12 @@ mod tests {
             (
                 "annotations",
                 "hami.io/gpu-scheduler-policy",
+                "mutex",
+                "auto, spread or pack",
+            ),
+            (
+                "annotations",
+                "hami.io/node-scheduler-policy",
                 "spread",
                 "pack or spread",
             ),

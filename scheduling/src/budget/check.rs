@@ -75,6 +75,15 @@ pub fn admit(
     }))
 }
 
+/// Whether the namespace holds more than its budget, so that what a pod frees cannot be had again.
+pub fn is_overrun(state: &ClusterState, namespace: &str) -> bool {
+    let limits = Limits::of(state, namespace).0;
+    let allocated = std::cell::LazyCell::new(|| allocated_in(&Charges::new(state), namespace));
+    limits
+        .iter()
+        .any(|limit| allocated.of(limit.resource) > limit.amount)
+}
+
 /// Checks an allocation that the scheduler is writing. A claim that was admitted fails here only if
 /// the budget came or shrank later, or if its GPU is larger than was guessed.
 pub fn check_allocation(

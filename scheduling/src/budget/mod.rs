@@ -10,7 +10,7 @@ mod status;
 mod usage;
 
 pub use charge::{Charge, Charges};
-pub use check::{NewClaim, Refusal, admit, check_allocation};
+pub use check::{NewClaim, Refusal, admit, check_allocation, is_overrun};
 pub use limits::{BudgetExceeded, Limits};
 pub use status::{BudgetStatus, quota_events, statuses};
 pub use usage::{ClaimReservation, RESERVATION_SECONDS, Usage, knows_all_templates};

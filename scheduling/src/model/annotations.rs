@@ -14,6 +14,8 @@ pub const PLACEMENT_ANNOTATION: &str = "tranche.dev/placement";
 pub const GPU_PLACEMENT_ANNOTATION: &str = "tranche.dev/gpu-placement";
 /// HAMi's name for that.
 pub const HAMI_GPU_POLICY_ANNOTATION: &str = "hami.io/gpu-scheduler-policy";
+/// On the replacement of a pod that was moved: the node and the GPUs that the other had.
+pub const MOVED_FROM_ANNOTATION: &str = "tranche.dev/moved-from";
 /// On a pod: the name of its PodGroup. The types of the oldest Kubernetes lack the pod's own field.
 pub const POD_GROUP_ANNOTATION: &str = "tranche.dev/pod-group";
 /// On a translated pod: what each of its generated templates has to request.

@@ -23,7 +23,7 @@ impl PodLabels {
     }
 
     /// An invalid selector matches nothing.
-    pub(super) fn match_selector(&self, selector: &LabelSelector) -> bool {
+    pub fn match_selector(&self, selector: &LabelSelector) -> bool {
         Selector::try_from(selector.clone()).is_ok_and(|selector| self.matches(&selector))
     }
 

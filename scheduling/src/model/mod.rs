@@ -6,6 +6,7 @@ mod capacity;
 mod claim;
 mod claim_spec;
 mod class;
+mod destination;
 mod device;
 mod disruption_budget;
 mod eviction;
@@ -13,8 +14,10 @@ mod gpu_request;
 pub mod json;
 mod key;
 mod limit_range;
+mod mobility;
 mod node;
 mod node_constraints;
+mod owner;
 mod pod;
 mod pod_group;
 mod preemptor;
@@ -32,8 +35,8 @@ mod volume;
 
 pub use annotations::{
     CLAIM_PREFIX, FIELD_MANAGER, FREE_GPU_TAINT, GPU_PLACEMENT_ANNOTATION, GpuStrategy,
-    HAMI_GPU_POLICY_ANNOTATION, LIMITS_ANNOTATION, PLACEMENT_ANNOTATION, POD_GROUP_ANNOTATION,
-    REQUESTS_ANNOTATION, SCHEDULING_GATE, SIZES_ANNOTATION, Strategy,
+    HAMI_GPU_POLICY_ANNOTATION, LIMITS_ANNOTATION, MOVED_FROM_ANNOTATION, PLACEMENT_ANNOTATION,
+    POD_GROUP_ANNOTATION, REQUESTS_ANNOTATION, SCHEDULING_GATE, SIZES_ANNOTATION, Strategy,
 };
 pub use capacity::{Amounts, CapacityName, ConsumedCapacity, RequestPolicy, parse_quantity};
 pub use claim::{AllocatedDevice, Claim, OwnerPod, Template};
@@ -41,16 +44,19 @@ pub use claim_spec::{
     ClaimSpec, Constraint, Request, SAME_MODEL, SubRequest, api_sub_requests, min_index_selector,
 };
 pub use class::Class;
+pub use destination::Destination;
 pub use device::{Attribute, DeviceInfo, Gpu, GpuModel, IDENTITY_ATTRIBUTES};
 pub use disruption_budget::{Disruption, DisruptionBudget};
 pub use eviction::Eviction;
 pub use gpu_request::{Amount, Filter, GpuRequest, Mig, read_gpu_requests};
 pub use key::{ObjectKey, fingerprint, in_namespace};
 pub use limit_range::GpuLimit;
+pub use mobility::{Mobility, is_pinned};
 pub(crate) use node::Slice;
 pub use node::{Node, NodeInfo, PodWithClaims};
 pub use node_constraints::NodeConstraints;
-pub use pod::{ClaimRef, Deletion, OwnerId, Pod, PodRole, Waiting, untranslated_resource};
+pub use owner::OwnerId;
+pub use pod::{ClaimRef, Deletion, Pod, PodRole, Waiting, untranslated_resource};
 pub use pod_group::PodGroup;
 pub use preemptor::Preemptor;
 pub use preferences::Preferences;

@@ -12,10 +12,12 @@ use tranche_api::{
 
 use super::{
     capacity::{ConsumedCapacity, parse_quantity},
+    destination::Destination,
     device::Gpu,
     key::ObjectKey,
+    mobility::is_pinned,
     node_constraints::NodeConstraints,
-    pod::OwnerId,
+    owner::OwnerId,
     resources::Resources,
     taint::Taint,
 };
@@ -32,6 +34,9 @@ pub struct NodeInfo {
     /// Which of its labels and extended resources Tranche has set.
     pub advertised: Advertised,
     pub kept_rooms: Vec<KeptRoom>,
+    pub destinations: Vec<Destination>,
+    /// Whether its pods are not to be moved.
+    pub is_pinned: bool,
 }
 
 impl NodeInfo {
@@ -51,6 +56,8 @@ impl NodeInfo {
                 .collect(),
             advertised: Advertised::recorded_on(node),
             kept_rooms: KeptRoom::recorded_on(node),
+            destinations: Destination::recorded_on(node),
+            is_pinned: is_pinned(&node.metadata),
             labels: node.metadata.labels.clone().unwrap_or_default(),
             taints: node.spec.as_ref().map(read_taints).unwrap_or_default(),
             allocatable: Resources::read(allocatable),
@@ -116,6 +123,7 @@ pub struct PodWithClaims {
     pub key: ObjectKey,
     pub priority: i32,
     pub is_terminating: bool,
+    pub may_move: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -285,6 +293,10 @@ impl Node {
 
     pub fn kept_rooms(&self) -> &[KeptRoom] {
         self.info.as_ref().map_or(&[], |info| &info.kept_rooms)
+    }
+
+    pub fn destinations(&self) -> &[Destination] {
+        self.info.as_ref().map_or(&[], |info| &info.destinations)
     }
 
     pub fn taint_value(&self, key: &str) -> Option<&str> {

@@ -3,23 +3,29 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use k8s_openapi::{api::core::v1 as core, apimachinery::pkg::apis::meta::v1::ObjectMeta};
-use tranche_api::{kept_room::PodReference, names::GPU_NODE_LABEL, text::stable_hash};
+use k8s_openapi::{
+    api::core::v1 as core,
+    apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta},
+};
+use tranche_api::{kept_room::PodReference, names::GPU_NODE_LABEL};
 
 use super::{
     annotations::{
-        CLAIM_PREFIX, GpuStrategy, PLACEMENT_ANNOTATION, POD_GROUP_ANNOTATION, REQUESTS_ANNOTATION,
-        SCHEDULING_GATE, Strategy,
+        CLAIM_PREFIX, GpuStrategy, MOVED_FROM_ANNOTATION, PLACEMENT_ANNOTATION,
+        POD_GROUP_ANNOTATION, REQUESTS_ANNOTATION, SCHEDULING_GATE, Strategy,
     },
     disruption_budget::{Disruption, PodLabels},
     gpu_request::{GpuRequest, read_gpu_requests},
     key::ObjectKey,
+    mobility::Mobility,
     node_constraints::NodeConstraints,
+    owner::OwnerId,
     preemptor::Preemptor,
     preferences::Preferences,
     quota_usage::{QuotaUsage, limits_of},
     resource_names::is_gpu_resource,
     resources::Resources,
+    volume::claim_names,
 };
 
 /// How long Kubernetes may take to create a pod's claim from its template.
@@ -50,27 +56,16 @@ pub struct Pod {
     pub group: Option<Box<str>>,
     /// Present until the pod starts or is deleted, if it has claims or our scheduling gate.
     pub waiting: Option<Box<Waiting>>,
+    /// Present if it runs with claims, and may be moved.
+    pub mobility: Option<Arc<Mobility>>,
+    /// Where the pod ran that it has replaced in a move.
+    pub moved_from: Option<Box<str>>,
+    /// The pods that its required anti-affinity keeps away.
+    pub avoids: Box<[LabelSelector]>,
     /// What it counts for in quotas on GPU resources.
     pub quota_usage: Option<Arc<QuotaUsage>>,
     /// Whether it waits for a device plugin's resource, and could be bound to a node of ours.
     pub waits_for_device_plugin: bool,
-}
-
-/// A hash of the UID of a pod's controller, which its replicas have in common.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-pub struct OwnerId(u64);
-
-impl OwnerId {
-    /// The Node that owns the mirror of a static pod does not count: it would not move the pod.
-    fn read(metadata: &ObjectMeta) -> Option<Self> {
-        let mut owners = metadata.owner_references.iter().flatten();
-        let owner = owners.find(|owner| owner.controller == Some(true) && owner.kind != "Node")?;
-        Some(Self::of_uid(&owner.uid))
-    }
-
-    pub fn of_uid(uid: &str) -> Self {
-        Self(stable_hash(uid))
-    }
 }
 
 /// What a pod means for the use of its node.
@@ -145,6 +140,16 @@ impl Pod {
                 .and_then(|all| all.get(POD_GROUP_ANNOTATION))
                 .map(|name| name.as_str().into()),
             role: PodRole::read(&pod.metadata, spec, &claims),
+            mobility: (has_started(status) && !claims.is_empty())
+                .then(|| Mobility::read(&pod.metadata, spec).map(Arc::new))
+                .flatten(),
+            moved_from: pod
+                .metadata
+                .annotations
+                .as_ref()
+                .and_then(|all| all.get(MOVED_FROM_ANNOTATION))
+                .map(|place| place.as_str().into()),
+            avoids: avoided_pods(spec).cloned().collect(),
             claims,
             quota_usage: QuotaUsage::read(pod).map(Arc::new),
             waits_for_device_plugin: node.is_none()
@@ -286,7 +291,7 @@ impl Waiting {
             held_by_others: gates.any(|gate| gate.name != SCHEDULING_GATE),
             unschedulable: is_unschedulable(status),
             is_one_per_node: is_one_per_node(metadata, spec),
-            volume_claims: volume_claims(metadata, spec),
+            volume_claims: claim_names(metadata, spec),
             nominated_node: status
                 .nominated_node_name
                 .as_deref()
@@ -330,34 +335,22 @@ fn is_one_per_node(metadata: &ObjectMeta, spec: &core::PodSpec) -> bool {
         .containers
         .iter()
         .flat_map(|container| container.ports.iter().flatten());
+    let selects_itself =
+        |selector| PodLabels::new(metadata.labels.as_ref()).match_selector(selector);
+    ports.any(|port| port.host_port > Some(0)) || avoided_pods(spec).any(selects_itself)
+}
+
+fn avoided_pods(spec: &core::PodSpec) -> impl Iterator<Item = &LabelSelector> {
     let apart = spec.affinity.as_ref().and_then(|all| {
         all.pod_anti_affinity
             .as_ref()?
             .required_during_scheduling_ignored_during_execution
             .as_ref()
     });
-    let selects_itself = |term: &core::PodAffinityTerm| {
-        term.label_selector.as_ref().is_some_and(|selector| {
-            PodLabels::new(metadata.labels.as_ref()).match_selector(selector)
-        })
-    };
-    ports.any(|port| port.host_port > Some(0)) || apart.into_iter().flatten().any(selects_itself)
-}
-
-fn volume_claims(metadata: &ObjectMeta, spec: &core::PodSpec) -> Vec<Box<str>> {
-    let pod = metadata.name.as_deref().unwrap_or_default();
-    let claim_name = |volume: &core::Volume| match &volume.persistent_volume_claim {
-        Some(source) => Some(source.claim_name.as_str().into()),
-        None => volume
-            .ephemeral
-            .as_ref()
-            .map(|_| format!("{pod}-{}", volume.name).into()),
-    };
-    spec.volumes
-        .iter()
+    apart
+        .into_iter()
         .flatten()
-        .filter_map(claim_name)
-        .collect()
+        .filter_map(|term| term.label_selector.as_ref())
 }
 
 fn has_our_gate(spec: &core::PodSpec) -> bool {

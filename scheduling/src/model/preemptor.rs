@@ -38,7 +38,7 @@ fn nodes_that_lack_only_devices(message: &str) -> Option<usize> {
     before.rsplit(' ').next()?.parse().ok()
 }
 
-fn has_other_constraints(spec: &core::PodSpec) -> bool {
+pub(super) fn has_other_constraints(spec: &core::PodSpec) -> bool {
     let affinity = spec.affinity.as_ref();
     let together = affinity.and_then(|all| {
         all.pod_affinity

@@ -103,3 +103,18 @@ impl RecentSizes {
             .map(|(percent, peak)| (f32::from(*percent) / 100.0, peak.count))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_stored_record_opens_whole_and_keeps_its_keys() {
+        let data =
+            json!({"v1": r#"{"Tesla T4":{"100":{"count":2,"until":"2026-01-01T00:00:00Z"}}}"#});
+        let stored = from_value(json!({"metadata": {}, "data": data})).unwrap();
+        assert_eq!(json!(RecentSizes::read(&stored).to_data()), data);
+    }
+}

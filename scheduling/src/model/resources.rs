@@ -10,7 +10,10 @@ use tranche_api::{quantity::Quantity, units::Bytes};
 use super::capacity::parse_quantity;
 
 /// Amounts of a node's own resources, as opposed to those of its GPUs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize,
+)]
+#[serde(rename_all = "camelCase")]
 pub struct Resources {
     pub milli_cpu: u64,
     pub memory: Bytes,

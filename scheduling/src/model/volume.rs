@@ -1,6 +1,7 @@
 //! This file reads what PersistentVolumeClaims, their volumes and their classes say about nodes.
 
 use k8s_openapi::api::{core::v1 as core, storage::v1 as storage};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 /// The provisioner of a class whose volumes are made by hand.
 const NO_PROVISIONER: &str = "kubernetes.io/no-provisioner";
@@ -98,4 +99,21 @@ impl StorageClass {
                 .collect(),
         }
     }
+}
+
+/// The names of a pod's PersistentVolumeClaims.
+pub(super) fn claim_names(metadata: &ObjectMeta, spec: &core::PodSpec) -> Vec<Box<str>> {
+    let pod = metadata.name.as_deref().unwrap_or_default();
+    let claim_name = |volume: &core::Volume| match &volume.persistent_volume_claim {
+        Some(source) => Some(source.claim_name.as_str().into()),
+        None => volume
+            .ephemeral
+            .as_ref()
+            .map(|_| format!("{pod}-{}", volume.name).into()),
+    };
+    spec.volumes
+        .iter()
+        .flatten()
+        .filter_map(claim_name)
+        .collect()
 }

@@ -191,7 +191,14 @@ fn for_any_pod(state: &ClusterState, node: &Node, strategy: GpuStrategy) -> Opti
             }),
         false => Some(ConsumedCapacity::whole_device()),
     };
-    let ranked = Criteria::new(strategy, state.recent_sizes()).rank(node, smallest);
+    let is_destination = |gpu: &Gpu| {
+        node.destinations()
+            .iter()
+            .any(|each| each.has_gpu(gpu.name()))
+    };
+    let mut ranked = Criteria::new(strategy, state.recent_sizes()).rank(node, smallest);
+    // The webhook may refuse a pod the room that is kept there.
+    ranked.sort_by_key(|(position, _)| is_destination(&node.gpus[*position]));
     let with_room: Vec<usize> = ranked
         .iter()
         .filter(|(_, cost)| cost.is_finite())

@@ -137,7 +137,7 @@ impl<'a> NodeQueue<'a> {
         orders: &mut GpuOrders,
         now: Instant,
     ) -> Vec<&'a ObjectKey> {
-        let chooses_gpus = orders.can_change(node) && !self.fills_node_with_equal_pods(state);
+        let chooses_gpus = orders.can_change(node) && !self.fills_node_with_equal_pods(state, node);
         let mut held = Vec::new();
         let mut is_first = true;
         for (position, &(key, nomination)) in self.queued.iter().enumerate() {
@@ -174,7 +174,7 @@ impl<'a> NodeQueue<'a> {
     }
 
     /// Each GPU then ends with the same tenants, whichever pod takes which.
-    fn fills_node_with_equal_pods(&self, state: &ClusterState) -> bool {
+    fn fills_node_with_equal_pods(&self, state: &ClusterState, node: &Node) -> bool {
         let pods = self.queued.iter().chain(&self.in_flight);
         let unallocated = pods.filter(|(_, nomination)| !nomination.devices.is_empty());
         let mut kinds = unallocated
@@ -183,6 +183,7 @@ impl<'a> NodeQueue<'a> {
         self.queued
             .last()
             .is_some_and(|(_, last)| last.spare == 0 && last.gpus.len() == 1)
+            && node.destinations().is_empty()
             && kinds.next().is_some_and(|first| {
                 let mut others = kinds.peekable();
                 others.peek().is_some() && others.all(|other| other == first)

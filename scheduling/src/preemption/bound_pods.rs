@@ -8,7 +8,7 @@ use std::{
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
-    allocator::NodeRoom,
+    allocator::{NodeRoom, PodRequests},
     model::{
         AllocatedDevice, Claim, Disruption, DisruptionBudget, Node, ObjectKey, Pod, Resources,
         in_namespace,
@@ -132,7 +132,7 @@ impl<'a> BoundPods<'a> {
                 .is_none_or(|end| end.duration_since(self.now) <= latest)
     }
 
-    pub(super) fn is_ending(&self, pod: &Pod) -> bool {
+    pub fn is_ending(&self, pod: &Pod) -> bool {
         self.victims.contains(&*pod.uid) || self.is_terminating_soon(pod)
     }
 
@@ -147,7 +147,7 @@ impl<'a> BoundPods<'a> {
     }
 
     /// Whether the disruption budgets allow these pods to be evicted together.
-    pub(super) fn may_evict(&self, victims: &[KeyedPod]) -> bool {
+    pub fn may_evict(&self, victims: &[KeyedPod]) -> bool {
         let pods = victims.iter().map(|(key, pod)| (*key, &pod.disruption));
         disruption_budgets_allow(&self.disruption_budgets, pods)
     }
@@ -249,6 +249,11 @@ impl<'a> BoundPods<'a> {
             .entry(&node.name)
             .or_insert(tenants.into())
             .clone()
+    }
+
+    /// Whether the pod fits on the node once the pods that are ending have gone.
+    pub fn has_room_soon(&mut self, node: &'a Node, pod: &Pod, requests: &PodRequests) -> bool {
+        self.may_free_room(node) && requests.fit_on(self.future_room(node, pod).node())
     }
 
     /// The node as it will be for this preemptor, if nobody else is evicted.

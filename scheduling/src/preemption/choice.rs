@@ -166,7 +166,7 @@ impl<'a> Chooser<'a> {
 }
 
 /// The flag says whether the pod is certain to pass the scheduler's other tests on all of them.
-fn suitable_nodes<'a>(pod: &UnboundPod, nodes: &[&'a Node]) -> (Vec<&'a Node>, bool) {
+pub fn suitable_nodes<'a>(pod: &UnboundPod, nodes: &[&'a Node]) -> (Vec<&'a Node>, bool) {
     let mut nodes = nodes.to_vec();
     let preemptor = pod.waiting.preemptor;
     if !preemptor.has_other_constraints && pod.volumes == Volumes::Known {

@@ -1,10 +1,11 @@
-//! This file decides whether an allocation would take room that is kept for a preemptor.
+//! This file decides whether an allocation would take room that is kept for a preemptor, or for the
+//! replacement of a pod that moves.
 
 use jiff::Timestamp;
 use tranche_api::kept_room::{KeptRoom, PodReference};
 
 use crate::{
-    model::{Claim, ObjectKey},
+    model::{AllocatedDevice, Claim, Destination, ObjectKey},
     state::ClusterState,
 };
 
@@ -30,6 +31,9 @@ impl Allocation<'_> {
     pub fn guard(&self, state: &ClusterState, now: Timestamp) -> Guard {
         let mut victims = Vec::new();
         for device in self.claim.allocated_devices() {
+            if self.takes_destination(state, device, now) {
+                return Guard::Closed;
+            }
             let rooms = state
                 .node(&device.node)
                 .map_or(&[][..], |node| node.kept_rooms());
@@ -51,6 +55,36 @@ impl Allocation<'_> {
         } else {
             Guard::OpenWhileThere(victims)
         }
+    }
+
+    fn takes_destination(
+        &self,
+        state: &ClusterState,
+        device: &AllocatedDevice,
+        now: Timestamp,
+    ) -> bool {
+        let (Some(node), Some(gpu)) = (state.node(&device.node), state.gpu(device)) else {
+            return false;
+        };
+        let kept = node.destinations().iter().filter(|each| {
+            now <= each.until.0 && each.has_gpu(&device.device) && !state.has_arrived(each)
+        });
+        let is_replacement = |destination: &Destination| {
+            let pod = self
+                .claim
+                .owner
+                .as_ref()
+                .and_then(|pod| state.pods().get(&self.key.sibling(&pod.name)));
+            pod.is_some_and(|pod| pod.owner == Some(destination.owner))
+        };
+        let devices = kept
+            .clone()
+            .flat_map(Destination::devices)
+            .filter(|(name, _)| **name == *device.device);
+        let reserved = devices.map(|(_, used)| used).reduce(|sum, used| sum + used);
+        reserved.is_some_and(|reserved| {
+            (gpu.allocated + reserved + device.used).exceeds(gpu.model.total)
+        }) && !kept.clone().any(is_replacement)
     }
 
     fn is_for(&self, state: &ClusterState, room: &KeptRoom) -> bool {

@@ -8,6 +8,7 @@
 mod bound_pods;
 mod budget_victims;
 mod choice;
+mod evictions;
 mod guard;
 mod progress;
 mod room;
@@ -15,7 +16,8 @@ mod victims;
 
 pub use bound_pods::{BoundPods, KeyedPod, disruption_budgets_allow};
 pub use budget_victims::BudgetVictims;
-pub use choice::{Choice, Chooser, Obstacle, Scope};
+pub use choice::{Choice, Chooser, Obstacle, Scope, suitable_nodes};
+pub use evictions::{Preemption, Victim};
 pub use guard::{Allocation, Guard};
-pub use progress::{Action, OLD_TAINT, Preemption, Preemptions, Progress, Victim, WAKE_LABEL};
+pub use progress::{Action, OLD_TAINT, Preemptions, Progress, WAKE_LABEL};
 pub use room::room_for;

@@ -7,20 +7,17 @@ use std::{
 };
 
 use jiff::SignedDuration;
-use tranche_api::{
-    event::{EventSpec, InvolvedObject},
-    kept_room::{KeptRoom, PodReference},
-    text::plural,
-};
+use tranche_api::kept_room::{KeptRoom, Move, PodReference};
 
 use super::{
     bound_pods::{BoundPods, KeyedPod, OVERDUE},
     choice::Obstacle,
+    evictions::Preemption,
     room::{BINDING_TIMEOUT, in_whole_seconds},
 };
 use crate::{
     allocator::PodRequests,
-    model::{Deletion, Disruption, Node, Now, ObjectKey, Pod},
+    model::{Node, Now, ObjectKey, Pod},
     placement::nomination_for,
     state::{ClusterState, Nomination, UnboundPod},
 };
@@ -49,31 +46,18 @@ const MAX_ROUNDS: u32 = 3;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(300);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Debug)]
-pub struct Victim {
-    pub key: ObjectKey,
-    pub uid: Box<str>,
-    pub disruption: Disruption,
-    pub deletion: Deletion,
-    /// Set if its own grace period is longer than a victim's may be.
-    pub grace_seconds: Option<u32>,
-    pub event: EventSpec,
-}
-
-#[derive(Clone, Debug)]
-pub struct Preemption {
-    pub pod: PodReference,
-    pub victims: Vec<Victim>,
-    pub event: EventSpec,
-}
-
 #[derive(Debug)]
 pub enum Action {
     /// Write this annotation of the node, or remove it.
     Annotate {
         node: Arc<str>,
         key: String,
-        room: Option<KeptRoom>,
+        text: Option<String>,
+    },
+    /// Write the pod's [`crate::model::MOVED_FROM_ANNOTATION`].
+    MarkMoved {
+        pod: ObjectKey,
+        from: String,
     },
     /// Evict all the victims or none, and call [`Preemptions::record`].
     Evict(Preemption),
@@ -156,12 +140,20 @@ fn is_unbound(state: &ClusterState, pod: &PodReference) -> bool {
 
 /// A record also names the pods that end anyway, or for a pod that is ahead in the queue.
 fn may_evict(preemptor: &Pod, room: &KeptRoom, victim: &Pod) -> bool {
-    room.evicts && victim.priority < preemptor.priority
+    match room.moves.is_empty() {
+        true => room.evicts && victim.priority < preemptor.priority,
+        false => room.move_of(&victim.uid).is_some(),
+    }
 }
 
 impl Preemptions {
     /// Forgets what is over, and counts the pods that have been evicted as ending.
-    pub fn start_pass<'a>(&mut self, bound_pods: &mut BoundPods<'a>, is_enabled: bool, now: Now) {
+    pub fn start_pass<'a>(
+        &mut self,
+        bound_pods: &mut BoundPods<'a>,
+        is_enabled: impl Fn(&KeptRoom) -> bool,
+        now: Now,
+    ) {
         let state = bound_pods.state;
         let rooms = self.rooms.get_or_insert_with(|| {
             let on_node = |node: &'a Node| {
@@ -170,7 +162,7 @@ impl Preemptions {
             };
             state.nodes().iter().flat_map(on_node).collect()
         });
-        rooms.retain(|_, (_, room)| is_enabled && is_unbound(state, &room.pod));
+        rooms.retain(|_, (_, room)| is_enabled(room) && is_unbound(state, &room.pod));
         self.histories.retain(|_, (pod, _)| is_unbound(state, pod));
         self.evicted
             .retain(|_, (_, time)| now.instant - *time < LAG);
@@ -216,12 +208,18 @@ impl Preemptions {
 
     /// Whether nobody has been evicted yet for a preemption that needs victims.
     pub fn is_yet_to_evict(&self, state: &ClusterState, room: &KeptRoom) -> bool {
-        let is_untouched = |victim: &PodReference| {
-            state
-                .pod(victim)
-                .is_some_and(|(_, pod)| !pod.is_terminating && !self.evicted.contains_key(&pod.uid))
-        };
-        !room.victims.is_empty() && room.victims.iter().all(is_untouched)
+        !room.victims.is_empty()
+            && room
+                .victims
+                .iter()
+                .all(|victim| self.is_untouched(state, victim))
+    }
+
+    /// Whether a pod is there, and neither ends nor has been evicted.
+    pub fn is_untouched(&self, state: &ClusterState, pod: &PodReference) -> bool {
+        state
+            .pod(pod)
+            .is_some_and(|(_, pod)| !pod.is_terminating && !self.evicted.contains_key(&pod.uid))
     }
 
     pub fn pause_of(&self, pod: &Pod, now: Instant) -> Option<Obstacle> {
@@ -337,10 +335,18 @@ impl Preemptions {
         let Some(results) = requests.allocation_on(future.node()) else {
             return Progress::Lost;
         };
-        if node.kept_rooms().contains(&room) {
+        let has_destination = |each: &Move| {
+            let mut recorded = state
+                .node(&each.node)
+                .into_iter()
+                .flat_map(Node::destinations);
+            !self.is_untouched(state, &each.pod)
+                || recorded.any(|destination| destination.pod == each.pod)
+        };
+        if node.kept_rooms().contains(&room) && room.moves.iter().all(has_destination) {
             let mut own = victims.clone();
             own.retain(|(_, victim)| may_evict(pod.pod, &room, victim));
-            self.evict(bound_pods, pod, (&name, own), now.instant);
+            self.evict(bound_pods, pod, (&name, &room), own, now.instant);
         }
         let has_room = pod.is_turned_down() && requests.fit_on(node);
         if self.history(&room.pod).is_wake_due(has_room, now.instant) {
@@ -363,7 +369,8 @@ impl Preemptions {
         &mut self,
         bound_pods: &BoundPods,
         pod: &UnboundPod,
-        (node, mut victims): (&str, Vec<KeyedPod>),
+        (node, room): (&str, &KeptRoom),
+        mut victims: Vec<KeyedPod>,
         now: Instant,
     ) {
         victims.retain(|(_, victim)| {
@@ -377,25 +384,15 @@ impl Preemptions {
                 .iter()
                 .map(|(key, victim)| (victim.uid.clone(), ((*key).clone(), now))),
         );
-        let count = plural(victims.len(), "pod");
-        let message = if victims
-            .iter()
-            .all(|(_, victim)| victim.node.as_deref() == Some(node))
-        {
-            format!("it evicts {count} of lower priority from {node}, where room is kept for it")
-        } else {
-            format!(
-                "it evicts {count} of lower priority to get their budget, and room on {node} is kept for it"
-            )
-        };
-        self.actions.push(Action::Evict(Preemption {
-            pod: pod.pod.reference(pod.key),
-            victims: victims
-                .iter()
-                .map(|victim| to_victim(*victim, pod, bound_pods.max_grace))
-                .collect(),
-            event: EventSpec::normal(subject(pod.key, pod.pod), "GpuPreempting", message),
-        }));
+        let preemption = Preemption::new(pod, (node, room), &victims, bound_pods.max_grace);
+        self.actions.push(Action::Evict(preemption));
+    }
+
+    /// Adds a write to those of this pass, unless it has just been made.
+    pub fn ask(&mut self, action: Action, now: Instant) {
+        if self.is_due(format!("{action:?}"), now) {
+            self.actions.push(action);
+        }
     }
 
     fn is_due(&mut self, write: String, now: Instant) -> bool {
@@ -441,42 +438,9 @@ impl Preemptions {
             }
         }
         for (node, key, room) in annotations {
-            if self.is_due(format!("annotate {node} {key} {room:?}"), now) {
-                self.actions.push(Action::Annotate { node, key, room });
-            }
+            let text = room.map(|room| serde_json::json!(room).to_string());
+            self.ask(Action::Annotate { node, key, text }, now);
         }
         std::mem::take(&mut self.actions)
-    }
-}
-
-fn subject(key: &ObjectKey, pod: &Pod) -> InvolvedObject {
-    InvolvedObject::pod(key.namespace(), key.name(), &pod.uid)
-}
-
-fn to_victim((key, victim): KeyedPod, preemptor: &UnboundPod, max_grace: u32) -> Victim {
-    // The victim's owner may not be allowed to see the other namespace.
-    let name = if key.namespace() == preemptor.key.namespace() {
-        preemptor.key.name()
-    } else {
-        &preemptor.pod.uid
-    };
-    let mut message = format!(
-        "it has priority {}, and was evicted from {} to make room for the pod {name}, which has priority {}",
-        victim.priority,
-        victim.node.as_deref().unwrap_or_default(),
-        preemptor.pod.priority
-    );
-    let grace_seconds =
-        (victim.is_terminating || victim.grace_seconds > max_grace).then_some(max_grace);
-    if grace_seconds.is_some() {
-        message += &format!("; it has {max_grace} s to end, which is the most that a victim gets");
-    }
-    Victim {
-        key: key.clone(),
-        uid: victim.uid.clone(),
-        disruption: victim.disruption.clone(),
-        deletion: victim.deletion,
-        grace_seconds,
-        event: EventSpec::warning(subject(key, victim), "GpuPreempted", message),
     }
 }

@@ -87,6 +87,7 @@ pub fn room_for<'a>(
             .map(|(key, pod)| pod.reference(key))
             .collect(),
         evicts: !choice.victims.is_empty(),
+        moves: Vec::new(),
         needs_free_room,
         until: in_whole_seconds(bound_pods.now + wait),
     };

@@ -5,11 +5,12 @@ use std::{borrow::Cow, collections::HashMap};
 use crate::{
     allocator::{Against, Allocator, Fit},
     explain::NodeSet,
-    model::{ConsumedCapacity, Node, Resources},
+    model::{Node, Resources},
     placement::nomination_for,
     state::{ClusterState, Nomination, UnboundPod},
 };
 
+#[derive(Clone)]
 pub struct ExpectedNodes<'a> {
     state: &'a ClusterState,
     /// In the order of the state's.
@@ -46,16 +47,7 @@ impl<'a> ExpectedNodes<'a> {
 
     /// Makes these GPUs look full.
     pub fn close(&mut self, node: &str, gpus: &[String]) {
-        let whole = |name: &String| (name.as_str().into(), ConsumedCapacity::whole_device());
-        self.add(&Nomination {
-            node: node.into(),
-            resources: Resources::default(),
-            devices: gpus.iter().map(whole).collect(),
-            gpus: Vec::new(),
-            owner: None,
-            spare: 0,
-            chosen_at: None,
-        });
+        self.add(&Nomination::of_whole_gpus(node, gpus, Resources::default()));
     }
 
     /// The first of the pod's nodes that has room for it.

@@ -5,6 +5,8 @@ use std::{
     collections::{BTreeMap, HashMap, HashSet},
 };
 
+use tranche_api::kept_room::KeptRoom;
+
 use super::{
     budget_turns::BudgetTurns,
     expected_nodes::ExpectedNodes,
@@ -17,6 +19,7 @@ use super::{
 use crate::{
     autoscaling::{NodeTypes, StandIn, stand_ins},
     budget::Charges,
+    consolidation::{Destinations, MoveSearch, Rules},
     model::{Now, ObjectKey},
     placement::{
         Planner,
@@ -42,6 +45,7 @@ pub struct Decisions {
 pub struct Queue {
     pub gated_pods: GatedPods,
     pub preemptions: Preemptions,
+    destinations: Destinations,
     settings: Settings,
     is_preview: bool,
     /// `None` until a pod needs it.
@@ -55,6 +59,7 @@ impl Queue {
         Self {
             gated_pods: GatedPods::default(),
             preemptions: Preemptions::default(),
+            destinations: Destinations::default(),
             settings,
             is_preview: false,
             planner: None,
@@ -86,8 +91,14 @@ impl Queue {
         now: Now,
     ) -> Decisions {
         let mut bound_pods = BoundPods::new(state, now.timestamp, self.settings.max_grace_seconds);
+        let is_enabled = |room: &KeptRoom| match room.moves.is_empty() {
+            true => self.settings.may_preempt,
+            false => self.settings.may_move,
+        };
         self.preemptions
-            .start_pass(&mut bound_pods, self.settings.may_preempt, now);
+            .start_pass(&mut bound_pods, is_enabled, now);
+        self.destinations
+            .start_pass(state, &mut self.preemptions, now);
         let mut pods: Vec<_> = state.unbound_pods().collect();
         let mut decisions = Decisions::default();
         if !pods.is_empty() {
@@ -105,6 +116,8 @@ impl Queue {
             self.last_node_version = last_node_version;
         }
         self.failed_searches.finish_pass();
+        self.destinations
+            .finish_pass(state, &mut self.preemptions, now);
         decisions.preemption = self.preemptions.finish_pass(state, now.instant);
         decisions
     }
@@ -118,7 +131,7 @@ impl Queue {
     fn start_pass<'a>(
         &mut self,
         (state, node_types, now): (&'a ClusterState, Option<&'a NodeTypes>, Now),
-        bound_pods: BoundPods<'a>,
+        mut bound_pods: BoundPods<'a>,
         pods: &'a [UnboundPod<'a>],
     ) -> Pass<'a, '_> {
         let charges = Charges::new(state);
@@ -157,6 +170,15 @@ impl Queue {
                 nodes.close(node, &room.gpus);
             }
         }
+        for destination in self.destinations.promised(state) {
+            nodes.add(&destination);
+            bound_pods.add_coming(&destination);
+        }
+        let rules = Rules {
+            default_strategy: self.settings.default_strategy,
+            max_grace_seconds: self.settings.max_grace_seconds,
+            now: now.timestamp,
+        };
         let (max_work, nominations_left) = match self.is_preview {
             true => (usize::MAX, usize::MAX),
             false => (MAX_WORK, MAX_NOMINATIONS),
@@ -172,6 +194,8 @@ impl Queue {
             nodes,
             budgets,
             preempting: Preempting::new((state, now), bound_pods, memory, pods, max_work),
+            destinations: &mut self.destinations,
+            move_search: MoveSearch::new(state, rules),
             planner: &mut self.planner,
             queue: pods,
             waiting: None,

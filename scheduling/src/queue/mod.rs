@@ -8,6 +8,7 @@ mod applicants;
 mod budget_turns;
 mod expected_nodes;
 mod leader;
+mod moving;
 mod pass;
 mod preempting;
 mod prospects;

@@ -16,6 +16,7 @@ use super::{
 use crate::{
     allocator::PodRequests,
     budget::{BudgetExceeded, Charge, Charges},
+    consolidation::{Destinations, MoveSearch},
     explain::{Explanation, Reason},
     model::{Now, ObjectKey, Strategy},
     placement::{
@@ -63,6 +64,8 @@ pub struct Pass<'a, 'q> {
     pub nodes: ExpectedNodes<'a>,
     pub budgets: HashMap<&'a str, NamespaceBudget<'a>>,
     pub preempting: Preempting<'a, 'q>,
+    pub destinations: &'q mut Destinations,
+    pub move_search: MoveSearch<'a>,
     pub planner: &'q mut Option<Planner>,
     pub queue: &'a [UnboundPod<'a>],
     /// Those of them that want room. It is `None` until a pod is nominated.
@@ -132,7 +135,9 @@ impl<'a> Pass<'a, '_> {
         }
         match verdict.outcome {
             Outcome::HeldByBudget => true,
-            Outcome::Undecided => self.nominations_left == 0,
+            Outcome::Undecided => {
+                self.nominations_left == 0 || self.destinations.is_replacement(pod)
+            }
             _ => false,
         }
     }
@@ -144,7 +149,7 @@ impl<'a> Pass<'a, '_> {
     }
 
     /// Another gate may hold a pod for hours, and room cannot be reserved for that long.
-    fn takes_advice(&self, pod: &UnboundPod) -> bool {
+    pub(super) fn takes_advice(&self, pod: &UnboundPod) -> bool {
         !pod.lacks_claim()
             && !pod.waiting.held_by_others
             && pod.claims.tied_to.is_none()
@@ -243,7 +248,13 @@ impl<'a> Pass<'a, '_> {
             verdict.outcome = Outcome::Undecided;
         } else {
             verdict.explanation = verdict.explanation.or_else(|| self.explain_kept_room(pod));
-            if self.settings.may_preempt && (pod.is_turned_down() || self.is_preview) {
+            let is_blocked = pod.is_turned_down() || self.is_preview;
+            if self.settings.may_move
+                && is_blocked
+                && let Some(outcome) = self.try_moves(pod, prospect)
+            {
+                verdict.outcome = outcome;
+            } else if self.settings.may_preempt && is_blocked {
                 let attempt = self
                     .preempting
                     .try_start(&self.charges, (pod, prospect), None);
@@ -304,6 +315,9 @@ impl<'a> Pass<'a, '_> {
         prospect: &Prospect<'a>,
         takes_room: bool,
     ) -> Option<Outcome> {
+        if let Some(outcome) = self.place_replacement(pod) {
+            return Some(outcome);
+        }
         let is_full = prospect.explanation.is_some();
         let earlier = self.state.nominations().get(pod.key);
         let nomination =

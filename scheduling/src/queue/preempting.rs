@@ -135,6 +135,34 @@ impl<'a, 'q> Preempting<'a, 'q> {
         need.is_met_by(self.leaving(charges, pod).1)
     }
 
+    pub fn may_keep_room(&self, pod: &UnboundPod) -> bool {
+        let mut sub_requests = pod.claims.specs().flat_map(|spec| spec.sub_requests());
+        // Another scheduler has its own order and its own preemption.
+        pod.waiting.other_scheduler.is_none()
+            && !pod.waiting.held_by_others
+            && pod.claims.missing.is_empty()
+            && sub_requests.all(|each| self.state.mode_of(&each.class).is_some())
+    }
+
+    /// Returns `None` if a search of this kind may be made now. Otherwise it returns why the last one
+    /// failed, if there was one.
+    pub fn put_off_or_failed(&mut self, kind: u64) -> Option<Option<Obstacle>> {
+        if let Some(obstacle) = self.failed.this_round.get(&kind) {
+            return Some(Some(*obstacle));
+        }
+        let is_put_off = self.chooser.work > self.max_work;
+        self.failed.has_put_off |= is_put_off;
+        is_put_off.then(|| self.failed.last_round.get(&kind).copied())
+    }
+
+    /// For a search for moves, which shares the bound on the work of a pass.
+    pub fn count_search(&mut self, kind: u64, work: usize, has_succeeded: bool) {
+        self.chooser.work += work;
+        if !has_succeeded {
+            self.failed.this_round.insert(kind, Obstacle::NotHelpful);
+        }
+    }
+
     pub fn try_start(
         &mut self,
         charges: &Charges<'a>,
@@ -144,14 +172,7 @@ impl<'a, 'q> Preempting<'a, 'q> {
         let priority = pod.pod.priority;
         let has_lower =
             self.lowest_bound < priority || (need.is_none() && self.lowest_waiting < priority);
-        let mut sub_requests = pod.claims.specs().flat_map(|spec| spec.sub_requests());
-        if !has_lower
-            // Another scheduler has its own order and its own preemption.
-            || pod.waiting.other_scheduler.is_some()
-            || pod.waiting.held_by_others
-            || !pod.claims.missing.is_empty()
-            || !sub_requests.all(|each| self.state.mode_of(&each.class).is_some())
-        {
+        if !has_lower || !self.may_keep_room(pod) {
             return Attempt::Blocked(Obstacle::NotHelpful);
         }
         if self.state.gang_of(pod.key, pod.pod).is_some() {
@@ -167,16 +188,8 @@ impl<'a, 'q> Preempting<'a, 'q> {
         }
         let namespace = need.map(|_| pod.key.namespace());
         let kind = fingerprint((pod.kind, priority, pod.waiting.preemptor, namespace));
-        if let Some(obstacle) = self.failed.this_round.get(&kind) {
-            return Attempt::Blocked(*obstacle);
-        }
-        if self.chooser.work > self.max_work {
-            self.failed.has_put_off = true;
-            return self
-                .failed
-                .last_round
-                .get(&kind)
-                .map_or(Attempt::PutOff, |obstacle| Attempt::Blocked(*obstacle));
+        if let Some(failure) = self.put_off_or_failed(kind) {
+            return failure.map_or(Attempt::PutOff, Attempt::Blocked);
         }
         let found = match need {
             Some(need) => self.choose_with_budget(charges, (pod, prospect), need),

@@ -8,6 +8,7 @@ pub struct Settings {
     pub default_gpu_strategy: GpuStrategy,
     pub has_free_gpu_taint: bool,
     pub may_preempt: bool,
+    pub may_move: bool,
     /// The longest grace period that a victim gets.
     pub max_grace_seconds: u32,
     pub max_stand_ins: usize,
@@ -21,6 +22,7 @@ impl Default for Settings {
             default_gpu_strategy: GpuStrategy::Auto,
             has_free_gpu_taint: true,
             may_preempt: true,
+            may_move: false,
             max_grace_seconds: 600,
             max_stand_ins: 0,
         }

@@ -11,9 +11,9 @@ use tranche_api::{cluster::Cluster, config::Mode, kept_room::PodReference};
 use crate::{
     model::{
         AllocatedDevice, Budget, Claim, ClaimSpec, Class, ConsumedCapacity, DisruptionBudget, Gpu,
-        GpuLimit, GpuModel, GpuQuota, GpuSizes, Node, ObjectKey, OwnerId, Pod, PodGroup,
+        GpuLimit, GpuModel, GpuQuota, GpuSizes, Mobility, Node, ObjectKey, OwnerId, Pod, PodGroup,
         RecentSizes, Resources, StorageClass, TaintRule, Template, Volume, VolumeClaim, Waiting,
-        in_namespace,
+        fingerprint, in_namespace,
     },
     selector::SelectorCache,
 };
@@ -39,6 +39,20 @@ pub struct Nomination {
 }
 
 impl Nomination {
+    /// It makes these GPUs look full.
+    pub(crate) fn of_whole_gpus(node: &str, gpus: &[String], resources: Resources) -> Self {
+        let whole = |name: &String| (name.as_str().into(), ConsumedCapacity::whole_device());
+        Self {
+            node: node.into(),
+            resources,
+            devices: gpus.iter().map(whole).collect(),
+            gpus: Vec::new(),
+            owner: None,
+            spare: 0,
+            chosen_at: None,
+        }
+    }
+
     /// Where the chosen GPUs are in the node's list.
     pub fn positions(&self, node: &Node) -> Vec<usize> {
         self.gpus
@@ -140,6 +154,8 @@ pub struct ClusterState {
     pub(super) models: BTreeMap<u64, (Gpu, usize)>,
     /// One copy of each spec, so that a Deployment's thousand claims take the memory of one.
     specs: HashSet<Arc<ClaimSpec>>,
+    /// The same for these, by their hash.
+    mobilities: HashMap<u64, Arc<Mobility>>,
 }
 
 impl ClusterState {
@@ -179,6 +195,7 @@ impl ClusterState {
             nvidia_slice_nodes: BTreeMap::new(),
             models: BTreeMap::new(),
             specs: HashSet::new(),
+            mobilities: HashMap::new(),
         }
     }
 
@@ -404,6 +421,19 @@ impl ClusterState {
         if let Some(moved) = self.nodes.get(index) {
             self.node_index.insert(moved.name.clone(), index);
         }
+    }
+
+    pub(super) fn intern_mobility(&mut self, new: Arc<Mobility>) -> Arc<Mobility> {
+        if self.mobilities.len() == self.mobilities.capacity() {
+            self.mobilities
+                .retain(|_, each| Arc::strong_count(each) > 1);
+            self.mobilities.reserve(self.mobilities.len());
+        }
+        let known = self
+            .mobilities
+            .entry(fingerprint(&new))
+            .or_insert_with(|| new.clone());
+        if *known == new { known.clone() } else { new }
     }
 
     /// Returns the shared copy of `spec`.

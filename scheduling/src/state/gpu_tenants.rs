@@ -1,7 +1,9 @@
 //! This file answers what placement asks about the tenants of GPUs.
 
 use super::cluster::ClusterState;
-use crate::model::{HeldSizes, Node, NodeConstraints, OwnerId, Preferences, RecentSizes};
+use crate::model::{
+    Destination, HeldSizes, Node, NodeConstraints, OwnerId, Preferences, RecentSizes,
+};
 
 impl ClusterState {
     pub fn recent_sizes(&self) -> &RecentSizes {
@@ -54,6 +56,15 @@ impl ClusterState {
             .filter(|(other, _)| *other == owner);
         let names = allocated.chain(nominated.map(|(_, gpu)| gpu));
         names.filter_map(|name| node.position_of(name)).collect()
+    }
+
+    /// Whether the replacement of a pod that moves has its GPUs.
+    pub fn has_arrived(&self, destination: &Destination) -> bool {
+        let replacement = destination
+            .replacement
+            .as_ref()
+            .and_then(|pod| self.pod(pod));
+        replacement.is_some_and(|(key, pod)| self.pod_claims(key, pod).tied_to.is_some())
     }
 
     /// Whether a nomination could override what a pod prefers. Charts such as JupyterHub's prefer

@@ -35,7 +35,8 @@ impl ClusterState {
         let (key, pod) = self.pods.get_key_value(key)?;
         let waiting = pod.waiting.as_deref().filter(|_| pod.node.is_none())?;
         let claims = self.pod_claims(key, pod);
-        let (node_constraints, volumes) = self.with_volumes(key, waiting);
+        let (node_constraints, volumes) =
+            self.with_volumes(key, &waiting.node_constraints, &waiting.volume_claims);
         let kind = fingerprint((
             claims.fingerprint(),
             pod.resources,

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use k8s_openapi::api::{core::v1 as core, policy::v1::PodDisruptionBudget, resource::v1 as api};
 use tranche_api::{
     cluster::Cluster,
+    kept_room::Move,
     names::{
         DRIVER, EXCLUSIVE_CLASS, MIG_CLASS, NVIDIA_DRIVER, SHARED_CLASS, WITHDRAWN_ANNOTATION,
     },
@@ -152,6 +153,37 @@ impl ClusterState {
             node.into_iter()
                 .for_each(|name| waiting.node_constraints.require_node(name));
         }
+    }
+
+    /// Moves a pod and its claims in a simulation. Each GPU takes the place of one that it had.
+    pub(crate) fn move_planned_pod(&mut self, to: &Move) {
+        let key = ObjectKey::from(&to.pod);
+        let Some(mut pod) = self.pods.remove(&key) else {
+            return;
+        };
+        let mut gpus = to.gpus.iter();
+        for name in pod
+            .claims
+            .iter()
+            .filter_map(|reference| reference.claim.as_deref())
+        {
+            let mut claim = self.claims.get(&key.sibling(name)).cloned();
+            let devices = claim
+                .iter_mut()
+                .flat_map(|claim| claim.allocation.iter_mut().flatten());
+            for (device, gpu) in devices.zip(&mut gpus) {
+                (device.node, device.device) = (to.node.as_str().into(), gpu.as_str().into());
+            }
+            self.set_claim(key.sibling(name), claim);
+        }
+        if let Some(binding) = Binding::of(&key, &pod) {
+            self.update_node(binding.node, |node| binding.remove_from(node));
+        }
+        (pod.node, pod.mobility) = (Some(to.node.as_str().into()), None);
+        if let Some(binding) = Binding::of(&key, &pod) {
+            self.update_node(binding.node, |node| binding.add_to(node));
+        }
+        self.pods.insert(key, pod);
     }
 
     /// Counts an eviction against the PodDisruptionBudgets, as the API server does.
@@ -320,6 +352,7 @@ impl<'a> Binding<'a> {
                 key: key.clone(),
                 priority: pod.priority,
                 is_terminating: pod.is_terminating,
+                may_move: pod.mobility.is_some(),
             }),
         })
     }
@@ -407,7 +440,8 @@ impl WatchedResource for core::Pod {
         } else {
             state.waiting.remove(&key);
         }
-        if let Some(new) = new {
+        if let Some(mut new) = new {
+            new.mobility = new.mobility.map(|own| state.intern_mobility(own));
             state.pods.insert(key, new);
         }
     }

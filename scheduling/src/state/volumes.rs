@@ -8,7 +8,7 @@ use super::{
     cluster::ClusterState,
     updates::{WatchedResource, store},
 };
-use crate::model::{NodeConstraints, ObjectKey, StorageClass, Volume, VolumeClaim, Waiting};
+use crate::model::{NodeConstraints, ObjectKey, StorageClass, Volume, VolumeClaim};
 
 /// Each volume multiplies the terms of a pod's affinity.
 const MAX_TERMS: usize = 64;
@@ -26,15 +26,16 @@ pub enum Volumes {
 
 impl ClusterState {
     /// The pod's own node constraints, together with those of its volumes.
-    pub(super) fn with_volumes<'a>(
+    pub fn with_volumes<'a>(
         &self,
         pod: &ObjectKey,
-        waiting: &'a Waiting,
+        own: &'a NodeConstraints,
+        volume_claims: &[Box<str>],
     ) -> (Cow<'a, NodeConstraints>, Volumes) {
-        let mut constraints = Cow::Borrowed(&waiting.node_constraints);
+        let mut constraints = Cow::Borrowed(own);
         let mut worst = Volumes::Known;
         let mut seen = Vec::new();
-        for name in &waiting.volume_claims {
+        for name in volume_claims {
             let (terms, volumes) = self.terms_of(&pod.sibling(name));
             worst = worst.max(volumes);
             if terms.is_empty() || seen.contains(&terms) {

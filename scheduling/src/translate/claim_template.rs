@@ -386,7 +386,9 @@ mod tests {
             5
         );
         let mut devices = devices_on(Cluster::OLDEST);
-        assert_eq!(claim_spec(devices.clone()), claim_spec(whole_gpus(5)));
+        let mut counted = whole_gpus(5);
+        counted["constraints"] = json!([{"matchAttribute": SAME_MODEL}]);
+        assert_eq!(claim_spec(devices.clone()), claim_spec(counted));
 
         // One more selector keeps the requests from being read as one.
         let selectors = &mut devices["requests"][0]["exactly"]["selectors"];

@@ -85,6 +85,9 @@ spec:
         {{- if ne (toString .Values.preemption) "false" }}
         - --preempt
         {{- end }}
+        {{- if eq (toString .Values.consolidation) "whenBlocked" }}
+        - --move-pods
+        {{- end }}
         - --preemption-grace-seconds={{ int (.Values.preemptionGraceSeconds | default 600) }}
         - --fraction-sm-limit={{ int $translate.fractionSmLimit }}
         {{- $lostGpus := .Values.lostGpus | default dict }}

@@ -6,7 +6,7 @@ use nvml_wrapper::{
 };
 use tranche_api::{device::Version, units::Bytes};
 
-use super::{Error, Library, mig_devices, optional};
+use super::{Error, Library, links::Links, mig_devices, optional};
 use crate::host::gpu::{MigInstance, NvmlSnapshot, PhysicalGpu, RecoveryAction};
 
 impl Library {
@@ -23,7 +23,7 @@ impl Library {
                 }
             }
         }
-        self.add_links(&mut snapshot.gpus);
+        Links::add_to(&mut snapshot.gpus, &self.nvml, &mut self.links.lock());
         let driver_version = self.nvml.sys_driver_version().unwrap_or_default();
         snapshot.driver_version = Version::lenient(&driver_version);
         // NVML gives CUDA 12.4 as 12040.

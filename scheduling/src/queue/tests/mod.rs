@@ -1,6 +1,8 @@
 mod budgets;
 mod gangs;
+mod gpus;
 mod late_watches;
+mod moves;
 mod placement;
 mod preemption;
 mod properties;

@@ -9,13 +9,19 @@ use fastrand::Rng;
 use k8s_openapi::api::{core::v1 as core, resource::v1 as api};
 use serde_json::{Value, json};
 use tranche_api::{
-    cluster::Cluster, kept_room::KeptRoom, names::MEMORY_BUDGET_KEY, slices::slices,
+    cluster::Cluster,
+    kept_room::{KeptRoom, Move},
+    names::MEMORY_BUDGET_KEY,
+    slices::slices,
 };
 
 use crate::{
     autoscaling::NodeTypes,
     budget::{self, ClaimReservation, NewClaim, RESERVATION_SECONDS},
-    model::{Claim, Now, ObjectKey, OwnerPod, POD_GROUP_ANNOTATION, SCHEDULING_GATE},
+    model::{
+        Claim, Destination, MOVED_FROM_ANNOTATION, Now, ObjectKey, OwnerPod, POD_GROUP_ANNOTATION,
+        SCHEDULING_GATE,
+    },
     placement::{Reorder, release},
     preemption::{self, Allocation, Guard, WAKE_LABEL},
     queue::{Queue, Settings, Verdicts, check_turn},
@@ -36,6 +42,9 @@ pub struct Pod {
     pub never_preempts: bool,
     /// Whether its owner replaces it.
     pub is_owned: bool,
+    /// The ReplicaSet that it belongs to.
+    pub owner: Option<&'static str>,
+    pub moved_from: Option<String>,
     pub gang: Option<&'static str>,
     pub created: u64,
     pub is_gated: bool,
@@ -63,6 +72,7 @@ pub fn pod(namespace: &'static str, priority: i32, gib: u64) -> Pod {
 #[derive(Clone, Default)]
 pub struct Node {
     pub rooms: BTreeMap<String, KeptRoom>,
+    pub destinations: BTreeMap<String, Destination>,
     pub has_wake_label: bool,
     /// The positions of its GPUs, as its slice lists them.
     pub order: Vec<usize>,
@@ -88,6 +98,7 @@ pub struct Eviction {
     pub second: u64,
     pub preemptor: String,
     pub victims: Vec<Pod>,
+    pub moves: Vec<Move>,
     /// The node and its GPUs.
     pub room: (String, Vec<String>),
 }
@@ -224,13 +235,15 @@ impl World {
             gib,
             grace,
             is_owned,
+            owner,
             ..
         } = *pod;
         self.publish_pod(name);
-        if is_owned && is_first {
+        if (is_owned || owner.is_some()) && is_first {
             self.add(Pod {
                 grace,
                 is_owned,
+                owner,
                 ..self::pod(namespace, priority, gib)
             });
         }
@@ -345,11 +358,20 @@ impl World {
 
     fn publish_pod(&mut self, name: &str) {
         let pod = &self.pods[name];
+        let annotations = [
+            (POD_GROUP_ANNOTATION, pod.gang),
+            (MOVED_FROM_ANNOTATION, pod.moved_from.as_deref()),
+        ];
+        let annotations: BTreeMap<_, _> = annotations
+            .into_iter()
+            .filter_map(|(key, value)| Some((key, value?)))
+            .collect();
         let turned_down = json!({"type": "PodScheduled", "status": "False"});
         let object = json!({
             "metadata": {
                 "namespace": pod.namespace, "name": name, "uid": name,
-                "annotations": pod.gang.map(|name| json!({POD_GROUP_ANNOTATION: name})),
+                "annotations": annotations,
+                "ownerReferences": pod.owner.map(|uid| json!([{"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": uid, "uid": uid, "controller": true}])),
                 "creationTimestamp": self.time(pod.created),
                 "deletionTimestamp": pod.deadline.map(|second| self.time(second)),
             },
@@ -391,11 +413,15 @@ impl World {
 
     fn publish_node(&mut self, name: &str) {
         let node = &self.nodes[name];
-        let annotations: BTreeMap<_, _> = node
+        let rooms = node
             .rooms
             .iter()
-            .map(|(key, room)| (key, json!(room).to_string()))
-            .collect();
+            .map(|(key, room)| (key, json!(room).to_string()));
+        let destinations = node
+            .destinations
+            .iter()
+            .map(|(key, each)| (key, json!(each).to_string()));
+        let annotations: BTreeMap<_, _> = rooms.chain(destinations).collect();
         let labels = node.has_wake_label.then(|| json!({WAKE_LABEL: "true"}));
         let object = json!({
             "metadata": {"name": name, "annotations": annotations, "labels": labels},
@@ -604,10 +630,22 @@ impl World {
 
     fn preempt(&mut self, action: preemption::Action) {
         match action {
-            preemption::Action::Annotate { node, key, room } => {
-                let rooms = &mut self.nodes.get_mut(&*node).unwrap().rooms;
+            preemption::Action::Annotate { node, key, text } => {
+                let Node {
+                    rooms,
+                    destinations,
+                    ..
+                } = self.nodes.get_mut(&*node).unwrap();
                 rooms.remove(&key);
-                rooms.extend(room.map(|room| (key, room)));
+                destinations.remove(&key);
+                match text {
+                    Some(text) if key.starts_with("move.") => {
+                        destinations.insert(key, serde_json::from_str(&text).unwrap());
+                    }
+                    text => {
+                        rooms.extend(text.map(|text| (key, serde_json::from_str(&text).unwrap())))
+                    }
+                }
                 self.publish_node(&node);
             }
             preemption::Action::Nominate { pod, node } => {
@@ -617,6 +655,12 @@ impl World {
                     .filter(|pod| pod.gpu.is_none())
                 {
                     stored.nominated = Some(node.to_string());
+                    self.publish_pod(pod.name());
+                }
+            }
+            preemption::Action::MarkMoved { pod, from } => {
+                if let Some(stored) = self.pods.get_mut(pod.name()) {
+                    stored.moved_from = Some(from);
                     self.publish_pod(pod.name());
                 }
             }
@@ -631,6 +675,7 @@ impl World {
                     .rooms()
                     .find(|(_, room)| room.pod == preemption.pod)
                     .unwrap();
+                let moves = room.moves.clone();
                 let room = (node.to_string(), room.gpus.clone());
                 let mut victims = Vec::new();
                 for victim in &preemption.victims {
@@ -653,6 +698,7 @@ impl World {
                     second: self.second,
                     preemptor: preemption.pod.name,
                     victims,
+                    moves,
                     room,
                 });
             }
