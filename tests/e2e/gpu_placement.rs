@@ -69,7 +69,7 @@ fn pods_that_arrive_together_are_spread_unless_they_ask_to_be_packed(cluster: &T
         on_nodes(packed, &["hollow-0003"]),
     ));
     cluster.wait_pods(43, 0);
-    assert_eq!(tenants(cluster, "hollow-0000"), [7, 7, 3, 3]);
+    assert_eq!(tenants(cluster, "hollow-0000"), [6, 6, 4, 4]);
     assert_eq!(tenants(cluster, "hollow-0001"), [5, 5, 0, 0]);
     assert_eq!(tenants(cluster, "hollow-0002"), [5, 5, 0, 0]);
     assert_eq!(tenants(cluster, "hollow-0003"), [3, 0, 0, 0]);
@@ -174,7 +174,7 @@ fn a_whole_gpu_pod_starts_after_the_move_that_was_shown(cluster: &TestCluster) {
     };
     let before = uids();
 
-    // With no controller, the pod waits while the plan is read.
+    // The pod gets its claim, and then waits with no controller while the plan is read.
     let whole = hollow("whole", json!({GPU_MILLI: 1000}));
     let whole = with(
         whole,
@@ -223,17 +223,31 @@ fn a_whole_gpu_pod_starts_after_the_move_that_was_shown(cluster: &TestCluster) {
 }
 
 fn the_controller_may_change_only_the_order_of_a_slice(cluster: &TestCluster) {
-    let patch = |operation: Value| {
-        let words = format!(
-            "patch resourceslice hollow-0003-gpu.tranche.dev-0 --type=json --dry-run=server \
-             --as=system:serviceaccount:tranche-system:tranche-controller --patch=[{operation}]"
-        );
-        cluster.kubectl(&words, "")
+    let token = cluster.run(&[
+        "kubectl",
+        "create",
+        "token",
+        "tranche-controller",
+        "-n",
+        "tranche-system",
+    ]);
+    let client = cluster.client_with_token(token.ok().trim().into());
+    let name = "hollow-0003-gpu.tranche.dev-0";
+    let write = |devices: &[Value]| {
+        let path = format!("/apis/resource.k8s.io/v1/resourceslices/{name}?dryRun=All");
+        cluster.request_as(
+            &client,
+            "PATCH",
+            &path,
+            &json!({"spec": {"devices": devices}}),
+        )
     };
-    let value =
-        json!({"op": "replace", "path": "/spec/devices/0/attributes/index/int", "value": 9});
-    assert_has(&patch(value).failed(), "only the order");
-    patch(json!({"op": "move", "from": "/spec/devices/1", "path": "/spec/devices/0"})).ok();
+    let mut devices = items(&cluster.get("ResourceSlice", "", name)["spec"]["devices"]).to_vec();
+    devices.swap(0, 1);
+    write(&devices).unwrap();
+    assert_has(&write(&devices[1..]).unwrap_err(), "only the order");
+    devices[0]["attributes"]["index"]["int"] = 9.into();
+    assert_has(&write(&devices).unwrap_err(), "only the order");
 }
 
 #[test]
