@@ -121,12 +121,12 @@ async fn restore_nodes(client: &Client) -> Result<bool> {
             .await;
             all_restored &= log_failure("removing a taint", result) != Write::Failed;
         }
-        if !info.kept_rooms.is_empty() || info.labels.contains_key(preemption::WAKE_LABEL) {
-            let rooms = info
-                .kept_rooms
-                .iter()
-                .map(|room| (room.annotation_key(), ()));
-            let metadata = json!({"annotations": BTreeMap::from_iter(rooms), "labels": {preemption::WAKE_LABEL: null}});
+        let rooms = info.kept_rooms.iter().map(|room| room.annotation_key());
+        let destinations = info.destinations.iter().map(|each| each.annotation_key());
+        let records: BTreeMap<_, _> = rooms.chain(destinations).map(|key| (key, ())).collect();
+        if !records.is_empty() || info.labels.contains_key(preemption::WAKE_LABEL) {
+            let metadata =
+                json!({"annotations": records, "labels": {preemption::WAKE_LABEL: null}});
             all_restored &=
                 patch_node(client, &node.name_any(), json!({"metadata": metadata})).await;
         }

@@ -126,6 +126,7 @@ fn owner_reference(object: &Value, namespace: &str) -> Option<Value> {
     let kind = match kind_of(object) {
         "Pod" | "DaemonSet" => return None,
         "CronJob" => "Job",
+        "Deployment" => "ReplicaSet",
         kind => kind,
     };
     Some(json!({

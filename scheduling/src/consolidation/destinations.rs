@@ -2,15 +2,22 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use jiff::SignedDuration;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use tranche_api::kept_room::{KeptRoom, Move};
 
 use super::search::Moves;
 use crate::{
     allocator::{NodeRoom, PodRequests},
-    model::{ConsumedCapacity, Destination, Node, Now, ObjectKey},
+    model::{ConsumedCapacity, Destination, Node, Now, ObjectKey, Resources},
     preemption::{Action, Preemptions},
     state::{ClusterState, Nomination, UnboundPod},
 };
+
+/// How much longer a destination is kept than the room of the waiting pod.
+const MARGIN: SignedDuration = SignedDuration::from_mins(2);
+/// A StatefulSet creates a pod only once the one before is ready, which can take a model this long.
+const TIME_TO_GET_READY: SignedDuration = SignedDuration::from_mins(15);
 
 /// What the leader remembers. The records on the nodes follow it.
 #[derive(Default)]
@@ -92,6 +99,11 @@ impl Destinations {
                     (used.whole == 0).then(|| used.amounts.rounded()),
                 )
             };
+            let siblings = moves
+                .pods
+                .iter()
+                .filter(|(other, _)| other.keeps_name && other.owner == pod.owner)
+                .count();
             let destination = Destination {
                 pod: pod.pod.reference(pod.key),
                 owner: pod.owner,
@@ -100,7 +112,9 @@ impl Destinations {
                 gpus: nomination.devices.iter().map(amount).collect(),
                 resources: nomination.resources,
                 replacement: None,
-                until: room.until.clone(),
+                until: Time(
+                    room.until.0 + MARGIN + TIME_TO_GET_READY * siblings.saturating_sub(1) as i32,
+                ),
             };
             room.moves.push(Move {
                 pod: destination.pod.clone(),
@@ -119,18 +133,20 @@ impl Destinations {
         self.all().any(|(_, destination)| is_for(destination, pod))
     }
 
-    /// The room that is kept for a new pod, if it replaces one that has moved and still fits there.
+    /// The room that is kept for a pod, if it replaces one that has moved and still fits there. The
+    /// flag says whether it has to wait for the CPU of that other pod.
     pub fn claim(
         &mut self,
         state: &ClusterState,
         preemptions: &Preemptions,
         pod: &UnboundPod,
-    ) -> Option<Nomination> {
+    ) -> Option<(Nomination, bool)> {
         let is_known = self.is_replacement(pod);
         let is_its_own = |destination: &Destination| match is_known {
             true => is_for(destination, pod),
             false => {
                 destination.replacement.is_none()
+                    && pod.waiting.gated
                     && pod.pod.owner == Some(destination.owner)
                     && (!destination.keeps_name || destination.pod.name == pod.key.name())
                     && !preemptions.is_untouched(state, &destination.pod)
@@ -142,26 +158,33 @@ impl Destinations {
             .values_mut()
             .find(|(_, each)| is_its_own(each))?;
         destination.replacement = Some(pod.pod.reference(pod.key));
-        let mut room = NodeRoom::of(
-            state
-                .node(node)
-                .filter(|node| node.satisfies(&pod.node_constraints))?,
-        );
-        room.keep_only(
-            &destination
-                .gpus
-                .iter()
-                .map(|(name, _)| name.clone())
-                .collect::<Vec<_>>(),
-        );
-        // The old pod may still hold the CPU.
-        let requests = PodRequests {
-            resources: Default::default(),
-            ..PodRequests::of(state, pod)
-        };
-        requests
-            .fit_on(room.node())
-            .then(|| to_nomination(node, destination))
+        let gpus: Vec<_> = destination
+            .gpus
+            .iter()
+            .map(|(name, _)| name.clone())
+            .collect();
+        let room = state
+            .node(node)
+            .filter(|node| node.satisfies(&pod.node_constraints))
+            .map(|node| {
+                let mut room = NodeRoom::of(node);
+                room.keep_only(&gpus);
+                room
+            });
+        let requests = PodRequests::of(state, pod);
+        if let Some(mut room) = room {
+            let has_to_wait = !requests.fit_on(room.node());
+            room.remove(
+                held_by_old_pod(state, node, destination),
+                std::iter::empty(),
+            );
+            if requests.fit_on(room.node()) {
+                return Some((to_nomination(node, destination), has_to_wait));
+            }
+        }
+        // The record stays until the pod has its mark, but keeps nothing.
+        (destination.gpus, destination.resources) = Default::default();
+        None
     }
 
     /// Asks for the writes that make the nodes' records match ours, and that mark the replacements.
@@ -210,6 +233,13 @@ fn is_for(destination: &Destination, pod: &UnboundPod) -> bool {
         .is_some_and(|own| own.uid == *pod.pod.uid)
 }
 
+fn held_by_old_pod(state: &ClusterState, node: &str, destination: &Destination) -> Resources {
+    let old = state
+        .pod(&destination.pod)
+        .filter(|(_, pod)| pod.node.as_deref() == Some(node));
+    old.map(|(_, pod)| pod.resources).unwrap_or_default()
+}
+
 /// Another pod can be allocated in the moment before the webhook sees the record.
 fn is_still_open(state: &ClusterState, node: &str, destination: &Destination) -> bool {
     let mobility = state
@@ -234,7 +264,10 @@ fn is_still_open(state: &ClusterState, node: &str, destination: &Destination) ->
                     .exceeds(gpu.model.total)
         })
     };
-    node.satisfies(&mobility.node_constraints) && destination.devices().all(has_room)
+    let free = node.free_resources() + held_by_old_pod(state, &node.name, destination);
+    node.satisfies(&mobility.node_constraints)
+        && destination.resources.fits_in(free)
+        && destination.devices().all(has_room)
 }
 
 fn to_nomination(node: &Arc<str>, destination: &Destination) -> Nomination {

@@ -66,6 +66,8 @@ pub struct MovablePods<'a> {
     /// What the required anti-affinities of all pods select.
     avoided: OnceCell<Vec<&'a LabelSelector>>,
     may_be_replaced_in: HashMap<&'a str, bool>,
+    /// By the hash of a pod's preferences and constraints.
+    preferences_matter: HashMap<u64, bool>,
 }
 
 impl<'a> MovablePods<'a> {
@@ -75,6 +77,7 @@ impl<'a> MovablePods<'a> {
             rules,
             avoided: OnceCell::new(),
             may_be_replaced_in: HashMap::new(),
+            preferences_matter: HashMap::new(),
         }
     }
 
@@ -119,7 +122,15 @@ impl<'a> MovablePods<'a> {
                     .is_some_and(|template| template.generated || template.spec == claim.spec)
         });
         let takes_advice = mobility.strategy.unwrap_or(rules.default_strategy) != Strategy::Off
-            && !state.preferences_matter(&mobility.preferences, &mobility.node_constraints);
+            && !*self
+                .preferences_matter
+                .entry(fingerprint((
+                    &mobility.preferences,
+                    &mobility.node_constraints,
+                )))
+                .or_insert_with(|| {
+                    state.preferences_matter(&mobility.preferences, &mobility.node_constraints)
+                });
         let may_move = claims.len() == pod.claims.len()
             && is_renewed
             && takes_advice
@@ -131,9 +142,13 @@ impl<'a> MovablePods<'a> {
         if !may_move {
             return None;
         }
-        let avoided = self
-            .avoided
-            .get_or_init(|| state.pods().values().flat_map(|pod| &pod.avoids).collect());
+        let avoided = self.avoided.get_or_init(|| {
+            let all = state.pods().values().flat_map(|pod| &pod.avoids);
+            let distinct: HashMap<_, _> = all
+                .map(|each| (serde_json::json!(each).to_string(), each))
+                .collect();
+            distinct.into_values().collect()
+        });
         if avoided
             .iter()
             .any(|selector| pod.disruption.labels.match_selector(selector))

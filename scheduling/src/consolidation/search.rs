@@ -2,6 +2,7 @@
 
 use std::{
     borrow::Cow,
+    cmp::Reverse,
     collections::{BTreeMap, HashMap},
     rc::Rc,
 };
@@ -18,8 +19,6 @@ use crate::{
     state::{ClusterState, Nomination, UnboundPod},
 };
 
-/// One search clears GPUs of at most so many nodes, those that may need the fewest moves first.
-const MAX_NODES_TO_CLEAR: usize = 200;
 const MAX_DESTINATIONS: usize = 64;
 /// One search stops at this much work, with the best that it has found. Work is counted in nodes on
 /// which a pod is tried once.
@@ -71,15 +70,25 @@ impl<'a> MoveSearch<'a> {
             })
             .filter_map(|node| Some((fewest_moves(&allocator, node)?, *node)))
             .collect();
-        nodes.sort_by_key(|(fewest, node)| (*fewest, &node.name));
+        // The work may run out, so nodes with more free memory go first.
+        nodes.sort_by_cached_key(|(fewest, node)| {
+            let free: u64 = node
+                .real_gpus()
+                .map(|gpu| gpu.free(gpu.expected).memory().floor_mib())
+                .sum();
+            (free == 0, *fewest, Reverse(free), &node.name)
+        });
         self.work += allowed.len() / WORK_OF_CLEARING;
 
         let max_work = self.work + MAX_WORK;
         let mut best: Option<Moves> = None;
-        for (fewest, node) in nodes.into_iter().take(MAX_NODES_TO_CLEAR) {
+        for (fewest, node) in nodes {
             let to_beat = best.as_ref().map_or(usize::MAX, |best| best.pods.len());
-            if fewest as usize >= to_beat || self.work > max_work {
+            if self.work > max_work {
                 break;
+            }
+            if fewest as usize >= to_beat {
+                continue;
             }
             self.work += WORK_OF_CLEARING;
             let position = self.state.node_position(&node.name)?;
@@ -208,7 +217,11 @@ impl<'a> MoveSearch<'a> {
         };
         let nomination = choose_gpus(self.state, node, &pending, &WaitingPods::default())?;
         let place = format!("{}/{}", node.name, nomination.gpus.join(","));
-        (pod.pod.moved_from.as_deref() != Some(&place)).then_some(nomination)
+        let is_tainted = nomination
+            .positions(node)
+            .iter()
+            .any(|each| node.gpus[*each].tainted);
+        (!is_tainted && pod.pod.moved_from.as_deref() != Some(&place)).then_some(nomination)
     }
 
     /// Nodes that lack CPU come last but still count, because a pod frees that on its own node.

@@ -84,6 +84,8 @@ pub struct BoundPods<'a> {
     pub(super) max_grace: u32,
     /// The UIDs of the pods that have been chosen as victims.
     victims: HashSet<&'a str>,
+    /// The UIDs of the pods that are being moved. Their room is waited for however long they take.
+    moving: HashSet<&'a str>,
     /// Filled for each node when it is first looked at.
     by_node: HashMap<&'a str, Rc<[PodsOfClaim<'a>]>>,
     changes: HashMap<&'a str, NodeChanges<'a>>,
@@ -112,7 +114,14 @@ impl<'a> BoundPods<'a> {
                     .push(claim);
             }
         }
+        let mut moving = HashSet::new();
+        for node in state.nodes() {
+            let moves = node.kept_rooms().iter().flat_map(|room| &room.moves);
+            moving.extend(moves.map(|each| &*each.pod.uid));
+            moving.extend(node.destinations().iter().map(|each| &*each.pod.uid));
+        }
         Self {
+            moving,
             state,
             now,
             max_grace,
@@ -144,6 +153,7 @@ impl<'a> BoundPods<'a> {
     pub(super) fn is_slow(&self, pod: &Pod) -> bool {
         pod.deadline
             .is_some_and(|end| end.duration_since(self.now) > LONG_GRACE)
+            && !self.moving.contains(&*pod.uid)
     }
 
     /// Whether the disruption budgets allow these pods to be evicted together.

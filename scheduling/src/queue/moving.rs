@@ -95,20 +95,13 @@ impl<'a> Pass<'a, '_> {
 
     /// Returns `None` for a pod that has no room kept as a replacement.
     pub(super) fn place_replacement(&mut self, pod: &UnboundPod<'a>) -> Option<Outcome> {
-        if !self.gated_pods.is_undecided(pod) {
-            return None;
-        }
-        let mut nomination =
+        let (mut nomination, has_to_wait) =
             self.destinations
                 .claim(self.state, self.preempting.preemptions, pod)?;
-        if !pod
-            .pod
-            .resources
-            .fits_in(self.state.node(&nomination.node)?.free_resources())
-        {
+        if has_to_wait {
             return Some(Outcome::Undecided);
         }
-        if self.takes_advice(pod) {
+        if self.gated_pods.is_undecided(pod) && self.takes_advice(pod) {
             nomination.chosen_at = Some(self.now.instant);
             self.placement.push(release::Action::Reserve {
                 pod: pod.key.clone(),

@@ -246,6 +246,41 @@ fn the_room_of_a_replacement_is_kept_from_rivals_through_a_change_of_leader_and_
 }
 
 #[test]
+fn a_pod_that_is_slow_to_end_is_waited_for_by_the_blocked_pod_and_by_its_own_replacement() {
+    let mut world = World::new(1, 3, moving());
+    world.set_budget("a", 10);
+    let slow = |owner| Pod {
+        grace: 200,
+        ..replica(owner, 3)
+    };
+    world.start([slow("x"), slow("y"), slow("z"), pod("a", -1, 1)]);
+    let whole = world.add(pod("b", 0, 14));
+    world.run(220);
+    assert_eq!((world.victims(), world.is_running(&whole)), (1, true));
+    assert!(world.pods.keys().all(|name| world.is_running(name)));
+}
+
+#[test]
+fn a_replacement_that_the_scheduler_is_slow_to_take_preempts_nobody() {
+    let mut world = World::new(1, 2, moving());
+    let bare = Pod {
+        priority: -1,
+        ..pod("a", 0, 7)
+    };
+    world.start([replica("x", 7), bare]);
+    let whole = world.add(pod("b", 0, 14));
+    while world.evictions.is_empty() {
+        assert!(world.second < 30, "{:?}", world.verdicts);
+        world.run(1);
+    }
+    let new = world.pods.keys().last().unwrap().clone();
+    let stored = world.pods.get_mut(&new).unwrap();
+    (stored.is_passed_over, stored.is_turned_down) = (true, true);
+    world.run(40);
+    assert_eq!((world.victims(), world.is_running(&whole)), (1, true));
+}
+
+#[test]
 fn nobody_moves_by_default_or_where_a_pod_is_ending_anyway() {
     for (settings, is_ending) in [
         (
