@@ -14,18 +14,20 @@ use tranche_api::units::MIN_SHARE;
 
 use super::gpu_choice::Criteria;
 use crate::{
-    model::{ConsumedCapacity, Gpu, GpuStrategy, Node},
+    model::{ConsumedCapacity, Gpu, GpuStrategy, Node, fingerprint},
     state::{ClusterState, Nomination},
 };
 
 /// A write that the watch has not brought by then counts as failed.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
-/// After a failure, a node's pods go without the choice of a GPU for so long.
+/// After a failure, a node's pods go without the choice of a GPU for so long. For the writes that no
+/// pod waits for, it doubles with each failure.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
-/// The driver of 0.2.0 undoes every order. A new generation so soon after a write is taken for that.
-const UNDONE_WITHIN: Duration = Duration::from_secs(1);
-/// The writes that no pod waits for are limited to so many in that time.
-const MAX_RECENT_WRITES: usize = 20;
+const MAX_DOUBLINGS: u32 = 6;
+/// The driver of 0.2.0 undoes every order. A write is remembered so long, to see that.
+const UNDONE_WITHIN: Duration = Duration::from_secs(30);
+/// This limits only the writes that no pod waits for.
+const MAX_WRITES_PER_SECOND: usize = 20;
 
 /// A change to the order of one slice.
 #[derive(Clone, Debug, PartialEq)]
@@ -40,14 +42,28 @@ pub struct Reorder {
 struct Written {
     at: Instant,
     generation: i64,
+    /// A hash of the devices, whatever their order.
+    devices: u64,
     /// The order that it replaces, until the watch has brought another.
     replaces: Option<Arc<[usize]>>,
+}
+
+struct Failure {
+    at: Instant,
+    doublings: u32,
+}
+
+impl Failure {
+    fn long_pause(&self) -> Duration {
+        PAUSE_AFTER_FAILURE * 2_u32.pow(self.doublings)
+    }
 }
 
 #[derive(Default)]
 pub struct GpuOrders {
     written: HashMap<Arc<str>, Written>,
-    failed_at: HashMap<Arc<str>, Instant>,
+    failures: HashMap<Arc<str>, Failure>,
+    in_last_second: Vec<Instant>,
     /// By a node's position: its version when its order was last found right.
     checked: Vec<u64>,
     writes: Vec<Reorder>,
@@ -56,34 +72,63 @@ pub struct GpuOrders {
 impl GpuOrders {
     pub fn record_failure(&mut self, node: Arc<str>, now: Instant) {
         self.written.remove(&node);
-        self.failed_at.insert(node, now);
+        let doublings = self
+            .failures
+            .get(&node)
+            .map_or(0, |earlier| (earlier.doublings + 1).min(MAX_DOUBLINGS));
+        self.failures.insert(node, Failure { at: now, doublings });
     }
 
     /// Finds out what has become of the writes.
     pub fn observe(&mut self, state: &ClusterState, now: Instant) {
-        self.failed_at
-            .retain(|_, time| now - *time < PAUSE_AFTER_FAILURE);
+        self.failures
+            .retain(|_, failure| now - failure.at < 4 * failure.long_pause());
+        self.in_last_second
+            .retain(|time| now - *time < Duration::from_secs(1));
+        let mut failed = Vec::new();
         self.written.retain(|name, written| {
-            let Some((node, (_, generation))) = state
+            let slice = state
                 .node(name)
-                .and_then(|node| Some((node, node.only_slice()?)))
-            else {
+                .and_then(|node| Some((node, node.only_slice()?.1)));
+            let Some((node, generation)) = slice else {
                 return false;
             };
             written.replaces.take_if(|old| *old != node.order);
             let (age, is_awaited) = (now - written.at, written.replaces.is_some());
-            if generation != written.generation || (is_awaited && age > WRITE_TIMEOUT) {
-                self.failed_at.insert(name.clone(), now);
-                return false;
+            let is_undone = generation > written.generation && devices_of(node) == written.devices;
+            if is_undone || (is_awaited && age > WRITE_TIMEOUT) {
+                failed.push(name.clone());
             }
-            is_awaited || age < UNDONE_WITHIN
+            generation == written.generation && age < UNDONE_WITHIN
         });
+        failed
+            .into_iter()
+            .for_each(|node| self.record_failure(node, now));
     }
 
-    pub fn can_change(&self, node: &Node) -> bool {
+    pub fn can_change(&self, node: &Node, now: Instant) -> bool {
         node.gpu_count() > 1
             && node.only_slice().is_some()
-            && !self.failed_at.contains_key(&node.name)
+            && self
+                .failures
+                .get(&node.name)
+                .is_none_or(|failure| now - failure.at >= PAUSE_AFTER_FAILURE)
+    }
+
+    /// Whether the node's order has been looked at since the node last changed, or cannot be changed.
+    pub fn is_settled(&self, state: &ClusterState, name: &str, now: Instant) -> bool {
+        state.node_position(name).is_none_or(|position| {
+            let node = &state.nodes()[position];
+            !self.can_change(node, now)
+                || self.is_resting(node, now)
+                || self.checked.get(position) == Some(&node.version)
+        })
+    }
+
+    fn is_resting(&self, node: &Node, now: Instant) -> bool {
+        self.failures
+            .get(&node.name)
+            .is_some_and(|failure| now - failure.at < failure.long_pause())
     }
 
     pub fn is_changing(&self, node: &Node) -> bool {
@@ -108,12 +153,14 @@ impl GpuOrders {
             from: names(&node.order),
             to: names(order),
         });
-        let replaces = Some(node.order.clone());
+        let (replaces, devices) = (Some(node.order.clone()), devices_of(node));
+        self.in_last_second.push(now);
         self.written.insert(
             node.name.clone(),
             Written {
                 at: now,
                 generation,
+                devices,
                 replaces,
             },
         );
@@ -134,7 +181,7 @@ impl GpuOrders {
         self.checked.resize(state.nodes().len(), 0);
         for (position, node) in state.nodes().iter().enumerate() {
             if self.checked[position] == node.version
-                || !self.can_change(node)
+                || !self.can_change(node, now)
                 || self.is_changing(node)
             {
                 continue;
@@ -142,7 +189,10 @@ impl GpuOrders {
             let around_kept_room = starting_with(node, &[]);
             if *node.order != around_kept_room {
                 self.change(node, &around_kept_room, now);
-            } else if self.written.len() < MAX_RECENT_WRITES && !busy.contains(&*node.name) {
+            } else if self.in_last_second.len() < MAX_WRITES_PER_SECOND
+                && !self.is_resting(node, now)
+                && !busy.contains(&*node.name)
+            {
                 match for_any_pod(state, node, strategy) {
                     Some(order) => self.change(node, &order, now),
                     None => self.checked[position] = node.version,
@@ -151,6 +201,14 @@ impl GpuOrders {
         }
         std::mem::take(&mut self.writes)
     }
+}
+
+fn devices_of(node: &Node) -> u64 {
+    fingerprint(Vec::from_iter(
+        node.gpus
+            .iter()
+            .map(|gpu| (gpu.info.id, gpu.info.taints.len())),
+    ))
 }
 
 /// The order in which a pod gets the GPUs that were chosen for it.

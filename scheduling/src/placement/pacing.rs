@@ -90,7 +90,7 @@ impl ReleaseQueue {
             .collect();
         self.released_at
             .extend(due.iter().map(|pod| (pod.clone(), now)));
-        self.stall = due.is_empty().then_some(stall);
+        self.stall = (due.is_empty() && !self.pods.is_empty()).then_some(stall);
         due
     }
 
@@ -137,7 +137,8 @@ impl<'a> NodeQueue<'a> {
         orders: &mut GpuOrders,
         now: Instant,
     ) -> Vec<&'a ObjectKey> {
-        let chooses_gpus = orders.can_change(node) && !self.fills_node_with_equal_pods(state, node);
+        let chooses_gpus =
+            orders.can_change(node, now) && !self.fills_node_with_equal_pods(state, node);
         let mut held = Vec::new();
         let mut is_first = true;
         for (position, &(key, nomination)) in self.queued.iter().enumerate() {

@@ -115,3 +115,24 @@ fn a_pod_is_released_once_the_order_has_changed_or_cannot_be() {
         );
     }
 }
+
+#[test]
+fn an_order_that_keeps_failing_is_tried_ever_more_rarely() {
+    let mut state = cluster(&["t4:2"]);
+    state.allocate("n0", "g0", "1Gi", 0);
+    let (mut queue, start) = (Queue::new(Settings::default()), start_time());
+    let is_tried = |seconds: &u64| {
+        let now = start.plus_seconds(*seconds);
+        let is_tried = !queue.release_due(&state, now).is_empty();
+        if is_tried {
+            queue
+                .gated_pods
+                .record_failed_reorder("n0".into(), now.instant);
+        }
+        is_tried
+    };
+    assert_eq!(
+        Vec::from_iter((0..300).filter(is_tried)),
+        [0, 10, 30, 70, 150]
+    );
+}
