@@ -29,6 +29,8 @@ use crate::{
 
 /// No real pod can have a colon in its name.
 const PLANNED_PREFIX: &str = "planned:";
+/// Only so many of the pods that wait in the cluster count for the choice of a GPU.
+const MAX_WAITING_PODS: usize = 64;
 
 pub struct Settings {
     pub queue: queue::Settings,
@@ -380,22 +382,30 @@ impl Simulation {
         let pod = state.pods().get(key)?;
         let waiting = pod.waiting.as_ref()?;
         let claims = state.pod_claims(key, pod);
-        let strategy = match waiting
-            .strategy
-            .unwrap_or(self.settings.queue.default_strategy)
-        {
+        let settings = self.settings.queue;
+        let (strategy, gpu_strategy) = match waiting.strategy.unwrap_or(settings.default_strategy) {
+            strategy
+                if strategy != Strategy::Off
+                    && !state
+                        .preferences_matter(&waiting.preferences, &waiting.node_constraints) =>
+            {
+                (strategy, waiting.gpu_strategy)
+            }
             // Without a nomination, the scheduler spreads pods.
-            Strategy::Off => Strategy::Spread,
-            strategy => strategy,
+            _ => (Strategy::Spread, None),
         };
+        let unbound: Vec<_> = state
+            .unbound_pods()
+            .filter(|other| other.key != key)
+            .take(MAX_WAITING_PODS)
+            .collect();
+        let others = WaitingPods::new(state, &unbound, self.settings.now.timestamp);
         let pending = PendingPod {
             specs: claims.specs().collect(),
             resources: pod.resources,
             node_constraints: &waiting.node_constraints,
             strategy,
-            gpu_strategy: waiting
-                .gpu_strategy
-                .or(Some(self.settings.queue.default_gpu_strategy)),
+            gpu_strategy: gpu_strategy.or(Some(settings.default_gpu_strategy)),
             owner: pod.owner,
         };
         match claims
@@ -404,10 +414,12 @@ impl Simulation {
             .and_then(|name| state.node(name))
         {
             Some(node) if pod.resources.fits_in(node.free_resources()) => {
-                choose_gpus(state, node, &pending, &WaitingPods::default())
+                choose_gpus(state, node, &pending, &others)
             }
             Some(_) => None,
-            None => self.planner.nominate(state, &pending),
+            None => self
+                .planner
+                .nominate_among(state, state.nodes(), &pending, &others),
         }
     }
 

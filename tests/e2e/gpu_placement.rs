@@ -76,6 +76,28 @@ fn pods_that_arrive_together_are_spread_unless_they_ask_to_be_packed(cluster: &T
     clear(cluster);
 }
 
+fn replicas_whose_nodes_the_scheduler_chooses_use_all_gpus_too(cluster: &TestCluster) {
+    let constraint = json!({
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "DoNotSchedule",
+        "labelSelector": {"matchLabels": {"app": "web"}},
+    });
+    let nodes = ["hollow-0001", "hollow-0002"];
+    let web = on_nodes(pod_with_limits("web", json!({GPU_MEMORY: "2Gi"})), &nodes);
+    cluster.add(workload(
+        "Deployment",
+        8,
+        with(
+            web,
+            json!({"spec": {"topologySpreadConstraints": [constraint]}}),
+        ),
+    ));
+    cluster.wait_pods(8, 0);
+    assert_eq!(nodes.map(|node| tenants(cluster, node)), [[1; 4]; 2]);
+    clear(cluster);
+}
+
 fn replicas_are_apart_and_a_pod_without_sms_yields(cluster: &TestCluster) {
     let real = |name, limits| on_nodes(pod_with_limits(name, limits), &["node-a"]);
     let critical = real("critical", json!({GPU_MEMORY: "4Gi", GPU_SM_PERCENT: 50}));
@@ -262,6 +284,7 @@ fn all_gpus_of_a_node_work_and_pods_move_to_bring_free_memory_together() {
     cluster.wait_gpu_nodes(5);
     // The cases with whole GPUs come last, because room is kept for the sizes of recent pods.
     pods_that_arrive_together_are_spread_unless_they_ask_to_be_packed(&cluster);
+    replicas_whose_nodes_the_scheduler_chooses_use_all_gpus_too(&cluster);
     replicas_are_apart_and_a_pod_without_sms_yields(&cluster);
     a_plan_counts_on_no_pod_that_the_scheduler_places_alone(&cluster);
     a_container_gets_gpus_of_one_model_or_waits(&cluster);

@@ -9,15 +9,15 @@ use serde::Serialize;
 use tranche_api::text::plural;
 use tranche_scheduling::{
     model::{
-        CapacityName, GpuStrategy, Node, NodeConstraints, ObjectKey, PLACEMENT_ANNOTATION, Pod,
-        PodRole, Preferences, Strategy, is_pinned,
+        CapacityName, GpuStrategy, Node, NodeConstraints, ObjectKey, Pod, PodRole, Strategy,
+        is_pinned,
     },
     placement::{PendingPod, Planner, nomination_for},
     queue::{Outcome, Settings, Verdict},
     state::{ClusterState, Nomination},
 };
 
-use super::moves::Move;
+use super::{moves::Move, strategy::strategy_of};
 use crate::{
     chart_values::ChartValues,
     output::{Report, Style, cell},
@@ -100,7 +100,7 @@ pub fn plan(snapshot: Snapshot, values: ChartValues) -> Consolidation {
     let unguided: BTreeSet<ObjectKey> = pods_by_node
         .values()
         .flatten()
-        .filter(|object| !takes_advice(&state, object, settings))
+        .filter(|object| strategy_of(&state, object, settings) != Strategy::Pack)
         .map(|object| ObjectKey::of(*object))
         .collect();
     let mut planner = Planner::for_bound_pods(&state, settings.has_free_gpu_taint);
@@ -158,27 +158,6 @@ pub fn plan(snapshot: Snapshot, values: ChartValues) -> Consolidation {
         }
     }
     consolidation
-}
-
-/// Whether the replacement of a GPU pod would go where the planner says.
-fn takes_advice(state: &ClusterState, object: &core::Pod, settings: Settings) -> bool {
-    let Some(spec) = object
-        .spec
-        .as_ref()
-        .filter(|spec| spec.resource_claims.is_some())
-    else {
-        return true;
-    };
-    let own = object
-        .annotations()
-        .get(PLACEMENT_ANNOTATION)
-        .and_then(|text| text.parse().ok());
-    own.unwrap_or(settings.default_strategy) == Strategy::Pack
-        && spec
-            .scheduler_name
-            .as_deref()
-            .is_none_or(|name| name == "default-scheduler")
-        && !state.preferences_matter(&Preferences::read(spec), &NodeConstraints::read(spec))
 }
 
 fn booked_gpus(node: &Node) -> f32 {

@@ -14,6 +14,7 @@ mod placer;
 mod priorities;
 mod report;
 mod rollouts;
+mod strategy;
 mod workloads;
 
 use std::{path::PathBuf, process::ExitCode};
@@ -142,8 +143,13 @@ pub async fn run(
     let mut loaded = workloads::load(&mut snapshot.state, objects, namespace, &values)?;
     for workload in &mut loaded.workloads {
         let warning = priorities.apply(workload.pod.spec.get_or_insert_default());
+        let is_a_guess =
+            strategy::strategy_of(&snapshot.state, &workload.pod, values.queue) == Strategy::Off;
         loaded.warnings.extend(
-            warning.map(|text| format!("{} {}: {text}", workload.kind, workload.key.name())),
+            warning
+                .into_iter()
+                .chain(is_a_guess.then(|| strategy::IS_A_GUESS.into()))
+                .map(|text| format!("{} {}: {text}", workload.kind, workload.key.name())),
         );
     }
     let compare = |workload| Existing::take(&mut snapshot, &live_workloads, workload);

@@ -88,7 +88,17 @@ pub fn placement(
     key: &ObjectKey,
     verdict: Option<&Verdict>,
 ) -> Option<Placement> {
-    let claims = state.existing_claims(key, state.pods().get(key)?);
+    let pod = state.pods().get(key)?;
+    // The verdict on any other pod has only the first node that fits.
+    let is_nominated = |node: &str| {
+        pod.waiting
+            .as_ref()
+            .is_some_and(|waiting| match waiting.gated {
+                true => !state.preferences_matter(&waiting.preferences, &waiting.node_constraints),
+                false => waiting.nominated_node.as_deref() == Some(node),
+            })
+    };
+    let claims = state.existing_claims(key, pod);
     let allocated: Vec<_> = claims.flat_map(|claim| claim.allocated_devices()).collect();
     let (node, gpus) = match (allocated.first(), verdict.map(|verdict| &verdict.outcome)) {
         (Some(first), _) => (
@@ -98,7 +108,7 @@ pub fn placement(
                 .map(|each| each.device.to_string())
                 .collect(),
         ),
-        (None, Some(Outcome::GoesTo(to))) => {
+        (None, Some(Outcome::GoesTo(to))) if is_nominated(&to.node) => {
             (&*to.node, to.gpus.iter().map(ToString::to_string).collect())
         }
         (None, Some(Outcome::Preempts(node, room))) => (&**node, room.gpus.clone()),

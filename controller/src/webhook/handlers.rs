@@ -170,11 +170,12 @@ async fn place(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Answer 
     let config = &webhooks.config;
     review.mutate(|pod| {
         admission::record_pod_group(pod);
-        if !config.stopping.load(Ordering::Relaxed) {
-            let state = webhooks.cache.read();
-            admission::add_gate(&state, &review.namespace, pod, config.default_strategy)?;
+        if config.stopping.load(Ordering::Relaxed) {
+            return Ok(Vec::new());
         }
-        Ok(Vec::new())
+        let state = webhooks.cache.read();
+        admission::add_gate(&state, &review.namespace, pod, config.default_strategy)
+            .map(Vec::from_iter)
     })
 }
 

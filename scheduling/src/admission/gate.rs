@@ -31,28 +31,38 @@ fn may_be_in_gang(state: &ClusterState, namespace: &str, spec: &Value) -> bool {
             .is_some_and(|name| !state.is_group_without_gang(&ObjectKey::new(namespace, name)))
 }
 
-/// Gates a pod that a nomination can help. Fails if the pod names an unknown strategy.
+/// Gates a pod for which a node or a GPU can be chosen. Returns a warning if the pod's own choice of
+/// a GPU cannot be followed, and fails if it names an unknown strategy.
 pub fn add_gate(
     state: &ClusterState,
     namespace: &str,
     pod: &mut Value,
     default_strategy: Strategy,
-) -> Result<(), String> {
+) -> Result<Option<String>, String> {
     let strategy = match pod["metadata"]["annotations"][PLACEMENT_ANNOTATION].as_str() {
         Some(text) => text.parse()?,
         None => default_strategy,
     };
-    GpuStrategy::of_pod(|name| pod["metadata"]["annotations"][name].as_str())?;
+    let gpu_strategy = GpuStrategy::of_pod(|name| pod["metadata"]["annotations"][name].as_str())?;
+    let spec = PodSpec::deserialize(&pod["spec"]).ok().filter(|spec| {
+        strategy != Strategy::Off
+            && !may_be_in_gang(state, namespace, &pod["spec"])
+            && spec.node_name.as_deref().is_none_or(str::is_empty)
+            && spec
+                .scheduler_name
+                .as_deref()
+                .is_none_or(|name| name == "default-scheduler")
+    });
+    let accepts_nomination = spec.as_ref().is_some_and(|spec| {
+        !state.preferences_matter(&Preferences::read(spec), &NodeConstraints::read(spec))
+    });
+    let has_a_choice = match accepts_nomination {
+        true => has_several_gpus(state),
+        false => spec.is_some() && state.nodes().iter().any(|node| node.gpu_count() > 1),
+    };
     let gates = items(&pod["spec"]["schedulingGates"]);
     let is_gated = gates.iter().any(|gate| gate["name"] == SCHEDULING_GATE);
-    let accepts_nomination =
-        !may_be_in_gang(state, namespace, &pod["spec"]) && accepts_nomination(state, &pod["spec"]);
-    if !is_gated
-        && strategy != Strategy::Off
-        && accepts_nomination
-        && may_use_our_devices(state, namespace, pod)
-        && has_several_gpus(state)
-    {
+    if !is_gated && has_a_choice && may_use_our_devices(state, namespace, pod) {
         push(
             &mut pod["spec"],
             "schedulingGates",
@@ -62,7 +72,7 @@ pub fn add_gate(
     // The taint is not meant for GPU pods, and would outweigh the preferences of one that the
     // scheduler places by itself.
     let toleration = json!({"key": FREE_GPU_TAINT, "operator": "Exists"});
-    if (strategy == Strategy::Off || !accepts_nomination)
+    if !accepts_nomination
         && state
             .nodes()
             .iter()
@@ -71,18 +81,11 @@ pub fn add_gate(
     {
         push(&mut pod["spec"], "tolerations", toleration);
     }
-    Ok(())
-}
-
-fn accepts_nomination(state: &ClusterState, spec: &Value) -> bool {
-    PodSpec::deserialize(spec).is_ok_and(|spec| {
-        spec.node_name.as_deref().is_none_or(str::is_empty)
-            && spec
-                .scheduler_name
-                .as_deref()
-                .is_none_or(|name| name == "default-scheduler")
-            && !state.preferences_matter(&Preferences::read(&spec), &NodeConstraints::read(&spec))
-    })
+    Ok(gpu_strategy.filter(|_| !accepts_nomination).map(|_| {
+        "its own choice of a GPU has no effect, because the scheduler chooses its node; remove its \
+         preferences for nodes, or set the chart value gpuPlacement"
+            .into()
+    }))
 }
 
 fn may_use_our_devices(state: &ClusterState, namespace: &str, pod: &Value) -> bool {
@@ -166,5 +169,16 @@ mod tests {
         }
         let error = add_gate(&cluster(&[]), "ns", &mut pod("binpack"), Strategy::Pack);
         assert!(error.unwrap_err().ends_with("write auto, spread or pack"));
+    }
+
+    #[test]
+    fn a_pod_with_preferences_takes_turns_for_gpus_and_is_told_that_its_own_choice_is_lost() {
+        let mut pod = json!({
+            "metadata": {"annotations": {REQUESTS_ANNOTATION: "{}", "tranche.dev/gpu-placement": "pack"}},
+            "spec": {"topologySpreadConstraints": [{}]},
+        });
+        let warning = add_gate(&cluster(&["t4:2", "t4"]), "ns", &mut pod, Strategy::Pack);
+        assert!(warning.unwrap().unwrap().contains("has no effect"));
+        assert!(pod["spec"]["schedulingGates"].is_array());
     }
 }

@@ -15,6 +15,7 @@ mod node_cost;
 mod pacing;
 mod planner;
 pub mod release;
+mod turns;
 
 pub use gpu_order::{Reorder, order_for};
 pub use needed_room::WaitingPods;

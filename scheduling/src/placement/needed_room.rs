@@ -1,6 +1,8 @@
 //! This file says what a new tenant costs on one GPU, by the room that it takes from larger pods.
 //! The unit is that of [`super::gpu_load`]. Sizes and free memory are parts of one GPU's memory.
 
+use jiff::Timestamp;
+
 use crate::{
     allocator::{Against, Allocator, Fit},
     model::{CapacityName, ConsumedCapacity, Gpu, Node, RecentSizes},
@@ -76,9 +78,13 @@ pub struct Need<'a> {
 }
 
 impl<'a> WaitingPods<'a> {
-    pub fn new(state: &'a ClusterState, pods: impl Iterator<Item = &'a UnboundPod<'a>>) -> Self {
+    pub fn new(state: &'a ClusterState, pods: &'a [UnboundPod<'a>], now: Timestamp) -> Self {
+        let wants_room = |pod: &&UnboundPod| {
+            let is_held = pod.lacks_claim() && pod.pod.is_stuck(true, now);
+            !is_held && !pod.waiting.held_by_others && !state.nominations().contains_key(pod.key)
+        };
         let mut kinds: Vec<WaitingKind> = Vec::new();
-        for pod in pods {
+        for pod in pods.iter().filter(wants_room) {
             if let Some(kind) = kinds.iter_mut().find(|kind| kind.pod.kind == pod.kind) {
                 kind.count += 1;
             } else if kinds.len() < MAX_WAITING_KINDS

@@ -9,6 +9,7 @@ use std::{
 use super::{
     gpu_order::{GpuOrders, Reorder},
     pacing::ReleaseQueue,
+    turns::Turns,
 };
 use crate::{
     model::{GpuStrategy, Now, ObjectKey, Pod, Waiting},
@@ -88,6 +89,7 @@ pub struct GatedPods {
     /// The UID of each gated pod that has been decided on.
     decided: HashMap<ObjectKey, Box<str>>,
     queue: ReleaseQueue,
+    turns: Turns,
     orders: GpuOrders,
     cleared_at: HashMap<ObjectKey, Instant>,
 }
@@ -103,6 +105,12 @@ impl GatedPods {
     pub fn decide(&mut self, key: &ObjectKey, pod: &Pod) {
         self.decided.insert(key.clone(), pod.uid.clone());
         self.queue.push(key.clone());
+    }
+
+    /// Like [`Self::decide`], for a pod whose node the scheduler chooses.
+    pub fn let_take_turns(&mut self, key: &ObjectKey, pod: &Pod, now: Instant) {
+        self.decided.insert(key.clone(), pod.uid.clone());
+        self.turns.push(key.clone(), pod.owner, now);
     }
 
     /// Ends the nominations of pods that the scheduler has placed, has turned down, or has not got
@@ -164,8 +172,9 @@ impl GatedPods {
         now: Now,
     ) -> Vec<Action> {
         self.orders.observe(state, now.instant);
-        let due = self.queue.take_due(state, &mut self.orders, now.instant);
+        let mut due = self.queue.take_due(state, &mut self.orders, now.instant);
         let reorders = self.orders.finish_pass(state, default, now.instant);
+        due.extend(self.turns.take_due(state, &self.orders, now.instant));
         let mut actions: Vec<_> = reorders.into_iter().map(Action::Reorder).collect();
         for pod in due {
             let node = state

@@ -116,7 +116,15 @@ impl<'a> Pass<'a, '_> {
             .obstacle
             .filter(|obstacle| *obstacle != Obstacle::NotHelpful);
         if self.gated_pods.is_undecided(pod) && !self.keeps_gate(pod, &prospect, &verdict) {
-            self.gated_pods.decide(pod.key, pod.pod);
+            if self.has_preferences(pod)
+                && !pod.waiting.held_by_others
+                && matches!(verdict.outcome, Outcome::GoesTo(_))
+            {
+                self.gated_pods
+                    .let_take_turns(pod.key, pod.pod, self.now.instant);
+            } else {
+                self.gated_pods.decide(pod.key, pod.pod);
+            }
             if self.takes_advice(pod)
                 && matches!(verdict.outcome, Outcome::NeedsNode | Outcome::NeverRuns)
             {
@@ -154,6 +162,12 @@ impl<'a> Pass<'a, '_> {
             && !pod.waiting.held_by_others
             && pod.claims.tied_to.is_none()
             && self.strategy(pod) != Strategy::Off
+            && !self.has_preferences(pod)
+    }
+
+    fn has_preferences(&self, pod: &UnboundPod) -> bool {
+        self.state
+            .preferences_matter(&pod.waiting.preferences, &pod.waiting.node_constraints)
     }
 
     fn explain_budget(&mut self, exceeded: &BudgetExceeded) -> Arc<Explanation> {
@@ -365,15 +379,9 @@ impl<'a> Pass<'a, '_> {
             Planner::for_bound_pods(self.state, self.settings.has_free_gpu_taint)
         });
         planner.learn(&pending.specs, pending.resources);
-        let waiting = self.waiting.get_or_insert_with(|| {
-            let wants_room = |other: &&UnboundPod| {
-                let is_held = other.lacks_claim() && other.pod.is_stuck(true, self.now.timestamp);
-                !is_held
-                    && !other.waiting.held_by_others
-                    && !self.state.nominations().contains_key(other.key)
-            };
-            WaitingPods::new(self.state, self.queue.iter().filter(wants_room))
-        });
+        let waiting = self
+            .waiting
+            .get_or_insert_with(|| WaitingPods::new(self.state, self.queue, self.now.timestamp));
         let mut nomination =
             planner.nominate_among(self.state, &self.nodes.nodes, &pending, waiting)?;
         waiting.remove(pod);
