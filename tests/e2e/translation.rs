@@ -96,7 +96,7 @@ fn every_syntax_works_in_every_kind() {
 
 #[test]
 fn a_fraction_is_of_whichever_gpu_it_lands_on_and_hamis_filters_choose_it() {
-    let cluster = TestCluster::with_values("t4,a100", json!({"translate": {"replicas": 1}}));
+    let cluster = TestCluster::with_values("t4,a100:2", json!({"translate": {"replicas": 1}}));
     let uuid = cluster.devices("node-a")[0]["attributes"]["uuid"]["string"].clone();
     let third = |name, filter| {
         let pod = pod_with_limits(name, json!({NVIDIA_GPU: "0.333"}));
@@ -114,7 +114,14 @@ fn a_fraction_is_of_whichever_gpu_it_lands_on_and_hamis_filters_choose_it() {
     for name in ["large", "a", "b", "c"] {
         cluster.pod(name).delete();
     }
-    assert_eq!(both.running().exec("nvidia-smi -L").ok().lines().count(), 2);
+    assert_eq!(
+        both.running()
+            .exec("nvidia-smi -L")
+            .ok()
+            .matches("A100")
+            .count(),
+        2
+    );
 }
 
 #[test]
@@ -273,6 +280,9 @@ fn a_pod_can_be_applied_again_and_shows_no_difference() {
         ] {
             let spec = || cluster.pod(text(&pod["metadata"]["name"])).get()["spec"].clone();
             apply(&pod).ok();
+            wait_eq("its gate", Value::Null, || {
+                spec()["schedulingGates"].clone()
+            });
             let first = spec();
             assert_eq!(
                 cluster

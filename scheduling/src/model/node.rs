@@ -131,7 +131,7 @@ pub struct Node {
     pub name: Arc<str>,
     /// `None` while only slices, claims or pods name this node.
     pub info: Option<Arc<NodeInfo>>,
-    /// The devices of the pool's newest generation, by their index.
+    /// The devices of the pool's newest generation, by their index and then the smallest first.
     pub gpus: Vec<Gpu>,
     /// The positions in `gpus`, in the order in which the scheduler tries them.
     pub order: Arc<[usize]>,
@@ -241,7 +241,14 @@ impl Node {
             .flat_map(|slice| &slice.gpus)
             .enumerate()
             .collect();
-        listed.sort_by_key(|(_, gpu)| (!gpu.placeholder, gpu.info.index, gpu.name()));
+        listed.sort_by_key(|(_, gpu)| {
+            (
+                !gpu.placeholder,
+                gpu.info.index,
+                gpu.model.total.memory(),
+                gpu.name(),
+            )
+        });
         let mut order = vec![0; listed.len()];
         for (position, (in_slices, _)) in listed.iter().enumerate() {
             order[*in_slices] = position;

@@ -237,17 +237,13 @@ pub fn starting_with(node: &Node, first: &[usize]) -> Vec<usize> {
 
 /// Returns `None` if the present order gives the smallest pod the same GPU.
 fn for_any_pod(state: &ClusterState, node: &Node, strategy: GpuStrategy) -> Option<Vec<usize>> {
-    let smallest = |gpu: &Gpu| match gpu.model.shareable {
-        _ if gpu.tainted => None,
-        // It is taken to book SMs as its neighbours do, since nothing is known of that.
-        true => gpu
-            .model
-            .consume(&[Some(MIN_SHARE.into()), None, None])
-            .map(|amounts| ConsumedCapacity {
-                amounts,
-                ..ConsumedCapacity::default()
-            }),
-        false => Some(ConsumedCapacity::whole_device()),
+    // Whether it books SMs is not known, so it counts as keeping away from nobody.
+    let smallest = |gpu: &Gpu| {
+        let amounts = gpu.model.consume(&[Some(MIN_SHARE.into()), None, None])?;
+        (gpu.model.shareable && !gpu.tainted).then(|| ConsumedCapacity {
+            amounts,
+            ..ConsumedCapacity::default()
+        })
     };
     let is_destination = |gpu: &Gpu| {
         node.destinations()
