@@ -19,6 +19,12 @@ pub struct Quantity {
 #[error("{0:?} is not a quantity such as 512Mi or 3Gi")]
 pub struct NotAQuantity(String);
 
+/// The compiler would otherwise make this call beforehand, in case it is needed.
+#[inline(never)]
+fn huge_as_f64(nanos: i128) -> f64 {
+    nanos as f64
+}
+
 impl Quantity {
     pub const ZERO: Self = Self::from_nanos(0);
 
@@ -48,10 +54,18 @@ impl Quantity {
         (self.nanos / 1_000_000).clamp(i64::MIN.into(), i64::MAX.into()) as i64
     }
 
+    /// Placement calls this in its inner loop, and converting 128 bits is slow. Whole MiB lose nothing.
+    #[inline]
     pub fn as_f64(self) -> f64 {
-        self.nanos as f64 / NANO as f64
+        let nanos = match (i64::try_from(self.nanos), i64::try_from(self.nanos >> 24)) {
+            (Ok(nanos), _) => nanos as f64,
+            (_, Ok(high_bits)) => high_bits as f64 * f64::from(1 << 24),
+            _ => huge_as_f64(self.nanos),
+        };
+        nanos / NANO as f64
     }
 
+    #[inline]
     pub fn plus(self, other: Self) -> Self {
         Self::from_nanos(self.nanos.saturating_add(other.nanos))
     }
@@ -60,6 +74,7 @@ impl Quantity {
         Self::from_nanos(self.nanos.saturating_mul(count as i128))
     }
 
+    #[inline]
     pub fn minus(self, other: Self) -> Self {
         Self::from_nanos(self.nanos.saturating_sub(other.nanos))
     }

@@ -168,9 +168,10 @@ impl ConsumedCapacity {
     }
 
     /// Whether a device with the capacity `total` cannot serve all of these allocations.
+    #[inline]
     pub fn exceeds(self, total: Amounts) -> bool {
-        let tenants = u64::from(self.whole).saturating_add(self.amounts.shares());
-        let whole_device_is_shared = self.whole > 0 && tenants > 1;
+        let whole_device_is_shared =
+            self.whole > 1 || (self.whole == 1 && self.amounts.shares() > 0);
         whole_device_is_shared || !self.amounts.fits_in(total)
     }
 }

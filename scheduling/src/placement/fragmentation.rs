@@ -129,7 +129,7 @@ impl Forecast {
             let fit = fit_group(&free_gpus, index, group.weight);
             for kind in &group.kinds {
                 let host_limit = (free_cpu / kind.milli_cpu).min(free_memory / kind.memory);
-                let usable = fit.usable_by(host_limit.min(MAX_PODS).floor());
+                let usable = fit.usable_by(whole(host_limit.min(MAX_PODS)));
                 fragmentation += kind.weight * (total_free - usable);
                 if fit.per_pod > 0.0 {
                     average.gpu += kind.weight * fit.per_pod;
@@ -208,6 +208,11 @@ impl GroupFit {
     }
 }
 
+/// Rounds down a number that is not negative. `floor` is a call into the C library.
+pub fn whole(number: f32) -> f32 {
+    number as i32 as f32
+}
+
 fn fit_group(free_gpus: &[FreeGpu], group_index: usize, group_weight: f32) -> GroupFit {
     // The free memory of the GPUs that have room for a pod, and how much of it such pods can fill.
     let mut with_room = 0.0;
@@ -222,9 +227,7 @@ fn fit_group(free_gpus: &[FreeGpu], group_index: usize, group_weight: f32) -> Gr
             && fraction.memory <= free_memory
             && fraction.sms <= free_sms
         {
-            let pods = (free_memory / fraction.memory)
-                .min(free_sms / fraction.sms)
-                .floor();
+            let pods = whole((free_memory / fraction.memory).min(free_sms / fraction.sms));
             with_room += gpu.memory;
             filled += pods * fraction.memory;
             devices += 1.0_f32;

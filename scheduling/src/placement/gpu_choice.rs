@@ -5,11 +5,11 @@
 
 use super::{
     gpu_load,
-    needed_room::{self, Candidate, Need},
+    needed_room::{Need, NeededRoom, free_of},
 };
 use crate::{
     allocator::{Against, AllocationResult, Allocator, Fit},
-    model::{CapacityName, ConsumedCapacity, Gpu, GpuStrategy, Node, RecentSizes},
+    model::{ConsumedCapacity, Gpu, GpuStrategy, Node, RecentSizes},
 };
 
 /// For a GPU that has a replica of the same workload, in the unit of [`gpu_load`].
@@ -51,11 +51,7 @@ impl<'a> Criteria<'a> {
         node: &Node,
         consumed_of: impl Fn(&Gpu) -> Option<ConsumedCapacity>,
     ) -> Vec<(usize, f32)> {
-        let free_of = |gpu: &Gpu| {
-            gpu.model
-                .fraction(gpu.free(gpu.expected), CapacityName::Memory)
-        };
-        let (mut product, mut free_of_each) = (None, Vec::new());
+        let mut needed: Option<NeededRoom> = None;
         let mut ranked = Vec::with_capacity(node.gpu_count());
         for position in node.real_positions() {
             let gpu = &node.gpus[position];
@@ -70,23 +66,14 @@ impl<'a> Criteria<'a> {
                 _ => gpu_load::load(gpu, new),
             };
             if self.strategy == GpuStrategy::Auto {
-                if product.replace(gpu.model.product) != Some(gpu.model.product) {
-                    let alike = node
-                        .real_gpus()
-                        .filter(|other| other.model.product == gpu.model.product && !other.tainted);
-                    free_of_each = alike.map(free_of).collect();
-                }
-                let candidate = Candidate {
-                    gpu,
-                    size: needed_room::size_on(gpu, new),
-                    free: free_of(gpu),
-                    free_of_each: &free_of_each,
-                };
-                cost += needed_room::cost_for_recent(self.recent, &candidate)
-                    + needed_room::cost_for_waiting(self.waiting, &candidate);
+                needed.take_if(|needed| needed.model_id != gpu.model.id);
+                let needed = needed.get_or_insert_with(|| {
+                    NeededRoom::new(node, (gpu, new), self.recent, self.waiting)
+                });
+                cost += needed.cost(gpu);
             }
             // Rounding errors must not decide among equals.
-            ranked.push((position, (cost * 1000.0).round()));
+            ranked.push((position, (cost * 1000.0 + 0.5) as i32 as f32));
         }
         ranked.sort_by(|left, right| left.1.total_cmp(&right.1));
         ranked

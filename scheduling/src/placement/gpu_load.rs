@@ -16,15 +16,17 @@ const BOOKED_MEMORY: f32 = 0.5;
 
 pub fn load(gpu: &Gpu, new: ConsumedCapacity) -> f32 {
     let others = gpu.expected;
-    let total_mib = gpu.model.total.memory().floor_mib().max(1) as f32;
     let mut load = 0.0;
     if others != ConsumedCapacity::default() {
         let sm_percent = others.amounts[CapacityName::SmPercent].as_f64() as f32
             + others.burst_sm_percent as f32 / 2.0;
         load += others.amounts[CapacityName::Shares].as_f64() as f32
             + BOOKED_SMS * sm_percent / 100.0
-            + BOOKED_MEMORY * gpu.model.fraction(others.amounts, CapacityName::Memory)
-            + OTHERS_BURSTS * others.burst_mib as f32 / total_mib;
+            + BOOKED_MEMORY * gpu.model.fraction(others.amounts, CapacityName::Memory);
+    }
+    if others.burst_mib > 0 {
+        load += OTHERS_BURSTS * others.burst_mib as f32
+            / gpu.model.total.memory().floor_mib().max(1) as f32;
     }
     if new.burst_mib > 0 {
         let unbooked_mib = gpu.free(others + new).memory().floor_mib() as f32;

@@ -3,6 +3,7 @@
 
 use jiff::Timestamp;
 
+use super::fragmentation::whole;
 use crate::{
     allocator::{Against, Allocator, Fit},
     model::{CapacityName, ConsumedCapacity, Gpu, Node, RecentSizes},
@@ -18,16 +19,12 @@ const MAX_WAITING_KINDS: usize = 32;
 /// Keeps rounding errors from making an exact fit look too large.
 const EPSILON: f32 = 1e-4;
 
-/// One GPU that the new tenant could take, among the node's GPUs of that model.
-pub struct Candidate<'a> {
-    pub gpu: &'a Gpu,
-    pub size: f32,
-    pub free: f32,
-    /// Includes its own.
-    pub free_of_each: &'a [f32],
+pub fn free_of(gpu: &Gpu) -> f32 {
+    gpu.model
+        .fraction(gpu.free(gpu.expected), CapacityName::Memory)
 }
 
-pub fn size_on(gpu: &Gpu, used: ConsumedCapacity) -> f32 {
+fn size_on(gpu: &Gpu, used: ConsumedCapacity) -> f32 {
     match used.whole {
         0 => gpu.model.fraction(used.amounts, CapacityName::Memory),
         _ => 1.0,
@@ -35,30 +32,100 @@ pub fn size_on(gpu: &Gpu, used: ConsumedCapacity) -> f32 {
 }
 
 fn places(free: f32, size: f32) -> f32 {
-    (free / size + EPSILON).max(0.0) as u32 as f32
+    whole((free / size + EPSILON).max(0.0))
+}
+
+/// What larger pods need of a node's GPUs of one model.
+pub struct NeededRoom {
+    pub model_id: u64,
+    /// That of the new tenant.
+    size: f32,
+    free_of_each: Vec<f32>,
+    /// The sizes of recent pods for which places are scarce, each with the cost of taking one.
+    scarce: Vec<(f32, f32)>,
+    /// The sizes of waiting pods, each with the number of places that they need.
+    wanted: Vec<(f32, usize)>,
+}
+
+impl NeededRoom {
+    /// `new` is what the new tenant would take of `gpu`.
+    pub fn new(
+        node: &Node,
+        (gpu, new): (&Gpu, ConsumedCapacity),
+        recent: &RecentSizes,
+        waiting: &[Need],
+    ) -> Self {
+        let size = size_on(gpu, new);
+        let mut free_of_each = Vec::with_capacity(node.gpu_count());
+        let alike = node
+            .real_gpus()
+            .filter(|other| other.model.product == gpu.model.product && !other.tainted);
+        free_of_each.extend(alike.map(free_of));
+        let wanted = waiting
+            .iter()
+            .filter_map(|need| Some((size_on(gpu, need.allocator.consumed_of(gpu)?), need.places)));
+        Self {
+            model_id: gpu.model.id,
+            size,
+            scarce: scarce_sizes(recent.on(&gpu.model), &free_of_each, size),
+            wanted: wanted
+                .filter(|(other, _)| *other > size + EPSILON)
+                .collect(),
+            free_of_each,
+        }
+    }
+
+    pub fn cost(&self, gpu: &Gpu) -> f32 {
+        if self.scarce.is_empty() && self.wanted.is_empty() {
+            return 0.0;
+        }
+        let free = free_of(gpu);
+        let lost = self
+            .scarce
+            .iter()
+            .filter(|(size, _)| places(free - self.size, *size) < places(free, *size));
+        let for_waiting = |(size, wanted): &(f32, usize)| {
+            let mut after = self.free_of_each.clone();
+            *after.iter_mut().find(|each| **each == free)? -= self.size;
+            Some(size * (room(&self.free_of_each, *size, *wanted) - room(&after, *size, *wanted)))
+        };
+        RECENT * lost.map(|(_, cost)| *cost).fold(0.0, f32::max)
+            + WAITING
+                * self
+                    .wanted
+                    .iter()
+                    .filter_map(for_waiting)
+                    .fold(0.0, f32::max)
+    }
 }
 
 /// The node's free memory is expected to be asked for in the same mix of sizes as before. A place
 /// that is left over beyond that mix costs nothing.
-pub fn cost_for_recent(recent: &RecentSizes, candidate: &Candidate) -> f32 {
-    let sizes = recent.on(&candidate.gpu.model);
-    let all_held: f32 = sizes.clone().map(|(size, count)| size * count as f32).sum();
-    let free_after = candidate.free_of_each.iter().sum::<f32>() - candidate.size;
-    let (mut held, mut cost) = (0.0, 0.0_f32);
-    for (size, count) in sizes.take_while(|(size, _)| *size > candidate.size + EPSILON) {
+fn scarce_sizes(
+    recent: impl Iterator<Item = (f32, u32)> + Clone,
+    free_of_each: &[f32],
+    new_size: f32,
+) -> Vec<(f32, f32)> {
+    let all_held: f32 = recent
+        .clone()
+        .map(|(size, count)| size * count as f32)
+        .sum();
+    let free_after = free_of_each.iter().sum::<f32>() - new_size;
+    let (mut held, mut scarce) = (0.0, Vec::new());
+    for (size, count) in recent.take_while(|(size, _)| *size > new_size + EPSILON) {
         held += size * count as f32;
-        if places(candidate.free - candidate.size, size) < places(candidate.free, size) {
-            let needed = (held / all_held * free_after).min(held) / size;
-            let left = candidate
-                .free_of_each
+        let needed = (held / all_held * free_after).min(held) / size;
+        // Each GPU has less than one place that is too small to count.
+        if needed > free_after / size - free_of_each.len() as f32 - 1.0 {
+            let left = free_of_each
                 .iter()
                 .map(|free| places(*free, size))
                 .sum::<f32>()
                 - 1.0;
-            cost = cost.max(size * (needed - left).clamp(0.0, 1.0));
+            scarce.extend((needed > left).then(|| (size, size * (needed - left).min(1.0))));
         }
     }
-    RECENT * cost
+    scarce
 }
 
 struct WaitingKind<'a> {
@@ -125,18 +192,6 @@ impl<'a> WaitingPods<'a> {
         });
         needs.collect()
     }
-}
-
-pub fn cost_for_waiting(needs: &[Need], candidate: &Candidate) -> f32 {
-    let cost = |need: &Need| {
-        let size = size_on(candidate.gpu, need.allocator.consumed_of(candidate.gpu)?);
-        let mut after = candidate.free_of_each.to_vec();
-        *after.iter_mut().find(|free| **free == candidate.free)? -= candidate.size;
-        let loss =
-            room(candidate.free_of_each, size, need.places) - room(&after, size, need.places);
-        (size > candidate.size + EPSILON).then_some(size * loss)
-    };
-    WAITING * needs.iter().filter_map(cost).fold(0.0, f32::max)
 }
 
 /// How many of the wanted places there are. A part of a place counts as its square, so that the GPU
