@@ -54,15 +54,24 @@ impl Quantity {
         (self.nanos / 1_000_000).clamp(i64::MIN.into(), i64::MAX.into()) as i64
     }
 
-    /// Placement calls this in its inner loop, and converting 128 bits is slow. Whole MiB lose nothing.
     #[inline]
     pub fn as_f64(self) -> f64 {
-        let nanos = match (i64::try_from(self.nanos), i64::try_from(self.nanos >> 24)) {
+        self.nanos_as_f64() / NANO as f64
+    }
+
+    #[inline]
+    pub fn part_of(self, whole: Self) -> f64 {
+        self.nanos_as_f64() / whole.nanos_as_f64()
+    }
+
+    /// Placement does this in its inner loop, and converting 128 bits is slow. Whole MiB lose nothing.
+    #[inline]
+    fn nanos_as_f64(self) -> f64 {
+        match (i64::try_from(self.nanos), i64::try_from(self.nanos >> 24)) {
             (Ok(nanos), _) => nanos as f64,
             (_, Ok(high_bits)) => high_bits as f64 * f64::from(1 << 24),
             _ => huge_as_f64(self.nanos),
-        };
-        nanos / NANO as f64
+        }
     }
 
     #[inline]

@@ -125,7 +125,7 @@ impl GpuModel {
     /// The part of this model's capacity `name` that `amounts` makes up, from 0 to 1.
     #[inline]
     pub fn fraction(&self, amounts: Amounts, name: CapacityName) -> f32 {
-        (amounts[name].as_f64() / self.total[name].as_f64()) as f32
+        amounts[name].part_of(self.total[name]) as f32
     }
 }
 

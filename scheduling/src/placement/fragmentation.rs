@@ -3,6 +3,8 @@
 
 use std::{collections::HashMap, sync::Arc};
 
+use tranche_api::quantity::Quantity;
+
 use super::history::PodKind;
 use crate::{
     allocator::{AllocationResult, Allocator, DeviceMatch},
@@ -167,6 +169,7 @@ impl Forecast {
     /// The GPUs that have memory left once `results` are taken.
     fn free_gpus(&self, node: &Node, results: &[AllocationResult]) -> Vec<FreeGpu<'_>> {
         let mut free_gpus = Vec::with_capacity(node.gpus.len());
+        let mut of_last_model = None;
         for (index, gpu) in node.gpus.iter().enumerate() {
             if gpu.placeholder {
                 continue;
@@ -177,10 +180,12 @@ impl Forecast {
             }
             let free = gpu.free(used);
             let memory = gpu.model.fraction(free, CapacityName::Memory);
+            of_last_model.take_if(|(id, _)| *id != gpu.model.id);
             if memory > 0.0
-                && let Some(fractions) = self.fractions.get(&gpu.model.id)
+                && let (_, Some(fractions)) = *of_last_model
+                    .get_or_insert_with(|| (gpu.model.id, self.fractions.get(&gpu.model.id)))
             {
-                let takes_tenants = gpu.model.fraction(free, CapacityName::Shares) > 0.0;
+                let takes_tenants = free[CapacityName::Shares] > Quantity::ZERO;
                 let sms = if takes_tenants {
                     gpu.model.fraction(free, CapacityName::SmPercent)
                 } else {

@@ -26,7 +26,7 @@ use crate::{
 const MAX_CACHED_POD_KINDS: usize = 128;
 /// One placement measures the fragmentation of at most so many nodes, those in use first. The next
 /// pod of its kind finds those cached, and goes on from there.
-const MAX_NEW_SCORES: usize = 1000;
+const MAX_NEW_SCORES: usize = 700;
 /// These two are in GPUs, and too small to be worth an idle node. The first is for each step by which
 /// a pod's GPUs are further apart.
 const DISTANCE_COST: f32 = 0.08;
