@@ -141,7 +141,7 @@ fn a_container_gets_gpus_of_one_model_or_waits(cluster: &TestCluster) {
         .wait_event("cannot allocate all claims");
     cluster
         .pod("three")
-        .wait_event("cannot allocate all claims");
+        .wait_event("such as being of one model");
     cluster
         .pod("distinct")
         .wait_event("they may not be distinct");

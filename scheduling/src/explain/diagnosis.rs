@@ -1,5 +1,7 @@
 //! This file words the explanation for one subrequest, from the summary of how the devices fit it.
 
+use std::collections::BTreeSet;
+
 use tranche_api::{
     names::{CAPACITIES, CORDONED_TAINT, UNHEALTHY_TAINT},
     quantity::Quantity,
@@ -34,7 +36,7 @@ pub fn diagnose(summary: &FitSummary, matcher: &Matcher, nodes: &[&Node]) -> Exp
     let mut explanation = match (diagnosis.unhealthy(nodes), summary.most_free) {
         (Some(unhealthy), _) => unhealthy,
         (None, None) => diagnosis.no_usable_device(),
-        (None, Some(_)) if count > 1 => diagnosis.too_few_devices(count),
+        (None, Some(_)) if count > 1 => diagnosis.too_few_devices(count, nodes),
         (None, Some(most_free)) => diagnosis.no_room(most_free),
     };
     explanation.memory = Bytes(memory.0.saturating_mul(count as u64));
@@ -164,7 +166,7 @@ impl Diagnosis<'_> {
         }
     }
 
-    fn too_few_devices(&self, count: usize) -> Explanation {
+    fn too_few_devices(&self, count: usize, nodes: &[&Node]) -> Explanation {
         let matching = self.summary.most_matching_on_one_node;
         if matching < count {
             let obstacle = format!("the largest node has {}", plural(matching, "matching GPU"));
@@ -177,8 +179,20 @@ impl Diagnosis<'_> {
             .best_node
             .map_or(0, |node| node.devices_with_room);
         if best >= count {
-            let obstacle =
+            let mut obstacle =
                 format!("{node} has {best} with room, but they do not meet its constraints");
+            let gpus = nodes
+                .iter()
+                .filter(|each| *each.name == *node)
+                .flat_map(|each| each.real_gpus());
+            if gpus
+                .map(|gpu| gpu.model.product)
+                .collect::<BTreeSet<_>>()
+                .len()
+                > 1
+            {
+                obstacle += ", such as being of one model";
+            }
             return self.explanation(Reason::NoMatch, &obstacle, LOOSEN_CONSTRAINTS);
         }
         let remedy = match best {

@@ -3,7 +3,8 @@
 use tranche_api::units::Bytes;
 
 /// The remedy where GPUs have room, but not those that the claim's constraints call for.
-pub(super) const LOOSEN_CONSTRAINTS: &str = "loosen the constraints";
+pub(super) const LOOSEN_CONSTRAINTS: &str =
+    "wait for other GPUs, or write a claim with looser constraints";
 
 /// Ordered from the furthest from fitting to the nearest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
