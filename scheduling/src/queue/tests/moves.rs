@@ -248,12 +248,12 @@ fn the_room_of_a_replacement_is_kept_from_rivals_through_a_change_of_leader_and_
 #[test]
 fn a_pod_that_is_slow_to_end_is_waited_for_by_the_blocked_pod_and_by_its_own_replacement() {
     let mut world = World::new(1, 3, moving());
-    world.set_budget("a", 10);
+    world.set_budget("a", 12);
     let slow = |owner| Pod {
         grace: 200,
         ..replica(owner, 3)
     };
-    world.start([slow("x"), slow("y"), slow("z"), pod("a", -1, 1)]);
+    world.start([slow("x"), slow("y"), slow("z"), pod("a", -1, 3)]);
     let whole = world.add(pod("b", 0, 14));
     world.run(220);
     assert_eq!((world.victims(), world.is_running(&whole)), (1, true));
