@@ -46,7 +46,7 @@ pub struct KeptRoom {
 impl Move {
     /// Such as `node-a/gpu-1a2b3c4d`.
     pub fn destination(&self) -> String {
-        format!("{}/{}", self.node, self.gpus.join(","))
+        crate::text::gpus_of_node(&self.node, &self.gpus)
     }
 }
 

@@ -35,6 +35,11 @@ pub fn decode(bytes: &[u8]) -> Result<String, &'static str> {
     Ok(text.replace("\r\n", "\n"))
 }
 
+/// Some GPUs of a node, as in `node-a/gpu-1a2b3c4d,gpu-5e6f7a8b`.
+pub fn gpus_of_node(node: &str, gpus: &[impl std::borrow::Borrow<str>]) -> String {
+    format!("{node}/{}", gpus.join(","))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::api::core::v1 as core;
 use kube::ResourceExt;
 use serde::Serialize;
-use tranche_api::text::plural;
+use tranche_api::text::{gpus_of_node, plural};
 use tranche_scheduling::{
     model::{
         CapacityName, GpuStrategy, Node, NodeConstraints, ObjectKey, Pod, PodRole, Strategy,
@@ -282,7 +282,7 @@ impl Consolidation {
             rows.extend(waiting.moves.iter().map(|each| {
                 vec![
                     cell(format!("{}/{}", waiting.namespace, waiting.pod)),
-                    cell(format!("{}/{}", waiting.node, waiting.gpus.join(","))),
+                    cell(gpus_of_node(&waiting.node, &waiting.gpus)),
                     cell(each.name()),
                     cell(each.destination()),
                 ]

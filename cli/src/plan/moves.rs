@@ -1,7 +1,7 @@
 //! This file defines how `plan` reports a pod that would move.
 
 use serde::Serialize;
-use tranche_api::kept_room;
+use tranche_api::{kept_room, text::gpus_of_node};
 
 #[derive(Serialize)]
 pub struct Move {
@@ -31,7 +31,7 @@ impl Move {
     pub fn destination(&self) -> String {
         match self.gpus.is_empty() {
             true => self.to.clone(),
-            false => format!("{}/{}", self.to, self.gpus.join(",")),
+            false => gpus_of_node(&self.to, &self.gpus),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! This file defines the answer of `why`, and writes it as text.
 
 use serde::Serialize;
+use tranche_api::text::gpus_of_node;
 use tranche_scheduling::model::ObjectKey;
 
 use super::gpus::GpuFit;
@@ -126,10 +127,7 @@ impl Report for Why {
         }) = &self.placement
         {
             let verb = if *is_allocated { "has" } else { "is to get" };
-            text += &format!(
-                "It {verb} {}.\n",
-                printable(&format!("{node}/{}", gpus.join(",")))
-            );
+            text += &format!("It {verb} {}.\n", printable(&gpus_of_node(node, gpus)));
         }
 
         let max_rows = if style.wide { usize::MAX } else { MAX_ROWS };

@@ -1,6 +1,7 @@
 //! This file puts the queue's verdict on a pod into words.
 
 use tranche_api::kept_room::{KeptRoom, Move};
+use tranche_api::text::gpus_of_node;
 use tranche_scheduling::{
     model::ObjectKey,
     queue::{Outcome, Verdict},
@@ -25,7 +26,7 @@ pub fn cause(
         if !room.moves.is_empty() {
             let message = format!(
                 "room on {} is kept for it while {}",
-                place(node, &room.gpus),
+                gpus_of_node(node, &room.gpus),
                 describe(&room.moves, "moves")
             );
             return Some(Cause::new("GpuMovingPods", message));
@@ -76,10 +77,6 @@ fn describe(moves: &[Move], verb: &str) -> String {
         )
     };
     moves.iter().map(one).collect::<Vec<_>>().join(", and ")
-}
-
-fn place(node: &str, gpus: &[String]) -> String {
-    format!("{node}/{}", gpus.join(","))
 }
 
 /// The GPUs that a pod has, or is about to get.

@@ -5,6 +5,8 @@ use std::{borrow::Cow, cell::OnceCell, collections::HashMap, sync::Arc, time::Du
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
+use tranche_api::text::gpus_of_node;
+
 use crate::{
     budget,
     model::{
@@ -51,11 +53,7 @@ impl MovablePod<'_> {
 
     pub fn place(&self) -> String {
         let gpus: Vec<&str> = self.devices.iter().map(|each| &*each.device).collect();
-        format!(
-            "{}/{}",
-            self.pod.node.as_deref().unwrap_or_default(),
-            gpus.join(",")
-        )
+        gpus_of_node(self.pod.node.as_deref().unwrap_or_default(), &gpus)
     }
 }
 

@@ -7,6 +7,8 @@ use std::{
     rc::Rc,
 };
 
+use tranche_api::text::gpus_of_node;
+
 use super::{
     clearings::{Clearing, clearings, fewest_moves},
     movable::{MovablePod, MovablePods, Rules},
@@ -216,7 +218,7 @@ impl<'a> MoveSearch<'a> {
             owner: Some(pod.owner),
         };
         let nomination = choose_gpus(self.state, node, &pending, &WaitingPods::default())?;
-        let place = format!("{}/{}", node.name, nomination.gpus.join(","));
+        let place = gpus_of_node(&node.name, &nomination.gpus);
         let is_tainted = nomination
             .positions(node)
             .iter()
