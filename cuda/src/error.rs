@@ -4,6 +4,8 @@ use std::ffi::c_int;
 
 /// `CUDA_ERROR_OUT_OF_MEMORY`.
 pub const OUT_OF_MEMORY: c_int = 2;
+/// `CUDA_ERROR_NOT_READY`.
+pub(crate) const NOT_READY: c_int = 600;
 /// `CUDA_ERROR_NOT_SUPPORTED`.
 pub(crate) const NOT_SUPPORTED: c_int = 801;
 
@@ -27,7 +29,7 @@ impl Error {
         self.code() == Some(NOT_SUPPORTED)
     }
 
-    fn code(&self) -> Option<c_int> {
+    pub(crate) fn code(&self) -> Option<c_int> {
         match self {
             Self::Load(_) | Self::Fork(_) => None,
             Self::Call { code, .. } => Some(*code),

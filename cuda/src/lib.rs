@@ -3,13 +3,17 @@
 #![allow(unsafe_code)]
 
 mod allocators;
+mod checkpoints;
 mod context;
 mod error;
 mod library;
+mod simulated_work;
 
 pub use self::allocators::{Allocation, AllocationMethod};
 pub use self::{
+    checkpoints::CheckpointStep,
     context::{Block, Context, MemoryInfo, Module},
     error::{Error, OUT_OF_MEMORY},
     library::Lookup,
+    simulated_work::SimulatedWork,
 };

@@ -8,7 +8,7 @@ use std::{
 
 use crate::error::{Error, NOT_SUPPORTED};
 
-/// The oldest version of CUDA that has every function used here.
+/// Functions that are newer than this version of CUDA are found by their exported names.
 const CUDA_VERSION: c_int = 11040;
 pub const NAME_BUFFER_SIZE: usize = 96;
 
@@ -54,6 +54,9 @@ pub struct ArrayShape {
     pub flags: u32,
 }
 
+/// The arguments of each checkpoint call have this size. Zeros are the defaults.
+pub type CheckpointOptions = [u64; 8];
+
 pub struct Library {
     loaded: libloading::Library,
     lookup: Lookup,
@@ -72,6 +75,7 @@ impl Library {
             Lookup::Exports => self.find_export(name),
             Lookup::GetProcAddress => self
                 .ask_get_proc_address(name)
+                .filter(|address| !address.is_null())
                 .or_else(|| self.find_export(name)),
         };
         match address {
@@ -111,7 +115,7 @@ impl Library {
 /// Gives [`Library`] a method for each of these functions, which turns the status into a `Result`.
 macro_rules! functions {
     ($(fn $name:ident($($argument:ident: $kind:ty),* $(,)?);)*) => {
-        #[allow(non_snake_case)]
+        #[allow(non_snake_case, clippy::too_many_arguments)]
         impl Library {$(
             pub fn $name(&self, $($argument: $kind),*) -> Result<(), Error> {
                 type Function = unsafe extern "C" fn($($kind),*) -> c_int;
@@ -153,7 +157,29 @@ functions!(
         element_size: c_uint,
     );
     fn cuMemsetD8_v2(address: Address, value: u8, size: usize);
+    fn cuMemcpyDtoH_v2(host: &mut u8, device: Address, size: usize);
     fn cuMemFree_v2(address: Address);
+
+    fn cuLaunchKernel(
+        function: Handle,
+        grid_width: c_uint,
+        grid_height: c_uint,
+        grid_depth: c_uint,
+        block_width: c_uint,
+        block_height: c_uint,
+        block_depth: c_uint,
+        shared_memory: c_uint,
+        stream: Handle,
+        parameters: usize,
+        extra: usize,
+    );
+    fn cuStreamQuery(stream: Handle);
+    fn simEncodeVideo(microseconds: c_uint);
+
+    fn cuCheckpointProcessLock(pid: c_uint, options: &mut CheckpointOptions);
+    fn cuCheckpointProcessCheckpoint(pid: c_uint, options: &mut CheckpointOptions);
+    fn cuCheckpointProcessRestore(pid: c_uint, options: &mut CheckpointOptions);
+    fn cuCheckpointProcessUnlock(pid: c_uint, options: &mut CheckpointOptions);
 
     fn cuArray3DCreate_v2(array: &mut Handle, shape: &ArrayShape);
     fn cuArrayDestroy(array: Handle);

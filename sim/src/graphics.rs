@@ -1,12 +1,16 @@
 //! Imitates a program that draws, such as a desktop or a renderer. Its memory goes through neither
 //! CUDA nor MPS, so neither the shim nor an MPS limit sees it.
 
+use std::{thread, time::Duration};
+
 use anyhow::{Context, Result, anyhow};
 use tranche_api::units::Bytes;
 
-use crate::wire::{Node, Request, Role, Root, cuda_error::UNKNOWN};
+use crate::wire::{Engine, Node, Request, Role, Root, cuda_error::UNKNOWN};
 
-/// Holds `memory` of the first GPU that this process can see, until the process is stopped.
+const PERIOD: Duration = Duration::from_millis(500);
+
+/// Holds `memory` of the first GPU that this process can see, and keeps that a little busy, until the process is stopped.
 pub fn draw(memory: Bytes, driver_root: Root) -> Result<()> {
     let root = Root::own().unwrap_or(driver_root);
     let failed = |code| anyhow!("the GPU refuses with error {code}");
@@ -22,6 +26,12 @@ pub fn draw(memory: Bytes, driver_root: Root) -> Result<()> {
         .call::<()>(&Request::Allocate(memory), UNKNOWN)
         .map_err(failed)?;
     println!("allocated {memory}");
-    // The daemon sends nothing more, so this blocks until the daemon ends.
-    Ok(connection.receive()?)
+    let frames = Request::Work {
+        engine: Engine::Sms,
+        duration: PERIOD / 10,
+    };
+    loop {
+        connection.call::<()>(&frames, UNKNOWN).map_err(failed)?;
+        thread::sleep(PERIOD);
+    }
 }

@@ -10,7 +10,7 @@ use std::{
 use clap::Parser;
 use nix::sys::signal::{SigSet, Signal};
 use tranche_api::units::Bytes;
-use tranche_cuda::{Block, Context, Error, Lookup};
+use tranche_cuda::{Block, Context, Error, Lookup, SimulatedWork};
 
 /// Allocate GPU memory and hold it
 #[derive(Parser)]
@@ -40,10 +40,17 @@ struct Cli {
     /// The percentage of the time for which to keep the GPU working
     #[arg(long, default_value_t = 0, value_parser = clap::value_parser!(u32).range(..=100))]
     busy: u32,
+    /// In each period of so many milliseconds, the GPU works for that percentage and then rests
+    #[arg(long, hide = true, default_value_t = 500)]
+    period: u32,
+    /// How a simulated GPU gets its work: kernel, copy, polled, unwaited, graph or video
+    #[arg(long, hide = true, value_parser = parse_work)]
+    work: Option<SimulatedWork>,
 }
 
-/// In each period the GPU works for the percentage that `--busy` gives, and then rests.
-const PERIOD: Duration = Duration::from_millis(500);
+fn parse_work(text: &str) -> serde_json::Result<SimulatedWork> {
+    serde_json::from_value(text.into())
+}
 
 fn run(cli: &Cli) -> Result<(), Error> {
     let context = Context::open_device("libcuda.so.1", cli.device, Lookup::GetProcAddress)?;
@@ -79,16 +86,28 @@ fn run(cli: &Cli) -> Result<(), Error> {
 /// Keeps the memory, and the GPU as busy as was asked, until the time is up.
 fn hold(cli: &Cli, context: &Context, block: Block) -> Result<(), Error> {
     let started = Instant::now();
+    let period = Duration::from_millis(cli.period.into());
+    let busy = period * cli.busy / 100;
+    let work = cli
+        .work
+        .map(|work| context.prepare_work(work, block, busy))
+        .transpose()?;
     while cli
         .seconds
         .is_none_or(|seconds| started.elapsed().as_secs() < seconds)
     {
         let period_start = Instant::now();
-        while period_start.elapsed() < PERIOD * cli.busy / 100 {
-            context.fill(block)?;
+        match &work {
+            Some(work) => work()?,
+            None => {
+                while period_start.elapsed() < busy {
+                    context.fill(block)?;
+                }
+                // Even a program that rests learns of an error in its context.
+                context.synchronize()?;
+            }
         }
-        thread::sleep(PERIOD.saturating_sub(period_start.elapsed()));
-        context.synchronize()?;
+        thread::sleep(period.saturating_sub(period_start.elapsed()));
     }
     Ok(())
 }

@@ -1,7 +1,12 @@
 //! The state of the simulated `libcuda.so.1` in one process: its devices, contexts and streams, and
 //! its connections to the daemon.
 
-use std::{cell::RefCell, collections::BTreeMap};
+use std::{
+    cell::RefCell,
+    collections::BTreeMap,
+    thread,
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -16,10 +21,10 @@ use crate::{
     version,
     visible::{CudaDevice, cuda_devices},
     wire::{
-        Code, Connection, Node, Request, Role, Root,
+        Code, Connection, Engine, Node, Request, Role, Root,
         cuda_error::{
-            INVALID_CONTEXT, INVALID_DEVICE, NO_DEVICE, NOT_INITIALIZED, SYSTEM_DRIVER_MISMATCH,
-            UNKNOWN,
+            INVALID_CONTEXT, INVALID_DEVICE, NO_DEVICE, NOT_INITIALIZED, NOT_READY,
+            SYSTEM_DRIVER_MISMATCH, UNKNOWN,
         },
     },
 };
@@ -36,7 +41,12 @@ pub struct Driver {
     pub streams: BTreeMap<Handle, Handle>,
     pub memory: Memory,
     last_handle: Handle,
+    /// When the work that has been submitted ends. All streams share one queue.
+    pub busy_until: Instant,
 }
+
+/// How often a process that is locked for a checkpoint tries its call again.
+const LOCKED_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 struct OpenDevice {
     connection: Connection,
@@ -72,6 +82,13 @@ pub fn with_driver<T>(action: impl FnOnce(&mut Driver) -> Result<T, Code>) -> Re
     action(DRIVER.lock().as_mut().ok_or(NOT_INITIALIZED)?)
 }
 
+/// Other threads can go on making calls meanwhile.
+pub fn wait_for_work() -> Result<(), Code> {
+    let end = with_driver(|driver| Ok(driver.busy_until))?;
+    thread::sleep(end.saturating_duration_since(Instant::now()));
+    Ok(())
+}
+
 /// Returns 0 if the thread has no current context.
 pub fn current_context() -> Handle {
     CONTEXT_STACK.with_borrow(|stack| stack.last().copied().unwrap_or(0))
@@ -103,6 +120,7 @@ impl Driver {
             memory: Memory::default(),
             // Small numbers stand for the default streams.
             last_handle: 0x1000,
+            busy_until: Instant::now(),
         })
     }
 
@@ -204,7 +222,23 @@ impl Driver {
     /// Sends a request on the connection of the current context's device.
     pub fn call_in_context<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T, Code> {
         let ordinal = self.current_device()?;
-        self.open(ordinal)?.connection.call(request, UNKNOWN)
+        loop {
+            match self.open(ordinal)?.connection.call(request, UNKNOWN) {
+                Err(NOT_READY) => thread::sleep(LOCKED_POLL_INTERVAL),
+                result => return result,
+            }
+        }
+    }
+
+    /// Sends a request that is about no context.
+    pub fn call<T: DeserializeOwned>(&self, request: &Request) -> Result<T, Code> {
+        self.root.call(request)
+    }
+
+    pub fn submit(&mut self, engine: Engine, duration: Duration) -> Result<(), Code> {
+        self.call_in_context::<()>(&Request::Work { engine, duration })?;
+        self.busy_until = self.busy_until.max(Instant::now()) + duration;
+        Ok(())
     }
 
     pub fn create_context(&mut self, device: Ordinal) -> Result<Handle, Code> {

@@ -9,7 +9,7 @@ use super::{
     driver::{Driver, current_context},
     records::{Address, Block, GraphNode, Handle, Mapping, Ordinal, Physical, Pool},
 };
-use crate::wire::{Code, Request, cuda_error::INVALID_VALUE};
+use crate::wire::{Code, Engine, Request, cuda_error::INVALID_VALUE};
 
 /// A pool grows and shrinks by multiples of this.
 const POOL_STEP: u64 = 32 << 20;
@@ -279,7 +279,7 @@ impl Driver {
         let mut live_sizes: BTreeMap<Ordinal, BTreeMap<Address, Bytes>> = BTreeMap::new();
         for node in self.graph(graph)?.clone() {
             match node {
-                GraphNode::Kernel => {}
+                GraphNode::Kernel(_) => {}
                 GraphNode::Free(address) => {
                     for on_device in live_sizes.values_mut() {
                         on_device.remove(&address);
@@ -305,7 +305,7 @@ impl Driver {
         self.upload(graph)?;
         for node in self.graph(graph)?.clone() {
             match node {
-                GraphNode::Kernel => {}
+                GraphNode::Kernel(duration) => self.submit(Engine::Sms, duration)?,
                 GraphNode::Free(address) => self.free(address)?,
                 GraphNode::Allocate {
                     device,

@@ -1,6 +1,6 @@
 //! The records that the simulated `libcuda.so.1` keeps of the memory that its process holds.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use tranche_api::units::Bytes;
 
@@ -78,5 +78,5 @@ pub enum GraphNode {
         size: Bytes,
     },
     Free(Address),
-    Kernel,
+    Kernel(Duration),
 }

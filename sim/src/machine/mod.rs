@@ -1,10 +1,12 @@
 //! Holds the state of one node's GPUs, and applies the rules of NVIDIA's driver to each request. It
 //! does no I/O.
 
+mod checkpoints;
 mod faults;
+mod work;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
 };
 
@@ -15,11 +17,12 @@ use tranche_api::{
     units::Bytes,
 };
 
+use self::work::WorkQueue;
 use crate::{
     hardware::Gpu,
     wire::{
-        Code, Condition, GpuView, MemoryInfo, Node, Process, Request, Role, ServerView, cuda_error,
-        nvml_error,
+        Code, Condition, Engine, GpuView, MemoryInfo, Node, Process, Request, Role, ServerView,
+        cuda_error, nvml_error,
     },
 };
 
@@ -27,8 +30,6 @@ use crate::{
 const EXCLUSIVE_PROCESS: u32 = 3;
 /// The GPU memory that an MPS server takes for itself.
 const SERVER_CONTEXT: Bytes = Bytes::mib(28);
-/// Utilization is the part of this period in which a process kept the GPU busy.
-const LOAD_WINDOW: Duration = Duration::from_secs(2);
 const ROOT_CGROUP: &str = "/sys/fs/cgroup";
 const FIRST_BRANCH_WITH_CGROUP_LIMITS: u32 = 615;
 
@@ -54,14 +55,11 @@ struct Context {
     used: Bytes,
     /// The part of the device's SMs that it may use.
     sm_fraction: f64,
-    work: VecDeque<Work>,
+    work: WorkQueue,
+    /// What a checkpoint has moved to the host.
+    parked: Bytes,
     /// Every later call fails with this error. An MPS server that has one is in the FAULT state.
     error: Option<Code>,
-}
-
-struct Work {
-    ended: Instant,
-    millis: u64,
 }
 
 impl Context {
@@ -73,22 +71,6 @@ impl Context {
         matches!(self.role, Role::Client { server, .. } if server == pid)
     }
 
-    fn record_work(&mut self, millis: u64, now: Instant) {
-        self.work.retain(|work| now - work.ended < LOAD_WINDOW);
-        let millis = millis.min(LOAD_WINDOW.as_millis() as u64);
-        self.work.push_back(Work { ended: now, millis });
-    }
-
-    fn sm_percent(&self, now: Instant) -> u32 {
-        let recent = self
-            .work
-            .iter()
-            .filter(|work| now - work.ended < LOAD_WINDOW);
-        let busy_millis: u64 = recent.map(|work| work.millis).sum();
-        let busy_fraction = (busy_millis as f64 / LOAD_WINDOW.as_millis() as f64).min(1.0);
-        (busy_fraction * self.sm_fraction * 100.0) as u32
-    }
-
     fn to_process(&self, now: Instant) -> Process {
         Process {
             pid: self.owner.pid,
@@ -96,7 +78,8 @@ impl Context {
             device: self.device.clone(),
             role: self.role,
             used: self.used,
-            sm_percent: self.sm_percent(now),
+            sm_percent: (self.work.load(Engine::Sms, now) * self.sm_fraction * 100.0) as u32,
+            encoder_percent: (self.work.load(Engine::VideoEncoder, now) * 100.0) as u32,
             inner: self.owner.pid_in_own_namespace.clone(),
         }
     }
@@ -226,8 +209,11 @@ impl Machine {
                 self.context(caller.connection)?;
                 reply(())
             }
-            Request::Work { millis } => {
-                self.context(caller.connection)?.record_work(millis, now);
+            Request::Checkpoint { pid, step } => reply(self.checkpoint(pid, step)?),
+            Request::Work { engine, duration } => {
+                self.context(caller.connection)?
+                    .work
+                    .push(engine, duration, now);
                 reply(())
             }
             Request::Server(pid) => reply(self.server_view(pid)?),
@@ -310,7 +296,7 @@ impl Machine {
             .find(|context| context.is_client_of(server) && context.owner.pid == client)
             .ok_or(cuda_error::INVALID_VALUE)?;
         context.error = Some(cuda_error::MPS_CLIENT_TERMINATED);
-        context.work.clear();
+        context.work = WorkQueue::default();
         Ok(())
     }
 
@@ -395,7 +381,8 @@ impl Machine {
             role,
             used: Bytes(0),
             sm_fraction: f64::from(sm_count) / f64::from(device.sm_count),
-            work: VecDeque::new(),
+            work: WorkQueue::default(),
+            parked: Bytes(0),
             error: None,
         };
         self.contexts.insert(caller.connection, context);

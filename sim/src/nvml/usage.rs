@@ -54,25 +54,27 @@ fn memory_of(view: &GpuView, pid: u32) -> u64 {
 /// A sample for each process that is keeping the GPU busy. The work of an MPS client counts as its
 /// server's.
 fn utilization_samples(view: &GpuView) -> Vec<sys::nvmlProcessUtilizationSample_t> {
-    let mut load_by_pid: BTreeMap<u32, u32> = BTreeMap::new();
+    let mut load_by_pid: BTreeMap<u32, (u32, u32)> = BTreeMap::new();
     for process in view
         .processes
         .iter()
-        .filter(|process| process.sm_percent > 0)
+        .filter(|process| process.sm_percent > 0 || process.encoder_percent > 0)
     {
         let pid = match process.role {
             Role::Client { server, .. } => server,
             _ => process.pid,
         };
-        *load_by_pid.entry(pid).or_default() += process.sm_percent;
+        let (sms, encoder) = load_by_pid.entry(pid).or_default();
+        *sms += process.sm_percent;
+        *encoder += process.encoder_percent;
     }
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let sample = |(pid, load): (u32, u32)| sys::nvmlProcessUtilizationSample_t {
+    let sample = |(pid, (sms, encoder)): (u32, (u32, u32))| sys::nvmlProcessUtilizationSample_t {
         pid,
         timeStamp: now.as_micros() as u64,
-        smUtil: load.min(100),
+        smUtil: sms.min(100),
         memUtil: 0,
-        encUtil: 0,
+        encUtil: encoder.min(100),
         decUtil: 0,
     };
     load_by_pid.into_iter().map(sample).collect()

@@ -1,5 +1,7 @@
 //! The requests that the node's daemon takes, and the replies that it gives.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use tranche_api::units::Bytes;
 
@@ -47,9 +49,15 @@ pub enum Request {
     TotalMemory {
         device: String,
     },
-    /// Reports that the caller has kept the GPU busy for this long.
+    /// Keeps an engine busy for this long, once the caller's earlier work has ended.
     Work {
-        millis: u64,
+        engine: Engine,
+        duration: Duration,
+    },
+    /// One of NVIDIA's checkpoint calls, for the process with this PID.
+    Checkpoint {
+        pid: u32,
+        step: CheckpointStep,
     },
     /// Fails if the caller's context has an error.
     Synchronize,
@@ -60,6 +68,20 @@ pub enum Request {
         client: u32,
     },
     Inject(Fault),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Engine {
+    Sms,
+    VideoEncoder,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum CheckpointStep {
+    Lock,
+    Checkpoint,
+    Restore,
+    Unlock,
 }
 
 /// Whether a process computes on a GPU directly, draws on it, or is an MPS server or client.
@@ -182,6 +204,7 @@ pub struct Process {
     pub role: Role,
     pub used: Bytes,
     pub sm_percent: u32,
+    pub encoder_percent: u32,
     /// Its own PID namespace, and its PID there.
     pub inner: Option<(String, u32)>,
 }

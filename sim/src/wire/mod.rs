@@ -10,5 +10,8 @@ pub mod nvml_error;
 pub use self::{
     code::Code,
     connection::{Connection, Root, SOCKET},
-    messages::{Condition, Fault, GpuView, MemoryInfo, Node, Process, Request, Role, ServerView},
+    messages::{
+        CheckpointStep, Condition, Engine, Fault, GpuView, MemoryInfo, Node, Process, Request,
+        Role, ServerView,
+    },
 };

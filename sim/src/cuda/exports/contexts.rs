@@ -1,22 +1,17 @@
-//! CUDA's functions for contexts and streams, and the one that keeps a GPU busy.
-
-use std::{thread, time::Duration};
+//! CUDA's functions for contexts and streams.
 
 use super::arguments::{Unused, write_optional, write_out};
 use crate::{
     cuda::{
-        driver::{CONTEXT_STACK, current_context, with_driver},
-        records::{Address, Handle, Ordinal},
+        driver::{CONTEXT_STACK, current_context, wait_for_work, with_driver},
+        records::{Handle, Ordinal},
     },
     ffi::exports,
     wire::{
-        Code, Request,
+        Code,
         cuda_error::{INVALID_CONTEXT, INVALID_VALUE},
     },
 };
-
-/// How long one `cuMemsetD8` keeps the GPU busy.
-const MEMSET_DURATION: Duration = Duration::from_millis(20);
 
 fn create_context(out: Option<&mut Handle>, device: Ordinal) -> Result<(), Code> {
     let out = out.ok_or(INVALID_VALUE)?;
@@ -112,6 +107,7 @@ exports!(
 
     // As in real CUDA, this invalidates every graph capture that is in progress.
     fn cuCtxSynchronize() -> Result<(), Code> {
+        wait_for_work()?;
         with_driver(|driver| {
             driver.memory.captures.clear();
             driver.synchronize()
@@ -138,17 +134,12 @@ exports!(
     }
 
     fn cuStreamSynchronize(_stream: Handle) -> Result<(), Code> {
+        wait_for_work()?;
         with_driver(|driver| driver.synchronize())
     }
 
     fn cuStreamSynchronize_ptsz(_stream: Handle) -> Result<(), Code> {
+        wait_for_work()?;
         with_driver(|driver| driver.synchronize())
-    }
-
-    // This is the only work that a simulated GPU does.
-    fn cuMemsetD8_v2(_address: Address, _value: u8, _size: u64) -> Result<(), Code> {
-        thread::sleep(MEMSET_DURATION);
-        let millis = MEMSET_DURATION.as_millis() as u64;
-        with_driver(|driver| driver.call_in_context(&Request::Work { millis }))
     }
 );

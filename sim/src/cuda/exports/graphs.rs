@@ -1,5 +1,7 @@
 //! CUDA's functions that build, capture and launch graphs. Nodes run in the order in which they
-//! were added, and a kernel does nothing but take memory in the executable graph.
+//! were added, and each kernel takes memory in the executable graph.
+
+use std::time::Duration;
 
 use tranche_api::units::Bytes;
 
@@ -102,7 +104,7 @@ exports!(
         _parameters: Unused,
     ) -> Result<(), Code> {
         with_driver(|driver| {
-            driver.add_node(graph, GraphNode::Kernel)?;
+            driver.add_node(graph, GraphNode::Kernel(Duration::ZERO))?;
             write_out(out, driver.new_handle())
         })
     }
@@ -176,7 +178,7 @@ exports!(
             let nodes = driver.graph(graph)?.clone();
             let kernels = nodes
                 .iter()
-                .filter(|node| matches!(node, GraphNode::Kernel));
+                .filter(|node| matches!(node, GraphNode::Kernel(_)));
             let size = kernels.map(|_| KERNEL_SIZE).sum();
             let executable = driver.create_graph(nodes);
             write_out(out, driver.allocate(executable, size)?)

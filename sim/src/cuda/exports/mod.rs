@@ -5,6 +5,7 @@
 mod arguments;
 mod arrays;
 mod blocks;
+mod checkpoints;
 mod contexts;
 mod devices;
 mod graphs;
@@ -12,3 +13,4 @@ mod lookup;
 mod modules;
 mod pools;
 mod virtual_memory;
+mod work;
