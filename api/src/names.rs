@@ -49,6 +49,10 @@ pub const WITHDRAWN_ANNOTATION: &str = "tranche.dev/withdrawn";
 pub const COMPONENT_LABEL: &str = "app.kubernetes.io/component";
 pub const MANAGED_BY_LABEL: &str = "app.kubernetes.io/managed-by";
 
+/// Before it evicts an idle pod, the controller sets this annotation of the pod to a new value. The
+/// driver repeats it in the claims' status, which shows that the status is fresh.
+pub const IDLE_CHECK_ANNOTATION: &str = "tranche.dev/idle-check";
+
 /// The condition in a claim's device status.
 pub const READY_CONDITION: &str = "Ready";
 /// That condition's reason when the node has refused a share that does not fit on its GPU.

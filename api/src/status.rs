@@ -67,4 +67,6 @@ pub struct Usage {
 pub struct ClaimUsage {
     pub uid: String,
     pub used: Usage,
+    pub active_percent: Option<u32>,
+    pub idle_seconds: Option<u64>,
 }

@@ -26,6 +26,17 @@ pub fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// Such as `45s`, `30m` or `2h5m`, rounded down.
+pub fn short_duration(duration: std::time::Duration) -> String {
+    let seconds = duration.as_secs();
+    match (seconds / 3600, seconds / 60 % 60) {
+        (0, 0) => format!("{seconds}s"),
+        (0, minutes) => format!("{minutes}m"),
+        (hours, 0) => format!("{hours}h"),
+        (hours, minutes) => format!("{hours}h{minutes}m"),
+    }
+}
+
 /// The text of a file as editors save it: UTF-8 or UTF-16, with or without a byte order mark or
 /// CRLF.
 pub fn decode(bytes: &[u8]) -> Result<String, &'static str> {

@@ -7,11 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::quantity::{NotAQuantity, Quantity};
 
-/// GPU memory. Sums and differences saturate, since both sides can come from users.
+/// An amount of GPU memory. Sums and differences saturate, because both sides can come from users.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
-/// An amount of GPU memory. Sums and differences saturate, because both sides can come from users.
 #[serde(transparent)]
 pub struct Bytes(pub u64);
 

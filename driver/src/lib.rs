@@ -7,8 +7,9 @@
 //! 3. `inventory` decides which GPUs the node has to offer, and publishes them.
 //! 4. `claims` prepares and unprepares claims, and keeps the ledger of them.
 //! 5. `enforce` holds each share to its size.
-//! 6. `selftest` checks a GPU without a cluster.
-//! 7. `serve` starts all tasks, and answers the kubelet and Prometheus.
+//! 6. `usage` follows what each claim does on its GPU.
+//! 7. `selftest` checks a GPU without a cluster.
+//! 8. `serve` starts all tasks, and answers the kubelet and Prometheus.
 
 pub mod claims;
 pub mod config;
@@ -18,3 +19,4 @@ pub mod host;
 pub mod inventory;
 pub mod selftest;
 pub mod serve;
+mod usage;

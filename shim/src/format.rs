@@ -1,5 +1,6 @@
-//! Defines the two files that Tranche's driver and the shim use for each share. Containers can only
-//! read the limit file. All the share's processes map the usage file and write to it.
+//! Defines the three files that Tranche's driver and the shim use for each share. Containers can only
+//! read the limit file. All the share's processes map the usage file and the activity file, and
+//! write to them.
 //!
 //! A container keeps the shim that it started with while the driver is upgraded. So the limit file
 //! may only gain lines, and a slot may only gain fields in its unused space.
@@ -23,6 +24,7 @@ pub const FORWARDED: &str = "tranche_forwarded";
 pub const SHARES_DIR: &str = "shares";
 pub const LIMIT_SUFFIX: &str = ".limit";
 pub const USAGE_SUFFIX: &str = ".usage";
+pub const ACTIVITY_SUFFIX: &str = ".activity";
 
 const LIMIT_HEADER: &str = "tranche-share 1";
 pub const MIB: u64 = 1 << 20;
@@ -133,6 +135,47 @@ pub struct Slot<Word> {
     pub wanted: Word,
 }
 
+/// A wait that takes this long has waited for work, whatever came before it.
+pub const LONG_WAIT_NANOSECONDS: u64 = 1_000_000_000;
+
+/// The content of an activity file, which starts as zeros. Times are nanoseconds of the monotonic
+/// clock. A process has the same slot as in the usage file.
+#[repr(C)]
+pub struct Activity<Word> {
+    pub totals: ActivityTotals<Word>,
+    pub slots: [ActivitySlot<Word>; SLOTS],
+}
+
+#[repr(C)]
+pub struct ActivityTotals<Word> {
+    /// For how long any process has submitted work, or waited for it.
+    pub active: Word,
+    pub counted_until: Word,
+    /// The most that one process has held since the driver last set this to 0.
+    pub peak: Word,
+    /// 1 once a process has read its total before it took much of it.
+    pub reads_total: Word,
+    /// How many calls have failed for lack of memory.
+    pub refusals: Word,
+    /// What the share held at the refusal that needed the most, and what was asked for beyond that.
+    pub refused_held: Word,
+    pub refused_asked: Word,
+    /// The value of `refusals` of which the driver has told the pod.
+    pub refusals_told: Word,
+    unused: [Word; 8],
+}
+
+#[repr(C)]
+pub struct ActivitySlot<Word> {
+    /// It equals the PID in the usage file only if that process counts its activity.
+    pub pid: Word,
+    /// How many of its threads are in a call that may wait, and since when any has been.
+    pub waiting: Word,
+    pub waiting_since: Word,
+    /// 1 if it has not waited for the work that it last submitted.
+    pub unfinished: Word,
+}
+
 /// Packs whole MiB and the slot's generation into one word, so that a single write publishes both.
 pub fn measurement(bytes: u64, generation: u64) -> u64 {
     bytes.div_ceil(MIB).saturating_mul(MIB) | (generation % MIB)
@@ -214,5 +257,33 @@ mod tests {
         assert_eq!(overhead(400 * MIB, 7, measured), 400 * MIB);
         assert_eq!(overhead(104, 8, measured), 104);
         assert_eq!(overhead(104, MIB, 0), 104);
+    }
+
+    #[test]
+    fn the_activity_layout_never_moves() {
+        type Totals = ActivityTotals<u64>;
+        type Slot = ActivitySlot<u64>;
+        assert_eq!(
+            (size_of::<Activity<u64>>(), offset_of!(Activity<u64>, slots)),
+            (32864, 128)
+        );
+        let totals = [
+            offset_of!(Totals, active),
+            offset_of!(Totals, counted_until),
+            offset_of!(Totals, peak),
+            offset_of!(Totals, reads_total),
+            offset_of!(Totals, refusals),
+            offset_of!(Totals, refused_held),
+            offset_of!(Totals, refused_asked),
+            offset_of!(Totals, refusals_told),
+        ];
+        assert_eq!(totals, [0, 8, 16, 24, 32, 40, 48, 56]);
+        let slot = [
+            offset_of!(Slot, pid),
+            offset_of!(Slot, waiting),
+            offset_of!(Slot, waiting_since),
+            offset_of!(Slot, unfinished),
+        ];
+        assert_eq!(slot, [0, 8, 16, 24]);
     }
 }

@@ -3,8 +3,10 @@
 //! A container usually has one share of a GPU. If it has several, a process fills them in order.
 
 use alloc::{format, vec::Vec};
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use crate::{
+    activity,
     format::{self, CONTAINER_DIR, LIMIT_SUFFIX, MIB, SHARES_DIR},
     libc,
     share::{Question, Share},
@@ -45,6 +47,10 @@ pub struct Gpu {
     context_count: u64,
     /// What the shares would have held with the latest charge that the driver may yet let in.
     pub shortfall: Option<u64>,
+    /// What they would have held with the latest charge, if that did not fit.
+    pub refused: Option<u64>,
+    /// A launch does not say which GPU it is for, so activity is counted only if there is one.
+    is_only: bool,
 }
 
 /// The GPUs of which this process has a share. This calls the loader.
@@ -75,8 +81,13 @@ pub fn load() -> Vec<Gpu> {
                 shares: [share].into(),
                 context_count: 0,
                 shortfall: None,
+                refused: None,
+                is_only: false,
             }),
         }
+    }
+    if let [only] = &mut gpus[..] {
+        only.is_only = true;
     }
     gpus
 }
@@ -170,6 +181,7 @@ impl Gpu {
     pub fn has_room_for(&mut self, bytes: u64) -> bool {
         let allowance = self.allowance();
         if self.sum(Share::used_at_most).saturating_add(bytes) <= allowance {
+            self.refused = None;
             return true;
         }
         self.may_hold(self.used().saturating_add(bytes))
@@ -186,6 +198,7 @@ impl Gpu {
 
     fn may_hold(&mut self, total: u64) -> bool {
         let fits = total <= self.allowance();
+        self.refused = (!fits).then_some(total);
         // What ended processes have left behind may have gone since the driver last looked.
         let of_living = total.saturating_sub(self.sum(Share::left_behind));
         self.shortfall = (!fits && of_living <= self.limit()).then_some(total);
@@ -217,6 +230,7 @@ impl Gpu {
             }
             self.force_charge(charge);
             if self.has_room_for(0) {
+                self.record_peak();
                 return true;
             }
             self.refund(charge);
@@ -261,11 +275,59 @@ impl Gpu {
         self.context_count = count;
         if let Some(first) = self.shares.first_mut() {
             first.set_context_count(count);
+            if self.is_only {
+                first.start_counting_activity();
+            }
         }
+    }
+
+    fn activity_totals(&self) -> Option<&'static activity::Totals> {
+        self.shares.first()?.activity_totals()
+    }
+
+    /// The driver's samples would miss a short peak.
+    fn record_peak(&self) {
+        let held = self.own_charge();
+        if let Some(totals) = self
+            .activity_totals()
+            .filter(|totals| totals.peak.load(Relaxed) < held)
+        {
+            totals.peak.store(held, Relaxed);
+        }
+    }
+
+    /// A program that looks only once it holds much, as PyTorch does for an error's message, does
+    /// not size itself by what it sees.
+    pub fn record_reading_of_total(&self) {
+        if let Some(totals) = self
+            .activity_totals()
+            .filter(|_| self.sum(Share::allocated) < self.limit() / 4)
+        {
+            totals.reads_total.store(1, Relaxed);
+        }
+    }
+
+    /// Returns the number of the refusal, or `None` if the latest charge did fit.
+    pub fn record_refusal(&mut self) -> Option<u64> {
+        let total = self.refused.take()?;
+        let totals = self.activity_totals()?;
+        let earlier = totals
+            .refused_held
+            .load(SeqCst)
+            .saturating_add(totals.refused_asked.load(SeqCst));
+        if total > earlier {
+            let held = self.used();
+            totals
+                .refused_asked
+                .store(total.saturating_sub(held), SeqCst);
+            totals.refused_held.store(held, SeqCst);
+        }
+        Some(totals.refusals.fetch_add(1, SeqCst).wrapping_add(1))
     }
 
     /// For a forked child, which has none of its parent's GPU memory.
     pub fn forget_charges(&mut self) {
+        activity::stop_counting();
         self.context_count = 0;
         self.shares.iter_mut().for_each(Share::forget_own_slot);
     }

@@ -7,6 +7,7 @@ use core::{
     ptr::{self, NonNull},
 };
 
+const CLOCK_MONOTONIC_COARSE: c_int = 6;
 const O_RDONLY: c_int = 0;
 const O_RDWR: c_int = 2;
 const O_CLOEXEC: c_int = 0o2000000;
@@ -32,6 +33,19 @@ struct Flock {
     start: i64,
     length: i64,
     pid: c_int,
+}
+
+#[derive(Default)]
+#[repr(C)]
+struct Timespec {
+    seconds: u64,
+    nanoseconds: u64,
+}
+
+impl Timespec {
+    fn in_nanoseconds(&self) -> u64 {
+        self.seconds * 1_000_000_000 + self.nanoseconds
+    }
 }
 
 #[repr(C)]
@@ -64,6 +78,8 @@ unsafe extern "C" {
     fn dladdr(address: *const c_void, info: *mut DlInfo) -> c_int;
     fn getenv(name: *const c_char) -> *const c_char;
     fn setenv(name: *const c_char, value: *const c_char, overwrite: c_int) -> c_int;
+    safe fn clock_gettime(clock: c_int, time: &mut Timespec) -> c_int;
+    safe fn clock_getres(clock: c_int, tick: &mut Timespec) -> c_int;
     safe fn dlerror() -> *const c_char;
     pub safe fn abort() -> !;
     pub safe fn getpid() -> c_int;
@@ -80,6 +96,21 @@ unsafe extern "C" {
 
 pub fn at_fork(before: extern "C" fn(), in_parent: extern "C" fn(), in_child: extern "C" fn()) {
     __register_atfork(before, in_parent, in_child, 0);
+}
+
+/// In nanoseconds. Reading this clock takes no system call, and no timer of the processor.
+#[inline]
+pub fn coarse_time() -> u64 {
+    let mut time = Timespec::default();
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &mut time);
+    time.in_nanoseconds()
+}
+
+/// The nanoseconds by which that clock advances.
+pub fn coarse_tick() -> u64 {
+    let mut tick = Timespec::default();
+    clock_getres(CLOCK_MONOTONIC_COARSE, &mut tick);
+    tick.in_nanoseconds()
 }
 
 pub fn variable(name: &str) -> Option<String> {

@@ -49,7 +49,7 @@ real_functions! {
 }
 
 wrappers! {
-    |real|
+    |real| then core::convert::identity;
     fn nvmlDeviceGetMemoryInfo(device: Device, memory: Pointer<MemoryV1>)
         => memory_v1(device, memory, real());
     fn nvmlDeviceGetMemoryInfo_v2(device: Device, memory: Pointer<MemoryV2>)

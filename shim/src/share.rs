@@ -12,18 +12,24 @@ use core::sync::atomic::{
 };
 
 use crate::{
-    format::{self, LIMIT_SUFFIX, Limit, SLOTS, USAGE_SUFFIX, liveness_byte, ownership_byte},
+    activity,
+    format::{
+        self, ACTIVITY_SUFFIX, LIMIT_SUFFIX, Limit, SLOTS, USAGE_SUFFIX, liveness_byte,
+        ownership_byte,
+    },
     libc::{self, File},
 };
 
 type Slot = format::Slot<AtomicU64>;
 type Usage = format::Usage<AtomicU64>;
+type Activity = format::Activity<AtomicU64>;
 
 pub struct Share {
     pub limit: Limit,
     usage_path: String,
     /// `None` if the file cannot be mapped. The limit then holds for each process by itself.
     usage: Option<&'static Usage>,
+    activity: Option<&'static Activity>,
     /// Taken when the process first uses the share.
     own: Option<OwnSlot>,
     /// The latest question that no driver has answered, and for how many seconds it has waited.
@@ -88,21 +94,30 @@ fn empty(slot: &Slot) {
     set_contexts(slot, 0);
 }
 
+/// Maps a file for as long as the process lives.
+///
+/// # Safety
+/// Any bytes are a valid `T`, and others may change them at any time.
+unsafe fn map<T>(path: &str) -> Option<&'static T> {
+    let address = File::open_to_write(path)?.map(size_of::<T>())?;
+    // SAFETY: the mapping has the size of `T`, and is never unmapped.
+    Some(unsafe { address.cast::<T>().as_ref() })
+}
+
 impl Share {
-    /// `stem` is the path of the share's two files, without their suffixes.
+    /// `stem` is the path of the share's files, without their suffixes.
     pub fn open(stem: &str) -> Option<Self> {
         let limit =
             Limit::decode(&File::open_to_read(&format!("{stem}{LIMIT_SUFFIX}"))?.read_text()?)?;
         let usage_path = format!("{stem}{USAGE_SUFFIX}");
-        let mapping =
-            File::open_to_write(&usage_path).and_then(|file| file.map(size_of::<Usage>()));
-        // SAFETY: the mapping has the size of `Usage`, is never unmapped, and any bytes are valid
-        // atomics.
-        let usage = mapping.map(|address| unsafe { address.cast::<Usage>().as_ref() });
+        // SAFETY: both types consist of atomics.
+        let (usage, activity) =
+            unsafe { (map(&usage_path), map(&format!("{stem}{ACTIVITY_SUFFIX}"))) };
         Some(Self {
             limit,
             usage_path,
             usage,
+            activity,
             own: None,
             unanswered: None,
         })
@@ -242,6 +257,19 @@ impl Share {
     pub fn set_context_count(&mut self, count: u64) {
         let bytes = self.limit.context_bytes.saturating_mul(count);
         set_contexts(self.own_slot(), bytes);
+    }
+
+    pub fn activity_totals(&self) -> Option<&'static activity::Totals> {
+        Some(&self.activity?.totals)
+    }
+
+    /// From now on, this process's work counts as that of this share.
+    pub fn start_counting_activity(&mut self) {
+        let own = self.own_slot();
+        let index = self.slots().position(|slot| core::ptr::eq(slot, own));
+        if let Some((file, index)) = self.activity.zip(index) {
+            activity::start_counting(&file.totals, &file.slots[index], libc::getpid() as u64);
+        }
     }
 
     /// See [`format::Usage::allowance`].

@@ -36,13 +36,20 @@ impl RealFunction {
     }
 
     /// `None` if this version of NVIDIA's driver does not have it.
+    #[inline]
     pub fn address(&self) -> Option<usize> {
         let mut address = self.address.load(Relaxed);
         if address == NOT_LOOKED_UP {
-            address = libc::find_function(self.library, self.name).unwrap_or(MISSING);
-            self.address.store(address, Relaxed);
+            address = self.look_up();
         }
         (address != MISSING).then_some(address)
+    }
+
+    #[cold]
+    fn look_up(&self) -> usize {
+        let address = libc::find_function(self.library, self.name).unwrap_or(MISSING);
+        self.address.store(address, Relaxed);
+        address
     }
 }
 
@@ -104,9 +111,9 @@ macro_rules! real_functions {
 }
 
 /// Defines the functions that the shim exports. In each body, `real` calls NVIDIA's with the same
-/// arguments.
+/// arguments. Each result passes through the function after `then`.
 macro_rules! wrappers {
-    (|$real:ident| $(fn $name:ident($($argument:ident: $kind:ty),*) => $body:expr;)*) => {
+    (|$real:ident| then $then:path; $(fn $name:ident($($argument:ident: $kind:ty),*) => $body:expr;)*) => {
         $(
             #[allow(non_snake_case)]
             mod $name {
@@ -120,13 +127,13 @@ macro_rules! wrappers {
             #[cfg_attr(shared_object, unsafe(no_mangle))]
             extern "C" fn $name($($argument: $kind),*) -> Status {
                 let $real = move || $crate::wrap::call!($name::REAL, $($argument: $kind),*);
-                $body
+                $then($body)
             }
         )*
 
         /// The address of the shim's function in place of NVIDIA's, if the shim has one.
         #[allow(dead_code, reason = "NVML has no call that returns a function")]
-        fn wrapper_of(real: usize) -> Option<usize> {
+        pub fn wrapper_of(real: usize) -> Option<usize> {
             $(
                 if $name::REAL.address() == Some(real) {
                     return Some($name as *const () as usize);

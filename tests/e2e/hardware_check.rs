@@ -54,9 +54,19 @@ fn it_passes_on_the_simulator_and_fails_when_limits_are_ignored_or_the_shim_is_b
     let passed = archive.run(&sim, &["--json"]);
     let report = passed.json();
     assert_eq!(passed.code, Some(0), "{}", passed.out);
-    assert_eq!(checks_with(&report, "pass").len(), 28, "{}", passed.out);
+    assert_eq!(checks_with(&report, "pass").len(), 29, "{}", passed.out);
     assert!(checks_with(&report, "pass").contains(&"CuPy"));
     assert!(checks_with(&report, "skip").contains(&"PyTorch"));
+
+    assert!(checks_with(&report, "pass").contains(&"activity: CuPy under MPS"));
+    assert!(checks_with(&report, "skip").contains(&"activity: JAX under MPS"));
+    for answer in [
+        "CuPy with 1Gi frees 1",
+        "its calls wait meanwhile: yes; activity shows that it wants to run: yes",
+        "CuPy cannot be parked; Lock fails",
+    ] {
+        assert_has(&passed.out, answer);
+    }
 
     sim.inject("ignore-limits");
     assert_has(&archive.run(&sim, &[]).failed(), "FAIL  memory limit");
@@ -91,6 +101,7 @@ fn it_runs_on_an_old_card_and_with_its_own_glibc() {
     for part in [
         "SKIP  MPS",
         "PASS  shim: second process",
+        "PASS  activity: CuPy  ",
         "0 failed",
         "This GPU is simulated",
     ] {

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use tranche_api::{
     config::API_VERSION,
     names::{DRIVER, NO_ROOM_REASON, READY_CONDITION},
+    usage::DeviceReport,
 };
 
 use super::{
@@ -14,10 +15,11 @@ use super::{
     ledger::{NoRoom, PreparedClaim, PreparedDevice},
 };
 
-/// Says that the claim is ready, and what holds each of its devices to its limits.
+/// Says that the claim is ready, what holds each of its devices to its limits, and what it uses.
 pub(crate) fn prepared(
     claim: &PreparedClaim,
     node: &str,
+    report_on: impl Fn(&str) -> Option<DeviceReport>,
     enforcement_of: impl Fn(&PreparedDevice) -> Vec<EnforcementStatus>,
 ) -> Value {
     let prepared_at = Timestamp::from_second(claim.prepared_at).unwrap_or_default();
@@ -31,6 +33,10 @@ pub(crate) fn prepared(
         };
         let mut status = device_status(node, &prepared.device, &prepared.share_id, &ready);
         status["data"] = limits(prepared, &enforcement);
+        if let Some(DeviceReport { usage, gpu }) = report_on(&prepared.device) {
+            status["data"]["usage"] = json!(usage);
+            status["data"]["gpu"] = json!(gpu);
+        }
         devices.push(status);
     }
     let metadata = json!({"namespace": claim.namespace, "name": claim.name, "uid": claim.uid});

@@ -5,9 +5,11 @@ use std::{
     ffi::CString,
     fs::File,
     io::{self, Read, Seek},
+    io::{BufRead, BufReader},
     os::unix::{ffi::OsStrExt, process::CommandExt},
     path::Path,
     process::{Child, Command, ExitStatus, Stdio},
+    sync::mpsc::{self, Receiver},
     thread,
     time::{Duration, Instant},
 };
@@ -121,4 +123,32 @@ pub(crate) fn run_in_root(root: &Path, program: &Path, argument: &str) -> Result
         printed.trim()
     );
     Ok(printed.into())
+}
+
+/// Starts a process that is talked to in lines. Its answers can then be awaited with a timeout.
+pub(crate) fn spawn_with_replies(command: &mut Command) -> io::Result<(Child, Receiver<String>)> {
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let output = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
+    let (sender, replies) = mpsc::channel();
+    std::thread::spawn(move || {
+        BufReader::new(output)
+            .lines()
+            .map_while(Result::ok)
+            .try_for_each(|line| sender.send(line))
+    });
+    Ok((child, replies))
+}
+
+/// Ends such a process. The end of its input lets it leave by itself, which is the safe way under MPS.
+pub(crate) fn end_by_closing_input(child: &mut Child) {
+    const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
+    child.stdin = None;
+    let has_exited = matches!(wait(child, EXIT_TIMEOUT), Ok(Some(_)));
+    if !has_exited && child.kill().is_ok() {
+        // A process that hangs in NVIDIA's kernel module may not end even now.
+        let _ = wait(child, EXIT_TIMEOUT);
+    }
 }

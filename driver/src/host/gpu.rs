@@ -110,4 +110,6 @@ pub struct SampledProcess {
     pub mps_client: bool,
     /// Whether it uses the GPU through Vulkan or OpenGL.
     pub draws: bool,
+    /// How busy it keeps the video encoder or the decoder.
+    pub video_percent: u32,
 }

@@ -4,24 +4,22 @@
 use std::{
     ffi::{OsStr, OsString},
     fs,
-    io::{BufRead, BufReader, Write},
+    io::Write,
     os::unix::{ffi::OsStrExt, process::CommandExt},
     path::Path,
-    process::{Child, Command, Stdio},
-    sync::mpsc::{self, Receiver},
-    thread,
+    process::{Child, Command},
+    sync::mpsc::Receiver,
     time::Duration,
 };
 
 use anyhow::{Context as _, Result};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tranche_api::units::Bytes;
-use tranche_cuda::{AllocationMethod, Context, Lookup};
+use tranche_cuda::{AllocationMethod, CheckpointStep, Context, Lookup};
 
 use super::{child, nvml};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
 enum Request {
@@ -33,6 +31,8 @@ enum Request {
     /// From PTX.
     LoadModule(String),
     Fork,
+    /// Of the process with this PID.
+    Checkpoint(u32, CheckpointStep),
     ReleaseAll,
     Memory {
         gpu_uuid: String,
@@ -122,6 +122,7 @@ pub fn serve(library: &Path) -> Result<()> {
             }
             Request::AllocatePinned(size) => reply(context.allocate_pinned(size.0 as usize)),
             Request::LoadModule(text) => reply(context.load_module(&text).map(drop)),
+            Request::Checkpoint(pid, step) => reply(context.checkpoint(pid, step)),
             Request::Fork => reply(context.fork_idle_child()),
             Request::ReleaseAll => {
                 let release = |allocation| context.release(allocation);
@@ -175,18 +176,7 @@ impl CudaProcess {
     }
 
     pub(crate) fn spawn(mut command: Command) -> Result<Self> {
-        let mut child = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()?;
-        let output = child.stdout.take().context("no output")?;
-        let (sender, replies) = mpsc::channel();
-        thread::spawn(move || {
-            BufReader::new(output)
-                .lines()
-                .map_while(Result::ok)
-                .try_for_each(|line| sender.send(line))
-        });
+        let (child, replies) = child::spawn_with_replies(&mut command)?;
         let mut tenant = Self {
             child,
             replies,
@@ -243,6 +233,10 @@ impl CudaProcess {
         self.ask(&Request::Fork)
     }
 
+    pub(crate) fn checkpoint(&mut self, pid: u32, step: CheckpointStep) -> Result<()> {
+        self.ask(&Request::Checkpoint(pid, step))
+    }
+
     pub(crate) fn release_all(&mut self) -> Result<()> {
         self.ask(&Request::ReleaseAll)
     }
@@ -266,13 +260,7 @@ pub(crate) fn is_out_of_memory(error: &anyhow::Error) -> bool {
 }
 
 impl Drop for CudaProcess {
-    /// The end of its input lets it leave by itself, which is the safe way under MPS.
     fn drop(&mut self) {
-        self.child.stdin = None;
-        let has_exited = matches!(child::wait(&mut self.child, EXIT_TIMEOUT), Ok(Some(_)));
-        if !has_exited && self.child.kill().is_ok() {
-            // A process that hangs in NVIDIA's kernel module may not end even now.
-            let _ = child::wait(&mut self.child, EXIT_TIMEOUT);
-        }
+        child::end_by_closing_input(&mut self.child);
     }
 }

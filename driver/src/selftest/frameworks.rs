@@ -1,6 +1,6 @@
 //! Runs the machine's own PyTorch, JAX, Triton and CuPy on a share, with the shim and without it.
 //!
-//! The programs are in `frameworks/`. Each prints one line of JSON.
+//! The programs are in `frameworks/`. Each prints one line of JSON, unless it is asked to serve.
 
 use std::{
     env,
@@ -15,11 +15,15 @@ use serde::Deserialize;
 use tranche_api::units::Bytes;
 
 use super::{report::CannotRun, shim_checks::Share};
-use crate::{enforce::shim::Standalone, host::child};
+use crate::{
+    enforce::shim::{Standalone, trial::GpuAccess},
+    host::child,
+};
 
 const RUN_TIMEOUT: Duration = Duration::from_secs(60);
 
-const FILES: [(&str, &str); 5] = [
+const FILES: [(&str, &str); 6] = [
+    ("serve.py", include_str!("frameworks/serve.py")),
     ("measure.py", include_str!("frameworks/measure.py")),
     ("with_cupy.py", include_str!("frameworks/with_cupy.py")),
     ("with_jax.py", include_str!("frameworks/with_jax.py")),
@@ -38,36 +42,40 @@ pub struct Framework {
     allocator: Option<&'static str>,
 }
 
+pub const PYTORCH: Framework = Framework {
+    name: "PyTorch",
+    program: "with_pytorch.py",
+    allocator: None,
+};
+pub const JAX: Framework = Framework {
+    name: "JAX",
+    program: "with_jax.py",
+    allocator: None,
+};
+pub const CUPY: Framework = Framework {
+    name: "CuPy",
+    program: "with_cupy.py",
+    allocator: None,
+};
+
 pub const ALL: [Framework; 6] = [
-    Framework {
-        name: "PyTorch",
-        program: "with_pytorch.py",
-        allocator: None,
-    },
-    Framework {
-        name: "JAX",
-        program: "with_jax.py",
-        allocator: None,
-    },
+    PYTORCH,
+    JAX,
     Framework {
         name: "Triton",
         program: "with_triton.py",
         allocator: None,
     },
-    Framework {
-        name: "CuPy",
-        program: "with_cupy.py",
-        allocator: None,
-    },
+    CUPY,
     Framework {
         name: "PyTorch with expandable segments",
-        program: "with_pytorch.py",
         allocator: Some("expandable_segments:True"),
+        ..PYTORCH
     },
     Framework {
         name: "PyTorch with cudaMallocAsync",
-        program: "with_pytorch.py",
         allocator: Some("backend:cudaMallocAsync"),
+        ..PYTORCH
     },
 ];
 
@@ -118,23 +126,24 @@ impl Runner<'_> {
         ))
     }
 
-    fn run(
+    pub fn errors_file(&self) -> PathBuf {
+        self.dir.join("errors")
+    }
+
+    pub fn command(
         &self,
         framework: &Framework,
         libraries: &Standalone,
-        share: Option<Bytes>,
-    ) -> Result<Measurement> {
-        let timeout = RUN_TIMEOUT.min(self.deadline.saturating_duration_since(Instant::now()));
-        let output = self.dir.join("output");
-        let errors = self.dir.join("errors");
+        access: &GpuAccess,
+    ) -> Result<Command> {
         let inherited = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
         let library_dirs = [libraries.dir.clone()]
             .into_iter()
             .chain(env::split_paths(&inherited));
-        let mut process = Command::new(self.python)
+        let mut command = Command::new(self.python);
+        command
             .arg(self.dir.join(framework.program))
-            .args(share.map(|size| size.0.to_string()))
-            .envs(self.share.access.environment.iter().cloned())
+            .envs(access.environment.iter().cloned())
             .envs(
                 framework
                     .allocator
@@ -146,9 +155,23 @@ impl Runner<'_> {
             .env("TRITON_LIBCUDA_PATH", &libraries.dir)
             .env("TRITON_CACHE_DIR", libraries.dir.join("triton"))
             .env("CUPY_CACHE_DIR", self.dir.join("cupy-cache"))
+            .stderr(File::create(self.errors_file())?);
+        Ok(command)
+    }
+
+    fn run(
+        &self,
+        framework: &Framework,
+        libraries: &Standalone,
+        share: Option<Bytes>,
+    ) -> Result<Measurement> {
+        let timeout = RUN_TIMEOUT.min(self.deadline.saturating_duration_since(Instant::now()));
+        let output = self.dir.join("output");
+        let mut process = self
+            .command(framework, libraries, &self.share.access)?
+            .args(share.map(|size| size.0.to_string()))
             .stdin(Stdio::null())
             .stdout(File::create(&output)?)
-            .stderr(File::create(&errors)?)
             .spawn()
             .with_context(|| format!("cannot start {}", self.python.display()))?;
         let Some(status) = child::wait(&mut process, timeout)? else {
@@ -160,12 +183,16 @@ impl Runner<'_> {
             );
             bail!("it did not end within {timeout:?}");
         };
-        ensure!(status.success(), "{} ({status})", last_line(&errors)?);
+        ensure!(
+            status.success(),
+            "{} ({status})",
+            last_line(&self.errors_file())?
+        );
         Ok(serde_json::from_str(&last_line(&output)?)?)
     }
 }
 
-fn last_line(file: &Path) -> Result<String> {
+pub fn last_line(file: &Path) -> Result<String> {
     let bytes = fs::read(file)?;
     let text = String::from_utf8_lossy(&bytes);
     Ok(text.trim().lines().last().unwrap_or_default().into())

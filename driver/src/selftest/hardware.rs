@@ -12,9 +12,10 @@ use tranche_api::units::Bytes;
 use tranche_cuda::AllocationMethod;
 
 use super::{
-    check_gpu,
+    activity_checks, check_gpu,
     frameworks::{self, Runner},
     mps_server::MpsServer,
+    parking_checks,
     report::Report,
     shim_checks::Share,
     target::Target,
@@ -23,13 +24,13 @@ use crate::{
     config::Config,
     enforce::shim::{
         self, Libraries, Standalone,
-        trial::{self, GpuAccess},
+        trial::{self, Findings, GpuAccess},
     },
     host::filesystem::Host,
 };
 
-/// The frameworks get what is left of this, so that the whole check ends within five minutes.
-const TIME_LIMIT: Duration = Duration::from_secs(285);
+/// The frameworks get what is left of this, so that the whole check ends within eight minutes.
+const TIME_LIMIT: Duration = Duration::from_secs(460);
 
 /// With this much free, the checks of a 4Gi share leave room for the GPU's other processes.
 const ROOM_BESIDE_OTHERS: Bytes = Bytes::gib(8);
@@ -66,7 +67,16 @@ pub fn run(host: &Host, config: Config, options: &Options) -> Result<Report> {
     eprintln!("Checking the shim");
     let share = check_shim(&target, idle.is_ok(), &mut report);
     let checked = share.and_then(|share| {
-        check_frameworks(&target, &share, &options.python, deadline, &mut report)
+        let runner = prepare_frameworks(&target, &share, &options.python, deadline)?;
+        for framework in &frameworks::ALL {
+            eprintln!("Trying {}", framework.name);
+            report.check(framework.name, runner.check(framework));
+        }
+        match &idle {
+            Ok(()) => check_activity_and_parking(&target, &runner, &mut report),
+            Err(busy) => report.skip("activity and parking", &busy.to_string()),
+        }
+        Ok(())
     });
     if let Err(error) = checked {
         report.check("shim: files", Err(error));
@@ -86,12 +96,16 @@ fn describe_machine(target: &Target) -> Result<String> {
     ))
 }
 
-fn describe_trial(context: Option<Bytes>, sm_count: u32) -> String {
+fn describe_trial(findings: Findings, sm_count: u32) -> Result<String> {
+    ensure!(
+        findings.sees_work,
+        "the shim holds the limit, but does not see the trial's work"
+    );
     let estimate = shim::estimated_context(sm_count);
-    match context {
+    Ok(match findings.context {
         Some(context) => format!("a context takes {context}; the estimate is {estimate}"),
         None => format!("NVML gives no figure for a context; the estimate is {estimate}"),
-    }
+    })
 }
 
 fn check_shim<'a>(target: &'a Target, is_idle: bool, report: &mut Report) -> Result<Share<'a>> {
@@ -100,15 +114,18 @@ fn check_shim<'a>(target: &'a Target, is_idle: bool, report: &mut Report) -> Res
     let libraries = Libraries::install(&dir.join("shim"), &target.host, &target.root)?;
     let trial =
         |access: &GpuAccess| trial::run(dir, &target.host, &target.root, &libraries, access);
-    let describe = |context| describe_trial(context, gpu.sm_count);
+    let describe = |findings| describe_trial(findings, gpu.sm_count);
 
     let without_mps = trial(&GpuAccess::without_mps(&gpu.uuid));
-    let context = without_mps.as_ref().ok().copied().flatten();
-    report.check("shim: trial", without_mps.map(describe));
+    let context = without_mps
+        .as_ref()
+        .ok()
+        .and_then(|findings| findings.context);
+    report.check("shim: trial", without_mps.and_then(describe));
     if is_idle && target.has_mps() {
         let server = MpsServer::start(target, "trial");
         let with_mps = server.and_then(|server| trial(&server.access()));
-        report.check("shim: trial under MPS", with_mps.map(describe));
+        report.check("shim: trial under MPS", with_mps.and_then(describe));
     }
 
     let share = Share::create(target, &dir.join("share"), &libraries, context)?;
@@ -126,13 +143,12 @@ fn check_shim<'a>(target: &'a Target, is_idle: bool, report: &mut Report) -> Res
     Ok(share)
 }
 
-fn check_frameworks(
+fn prepare_frameworks<'a>(
     target: &Target,
-    share: &Share,
-    python: &Path,
+    share: &'a Share,
+    python: &'a Path,
     deadline: Instant,
-    report: &mut Report,
-) -> Result<()> {
+) -> Result<Runner<'a>> {
     let dir = target.scratch_dir();
     let without_shim =
         Standalone::create(&dir.join("without-shim"), &target.host, &target.root, None)?;
@@ -144,9 +160,40 @@ fn check_frameworks(
         deadline,
     };
     runner.write_programs()?;
-    for framework in &frameworks::ALL {
-        eprintln!("Trying {}", framework.name);
-        report.check(framework.name, runner.check(framework));
+    Ok(runner)
+}
+
+fn check_activity_and_parking(target: &Target, runner: &Runner, report: &mut Report) {
+    eprintln!("Checking activity and parking");
+    // The self-test has reported it if MPS does not start.
+    let server = target
+        .has_mps()
+        .then(|| MpsServer::start(target, "activity").ok())
+        .flatten();
+    let under_mps = server.as_ref().map(MpsServer::access);
+    let without_mps = &runner.share.access;
+    for framework in [frameworks::PYTORCH, frameworks::JAX, frameworks::CUPY] {
+        let place = if under_mps.is_some() {
+            " under MPS"
+        } else {
+            ""
+        };
+        let result = activity_checks::check(
+            target,
+            runner,
+            &framework,
+            under_mps.as_ref().unwrap_or(without_mps),
+        );
+        report.check(&format!("activity: {}{place}", framework.name), result);
     }
-    Ok(())
+    for (access, place) in [
+        (Some(without_mps), "without MPS"),
+        (under_mps.as_ref(), "under MPS"),
+    ] {
+        let Some(access) = access else { continue };
+        for (has_shim, shim) in [(false, "without"), (true, "with")] {
+            let answer = parking_checks::try_parking(target, runner, has_shim, access);
+            report.note(&format!("parking: {place}, {shim} the shim?"), answer);
+        }
+    }
 }

@@ -1,12 +1,15 @@
 //! The self-test confirms what Tranche relies on, on one GPU and with no cluster. This file lists
 //! its checks in the order in which they run.
 
+mod activity_checks;
+mod framework_process;
 mod frameworks;
 mod gpu_checks;
 pub mod hardware;
 mod isolation_checks;
 mod mps_checks;
 mod mps_server;
+mod parking_checks;
 mod report;
 mod shim_checks;
 mod target;

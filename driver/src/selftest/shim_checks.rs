@@ -9,7 +9,7 @@ use tranche_cuda::AllocationMethod;
 
 use super::{report::CannotRun, target::Target};
 use crate::{
-    enforce::shim::{self, Libraries, Limit, Standalone, trial::GpuAccess},
+    enforce::shim::{self, Libraries, Limit, ShareFiles, Standalone, trial::GpuAccess},
     host::tenant::{CudaError, CudaProcess},
 };
 
@@ -22,6 +22,7 @@ pub struct Share<'a> {
     pub size: Bytes,
     pub access: GpuAccess,
     pub files: Standalone,
+    pub counts: ShareFiles,
 }
 
 /// Takes a percentage of `size`, rounded down to whole pages.
@@ -49,12 +50,13 @@ impl<'a> Share<'a> {
             memory_bytes: size.0,
             context_bytes: context.0,
         };
-        files.add_share("check", &limit)?;
+        let counts = files.add_share("check", &limit)?;
         Ok(Self {
             target,
             size,
             access: GpuAccess::without_mps(&gpu.uuid),
             files,
+            counts,
         })
     }
 

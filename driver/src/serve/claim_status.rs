@@ -42,8 +42,11 @@ impl StatusWriter {
     pub async fn run(self) {
         // A hash of the status that was last written for each claim.
         let mut written = BTreeMap::new();
+        let mut reports = self.sources.reports.subscribe();
         loop {
-            tokio::time::sleep(MIN_INTERVAL).await;
+            // New reports are paced already, and a pod that has run out of memory may be about to end.
+            let _ = tokio::time::timeout(MIN_INTERVAL, reports.changed()).await;
+            reports.mark_unchanged();
             let next_change = self.sources.next_change();
             let mut setup_changes = self.setup.changes();
             if let Err(error) = self.write_changed(&mut written).await {
@@ -53,6 +56,7 @@ impl StatusWriter {
             tokio::select! {
                 () = next_change => {}
                 _ = setup_changes.changed() => {}
+                _ = reports.changed() => reports.mark_changed(),
             }
         }
     }
@@ -89,8 +93,11 @@ impl StatusWriter {
         let inventory = self.sources.inventory.current();
         let watchdog_mode = self.watchdog_mode;
         let unwatched_devices = self.sources.unwatched_devices.borrow().clone();
+        let reports = self.sources.reports.borrow().clone();
         let build = move |setup: &NodeSetup| {
-            Ok(status::prepared(&claim, &node, |share| {
+            let report_on =
+                |device: &str| reports.get(&(claim.uid.clone(), device.into())).cloned();
+            Ok(status::prepared(&claim, &node, report_on, |share| {
                 let mut enforcement = setup.enforcement(&claim.uid, share, &inventory);
                 enforcement.push(if unwatched_devices.contains(&share.device) {
                     watchdog::blind_status()

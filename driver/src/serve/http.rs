@@ -87,9 +87,14 @@ fn device_status(state: &NodeState, device: &Device) -> DeviceStatus {
             .map(|reading| reading.used)
             .unwrap_or_default(),
         claims: claims
-            .map(|claim| ClaimUsage {
-                uid: claim.uid.to_string(),
-                used: readings.of(name, &claim.uid),
+            .map(|claim| {
+                let figures = state.figures_of(&claim.uid, name);
+                ClaimUsage {
+                    uid: claim.uid.to_string(),
+                    used: readings.of(name, &claim.uid),
+                    active_percent: figures.active_percent,
+                    idle_seconds: figures.idle_for.map(|time| time.as_secs()),
+                }
             })
             .collect(),
     }

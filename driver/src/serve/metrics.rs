@@ -1,7 +1,7 @@
 //! The driver's Prometheus metrics. The gauges are made afresh for each scrape, so a claim's series
 //! go when the claim goes.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::atomic::AtomicU64, time::Duration};
 
 use prometheus_client::{
     encoding::text::encode,
@@ -20,7 +20,7 @@ use tranche_api::{
 };
 
 use super::node_state::NodeState;
-use crate::{claims::ledger::PreparedClaim, inventory::Device};
+use crate::{claims::ledger::PreparedClaim, inventory::Device, usage::ClaimFigures};
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -84,6 +84,8 @@ struct GaugeFamily {
 struct Page {
     gauges: BTreeMap<String, GaugeFamily>,
     violations: Family<Labels, Counter>,
+    refusals: Family<Labels, Counter>,
+    active_seconds: Family<Labels, Counter<f64, AtomicU64>>,
 }
 
 fn with_labels<const N: usize>(labels: &Labels, more: [(&'static str, &str); N]) -> Labels {
@@ -308,6 +310,48 @@ impl Page {
         );
         let violations = report.violations.get(&claim.uid).copied().unwrap_or(0);
         self.violations.get_or_create(&labels).inc_by(violations);
+        self.add_figures(&labels, state.figures_of(&claim.uid, gpu));
+    }
+
+    fn add_figures(&mut self, labels: &Labels, figures: ClaimFigures) {
+        if let Some(active) = figures.active {
+            self.active_seconds
+                .get_or_create(labels)
+                .inc_by(active.as_secs_f64());
+        }
+        if let Some(refusals) = figures.refusals {
+            self.refusals.get_or_create(labels).inc_by(refusals);
+        }
+        let charge = figures.charge;
+        for (name, help, value) in [
+            (
+                "claim_idle_seconds",
+                "Time since the claim was last active",
+                figures.idle_for.map(|time| time.as_secs()),
+            ),
+            (
+                "claim_memory_needed_bytes",
+                "Its fading peak, or what a refused allocation needed",
+                figures.needed.map(|bytes| bytes.0),
+            ),
+            (
+                "claim_takes_fixed_part",
+                "Its program sizes itself by the memory that it sees",
+                figures.takes_fixed_part.then_some(1),
+            ),
+            (
+                "claim_charged_bytes",
+                "The part of the GPU that the claim pays for",
+                charge.map(|charge| charge.charged.0),
+            ),
+            (
+                "claim_wasted_bytes",
+                "What it does not use of that",
+                charge.and_then(|charge| Some(charge.wasted?.0)),
+            ),
+        ] {
+            self.set(name, help, labels, value);
+        }
     }
 }
 
@@ -335,6 +379,16 @@ pub fn render(state: &NodeState, prepares: &PrepareMetrics) -> String {
         "claim_violations",
         "Times that a claim stayed over its memory",
         page.violations,
+    );
+    registry.register(
+        "claim_allocations_refused",
+        "Allocations that failed for lack of memory",
+        page.refusals,
+    );
+    registry.register(
+        "claim_active_seconds",
+        "Time in which the claim had work on the GPU",
+        page.active_seconds,
     );
     registry.register(
         "prepares",

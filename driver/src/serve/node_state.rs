@@ -13,7 +13,9 @@ use crate::{
         mps::{MpsServers, protocol::MpsServerStatus},
         watchdog::{Pod, Pods, WatchdogReport},
     },
+    host::paths::ClaimUid,
     inventory::{Inventory, InventoryWatch, problem, remedy},
+    usage::{ClaimFigures, Figures, Reports},
 };
 
 /// The channels on which the driver's tasks keep their latest results.
@@ -25,6 +27,8 @@ pub struct NodeSources {
     pub pods: Pods,
     pub mps_servers: MpsServers,
     pub watchdog_report: watch::Sender<Arc<WatchdogReport>>,
+    pub figures: watch::Sender<Arc<Figures>>,
+    pub reports: watch::Sender<Arc<Reports>>,
     /// Whether the kubelet has registered the driver.
     pub is_registered: watch::Sender<bool>,
     /// The names of the devices that have shares which the watchdog cannot measure.
@@ -40,6 +44,7 @@ pub struct NodeState {
     pub pods: Vec<Arc<Pod>>,
     pub mps_servers: Vec<MpsServerStatus>,
     pub watchdog_report: Arc<WatchdogReport>,
+    figures: Arc<Figures>,
     pub is_registered: bool,
     pub unwatched_devices: BTreeSet<String>,
     pub device_plugin: DevicePlugin,
@@ -54,6 +59,7 @@ impl NodeSources {
             pods: self.pods.listed().unwrap_or_default(),
             mps_servers: self.mps_servers.latest(),
             watchdog_report: self.watchdog_report.borrow().clone(),
+            figures: self.figures.borrow().clone(),
             is_registered: *self.is_registered.borrow(),
             unwatched_devices: self.unwatched_devices.borrow().clone(),
             device_plugin: self.device_plugin.borrow().clone(),
@@ -86,6 +92,13 @@ impl NodeSources {
 }
 
 impl NodeState {
+    pub fn figures_of(&self, claim: &ClaimUid, device: &str) -> ClaimFigures {
+        self.figures
+            .get(&(claim.clone(), device.into()))
+            .copied()
+            .unwrap_or_default()
+    }
+
     pub fn users_of<'a>(&'a self, claim: &'a PreparedClaim) -> impl Iterator<Item = &'a Arc<Pod>> {
         self.pods.iter().filter(|pod| pod.uses(claim))
     }

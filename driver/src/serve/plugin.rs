@@ -49,6 +49,7 @@ use crate::{
     inventory::{
         GpuTenants, Inventory, MpsTrials, Outputs, TenantsByUuid, monitor::GpuMonitor, publish,
     },
+    usage::UsageTracker,
 };
 
 const MAX_BLOCKING_THREADS: usize = 64;
@@ -199,6 +200,8 @@ impl Parts {
             pods,
             mps_servers,
             watchdog_report: watch::Sender::default(),
+            figures: watch::Sender::default(),
+            reports: watch::Sender::default(),
             is_registered: watch::Sender::default(),
             unwatched_devices: watch::Sender::default(),
             device_plugin: watch::Sender::default(),
@@ -339,6 +342,20 @@ impl Parts {
             unwatched_devices: sources.unwatched_devices.clone(),
         };
         tasks.spawn("watchdog", watchdog.run(self.monitor_outputs.samples()));
+
+        let usage = UsageTracker {
+            client: client(),
+            shim: self.shim.clone(),
+            ledger: sources.ledger.clone(),
+            pods: sources.pods.clone(),
+            inventory: sources.inventory.clone(),
+            figures: sources.figures.clone(),
+            reports: sources.reports.clone(),
+        };
+        tasks.spawn(
+            "tracker of usage",
+            usage.run(sources.watchdog_report.subscribe()),
+        );
 
         let bursts = BurstManager {
             parts: bursts::Parts {

@@ -12,7 +12,10 @@ use super::{
     process::PoolId,
     waiting,
 };
-use crate::wrap::{Pointer, SUCCESS, Status};
+use crate::{
+    activity,
+    wrap::{Pointer, SUCCESS, Status},
+};
 
 /// Most graphs allocate nothing, and their launches then go straight through.
 static ANY_GRAPH_ALLOCATES: AtomicBool = AtomicBool::new(false);
@@ -71,6 +74,7 @@ pub fn upload(stream: Stream, real: impl Fn() -> Status) -> Status {
 }
 
 pub fn launch(graph: Handle, stream: Stream, real: impl FnOnce() -> Status) -> Status {
+    activity::submit();
     if !ANY_GRAPH_ALLOCATES.load(Relaxed) || stream.is_capturing() {
         return real();
     }

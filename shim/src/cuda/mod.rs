@@ -10,11 +10,14 @@ mod blocks;
 mod captures;
 mod code;
 mod contexts;
+mod copies;
 mod current;
 mod environment;
 mod graphs;
+mod launches;
 mod pools;
 mod process;
+mod refusals;
 mod totals;
 mod virtual_memory;
 mod waiting;
@@ -23,13 +26,16 @@ use self::api::{
     Address, AllocationNode, AllocationProperties, Array2d, Array3d, Device, Handle, LIBRARY,
     Location, MISSING_FUNCTION, NodeParameters, PoolProperties, Stream,
 };
-use crate::wrap::{Pointer, SUCCESS, Status, wrappers};
+use crate::{
+    activity,
+    wrap::{Pointer, SUCCESS, Status, wrappers},
+};
 
 /// An argument that the shim only passes on.
 type Opaque = usize;
 
 wrappers! {
-    |real|
+    |real| then refusals::record;
     fn cuGetProcAddress(name: Opaque, function: Pointer<usize>, version: i32, flags: u64)
         => replace_with_wrapper(function, real());
     fn cuGetProcAddress_v2(
@@ -156,11 +162,14 @@ wrappers! {
     fn cuMemPoolDestroy(pool: Handle) => pools::destroy(pool, real);
     fn cuMemPoolTrimTo(pool: Handle, keep: u64) => pools::recount_after(real());
     // A pool gives memory back when the program synchronises.
-    fn cuCtxSynchronize() => pools::recount_after(real());
-    fn cuCtxSynchronize_v2(context: Handle) => pools::recount_after(real());
-    fn cuEventSynchronize(event: Handle) => pools::recount_after(real());
-    fn cuStreamSynchronize(stream: Stream) => pools::recount_after(real());
-    fn cuStreamSynchronize_ptsz(stream: Stream) => pools::recount_after(real());
+    fn cuCtxSynchronize() => pools::recount_after(activity::wait(real));
+    fn cuCtxSynchronize_v2(context: Handle) => pools::recount_after(activity::wait(real));
+    fn cuEventSynchronize(event: Handle) => pools::recount_after(activity::wait(real));
+    fn cuStreamSynchronize(stream: Stream) => pools::recount_after(activity::wait(real));
+    fn cuStreamSynchronize_ptsz(stream: Stream) => pools::recount_after(activity::wait(real));
+    fn cuEventQuery(event: Handle) => activity::query(real());
+    fn cuStreamQuery(stream: Stream) => activity::query(real());
+    fn cuStreamQuery_ptsz(stream: Stream) => activity::query(real());
 
     fn cuArrayCreate(array: Pointer<Handle>, shape: Pointer<Array2d<u32>>)
         => arrays::create_2d(array, shape, real);
@@ -231,7 +240,10 @@ wrappers! {
 /// which version of CUDA.
 fn replace_with_wrapper(function: Pointer<usize>, status: Status) -> Status {
     if status == SUCCESS {
-        function.update(|real| wrapper_of(real).unwrap_or(real));
+        function.update(|real| {
+            let wrapper = wrapper_of(real).or_else(|| launches::wrapper_of(real));
+            wrapper.or_else(|| copies::wrapper_of(real)).unwrap_or(real)
+        });
     }
     status
 }

@@ -132,6 +132,12 @@ impl Process {
         gpus.find_map(|(position, gpu)| Some((GpuId(position), gpu.shortfall.take()?)))
     }
 
+    /// Returns the GPU that was short, and how many refusals its share has had.
+    pub fn record_refusal(&mut self) -> Option<(GpuId, u64)> {
+        let mut gpus = self.gpus.iter_mut().flatten().enumerate();
+        gpus.find_map(|(position, gpu)| Some((GpuId(position), gpu.record_refusal()?)))
+    }
+
     /// Records a block that has been charged.
     pub fn add_block(&mut self, id: BlockId, block: Block) {
         // An address that is handed out again was freed in some way that the shim did not see.

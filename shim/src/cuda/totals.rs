@@ -28,6 +28,7 @@ pub fn free_and_total<Size: Copy + Ord + TryFrom<u64> + Into<u64>>(
         PROCESS.with(|process| {
             current.count_if_unseen(process);
             let gpu = process.gpu(current.gpu);
+            gpu.record_reading_of_total();
             free.update(|real| {
                 gpu.reported_free(gpu.used(), real.into())
                     .try_into()

@@ -120,5 +120,8 @@ fn retry(real: impl Fn() -> Status, need: impl Fn() -> Option<(GpuId, u64)>) -> 
             status = real();
         }
     }
+    if let Some((gpu, total)) = (status == OUT_OF_MEMORY).then(&need).flatten() {
+        PROCESS.with(|process| process.gpu(gpu).refused = Some(total));
+    }
     status
 }

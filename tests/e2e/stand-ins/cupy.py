@@ -33,6 +33,29 @@ class zeros:
         driver.cuMemFree_v2(self.address)
 
 
+class arange(zeros):
+    def __init__(self, count, dtype):
+        super().__init__(count * 2, dtype)
+        self.count = count
+
+    def sum(self):
+        launch(1)
+        driver.cuCtxSynchronize()
+        return self.count * (self.count - 1) // 2
+
+
+int64 = int
+
+
+def launch(microseconds):
+    if driver.cuLaunchKernel(None, microseconds, 1, 1, 1, 1, 1, 0, None, None, None):
+        raise RuntimeError("the launch failed")
+
+
+def RawKernel(code, name):
+    return lambda grid, block, arguments: launch(arguments[0] // 1000)
+
+
 def memory_info():
     free, total = c_uint64(), c_uint64()
     driver.cuMemGetInfo_v2(byref(free), byref(total))
@@ -44,6 +67,6 @@ def get_default_memory_pool():
 
 
 cuda = SimpleNamespace(
-    runtime=SimpleNamespace(memGetInfo=memory_info),
+    runtime=SimpleNamespace(memGetInfo=memory_info, deviceSynchronize=driver.cuCtxSynchronize),
     memory=SimpleNamespace(OutOfMemoryError=MemoryError),
 )

@@ -21,7 +21,7 @@ use tranche_shim::format::{CONTAINER_DIR, Limit, MPS_ENVIRONMENT, SHARES_DIR};
 use super::{
     libraries::{self, Libraries, WRAPPERS},
     share_files::ShareFiles,
-    trial::{self, GpuAccess},
+    trial::{self, Findings, GpuAccess},
     trial_cache::{Outcome, TrialCache, TrialKey},
 };
 use crate::{
@@ -56,6 +56,26 @@ struct Record {
     /// Whether these libraries keep to an allowance. Those of an earlier release do not.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     has_allowance: bool,
+    #[serde(default, skip_serializing_if = "Reports::is_nothing")]
+    reports: Reports,
+}
+
+/// What a claim's shim writes to the activity file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Reports {
+    /// The claim has no shim, or that of an earlier release.
+    #[default]
+    Nothing,
+    /// The trial has not shown that it sees work.
+    Memory,
+    MemoryAndWork,
+}
+
+impl Reports {
+    fn is_nothing(&self) -> bool {
+        *self == Self::Nothing
+    }
 }
 
 impl Record {
@@ -111,6 +131,11 @@ impl Shim {
         Some(self.read_record(claim)?.has_allowance)
     }
 
+    /// Returns `None` until that has been decided.
+    pub fn reports(&self, claim: &ClaimUid) -> Option<Reports> {
+        Some(self.read_record(claim)?.reports)
+    }
+
     /// The libraries are not in the run directory, which many systems mount `noexec`.
     fn libraries_dir(&self) -> PathBuf {
         self.paths.plugin_dir().join("shim")
@@ -145,33 +170,49 @@ impl Shim {
         shares: &[&mut DeviceSetup],
     ) -> Record {
         let nvidia_stamp = libraries::nvidia_stamp(&self.paths.host(), root).unwrap_or_default();
-        let mut contexts = BTreeMap::new();
+        let mut trials = BTreeMap::new();
         let earlier = self.read_record(&claim.uid);
         // The claim's running containers keep the libraries that they have.
         let had_allowance = earlier.as_ref().is_none_or(|record| record.has_allowance);
+        let had_reports = earlier
+            .as_ref()
+            .is_none_or(|record| !record.reports.is_nothing());
         let libraries = match earlier {
             Some(record) if record.still_holds(&nvidia_stamp) => return record,
             None if self.paths.cdi_file(&claim.uid).exists() => Err("the claim was prepared by a \
                                                                      release without it; it \
                                                                      comes with the next pod"
                 .into()),
-            _ => self.choose_libraries(claim, root, shares, &mut contexts),
+            _ => self.choose_libraries(claim, root, shares, &mut trials),
+        };
+        let sees_work = |share: &&mut DeviceSetup| {
+            trials
+                .get(&share.gpu.published.name)
+                .is_some_and(|trial: &Findings| trial.sees_work)
         };
         Record {
+            reports: match had_reports && libraries.is_ok() {
+                true if shares.iter().all(sees_work) => Reports::MemoryAndWork,
+                true => Reports::Memory,
+                false => Reports::Nothing,
+            },
             has_allowance: had_allowance && libraries.is_ok(),
             nvidia_stamp,
             libraries,
-            contexts,
+            contexts: trials
+                .into_iter()
+                .filter_map(|(gpu, trial)| Some((gpu, trial.context?)))
+                .collect(),
         }
     }
 
-    /// Fills `contexts` with what the trials have measured.
+    /// Fills `trials` with the findings of those that pass, by device name.
     fn choose_libraries(
         &self,
         claim: &PreparedClaim,
         root: &DriverRoot,
         shares: &[&mut DeviceSetup],
-        contexts: &mut BTreeMap<String, Bytes>,
+        trials: &mut BTreeMap<String, Findings>,
     ) -> Result<PathBuf, String> {
         if self.choice == ShimChoice::Off {
             return Err("driver.config.shim is off".into());
@@ -189,8 +230,8 @@ impl Shim {
         for share in shares.iter().filter(|share| !share.cdi.is_sum) {
             let gpu = &share.gpu.published.name;
             match self.run_trial(root, &libraries, share) {
-                Outcome::Passed { context } => {
-                    contexts.extend(context.map(|context| (gpu.clone(), context)))
+                Outcome::Passed(findings) => {
+                    trials.insert(gpu.clone(), findings);
                 }
                 Outcome::Failed { .. } if self.choice == ShimChoice::On => {}
                 Outcome::Failed { reason, .. } => {
@@ -362,6 +403,11 @@ fn mount_share_files(claim_dir: &Path, share: &mut DeviceSetup, context: Bytes) 
     share
         .edits
         .mount(&on_host.usage, in_container.usage, MountMode::Writable);
+    share.edits.mount(
+        &on_host.activity,
+        in_container.activity,
+        MountMode::Writable,
+    );
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! Lets programs be linked against the shim as if it were NVIDIA's library.
 //!
 //! At run time, the loader finds in NVIDIA's library whatever the shim does not define. A linker
-//! does not, so Triton and `nvcc` would fail on `cuLaunchKernel`. But the two read different parts
+//! does not, so Triton and `nvcc` would fail on `cuGetErrorName`. But the two read different parts
 //! of an ELF file: the linker its section headers, and the loader its program headers. So the shim
 //! gets a second symbol table that only the section headers point to, with every name of the node's
 //! own NVIDIA library. Calls to those still go straight to NVIDIA's code.

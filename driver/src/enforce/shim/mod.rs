@@ -1,6 +1,7 @@
 //! The driver's side of the shim, a library that is mounted in front of NVIDIA's `libcuda` and
 //! NVML. It shows a program its share as the whole card, and refuses allocations beyond that.
 
+mod activity_file;
 mod enforcer;
 mod exports;
 mod leftovers;
@@ -14,7 +15,8 @@ mod trial_cache;
 pub use tranche_shim::format::Limit;
 
 pub(crate) use self::{
-    enforcer::{Shim, estimated_context},
+    activity_file::ActivityReading,
+    enforcer::{Reports, Shim, estimated_context},
     leftovers::Leftovers,
     measure::{Measurer, Sampled},
 };

@@ -1,6 +1,6 @@
-//! The driver's side of a share's two files. [`tranche_shim::format`] describes them.
+//! The driver's side of a share's files. [`tranche_shim::format`] describes them.
 //!
-//! Tenants can write to the usage file. So the driver never maps it, and what it reads there
+//! Tenants can write to two of them. So the driver never maps those, and what it reads there
 //! can get a tenant no more than its limit.
 
 use std::{
@@ -16,7 +16,9 @@ use nix::{
     fcntl::{FcntlArg, fcntl},
     libc,
 };
-use tranche_shim::format::{self, LIMIT_SUFFIX, Limit, SLOTS, USAGE_SUFFIX, liveness_byte};
+use tranche_shim::format::{
+    self, ACTIVITY_SUFFIX, LIMIT_SUFFIX, Limit, SLOTS, USAGE_SUFFIX, liveness_byte,
+};
 
 use crate::host::files;
 
@@ -29,6 +31,7 @@ const WORD: usize = size_of::<u64>();
 pub struct ShareFiles {
     pub limit: PathBuf,
     pub usage: PathBuf,
+    pub activity: PathBuf,
 }
 
 /// The fields of these names in [`format::Usage`].
@@ -67,7 +70,7 @@ fn slot_offset(index: usize) -> u64 {
     (offset_of!(Usage, slots) + index * size_of::<Slot>()) as u64
 }
 
-fn read_words<const N: usize>(file: &File, offset: u64) -> io::Result<[u64; N]> {
+pub(super) fn read_words<const N: usize>(file: &File, offset: u64) -> io::Result<[u64; N]> {
     let mut words = [[0; WORD]; N];
     file.read_exact_at(words.as_flattened_mut(), offset)?;
     Ok(words.map(u64::from_ne_bytes))
@@ -114,19 +117,26 @@ impl ShareFiles {
         Self {
             limit: dir.join(format!("{name}{LIMIT_SUFFIX}")),
             usage: dir.join(format!("{name}{USAGE_SUFFIX}")),
+            activity: dir.join(format!("{name}{ACTIVITY_SUFFIX}")),
         }
     }
 
-    /// Keeps a usage file that is there, since containers may be counting in it.
+    /// Keeps the counts that are there, since containers may be adding to them.
     pub fn create(&self, limit: &Limit) -> io::Result<()> {
         files::write(&self.limit, limit.encode().as_bytes())?;
         // A container can run as any UID.
         fs::set_permissions(&self.limit, Permissions::from_mode(0o644))?;
         let mut options = fs::OpenOptions::new();
         options.write(true).create(true).truncate(false);
-        let usage = options.open(&self.usage)?;
-        usage.set_len(size_of::<Usage>() as u64)?;
-        usage.set_permissions(Permissions::from_mode(0o666))
+        for (path, size) in [
+            (&self.usage, size_of::<Usage>()),
+            (&self.activity, size_of::<format::Activity<u64>>()),
+        ] {
+            let file = options.open(path)?;
+            file.set_len(size as u64)?;
+            file.set_permissions(Permissions::from_mode(0o666))?;
+        }
+        Ok(())
     }
 
     /// Lists the slots of running processes, each with its index.

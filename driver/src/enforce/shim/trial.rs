@@ -52,14 +52,22 @@ impl GpuAccess {
     }
 }
 
-/// Returns what a context takes, if NVML can tell. `scratch` is a directory for temporary files.
+#[derive(Clone, Copy, Debug)]
+pub struct Findings {
+    /// The memory that a CUDA context took, if NVML could tell.
+    pub context: Option<Bytes>,
+    /// Whether the work that the trial gave the GPU was counted as activity.
+    pub sees_work: bool,
+}
+
+/// `scratch` is a directory for temporary files.
 pub fn run(
     scratch: &Path,
     host: &Host,
     root: &DriverRoot,
     shim: &Libraries,
     access: &GpuAccess,
-) -> Result<Option<Bytes>> {
+) -> Result<Findings> {
     let dir = tempfile::tempdir_in(scratch)?;
     let standalone = Standalone::create(dir.path(), host, root, Some(shim))?;
     let limit = Limit {
@@ -96,5 +104,9 @@ pub fn run(
         tenant.allocates(BLOCK)?,
         "memory that was freed cannot be allocated again"
     );
-    Ok(seen.own_use)
+    let activity = files.read_activity().unwrap_or_default();
+    Ok(Findings {
+        context: seen.own_use,
+        sees_work: !activity.active.is_zero() && !activity.processes.is_empty(),
+    })
 }

@@ -9,7 +9,6 @@ use std::{
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use tranche_api::units::Bytes;
 
 use super::trial;
 use crate::host::tenant;
@@ -28,14 +27,8 @@ pub struct TrialKey {
 
 #[derive(Clone)]
 pub enum Outcome {
-    /// `context` is the memory that a CUDA context took, if NVML could tell.
-    Passed {
-        context: Option<Bytes>,
-    },
-    Failed {
-        reason: String,
-        at: Instant,
-    },
+    Passed(trial::Findings),
+    Failed { reason: String, at: Instant },
 }
 
 #[derive(Default)]
@@ -48,7 +41,7 @@ impl TrialCache {
     pub fn get_or_run(
         &self,
         key: TrialKey,
-        run: impl FnOnce() -> Result<Option<Bytes>>,
+        run: impl FnOnce() -> Result<trial::Findings>,
     ) -> Outcome {
         let known = self.outcomes.lock().entry(key).or_default().clone();
         let mut known = known.lock();
@@ -59,7 +52,7 @@ impl TrialCache {
         }
         let result = run();
         let outcome = match &result {
-            Ok(context) => Outcome::Passed { context: *context },
+            Ok(findings) => Outcome::Passed(*findings),
             Err(error) => Outcome::Failed {
                 reason: format!("{error:#}"),
                 at: Instant::now(),

@@ -22,6 +22,7 @@ pub struct Process {
     pub used: Usage,
     pub mps_client: bool,
     pub draws: bool,
+    pub video_percent: u32,
     /// If so, the rest is what was last known of it. NVML lists it for as long as its memory is held.
     pub has_ended: bool,
 }
@@ -241,6 +242,7 @@ pub mod example {
             },
             mps_client: true,
             draws: false,
+            video_percent: 0,
             has_ended: false,
         }
     }

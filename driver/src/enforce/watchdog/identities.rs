@@ -79,6 +79,7 @@ fn after_end(earlier: Option<Known>, sampled: &SampledProcess, now: Instant) -> 
         used: sampled.used,
         mps_client: sampled.mps_client,
         draws: sampled.draws,
+        video_percent: sampled.video_percent,
         has_ended: true,
     };
     Known { process, ended_at }
@@ -94,6 +95,7 @@ fn read(sampled: &SampledProcess) -> Option<Process> {
         used: sampled.used,
         mps_client: sampled.mps_client,
         draws: sampled.draws,
+        video_percent: sampled.video_percent,
         has_ended: false,
     })
 }

@@ -9,10 +9,9 @@ mod pods;
 mod readings;
 mod target;
 mod task;
-mod workload;
 
 pub(crate) use self::{
-    attribution::TenantProcess,
+    attribution::{ClaimProcesses, TenantProcess},
     decisions::choose_offender,
     readings::WatchdogReport,
     target::Target,

@@ -12,9 +12,8 @@ use kube::{
 };
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tranche_api::event::InvolvedObject;
+use tranche_api::{event::InvolvedObject, names::IDLE_CHECK_ANNOTATION, text::clip, workload};
 
-use super::workload;
 use crate::{claims::ledger::PreparedClaim, enforce::mps::client::CONNECTIONS};
 
 /// Small pages keep the driver's memory low while it lists a full node.
@@ -41,6 +40,9 @@ pub struct Pod {
     /// Such as `deployment/web`.
     pub workload: String,
     pub labels: Vec<(String, String)>,
+    pub is_running: bool,
+    /// The value of its [`IDLE_CHECK_ANNOTATION`].
+    pub idle_check: Option<String>,
 }
 
 impl Pod {
@@ -91,6 +93,12 @@ impl Pod {
                 .filter(|_| !may_set_connections(&spec))
                 .filter_map(|claim| claim.resource_claim_name.clone())
                 .collect(),
+            is_running: status.phase.as_deref() == Some("Running"),
+            idle_check: pod
+                .metadata
+                .annotations
+                .as_ref()
+                .and_then(|all| Some(clip(all.get(IDLE_CHECK_ANNOTATION)?, 64))),
             workload: workload::name(&pod.metadata),
             labels: workload::labels(&pod.metadata),
             namespace: pod.metadata.namespace?,

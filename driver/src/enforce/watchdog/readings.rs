@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, time::Instant};
 use tranche_api::{status::Usage, units::Bytes};
 
 use super::attribution::{Attribution, ClaimProcesses, Process};
-use crate::{claims::ledger::PreparedClaim, host::paths::ClaimUid};
+use crate::{
+    claims::ledger::PreparedClaim,
+    host::{gpu::SampledProcess, paths::ClaimUid},
+};
 
 #[derive(Default)]
 pub(crate) struct WatchdogReport {
@@ -31,6 +34,10 @@ pub struct DeviceReading {
     /// The memory of containers whose claims are not known yet.
     pub undecided: Bytes,
     pub(crate) groups: Vec<ClaimProcesses>,
+    /// The cgroups of the processes whose claims are not known yet.
+    pub(crate) undecided_cgroups: Vec<String>,
+    /// NVML charges it with the work of all its clients.
+    pub(crate) mps_server: Option<SampledProcess>,
     /// Every process that NVML lists.
     pub(crate) pids: Vec<u32>,
     /// Whether there may be more than `unattributed`.
@@ -38,7 +45,7 @@ pub struct DeviceReading {
     /// Whether a container of no known claim is on the device, as after a force delete.
     has_unknown_container: bool,
     /// Whether NVML gave no list of the processes.
-    lacks_processes: bool,
+    pub(crate) lacks_processes: bool,
     /// Whether NVML gave no memory figure for a tenant's process.
     lacks_tenant_memory: bool,
 }
@@ -69,6 +76,11 @@ impl DeviceReading {
             lacks_tenant_memory: claims.values().any(|usage| usage.memory_bytes.is_none()),
             claims,
             groups: claimed.clone(),
+            undecided_cgroups: undecided
+                .iter()
+                .map(|process| process.cgroup.clone())
+                .collect(),
+            mps_server: None,
             pids: claimed
                 .iter()
                 .flat_map(|group| &group.processes)

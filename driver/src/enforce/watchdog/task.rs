@@ -162,10 +162,13 @@ impl Watchdog {
                 }
                 self.carry_out(device, action);
             }
-            readings.devices.insert(
-                device.clone(),
-                DeviceReading::new(sample.used, &attribution, lacks_processes),
-            );
+            let mut reading = DeviceReading::new(sample.used, &attribution, lacks_processes);
+            reading.mps_server = sample
+                .processes
+                .iter()
+                .find(|process| Some(process.pid) == server)
+                .cloned();
+            readings.devices.insert(device.clone(), reading);
         }
 
         history.measurer.end_round();

@@ -84,6 +84,7 @@ fn merge(
                 used: Usage::default(),
                 mps_client,
                 draws,
+                video_percent: 0,
             });
             process.mps_client |= mps_client;
             process.draws |= draws;
@@ -91,6 +92,14 @@ fn merge(
                 process.used.memory_bytes = process.used.memory_bytes.max(Some(Bytes(bytes)));
             }
             process.used.sm_percent = utilization.and_then(|samples| sm_percent(process, samples));
+            let own = utilization
+                .into_iter()
+                .flatten()
+                .filter(|sample| sample.pid == pid);
+            process.video_percent = own
+                .map(|sample| sample.enc_util.max(sample.dec_util))
+                .max()
+                .unwrap_or(0);
         }
     }
     by_pid.into_values().collect()

@@ -1,15 +1,20 @@
-"""What is asked of every framework. With a share's size in bytes as the argument, it also checks the limit."""
+"""What is asked of every framework.
+
+With a share's size in bytes as the argument, it also checks the limit. With `serve`, see that module.
+"""
 
 import json
 import sys
 import time
 from typing import Callable, Protocol
 
+import serve
+
 STEPS = 2000
 ROUNDS = 5
 
 
-class Framework(Protocol):
+class Framework(serve.Framework, Protocol):
     version: str
 
     def total(self) -> int:
@@ -49,6 +54,8 @@ def step_microseconds(framework: Framework) -> float:
 def main(start: Callable[[], Framework]) -> None:
     try:
         framework = start()
+        if sys.argv[1:] == ["serve"]:
+            return serve.serve(framework)
         if len(sys.argv) > 1:
             check_limit(framework, int(sys.argv[1]))
         step = step_microseconds(framework)

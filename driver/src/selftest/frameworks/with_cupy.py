@@ -1,5 +1,11 @@
+from typing import Callable
+
 import cupy
 import measure
+
+SPIN = """extern "C" __global__ void spin(long long cycles) {
+    for (long long start = clock64(); clock64() - start < cycles;) {}
+}"""
 
 
 class CuPy:
@@ -23,6 +29,21 @@ class CuPy:
 
     def finish(self) -> float:
         return float(self.counts[0])
+
+    def long_kernel(self, length: int) -> Callable[[], None]:
+        spin = cupy.RawKernel(SPIN, "spin")
+
+        def run() -> None:
+            spin((1,), (1,), (cupy.int64(length),))
+            cupy.cuda.runtime.deviceSynchronize()
+
+        return run
+
+    def pattern(self, size: int) -> Callable[[], bool]:
+        count = size // 8
+        numbers = cupy.arange(count, dtype="int64")
+        cupy.cuda.runtime.deviceSynchronize()
+        return lambda: int(numbers.sum()) == count * (count - 1) // 2
 
 
 measure.main(CuPy)

@@ -1,3 +1,6 @@
+import math
+from typing import Callable
+
 import jax
 import jax.numpy as jnp
 import measure
@@ -28,6 +31,17 @@ class Jax:
 
     def finish(self) -> float:
         return float(self.counts[0])
+
+    def long_kernel(self, length: int) -> Callable[[], None]:
+        side = jnp.arange(math.isqrt(length), dtype=jnp.float32)
+        # XLA makes one kernel of this, and never stores the square.
+        row_sums = jax.jit(lambda side: jnp.sin(side[:, None] * side[None, :]).sum(axis=1)).lower(side).compile()
+        return lambda: row_sums(side).block_until_ready()
+
+    def pattern(self, size: int) -> Callable[[], bool]:
+        count = size // 4
+        ones = jnp.ones(count, dtype=jnp.int32).block_until_ready()
+        return lambda: int(ones.sum()) == count
 
 
 measure.main(Jax)

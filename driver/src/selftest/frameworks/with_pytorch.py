@@ -1,3 +1,5 @@
+from typing import Callable
+
 import measure
 import torch
 
@@ -26,6 +28,19 @@ class PyTorch:
 
     def finish(self) -> float:
         return float(self.counts[0].item())
+
+    def long_kernel(self, length: int) -> Callable[[], None]:
+        def run() -> None:
+            torch.cuda._sleep(length)
+            torch.cuda.synchronize()
+
+        return run
+
+    def pattern(self, size: int) -> Callable[[], bool]:
+        count = size // 8
+        numbers = torch.arange(count, dtype=torch.int64, device="cuda")
+        torch.cuda.synchronize()
+        return lambda: numbers.sum().item() == count * (count - 1) // 2
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-//! Says what a pod belongs to, for the metrics from which usage is reported.
+//! Says what a pod belongs to, for reports of usage and for the sizes that are learned.
 
-use kube::api::ObjectMeta;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 const MAX_LABELS: usize = 32;
 /// Kubernetes sets labels with these words for its own use.
@@ -45,8 +45,9 @@ pub fn name(pod: &ObjectMeta) -> String {
     }
 }
 
-pub fn labels(pod: &ObjectMeta) -> Vec<(String, String)> {
-    let mut labels = pod.labels.clone().unwrap_or_default();
+/// The labels of a pod or a namespace by which usage can be grouped.
+pub fn labels(object: &ObjectMeta) -> Vec<(String, String)> {
+    let mut labels = object.labels.clone().unwrap_or_default();
     labels.retain(|key, _| !GENERATED_LABELS.iter().any(|ending| key.ends_with(ending)));
     labels.into_iter().take(MAX_LABELS).collect()
 }
