@@ -34,6 +34,9 @@ pub struct KeptRoom {
     pub victims: Vec<PodReference>,
     /// False if all of those were ending anyway.
     pub evicts: bool,
+    /// The UIDs of the victims that go because they are idle. They stay if that ends in time.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub idle_victims: Vec<String>,
     /// If there are any, no other pod is evicted.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub moves: Vec<Move>,
@@ -53,6 +56,10 @@ impl Move {
 impl KeptRoom {
     pub fn move_of(&self, uid: &str) -> Option<&Move> {
         self.moves.iter().find(|each| each.pod.uid == uid)
+    }
+
+    pub fn is_idle_victim(&self, uid: &str) -> bool {
+        self.idle_victims.iter().any(|each| each == uid)
     }
 
     pub fn annotation_key(&self) -> String {

@@ -10,6 +10,7 @@ pub mod kept_room;
 pub mod names;
 pub mod products;
 pub mod quantity;
+pub mod refusals;
 pub mod service;
 pub mod sizing;
 pub mod slices;

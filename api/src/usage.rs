@@ -7,6 +7,7 @@ use k8s_openapi::{api::resource::v1::ResourceClaim, apimachinery::pkg::apis::met
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    device::Sharing,
     names::DRIVER,
     units::{Bytes, Capacity},
 };
@@ -55,7 +56,10 @@ impl Refused {
 #[serde(rename_all = "camelCase", default)]
 pub struct GpuSummary {
     pub product_name: String,
-    pub sharing: String,
+    /// Of a MIG instance.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub profile: String,
+    pub sharing: Sharing,
     pub simulated: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fault: Option<String>,

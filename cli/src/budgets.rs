@@ -6,14 +6,20 @@ use anyhow::Result;
 use serde::Serialize;
 use tranche_api::names::MEMORY_BUDGET_KEY;
 use tranche_scheduling::{
-    budget, explain::Reason, model::BudgetResource, queue::Verdicts, state::ClusterState,
+    budget,
+    explain::Reason,
+    model::{BudgetResource, ObjectKey},
+    queue::Verdicts,
+    state::ClusterState,
 };
 
 use crate::{
     chart_values::ChartValues,
+    claim_status,
     connect::Connection,
     output::{self, Format, Report, Style, cell},
     snapshot::Snapshot,
+    warnings::Warnings,
 };
 
 /// Only `-o wide` lists more of a namespace's waiting pods than this.
@@ -47,15 +53,21 @@ struct WaitingPod {
 
 pub async fn run(connection: &Connection, format: Option<Format>) -> Result<ExitCode> {
     let client = connection.client().await?;
-    let snapshot = Snapshot::take(&client).await?;
-    let verdicts = ChartValues::installed(&client)
-        .await?
-        .verdicts(&snapshot.state);
-    let report = Budgets::of(&snapshot.state, &verdicts, connection.namespace.as_deref());
+    let mut snapshot = Snapshot::take(&client).await?;
+    claim_status::complete_from_claims(&mut snapshot);
+    let waiting = match snapshot.complete {
+        true => held_by_verdicts(
+            &ChartValues::installed(&client)
+                .await?
+                .verdicts(&snapshot.state),
+        ),
+        false => held_by_events(&snapshot.state, &Warnings::in_namespace(&client).await?),
+    };
+    let report = Budgets::of(&snapshot.state, waiting, connection.namespace.as_deref());
     output::write(&report.render(format)?)?;
-    if !snapshot.complete {
+    if !snapshot.has_all_claims {
         eprintln!(
-            "note: you may not read the whole cluster, so only namespace {} is shown, and its figures may be too low",
+            "note: you may not read the whole cluster, so only namespace {} is shown",
             client.default_namespace()
         );
     }
@@ -69,7 +81,11 @@ pub async fn run(connection: &Connection, format: Option<Format>) -> Result<Exit
 }
 
 impl Budgets {
-    fn of(state: &ClusterState, verdicts: &Verdicts, only_namespace: Option<&str>) -> Self {
+    fn of(
+        state: &ClusterState,
+        mut waiting: Vec<WaitingPod>,
+        only_namespace: Option<&str>,
+    ) -> Self {
         let is_shown = |namespace: &str| only_namespace.is_none_or(|only| only == namespace);
         let statuses = budget::statuses(state)
             .into_iter()
@@ -83,23 +99,48 @@ impl Budgets {
             allocated: status.allocated,
             unit: status.resource,
         });
-        let pods = verdicts.iter().filter(|(key, _)| is_shown(key.namespace()));
-        let waiting = pods.filter_map(|(key, verdict)| {
-            let explanation = verdict
-                .explanation
-                .as_ref()
-                .filter(|each| each.reason == Reason::OverBudget)?;
-            Some(WaitingPod {
-                namespace: key.namespace().into(),
-                pod: key.name().into(),
-                message: explanation.message.clone(),
-            })
-        });
+        waiting.retain(|pod| is_shown(&pod.namespace));
         Self {
             budgets: budgets.collect(),
-            waiting: waiting.collect(),
+            waiting,
         }
     }
+}
+
+impl WaitingPod {
+    fn new(key: &ObjectKey, message: &str) -> Self {
+        Self {
+            namespace: key.namespace().into(),
+            pod: key.name().into(),
+            message: message.into(),
+        }
+    }
+}
+
+fn held_by_verdicts(verdicts: &Verdicts) -> Vec<WaitingPod> {
+    let held = verdicts.iter().filter_map(|(key, verdict)| {
+        let explanation = verdict
+            .explanation
+            .as_ref()
+            .filter(|each| each.reason == Reason::OverBudget)?;
+        Some(WaitingPod::new(key, &explanation.message))
+    });
+    held.collect()
+}
+
+/// A verdict takes the whole cluster. Without that, this repeats what the controller has said.
+fn held_by_events(state: &ClusterState, warnings: &Warnings) -> Vec<WaitingPod> {
+    let without_claims = state
+        .pods()
+        .iter()
+        .filter(|(_, pod)| pod.claims.iter().any(|each| each.claim.is_none()));
+    let held = without_claims.filter_map(|(key, pod)| {
+        Some(WaitingPod::new(
+            key,
+            warnings.latest(&pod.uid, Reason::OverBudget.as_str())?,
+        ))
+    });
+    held.collect()
 }
 
 impl Report for Budgets {

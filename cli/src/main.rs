@@ -8,6 +8,7 @@
 mod arguments;
 mod budgets;
 mod chart_values;
+mod claim_status;
 mod complete;
 mod connect;
 mod cordon;
@@ -22,6 +23,7 @@ mod snapshot;
 mod target;
 mod top;
 mod usage;
+mod warnings;
 mod why;
 
 use std::{io, process::ExitCode};

@@ -21,12 +21,14 @@ use tranche_api::{
     names::{COMPONENT_LABEL, DRIVER},
 };
 use tranche_scheduling::{
-    model::{Node, Now, RECENT_SIZES_CONFIG_MAP, RecentSizes},
+    model::{LearnedSize, Node, Now, RECENT_SIZES_CONFIG_MAP, RecentSizes},
     state::{ClusterState, OPTIONAL_KINDS, OptionalKind, WatchedResource},
 };
 
 /// The chart sets this label to `tranche` on everything that it installs.
 pub const NAME_LABEL: &str = "app.kubernetes.io/name";
+/// What to say to a user who may not read enough for `plan` or `usage`.
+pub const ASK_FOR_ROLE: &str = "ask for a ClusterRoleBinding to the ClusterRole tranche-reader";
 const PAGE_SIZE: u32 = 500;
 
 pub struct Snapshot {
@@ -39,6 +41,8 @@ pub struct Snapshot {
     pub class_resources: Vec<String>,
     /// Whether all GPUs, nodes, claims and pods could be read, so that what is free is known.
     pub complete: bool,
+    /// Whether the claims of all namespaces could be read.
+    pub has_all_claims: bool,
 }
 
 impl Snapshot {
@@ -52,6 +56,7 @@ impl Snapshot {
             templates: Vec::new(),
             class_resources: Vec::new(),
             complete: true,
+            has_all_claims: true,
         }
     }
 
@@ -97,6 +102,12 @@ impl Snapshot {
         volume_claims.apply_to(&mut state);
         volumes.apply_to(&mut state);
         storage_classes.apply_to(&mut state);
+        for namespace in readable_namespaces(client).await? {
+            state.apply(&namespace);
+        }
+        list_all_or_own_namespace::<LearnedSize>(client)
+            .await?
+            .apply_to(&mut state);
         for kind in OPTIONAL_KINDS {
             (kind.replace_all)(
                 &mut state,
@@ -110,6 +121,7 @@ impl Snapshot {
             && pods.complete;
         Ok(Self {
             state,
+            has_all_claims: claims.complete,
             nodes: nodes.items,
             pods: pods.items,
             claims: claims.items,
@@ -191,6 +203,7 @@ where
     K: Resource + Clone + Debug + DeserializeOwned,
 {
     let mut params = params.limit(PAGE_SIZE);
+    let is_ours = api.resource_url().starts_with("/apis/tranche.dev/");
     let mut items = Vec::new();
     loop {
         let page = match api.list(&params).await {
@@ -198,6 +211,13 @@ where
                 return Ok(Listing {
                     items: Vec::new(),
                     complete: false,
+                });
+            }
+            // The chart may not be installed, and with it our own kinds.
+            Err(kube::Error::Api(status)) if status.is_not_found() && is_ours => {
+                return Ok(Listing {
+                    items,
+                    complete: true,
                 });
             }
             page => page?,
@@ -238,6 +258,20 @@ where
         items: own.items,
         complete: false,
     })
+}
+
+async fn readable_namespaces(client: &Client) -> Result<Vec<core::Namespace>> {
+    let all = list_all(client).await?;
+    if all.complete {
+        return Ok(all.items);
+    }
+    match Api::all(client.clone())
+        .get(client.default_namespace())
+        .await
+    {
+        Err(kube::Error::Api(status)) if matches!(status.code, 403 | 404) => Ok(Vec::new()),
+        own => Ok(vec![own?]),
+    }
 }
 
 /// Reads the objects in whichever version is served, which may be none.

@@ -28,6 +28,7 @@ use tranche_http::{Ports, TlsListener};
 use tranche_scheduling::{
     advertise::Role,
     autoscaling::{NodeGroup, NodeTypes},
+    lost_gpus::Delays,
     model::{GpuStrategy, Now, Strategy},
     placement::release::gated_for,
     queue::Settings,
@@ -38,8 +39,8 @@ use crate::{
     context::Cache,
     election::{Election, Leading, lease_holder},
     leader::{
-        Reconciler, eviction::Evictions, keepers, lost_gpus::Evictor, placing,
-        preemption::Preempter, queue::QueueRunner, recent_sizes, runtime_classes,
+        Reconciler, autosize::SizeKeeper, eviction::Evictions, keepers, lost_gpus::Evictor,
+        placing, preemption::Preempter, queue::QueueRunner, recent_sizes, runtime_classes,
     },
     metrics::Metrics,
     own_objects, watch,
@@ -103,6 +104,12 @@ pub struct Options {
     /// Evict the pods of a GPU that has been lost for this long, if an owner will replace them
     #[arg(long)]
     evict_from_lost_gpus_after_seconds: Option<u32>,
+    /// Evict them after this long if another GPU has room
+    #[arg(long, default_value_t = 30)]
+    move_from_lost_gpus_after_seconds: u32,
+    /// How long a workload has to run before autosize makes it smaller
+    #[arg(long, default_value_t = 600)]
+    autosize_observe_seconds: u32,
     /// How long each webhook certificate is valid
     #[arg(long, default_value_t = 7_776_000)]
     certificate_seconds: u32,
@@ -220,7 +227,7 @@ impl Replica {
             cache.write().expect_gpu_size(mib);
         }
         let tls = certificates::start(client, options.certificate_seconds, tasks).await?;
-        watch::start(
+        let sizes_are_listed = watch::start(
             client,
             cache,
             options.translate_nvidia_claims,
@@ -254,7 +261,21 @@ impl Replica {
 
         let evict_after = options
             .evict_from_lost_gpus_after_seconds
-            .map(|seconds| Duration::from_secs(seconds.into()));
+            .map(|seconds| Delays {
+                with_room_elsewhere: Duration::from_secs(
+                    options.move_from_lost_gpus_after_seconds.into(),
+                ),
+                without: Duration::from_secs(seconds.into()),
+            });
+        let sizes = SizeKeeper {
+            client: client.clone(),
+            cache: cache.clone(),
+            metrics: metrics.clone(),
+            evictions: evictions.clone(),
+            queue: queue.clone(),
+            observe: Duration::from_secs(options.autosize_observe_seconds.into()),
+        };
+        tasks.spawn(sizes.run(sizes_are_listed, leading.clone()));
         let reconciler = Reconciler {
             client: client.clone(),
             cache: cache.clone(),
@@ -266,6 +287,7 @@ impl Replica {
             queue,
             role: options.role(),
             has_free_gpu_taint: options.has_free_gpu_taint(),
+            may_preempt: options.preempt,
             has_stand_ins: options.max_stand_ins > 0,
         };
         tasks.spawn(reconciler.run(leading.clone()));

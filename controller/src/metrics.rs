@@ -13,14 +13,14 @@ use tranche_api::units::Capacity;
 use tranche_scheduling::{
     budget::{self, BudgetStatus},
     explain::Reason,
-    model::{BudgetResource, Node},
+    model::{BudgetResource, Node, in_namespace},
     placement::release::Outcome,
     preemption::Victim,
     queue::UnmetDemand,
     state::ClusterState,
 };
 
-/// A label's name and its value. Each of our metrics has at most one label.
+/// A label's name and its value.
 type Label = [(&'static str, String); 1];
 
 /// The figures that cannot be read from the cluster's state.
@@ -29,6 +29,8 @@ pub struct Metrics {
     repairs: Counter,
     preemptions: Counter,
     moves: Counter,
+    reclaims: Counter,
+    resizes: Counter,
     placements: Family<Label, Counter>,
     unmet: Mutex<BTreeMap<Reason, UnmetDemand>>,
 }
@@ -41,8 +43,13 @@ impl Metrics {
     pub fn count_victim(&self, victim: &Victim) {
         match victim.is_moved {
             true => self.moves.inc(),
+            false if victim.idle_since.is_some() => self.reclaims.inc(),
             false => self.preemptions.inc(),
         };
+    }
+
+    pub fn count_resize(&self) {
+        self.resizes.inc();
     }
 
     pub fn count_placement(&self, outcome: Outcome) {
@@ -92,6 +99,23 @@ impl Metrics {
             self.moves.clone(),
         );
         registry.register(
+            "reclaims",
+            "Idle pods evicted for a pod that waited",
+            self.reclaims.clone(),
+        );
+        registry.register(
+            "resizes",
+            "Pods replaced to get their learned size",
+            self.resizes.clone(),
+        );
+        if let Some(state) = state {
+            registry.register(
+                "namespace_label",
+                "A label of a namespace that has claims",
+                namespace_labels(state),
+            );
+        }
+        registry.register(
             "placements",
             "Pods considered for advice",
             self.placements.clone(),
@@ -101,6 +125,24 @@ impl Metrics {
         let _ = encode(&mut text, &registry);
         text
     }
+}
+
+fn namespace_labels(state: &ClusterState) -> Family<[(&'static str, String); 3], Gauge> {
+    let family: Family<_, Gauge> = Family::default();
+    for (name, namespace) in state.namespaces() {
+        if in_namespace(state.claims(), name.name()).next().is_some() {
+            for (key, value) in &namespace.labels {
+                family
+                    .get_or_create(&[
+                        ("namespace", name.name().into()),
+                        ("key", key.clone()),
+                        ("value", value.clone()),
+                    ])
+                    .set(1);
+            }
+        }
+    }
+    family
 }
 
 fn label(name: &'static str, value: &str) -> Label {

@@ -123,7 +123,12 @@ async fn restore_nodes(client: &Client) -> Result<bool> {
         }
         let rooms = info.kept_rooms.iter().map(|room| room.annotation_key());
         let destinations = info.destinations.iter().map(|each| each.annotation_key());
-        let records: BTreeMap<_, _> = rooms.chain(destinations).map(|key| (key, ())).collect();
+        let reclaims = info.reclaims.iter().map(|each| each.annotation_key());
+        let records: BTreeMap<_, _> = rooms
+            .chain(destinations)
+            .chain(reclaims)
+            .map(|key| (key, ()))
+            .collect();
         if !records.is_empty() || info.labels.contains_key(preemption::WAKE_LABEL) {
             let metadata =
                 json!({"annotations": records, "labels": {preemption::WAKE_LABEL: null}});

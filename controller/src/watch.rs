@@ -27,7 +27,7 @@ use tranche_api::{
 };
 use tranche_scheduling::{
     budget::RESERVATION_SECONDS,
-    model::ObjectKey,
+    model::{LearnedSize, ObjectKey},
     state::{ClusterState, OPTIONAL_KINDS, WatchedResource},
     translate::nvidia_claims::translate_template,
 };
@@ -44,14 +44,15 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(60);
 /// A deleted object has to be remembered for longer than its reservation lasts.
 const DELETIONS_KEPT_FOR: Duration = Duration::from_secs(4 * RESERVATION_SECONDS as u64);
 
-/// Starts the watches, and returns once the cache is complete.
+/// Starts the watches, and returns once the cache is complete. Only the learned sizes may be missing,
+/// because pods have to start even if that kind is not installed. The receiver completes with them.
 pub async fn start(
     client: &Client,
     cache: &Arc<Cache>,
     nvidia_claims: bool,
     has_stand_ins: bool,
     tasks: &mut JoinSet<()>,
-) {
+) -> oneshot::Receiver<()> {
     // Stand-ins have to keep off the nodes of NVIDIA's DRA driver, which only its slices show.
     let our_slices = (!has_stand_ins).then(|| format!("spec.driver={DRIVER}"));
     let translate_nvidia_template: Edit<_> = if nvidia_claims {
@@ -73,6 +74,7 @@ pub async fn start(
         watches.spawn::<core::LimitRange>(None),
         watches.spawn::<PodDisruptionBudget>(None),
         watches.spawn::<core::Node>(None),
+        watches.spawn::<core::Namespace>(None),
         watches.spawn::<core::ResourceQuota>(None),
         watches.spawn::<core::Pod>(Some(LIVE_PODS)),
         watches.spawn::<core::PersistentVolumeClaim>(None),
@@ -81,12 +83,14 @@ pub async fn start(
         watches.spawn::<ValidatingAdmissionPolicy>(None),
         watches.spawn::<ValidatingWebhookConfiguration>(None),
     ];
+    let learned_sizes = watches.spawn::<LearnedSize>(None);
     for kind in OPTIONAL_KINDS {
         tasks.spawn(optional_kinds::watch(client.clone(), cache.clone(), kind));
     }
     tasks.spawn(keep_forgetting(cache.clone()));
     tasks.spawn(keep_probing(client.clone(), cache.clone()));
     futures::future::join_all(first_lists).await;
+    learned_sizes
 }
 
 /// Changes an object before it is stored in the cache.

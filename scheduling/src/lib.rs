@@ -22,12 +22,14 @@
 //! | [`queue`] | One verdict for each waiting pod, by priority and then by age |
 //! | [`repair`] | What to do about a pod that its node refused |
 //! | [`lost_gpus`] | What to do about the tenants of a GPU that is lost |
+//! | [`autosize`] | The sizes that workloads learn, and the pods that are replaced for them |
 //! | [`simulation`] | Where pods would land, for `kubectl tranche plan` |
 
 pub mod admission;
 pub mod advertise;
 pub mod allocator;
 pub mod autoscaling;
+pub mod autosize;
 pub mod budget;
 pub mod consolidation;
 pub mod explain;

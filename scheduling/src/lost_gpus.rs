@@ -1,7 +1,8 @@
 //! This module decides what to do about the tenants of a GPU that no longer answers.
 //!
 //! Kubernetes leaves such pods where they are, and restarts their containers in vain. A pod that an
-//! owner would replace on another GPU is evicted, once the GPU has had time to come back.
+//! owner would replace on another GPU is evicted, once the GPU has had time to come back. That time
+//! is short if another GPU has room for the pod.
 
 use std::{
     collections::BTreeMap,
@@ -9,7 +10,8 @@ use std::{
 };
 
 use crate::{
-    model::{AllocatedDevice, ObjectKey, Pod},
+    allocator::PodRequests,
+    model::{AllocatedDevice, Node, ObjectKey, Pod, Resources},
     state::ClusterState,
 };
 
@@ -26,61 +28,98 @@ pub struct LostTenant {
     pub evict_now: bool,
 }
 
-/// When the tenants of each lost device are next to be evicted, by node and then by device name.
-type EvictionTimes = BTreeMap<String, BTreeMap<String, Instant>>;
+/// How long a GPU has to stay lost before its pods are evicted.
+#[derive(Clone, Copy)]
+pub struct Delays {
+    pub with_room_elsewhere: Duration,
+    pub without: Duration,
+}
+
+#[derive(Clone, Copy)]
+struct LostDevice {
+    since: Instant,
+    /// When its tenants are next considered for eviction.
+    next_try: Instant,
+}
 
 #[derive(Default)]
 pub struct LostGpus {
-    next_eviction: EvictionTimes,
+    /// By node, and then by device name.
+    devices: BTreeMap<String, BTreeMap<String, LostDevice>>,
+}
+
+fn has_room_elsewhere(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> bool {
+    let claims = state
+        .existing_claims(key, pod)
+        .filter(|claim| !claim.allocated_devices().is_empty());
+    let specs: Vec<_> = claims.map(|claim| &claim.spec).collect();
+    let fits = |node: &Node| {
+        let is_own = pod.node.as_deref() == Some(&node.name);
+        let resources = if is_own {
+            Resources::default()
+        } else {
+            pod.resources
+        };
+        pod.mobility
+            .as_ref()
+            .is_none_or(|mobility| node.satisfies(&mobility.node_constraints))
+            && PodRequests {
+                state,
+                specs: specs.clone(),
+                resources,
+            }
+            .fit_on(node)
+    };
+    state.nodes().iter().any(fits)
 }
 
 impl LostGpus {
-    /// `evict_after` is `None` if no pod is to be evicted.
+    /// `delays` is `None` if no pod is to be evicted.
     pub fn step(
         &mut self,
         state: &ClusterState,
-        evict_after: Option<Duration>,
+        delays: Option<Delays>,
         now: Instant,
     ) -> Vec<LostTenant> {
-        self.find_lost_devices(state, now + evict_after.unwrap_or_default());
-        if self.next_eviction.is_empty() {
+        let shortest = delays.map(|delays| delays.with_room_elsewhere.min(delays.without));
+        self.find_lost_devices(
+            state,
+            LostDevice {
+                since: now,
+                next_try: now + shortest.unwrap_or_default(),
+            },
+        );
+        if self.devices.is_empty() {
             return Vec::new();
         }
         let pods = state.pods().iter().filter(|(_, pod)| !pod.is_terminating);
         let tenants = pods
-            .filter_map(|(key, pod)| self.assess(state, key, pod, evict_after, now))
+            .filter_map(|(key, pod)| self.assess(state, key, pod, delays, now))
             .collect();
-        for due in self
-            .next_eviction
-            .values_mut()
-            .flat_map(BTreeMap::values_mut)
-        {
-            if *due <= now {
-                *due = now + RETRY_INTERVAL;
-            }
+        let devices = self.devices.values_mut().flat_map(BTreeMap::values_mut);
+        for device in devices.filter(|device| device.next_try <= now) {
+            let end = delays
+                .map(|delays| device.since + delays.without)
+                .filter(|end| *end > now);
+            device.next_try = end.into_iter().fold(now + RETRY_INTERVAL, Instant::min);
         }
         tenants
     }
 
     /// A device that has come back is forgotten, so its time starts anew if it is lost again.
-    fn find_lost_devices(&mut self, state: &ClusterState, first_eviction: Instant) {
-        let mut times = EvictionTimes::new();
+    fn find_lost_devices(&mut self, state: &ClusterState, new: LostDevice) {
+        let earlier = std::mem::take(&mut self.devices);
         for node in state.nodes() {
             for (device, _) in node.out_of_service().filter(|(_, why)| why.is_lost()) {
-                let due = self
-                    .eviction_time(&node.name, device)
-                    .unwrap_or(first_eviction);
-                times
+                let known = earlier
+                    .get(&*node.name)
+                    .and_then(|devices| devices.get(device));
+                self.devices
                     .entry(node.name.to_string())
                     .or_default()
-                    .insert(device.into(), due);
+                    .insert(device.into(), *known.unwrap_or(&new));
             }
         }
-        self.next_eviction = times;
-    }
-
-    fn eviction_time(&self, node: &str, device: &str) -> Option<Instant> {
-        self.next_eviction.get(node)?.get(device).copied()
     }
 
     fn assess(
@@ -88,11 +127,11 @@ impl LostGpus {
         state: &ClusterState,
         key: &ObjectKey,
         pod: &Pod,
-        evict_after: Option<Duration>,
+        delays: Option<Delays>,
         now: Instant,
     ) -> Option<LostTenant> {
-        let on_node = self.next_eviction.get(pod.node.as_deref()?)?;
-        let (reference, AllocatedDevice { node, device, .. }, due) =
+        let on_node = self.devices.get(pod.node.as_deref()?)?;
+        let (reference, AllocatedDevice { node, device, .. }, lost) =
             pod.claims.iter().find_map(|reference| {
                 let claim = state
                     .claims()
@@ -104,18 +143,20 @@ impl LostGpus {
             })?;
 
         let mut evict_now = false;
-        let outcome = match evict_after {
+        let outcome = match delays {
             _ if pod.owner.is_none() => "it has no owner to replace it, so recreate it".into(),
             // A replacement would use the same claim, and keep it allocated on the same GPU.
             _ if reference.template.is_none() => "its claim stays on that GPU while any pod uses \
                                                   it, so stop all pods of the claim"
                 .into(),
             None => "delete the pod to have it placed elsewhere".into(),
-            Some(delay) => {
-                evict_now = due <= now;
+            Some(delays) => {
+                evict_now = lost.next_try <= now
+                    && (now - lost.since >= delays.without || has_room_elsewhere(state, key, pod));
                 format!(
-                    "the pod is evicted if that lasts {} s, as far as its disruption budget allows",
-                    delay.as_secs()
+                    "the pod is evicted if that lasts {} s, or {} s if another GPU has room, as far as its disruption budget allows",
+                    delays.without.as_secs(),
+                    delays.with_room_elsewhere.min(delays.without).as_secs()
                 )
             }
         };
@@ -137,7 +178,10 @@ mod tests {
     use super::*;
     use crate::state::fixtures::*;
 
-    const MINUTE: Option<Duration> = Some(Duration::from_secs(60));
+    const MINUTE: Option<Delays> = Some(Delays {
+        with_room_elsewhere: Duration::from_secs(30),
+        without: Duration::from_secs(60),
+    });
 
     fn set_fault(state: &mut ClusterState, fault: Option<&str>) {
         let gpu = PublishedDevice {
@@ -154,6 +198,7 @@ mod tests {
     fn with_tenant(is_owned: bool, has_template: bool) -> ClusterState {
         let mut state = cluster(&["t4"]);
         let claim = state.allocate("n0", "g0", "1Gi", 0);
+        state.claim_mut(&claim).spec = claim_spec(share_of("1Gi")).into();
         let field = if has_template {
             "resourceClaimTemplateName"
         } else {
@@ -181,7 +226,7 @@ mod tests {
     /// Each step has a time in seconds, the GPU's fault, and what happens to the pod.
     fn check(
         mut state: ClusterState,
-        evict_after: Option<Duration>,
+        evict_after: Option<Delays>,
         steps: &[(u64, Option<&str>, &str)],
     ) {
         let start = Instant::now();
@@ -226,6 +271,24 @@ mod tests {
                 state,
                 evict_after,
                 &[(0, Some("lost"), "tell"), (999, Some("lost"), "tell")],
+            );
+        }
+    }
+
+    #[test]
+    fn a_pod_leaves_sooner_if_another_gpu_has_room() {
+        for (taken, at_30) in [("1Gi", "evict"), ("14Gi", "tell")] {
+            let mut state = with_tenant(true, true);
+            state.add_gpu_node("n1", "t4");
+            state.allocate("n1", "g0", taken, 0);
+            check(
+                state,
+                MINUTE,
+                &[
+                    (0, Some("xid-79"), "tell"),
+                    (29, Some("xid-79"), "tell"),
+                    (30, Some("xid-79"), at_30),
+                ],
             );
         }
     }

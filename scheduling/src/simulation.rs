@@ -49,6 +49,7 @@ pub struct Simulation {
     gpu_sizes: GpuSizes,
     created_pods: usize,
     victims: Vec<ObjectKey>,
+    idle_victims: Vec<ObjectKey>,
     moves: Vec<Move>,
     totals: Totals,
 }
@@ -92,6 +93,7 @@ impl Simulation {
             gpu_sizes,
             created_pods: 0,
             victims: Vec::new(),
+            idle_victims: Vec::new(),
             moves: Vec::new(),
         }
     }
@@ -131,6 +133,11 @@ impl Simulation {
             .iter()
             .filter(|key| !key.name().starts_with(PLANNED_PREFIX));
         running.map(ToString::to_string).collect()
+    }
+
+    /// Those of the victims that go because they are idle.
+    pub fn reclaimed_pods(&self) -> Vec<String> {
+        self.idle_victims.iter().map(ToString::to_string).collect()
     }
 
     /// A DaemonSet's pod has a `required_node`.
@@ -232,6 +239,9 @@ impl Simulation {
             verdict.as_ref().map(|verdict| &verdict.outcome)
         {
             for victim in &room.victims {
+                if room.is_idle_victim(&victim.uid) {
+                    self.idle_victims.push(victim.into());
+                }
                 match room.move_of(&victim.uid) {
                     Some(to) => {
                         self.state_mut().move_planned_pod(to);
@@ -542,6 +552,7 @@ fn allocated_claims(
             generated_at: None,
             sizes: None,
             does_without_mps: false,
+            usage: None,
         };
         allocated.push((key, claim));
     }

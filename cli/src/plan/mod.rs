@@ -36,7 +36,7 @@ use crate::{
     connect::Connection,
     kinds::list_workloads,
     output::{self, Format, Report},
-    snapshot::{Snapshot, list_all},
+    snapshot::{ASK_FOR_ROLE, Snapshot, list_all},
 };
 
 #[derive(clap::Args)]
@@ -175,6 +175,7 @@ pub async fn run(
     plan.leaves_pods_out = loaded.leaves_pods_out;
     plan.moved = simulation.moved_pods().map(Into::into).collect();
     plan.preempted = simulation.preempted_pods();
+    plan.reclaimed = simulation.reclaimed_pods();
     output::write(&plan.render(format)?)?;
     Ok(output::exit_status(
         plan.waiting == 0 && !plan.leaves_pods_out,
@@ -187,7 +188,7 @@ async fn read_cluster(client: &Client) -> Result<Snapshot> {
         .context("reading the cluster, which --offline does without")?;
     ensure!(
         snapshot.complete,
-        "you may not read all nodes, pods and claims, so what is free is not known; use \
+        "you may not read all nodes, pods and claims, so what is free is not known; {ASK_FOR_ROLE}, or use \
          --offline --add-node MODEL:COUNT"
     );
     snapshot.detect_capacity_gate(client).await;

@@ -35,6 +35,8 @@ pub struct Plan {
     pods: Vec<Placement>,
     /// The running pods that would be evicted, as `namespace/name`.
     pub preempted: Vec<String>,
+    /// Those of them that would go because they are idle.
+    pub reclaimed: Vec<String>,
     /// The running pods that would be moved.
     pub moved: Vec<Move>,
     pub warnings: Vec<String>,
@@ -58,6 +60,7 @@ impl Plan {
             node_kind,
             pods,
             preempted: Vec::new(),
+            reclaimed: Vec::new(),
             moved: Vec::new(),
             warnings: Vec::new(),
             leaves_pods_out: false,
@@ -154,7 +157,14 @@ impl Report for Plan {
         let preempted: String = self
             .preempted
             .iter()
-            .map(|pod| format!("The running pod {} would be preempted.\n", printable(pod)))
+            .map(|pod| {
+                let state = if self.reclaimed.contains(pod) {
+                    "idle"
+                } else {
+                    "running"
+                };
+                format!("The {state} pod {} would be preempted.\n", printable(pod))
+            })
             .collect();
         let moved: String = self
             .moved

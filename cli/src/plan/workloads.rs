@@ -9,8 +9,8 @@ use kube::{Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tranche_scheduling::{
-    admission,
-    model::{ObjectKey, ignored_lines},
+    admission, autosize,
+    model::{LearnedSize, ObjectKey, ignored_lines},
     state::ClusterState,
     translate::{self, PodContext, TranslationOptions, nvidia_claims},
 };
@@ -261,6 +261,20 @@ impl Workload {
             ..PodContext::default()
         };
         translate::apply_defaults(&mut pod, &context.limits);
+        let workload = format!("{}/{}", kind_of(&object).to_lowercase(), name_of(&object));
+        let learned = state
+            .learned_sizes()
+            .get(&LearnedSize::key(namespace, &workload));
+        if let Some(learned) = learned.filter(|_| autosize::is_wanted(&pod)) {
+            let written = pod["spec"].clone();
+            autosize::give_sizes(&mut pod, learned, options, &context);
+            if pod["spec"] != written {
+                warnings.push(format!(
+                    "its pods get the sizes that it has learned, which are {}",
+                    learned.summary
+                ));
+            }
+        }
         let translated = translate::translate_pod(&mut pod, options, &context);
         warnings.extend(translated.map_err(|error| anyhow!("it would be refused: {error}"))?);
         warnings.extend(admission::old_stack_warnings(&pod, options));

@@ -3,18 +3,20 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::resource::v1::ResourceClaim;
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::Serialize;
 use tranche_api::{
     status::{DeviceStatus, Usage},
-    units::{Bytes, Capacity},
+    units::Capacity,
+    usage::{DeviceReport, GpuSummary},
 };
 use tranche_scheduling::{
-    model::{AllocatedDevice, Attribute, ConsumedCapacity, Gpu, Node, ObjectKey},
+    model::{AllocatedDevice, Attribute, ConsumedCapacity, Gpu, Node, ObjectKey, Pod},
     state::ClusterState,
 };
 
-use crate::drivers::Statuses;
+use crate::{claim_status::Limits, drivers::Statuses, snapshot::Snapshot};
 
 pub const HEALTHY: &str = "ok";
 
@@ -30,12 +32,17 @@ pub struct GpuEntry {
     pub health: String,
     /// `None` if the GPU is not published, or the user may not read its ResourceSlice.
     pub capacity: Option<Capacity>,
-    pub booked: Capacity,
+    /// `None` if the user may not read all claims, and has none on this GPU.
+    pub booked: Option<Capacity>,
     pub used: Usage,
     pub tenants: Vec<Tenant>,
+    /// What the status of one of its claims says.
+    #[serde(skip)]
+    reported: Option<GpuSummary>,
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Tenant {
     pub namespace: String,
     pub claim: String,
@@ -44,51 +51,27 @@ pub struct Tenant {
     pub used: Usage,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limits: Option<Limits>,
-}
-
-/// What a share may use while it is idle. Each is `None` unless it is above the request.
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Limits {
-    pub memory: Option<Bytes>,
-    pub sm_percent: Option<u64>,
-}
-
-impl Limits {
-    /// Reads what the node has granted from the claim's status.
-    fn of(claim: &ResourceClaim, device: &str) -> Option<Self> {
-        let mut devices = claim.status.as_ref()?.devices.iter().flatten();
-        let data = &devices
-            .find(|status| status.device == device)?
-            .data
-            .as_ref()?
-            .0;
-        let limit = |name: &str| {
-            Some(&data[name]["limit"]).filter(|limit| {
-                !data[name]["request"].is_null() && data[name]["request"] != **limit
-            })
-        };
-        let limits = Self {
-            memory: limit("memory").and_then(|limit| limit.as_str()?.parse().ok()),
-            sm_percent: limit("smPercent").and_then(|limit| limit.as_u64()),
-        };
-        (limits.memory.is_some() || limits.sm_percent.is_some()).then_some(limits)
-    }
+    pub active_percent: Option<u32>,
+    pub idle_since: Option<Time>,
+    /// Whether it has been idle for long enough to give way to a pod that waits.
+    pub reclaimable: bool,
 }
 
 /// With a `namespace`, only its tenants are listed, but each GPU's totals still count all.
 pub fn collect(
-    state: &ClusterState,
-    claims: &[ResourceClaim],
+    snapshot: &Snapshot,
     statuses: &Statuses,
     namespace: Option<&str>,
+    now: Timestamp,
 ) -> Vec<GpuEntry> {
+    let state = &snapshot.state;
     let mut gpus = GpusByNode::default();
     for node in state.nodes() {
         gpus.add_node(node);
     }
 
-    let objects: BTreeMap<_, _> = claims
+    let objects: BTreeMap<_, _> = snapshot
+        .claims
         .iter()
         .map(|claim| (ObjectKey::of(claim), claim))
         .collect();
@@ -97,28 +80,64 @@ pub fn collect(
         for device in claim.allocated_devices() {
             let gpu = gpus.find_or_add(device);
             let booked = booked_capacity(device.used, gpu.capacity);
-            gpu.booked = gpu.booked + booked;
-            if namespace.is_none_or(|namespace| namespace == key.namespace()) {
-                let status = device_status(statuses, gpu);
-                gpu.add_tenant(Tenant {
-                    namespace: key.namespace().into(),
-                    claim: key.name().into(),
-                    pods: pods_by_claim.get(key).cloned().unwrap_or_default(),
-                    booked,
-                    limits: objects
-                        .get(key)
-                        .and_then(|claim| Limits::of(claim, &device.device)),
-                    used: claim_usage(status, &claim.uid).unwrap_or_default(),
-                });
+            gpu.booked = Some(gpu.booked.unwrap_or_default() + booked);
+            let object = objects.get(key);
+            let report = object.and_then(|claim| DeviceReport::read(claim, &device.device));
+            gpu.reported = gpu
+                .reported
+                .take()
+                .or(report.as_ref().map(|report| report.gpu.clone()));
+            if namespace.is_some_and(|namespace| namespace != key.namespace()) {
+                continue;
             }
+            let pods = pods_by_claim.get(key).map_or(&[][..], Vec::as_slice);
+            let gives_way = |(key, pod): &(&ObjectKey, &Pod)| {
+                state
+                    .idleness(key, pod)
+                    .is_some_and(|idleness| idleness.is_over(now))
+            };
+            let reported = report.unwrap_or_default().usage;
+            let live = device_status(statuses, gpu)
+                .and_then(|device| device.claims.iter().find(|each| *each.uid == *claim.uid));
+            gpu.add_tenant(Tenant {
+                namespace: key.namespace().into(),
+                claim: key.name().into(),
+                pods: pods.iter().map(|(key, _)| key.name().into()).collect(),
+                booked,
+                limits: object.and_then(|claim| Limits::of(claim, &device.device)),
+                used: live.map_or(
+                    Usage {
+                        memory_bytes: reported.memory_bytes,
+                        sm_percent: None,
+                    },
+                    |live| live.used,
+                ),
+                active_percent: live.map_or(reported.active_percent, |live| live.active_percent),
+                idle_since: reported
+                    .idle_since
+                    .filter(|_| live.is_none_or(|live| live.idle_seconds > Some(0))),
+                reclaimable: !pods.is_empty() && pods.iter().all(gives_way),
+            });
         }
     }
 
     let mut gpus: Vec<GpuEntry> = gpus.nodes.into_values().flatten().collect();
     for gpu in &mut gpus {
-        if let Some(status) = device_status(statuses, gpu) {
-            gpu.used = status.used;
-        }
+        let reported = gpu.reported.take();
+        gpu.booked = match snapshot.has_all_claims {
+            true => Some(gpu.booked.unwrap_or_default()),
+            // A claim that its node has yet to prepare is not in the driver's sum.
+            false => reported.as_ref().map(|reported| {
+                reported.booked + (gpu.booked.unwrap_or_default() - reported.booked)
+            }),
+        };
+        gpu.used = match device_status(statuses, gpu) {
+            Some(status) => status.used,
+            None => Usage {
+                memory_bytes: None,
+                sm_percent: reported.and_then(|reported| reported.busy_percent),
+            },
+        };
     }
     gpus
 }
@@ -223,13 +242,11 @@ fn booked_capacity(consumed: ConsumedCapacity, total: Option<Capacity>) -> Capac
     }
 }
 
-/// The names of the pods that use each claim.
-fn pods_by_claim(state: &ClusterState) -> BTreeMap<ObjectKey, Vec<String>> {
-    let mut pods: BTreeMap<ObjectKey, Vec<String>> = BTreeMap::new();
+fn pods_by_claim(state: &ClusterState) -> BTreeMap<ObjectKey, Vec<(&ObjectKey, &Pod)>> {
+    let mut pods: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (key, pod) in state.pods() {
         for claim in pod.claims.iter().filter_map(|each| each.claim.as_ref()) {
-            let names = pods.entry(key.sibling(claim)).or_default();
-            names.push(key.name().into());
+            pods.entry(key.sibling(claim)).or_default().push((key, pod));
         }
     }
     pods
@@ -240,9 +257,4 @@ fn device_status<'a>(statuses: &'a Statuses, gpu: &GpuEntry) -> Option<&'a Devic
     node.devices
         .iter()
         .find(|device| device.published.name == gpu.name)
-}
-
-fn claim_usage(device: Option<&DeviceStatus>, claim_uid: &str) -> Option<Usage> {
-    let claim = device?.claims.iter().find(|claim| claim.uid == claim_uid)?;
-    Some(claim.used)
 }

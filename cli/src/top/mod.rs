@@ -10,10 +10,12 @@ use std::{
 };
 
 use anyhow::Result;
+use jiff::Timestamp;
 use kube::Client;
 
 use self::report::Top;
 use crate::{
+    claim_status,
     connect::{Connection, describe},
     drivers::{self, Statuses},
     output::{self, Format, Report},
@@ -40,7 +42,7 @@ pub async fn run(
     let redraws = options.watch && is_table && io::stdout().is_terminal();
     let mut shown: Option<String> = None;
     loop {
-        let snapshot = match Snapshot::take(&client).await {
+        let mut snapshot = match Snapshot::take(&client).await {
             // Once `--watch` has shown something, it outlasts an outage of the API server.
             Err(error) if shown.is_some() => {
                 eprintln!("warning: {}", describe(&error));
@@ -49,15 +51,13 @@ pub async fn run(
             }
             snapshot => snapshot?,
         };
+        claim_status::complete_from_claims(&mut snapshot);
+        let now = Timestamp::now();
         let statuses = statuses_of_gpu_nodes(&client, &snapshot).await;
         let top = Top {
             complete: snapshot.complete,
-            gpus: gpus::collect(
-                &snapshot.state,
-                &snapshot.claims,
-                &statuses,
-                connection.namespace.as_deref(),
-            ),
+            gpus: gpus::collect(&snapshot, &statuses, connection.namespace.as_deref(), now),
+            now,
         };
         let text = top.render(format)?;
         if shown.as_ref() != Some(&text) {
@@ -92,7 +92,7 @@ async fn statuses_of_gpu_nodes<'a>(client: &Client, snapshot: &'a Snapshot) -> S
 fn note_what_is_missing(client: &Client, snapshot: &Snapshot, statuses: &Statuses) {
     if !snapshot.complete {
         eprintln!(
-            "note: you may not read the whole cluster, so only namespace {} is counted",
+            "note: you may not read the whole cluster, so only the tenants of namespace {} are named",
             client.default_namespace()
         );
     }

@@ -1,20 +1,23 @@
 //! This file draws the table of `top`: a row for each GPU, and under it a row for each tenant.
 
+use jiff::Timestamp;
 use serde::Serialize;
 use tranche_api::{
     status::Usage,
+    text::short_duration,
     units::{Bytes, Capacity},
 };
 
 use super::gpus::{GpuEntry, HEALTHY, Tenant};
 use crate::output::{Cell, Colour, Report, Style, cell};
 
-const HEADER: [&str; 8] = [
+const HEADER: [&str; 9] = [
     "GPU AND TENANTS",
     "MEMORY",
     "USED / BOOKED",
     "SMS",
     "USED / BOOKED",
+    "ACTIVE",
     "MODEL",
     "SHARING",
     "HEALTH",
@@ -29,6 +32,8 @@ pub struct Top {
     /// False if the user may not read all GPUs and claims.
     pub complete: bool,
     pub gpus: Vec<GpuEntry>,
+    #[serde(skip)]
+    pub now: Timestamp,
 }
 
 impl Report for Top {
@@ -42,7 +47,12 @@ impl Report for Top {
         let mut rows = Vec::new();
         for gpu in &self.gpus {
             rows.push(gpu_row(gpu));
-            rows.extend(gpu.tenants.iter().map(|tenant| tenant_row(tenant, gpu)));
+            rows.extend(
+                gpu.tenants
+                    .iter()
+                    .map(|tenant| tenant_row(tenant, gpu, self.now)),
+            );
+            rows.extend(others_row(gpu));
         }
         let mut header = HEADER.to_vec();
         if style.wide {
@@ -63,19 +73,27 @@ fn gpu_row(gpu: &GpuEntry) -> Vec<Cell> {
     let simulated = if gpu.simulated { " (sim)" } else { "" };
     vec![
         cell(format!("{}/{}", gpu.node, gpu.name)).coloured(Colour::Bold),
-        memory_bar(gpu.used, gpu.booked, total),
+        gpu.booked
+            .map(|booked| memory_bar(gpu.used, booked, total))
+            .unwrap_or_default(),
         cell(memory),
-        sm_bar(gpu.used, gpu.booked, total),
+        gpu.booked
+            .map(|booked| sm_bar(gpu.used, booked, total))
+            .unwrap_or_default(),
         cell(sm_text(gpu.used, gpu.booked)),
+        Cell::default(),
         cell(format!("{}{simulated}", gpu.product_name)),
         cell(&gpu.sharing),
         cell(&gpu.health).green_or_red(gpu.health == HEALTHY),
-        cell(format!("{} / {max_shares}", gpu.booked.shares)),
+        cell(format!(
+            "{} / {max_shares}",
+            or_unknown(gpu.booked.map(|booked| booked.shares.to_string()))
+        )),
         cell(&gpu.uuid),
     ]
 }
 
-fn tenant_row(tenant: &Tenant, gpu: &GpuEntry) -> Vec<Cell> {
+fn tenant_row(tenant: &Tenant, gpu: &GpuEntry, now: Timestamp) -> Vec<Cell> {
     let total = gpu.capacity.unwrap_or_default();
     let name = match &tenant.pods[..] {
         [] => format!("{} (no pod)", tenant.claim),
@@ -94,15 +112,15 @@ fn tenant_row(tenant: &Tenant, gpu: &GpuEntry) -> Vec<Cell> {
     let mut row = vec![
         cell(format!("  {}/{name}", tenant.namespace)),
         memory_bar(tenant.used, tenant.booked, total),
-        cell(memory_text(tenant.used, tenant.booked) + &memory_limit.unwrap_or_default()).coloured(
-            if is_bursting {
+        cell(memory_text(tenant.used, Some(tenant.booked)) + &memory_limit.unwrap_or_default())
+            .coloured(if is_bursting {
                 Colour::Yellow
             } else {
                 Colour::Plain
-            },
-        ),
+            }),
         sm_bar(tenant.used, tenant.booked, total),
-        cell(sm_text(tenant.used, tenant.booked) + &sm_limit.unwrap_or_default()),
+        cell(sm_text(tenant.used, Some(tenant.booked)) + &sm_limit.unwrap_or_default()),
+        activity(tenant, now),
     ];
     let last_column = HEADER.len() + WIDE_HEADER.len() - 1;
     row.resize(last_column, Cell::default());
@@ -110,16 +128,53 @@ fn tenant_row(tenant: &Tenant, gpu: &GpuEntry) -> Vec<Cell> {
     row
 }
 
-fn memory_text(used: Usage, booked: Capacity) -> String {
-    let used = used.memory_bytes.map_or(UNKNOWN.into(), short_size);
-    format!("{used} / {}", short_size(booked.memory))
+/// What is booked by tenants that are not listed.
+fn others_row(gpu: &GpuEntry) -> Option<Vec<Cell>> {
+    let others = gpu.booked? - gpu.tenants.iter().map(|tenant| tenant.booked).sum();
+    let (total, used) = (gpu.capacity.unwrap_or_default(), Usage::default());
+    (others.memory > Bytes(0)).then(|| {
+        vec![
+            cell("  (other namespaces)"),
+            memory_bar(used, others, total),
+            cell(memory_text(used, Some(others))),
+            sm_bar(used, others, total),
+            cell(sm_text(used, Some(others))),
+        ]
+    })
 }
 
-fn sm_text(used: Usage, booked: Capacity) -> String {
-    let used = used
-        .sm_percent
-        .map_or(UNKNOWN.into(), |percent| format!("{percent}%"));
-    format!("{used} / {}%", booked.sm_percent)
+fn activity(tenant: &Tenant, now: Timestamp) -> Cell {
+    let Some(since) = &tenant.idle_since else {
+        return cell(or_unknown(
+            tenant.active_percent.map(|percent| format!("{percent}%")),
+        ));
+    };
+    let idle_for = short_duration(now.duration_since(since.0).try_into().unwrap_or_default());
+    match tenant.reclaimable {
+        true => cell(format!("idle {idle_for}, reclaimable")).coloured(Colour::Yellow),
+        false => cell(format!("idle {idle_for}")),
+    }
+}
+
+fn or_unknown(figure: Option<String>) -> String {
+    figure.unwrap_or(UNKNOWN.into())
+}
+
+fn memory_text(used: Usage, booked: Option<Capacity>) -> String {
+    let sizes = [used.memory_bytes, booked.map(|booked| booked.memory)];
+    sizes
+        .map(|size| or_unknown(size.map(short_size)))
+        .join(" / ")
+}
+
+fn sm_text(used: Usage, booked: Option<Capacity>) -> String {
+    let percents = [
+        used.sm_percent.map(u64::from),
+        booked.map(|booked| booked.sm_percent),
+    ];
+    percents
+        .map(|percent| or_unknown(percent.map(|percent| format!("{percent}%"))))
+        .join(" / ")
 }
 
 /// Such as `512Mi`, `3Gi` or `14.5Gi`.

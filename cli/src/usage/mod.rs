@@ -30,7 +30,7 @@ pub struct Options {
     /// The end, in the same forms
     #[arg(long, default_value = "0s")]
     until: String,
-    /// namespace, workload, or label=KEY for a label of the pods
+    /// namespace, workload, or label=KEY for a label of the pods or their namespaces
     #[arg(long, default_value = "namespace")]
     by: Grouping,
     /// What an hour of a GPU costs, such as t4=0.35; repeat it for more models

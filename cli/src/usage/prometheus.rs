@@ -13,7 +13,10 @@ use k8s_openapi::api::core::v1::Service;
 use kube::{Client, Config, ResourceExt};
 use serde::Deserialize;
 
-use crate::{connect::Connection, snapshot::list_all};
+use crate::{
+    connect::Connection,
+    snapshot::{ASK_FOR_ROLE, list_all},
+};
 
 /// What the Prometheus Operator and the usual charts call the Service.
 const USUAL_SERVICES: [&str; 4] = [
@@ -118,11 +121,14 @@ impl Prometheus {
             .finish();
         let request = http::Request::get(format!("{}/api/v1/query?{parameters}", self.prefix))
             .body(Vec::new())?;
-        let answer: Answer = self
-            .client
-            .request(request)
-            .await
-            .with_context(|| format!("asking {self}"))?;
+        let answer: Answer = match self.client.request(request).await {
+            Err(kube::Error::Api(status)) if status.is_forbidden() && !self.prefix.is_empty() => {
+                bail!(
+                    "you may not query {self}; {ASK_FOR_ROLE}, which covers a Service with an unusual name if the chart value monitoring.prometheusService names it"
+                )
+            }
+            answer => answer.with_context(|| format!("asking {self}"))?,
+        };
         self.warnings.borrow_mut().extend(answer.warnings);
         let samples = answer.data.result.into_iter().filter_map(|series| {
             Some(Sample {
@@ -143,7 +149,7 @@ async fn find_service(client: &Client) -> Result<String> {
     let services = list_all::<Service>(client).await?;
     ensure!(
         services.complete,
-        "you may not list Services, so name Prometheus with --prometheus"
+        "you may not list Services to find Prometheus; {ASK_FOR_ROLE}, or give its URL with --prometheus"
     );
     let address = |service: &Service| {
         let port = service.spec.as_ref()?.ports.as_ref()?.first()?.port;

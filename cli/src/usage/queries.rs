@@ -4,6 +4,7 @@ use std::{fmt, str::FromStr};
 
 use anyhow::Result;
 use serde_json::json;
+use tranche_api::sizing::PEAK_HALF_LIFE;
 
 use super::{
     period::Period,
@@ -42,13 +43,17 @@ impl fmt::Display for Grouping {
 
 #[derive(Default)]
 pub struct History {
-    /// These three are in byte-hours, for each claim and GPU.
+    /// These four are in byte-hours, for each claim and GPU.
     pub booked: Vec<Sample>,
+    pub charged: Vec<Sample>,
     pub used: Vec<Sample>,
     pub idle: Vec<Sample>,
     /// These two are in bytes, for each claim and GPU.
     pub request: Vec<Sample>,
+    /// A claim may have several, of which the largest counts.
     pub peak: Vec<Sample>,
+    /// The claims whose program takes a fixed part of what it sees.
+    pub fixed: Vec<Sample>,
     /// These three are for each GPU.
     pub capacities: Vec<Sample>,
     pub sizes_milli: Vec<Sample>,
@@ -57,6 +62,8 @@ pub struct History {
     pub coverage: f64,
     /// The workload or the label of each pod.
     pub pods: Vec<Sample>,
+    /// The label of each namespace.
+    pub namespaces: Vec<Sample>,
 }
 
 /// The user's text goes into a query only as a JSON string, which PromQL reads as a string too.
@@ -74,17 +81,51 @@ pub async fn read(
     // Two drivers overlap in an upgrade, and `max` counts their series once.
     let each_claim =
         |series: String| format!("max by (node, gpu, namespace, claim, pod) ({series})");
-    let booked = format!("tranche_claim_memory_booked_bytes{{{filter}}}");
-    let used = format!("tranche_claim_memory_used_bytes{{{filter}}}");
+    let of_claims = |name: &str| format!("tranche_claim_{name}{{{filter}}}");
+    let [booked, used, needed] = [
+        "memory_booked_bytes",
+        "memory_used_bytes",
+        "memory_needed_bytes",
+    ]
+    .map(of_claims);
     let hours = |series: String| {
         format!("sum_over_time(({series})[{range}ms:{step}ms]) * {step} / 3600000")
     };
     let most = |series: &str| format!("max_over_time({series}[{range}ms])");
+    // Prometheus also has the series of earlier releases, which know only what is booked and used.
+    let charged = format!(
+        "{} or {}",
+        each_claim(of_claims("charged_bytes")),
+        each_claim(booked.clone())
+    );
     let idle = format!(
-        "clamp_min({} - {}, 0)",
+        "{} or clamp_min({} - {}, 0)",
+        each_claim(of_claims("wasted_bytes")),
         each_claim(booked.clone()),
         each_claim(used.clone())
     );
+    // The driver lets the peak fade, but starts anew when it restarts. So each earlier value is faded
+    // here too, up to the claim's end.
+    let fading = format!(
+        "2 ^ ((time() - {}) / {})",
+        period.end.as_second(),
+        PEAK_HALF_LIFE.as_secs()
+    );
+    let most_faded =
+        |series: String| format!("max_over_time(({series} * {fading})[{range}ms:{step}ms])");
+    let peaks = [
+        each_claim(format!("last_over_time({needed}[{range}ms])")),
+        format!(
+            "{} / {}",
+            most_faded(each_claim(needed.clone())),
+            most_faded(format!("sgn({})", each_claim(needed.clone())))
+        ),
+        format!(
+            "{} unless {}",
+            each_claim(most(&used)),
+            each_claim(most(&needed))
+        ),
+    ];
     let query = async |query: String| prometheus.query(&query, period.end).await;
 
     let any = "count(tranche_controller_leader or tranche_driver_registered)";
@@ -104,13 +145,24 @@ pub async fn read(
         used: query(hours(each_claim(used.clone()))).await?,
         idle: query(hours(idle)).await?,
         request: query(each_claim(most(&booked))).await?,
-        peak: query(each_claim(most(&used))).await?,
-        pods: Vec::new(),
+        charged: query(hours(charged)).await?,
+        fixed: query(each_claim(most(&of_claims("takes_fixed_part")))).await?,
+        ..History::default()
     };
+    for peak in peaks {
+        history.peak.extend(query(peak).await?);
+    }
     let of_pods = match by {
         Grouping::Namespace => return Ok(history),
         Grouping::Workload => format!("tranche_pod_info{{{filter}}}"),
-        Grouping::Label(key) => format!("tranche_pod_label{{{filter}, key={}}}", json!(key)),
+        Grouping::Label(key) => {
+            let selector = format!("{{{filter}, key={}}}", json!(key));
+            history.namespaces = query(format!(
+                "count_over_time(tranche_namespace_label{selector}[{range}ms])"
+            ))
+            .await?;
+            format!("tranche_pod_label{selector}")
+        }
     };
     history.pods = query(format!("count_over_time({of_pods}[{range}ms])")).await?;
     Ok(history)

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::output::{Cell, Report, Style, cell, printable};
 
-const CSV_HEADER: [&str; 8] = [
+const CSV_HEADER: [&str; 10] = [
     "name",
     "bookedGpuHours",
     "usedGpuHours",
@@ -19,6 +19,8 @@ const CSV_HEADER: [&str; 8] = [
     "idleCost",
     "requestBytes",
     "enoughBytes",
+    "chargedGpuHours",
+    "takesFixedPart",
 ];
 
 #[derive(Serialize)]
@@ -77,6 +79,11 @@ fn is_boolean_or_date(text: &str) -> bool {
     matches!(&*text, "true" | "false") || (is_month && word != text)
 }
 
+/// To six places, and never with an exponent.
+fn rounded(figure: f64) -> String {
+    ((figure * 1e6).round() / 1e6).to_string()
+}
+
 fn or_dash<T>(figure: Option<T>, show: impl Fn(T) -> String) -> Cell {
     cell(figure.map_or("-".into(), show))
 }
@@ -92,14 +99,18 @@ impl Report for Usage {
             vec![
                 cell(&row.name),
                 cell(two_places(row.booked_gpu_hours)),
+                cell(two_places(row.charged_gpu_hours)),
                 or_dash(row.used_gpu_hours, two_places),
-                or_dash(row.idle_gpu_hours, |idle| {
-                    format!("{:.0}%", 100.0 * idle / row.booked_gpu_hours)
-                }),
+                or_dash(
+                    row.idle_gpu_hours.filter(|_| row.charged_gpu_hours > 0.0),
+                    |idle| format!("{:.0}%", 100.0 * idle / row.charged_gpu_hours),
+                ),
                 or_dash(row.cost, two_places),
                 or_dash(row.idle_cost, two_places),
                 cell(row.request_bytes),
-                or_dash(row.enough_bytes, |bytes| bytes.to_string()),
+                or_dash(row.enough_bytes, |bytes| {
+                    format!("{bytes}{}", if row.takes_fixed_part { " *" } else { "" })
+                }),
             ]
         });
         let group = self.by.trim_start_matches("label=").to_uppercase();
@@ -107,6 +118,7 @@ impl Report for Usage {
             &[
                 &group,
                 "BOOKED",
+                "CHARGED",
                 "USED",
                 "IDLE",
                 "COST",
@@ -117,21 +129,33 @@ impl Report for Usage {
             rows.collect(),
         );
         let booked: f64 = self.rows.iter().map(|row| row.booked_gpu_hours).sum();
-        format!("{table}\n{booked:.2} GPU-hours were booked {period}.\n")
+        let note = match self.rows.iter().any(|row| row.takes_fixed_part) {
+            true => {
+                "* A program takes a fixed part of the memory that it sees, so its use says nothing of what it needs.\n"
+            }
+            false => "",
+        };
+        format!("{table}\n{note}{booked:.2} GPU-hours were booked {period}.\n")
     }
 
     fn csv(&self) -> Result<String> {
         let mut writer = csv::Writer::from_writer(Vec::new());
         writer.write_record(CSV_HEADER)?;
         for row in &self.rows {
-            let hours = (row.booked_gpu_hours, row.used_gpu_hours, row.idle_gpu_hours);
+            let hours = (
+                rounded(row.booked_gpu_hours),
+                row.used_gpu_hours.map(rounded),
+                row.idle_gpu_hours.map(rounded),
+            );
             writer.serialize((
                 as_text(&row.name),
                 hours,
-                row.cost,
-                row.idle_cost,
+                row.cost.map(rounded),
+                row.idle_cost.map(rounded),
                 row.request_bytes,
                 row.enough_bytes,
+                rounded(row.charged_gpu_hours),
+                row.takes_fixed_part,
             ))?;
         }
         Ok(String::from_utf8(writer.into_inner()?)?)
@@ -161,14 +185,14 @@ mod tests {
                 by: String::new(),
                 rows: vec![Row {
                     name: name.into(),
-                    booked_gpu_hours: 1.5,
+                    booked_gpu_hours: 1.500_000_01,
                     ..Row::default()
                 }],
                 warnings: Vec::new(),
             };
             assert_eq!(
                 usage.csv().unwrap().lines().nth(1).unwrap(),
-                format!("{expected},1.5,,,,,0,")
+                format!("{expected},1.5,,,,,0,,0,false")
             );
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde::Serialize;
-use tranche_api::units::{Bytes, MIN_SHARE};
+use tranche_api::{sizing::size_for_peak, units::Bytes};
 
 use super::{
     prices::{self, Price},
@@ -14,6 +14,7 @@ use super::{
 /// For a pod that lacks the label, or whose workload is not known.
 const NO_GROUP: &str = "(none)";
 const GPU: [&str; 2] = ["node", "gpu"];
+const NAMESPACE: [&str; 1] = ["namespace"];
 const POD: [&str; 2] = ["namespace", "pod"];
 const CLAIM: [&str; 2] = ["namespace", "claim"];
 const CLAIM_ON_GPU: [&str; 5] = ["node", "gpu", "namespace", "claim", "pod"];
@@ -24,14 +25,17 @@ const CLAIM_ON_GPU: [&str; 5] = ["node", "gpu", "namespace", "claim", "pod"];
 pub struct Row {
     pub name: String,
     pub booked_gpu_hours: f64,
+    /// For the larger of memory and SMs, with bursts, and without time on a lost GPU.
+    pub charged_gpu_hours: f64,
     pub used_gpu_hours: Option<f64>,
-    /// What was booked and not used. A burst does not make up for it.
+    /// What was charged and not used.
     pub idle_gpu_hours: Option<f64>,
     pub cost: Option<f64>,
     pub idle_cost: Option<f64>,
     /// The largest that one claim had on one GPU.
     pub request_bytes: Bytes,
     pub enough_bytes: Option<Bytes>,
+    pub takes_fixed_part: bool,
 }
 
 pub struct Totals {
@@ -67,24 +71,30 @@ fn add(sum: &mut Option<f64>, amount: Option<f64>) {
     }
 }
 
-/// Scrapes miss short peaks, so a tenth is added.
-fn enough_for(peak: f64) -> Bytes {
-    let steps = (peak * 1.1 / MIN_SHARE.0 as f64).ceil().max(1.0);
-    Bytes((steps as u64).saturating_mul(MIN_SHARE.0))
+/// The use of a program that takes a fixed part follows its size, so only a refusal tells of a need.
+fn enough_for(peak: Bytes, request: Bytes, takes_fixed_part: bool) -> Bytes {
+    if takes_fixed_part && peak <= request {
+        request
+    } else {
+        size_for_peak(peak)
+    }
 }
 
 pub fn add_up(history: &History, by: &Grouping, prices: &[Price]) -> Totals {
-    let [used, idle, request, peak] = [
+    let [charged, used, idle, request, peak, fixed] = [
+        &history.charged,
         &history.used,
         &history.idle,
         &history.request,
         &history.peak,
+        &history.fixed,
     ]
     .map(|samples| index(samples, CLAIM_ON_GPU));
     let [capacities, sizes, products] =
         [&history.capacities, &history.sizes_milli, &history.products]
             .map(|samples| index(samples, GPU));
     let pods = index(&history.pods, POD);
+    let namespaces = index(&history.namespaces, NAMESPACE);
     // A claim's series has no pod until the driver has seen one.
     let with_pod = index(
         history
@@ -97,11 +107,17 @@ pub fn add_up(history: &History, by: &Grouping, prices: &[Price]) -> Totals {
         let pod = pods
             .get(&key(claim, POD))
             .or_else(|| pods.get(&key(with_pod.get(&key(claim, CLAIM))?, POD)));
-        let of_pod = |name| pod.map_or(NO_GROUP, |pod| label(pod, name));
         match by {
             Grouping::Namespace => label(claim, "namespace").to_owned(),
-            Grouping::Workload => format!("{}/{}", label(claim, "namespace"), of_pod("workload")),
-            Grouping::Label(_) => of_pod("value").to_owned(),
+            Grouping::Workload => format!(
+                "{}/{}",
+                label(claim, "namespace"),
+                pod.map_or(NO_GROUP, |pod| label(pod, "workload"))
+            ),
+            Grouping::Label(_) => pod
+                .or(namespaces.get(&key(claim, NAMESPACE)))
+                .map_or(NO_GROUP, |found| label(found, "value"))
+                .to_owned(),
         }
     };
 
@@ -125,30 +141,35 @@ pub fn add_up(history: &History, by: &Grouping, prices: &[Price]) -> Totals {
                 .map(|sample| sample.value)
         };
         let booked_hours = booked.value * gpus_per_byte;
+        let charged_hours = figure(&charged).map_or(booked_hours, |bytes| bytes * gpus_per_byte);
         let idle_hours = figure(&idle).map(|bytes| bytes * gpus_per_byte);
 
         let row = rows.entry(group_of(booked)).or_default();
         row.booked_gpu_hours += booked_hours;
+        row.charged_gpu_hours += charged_hours;
         add(
             &mut row.used_gpu_hours,
             figure(&used).map(|bytes| bytes * gpus_per_byte),
         );
         add(&mut row.idle_gpu_hours, idle_hours);
-        add(&mut row.cost, price.map(|price| price * booked_hours));
+        add(&mut row.cost, price.map(|price| price * charged_hours));
         add(
             &mut row.idle_cost,
             price.zip(idle_hours).map(|(price, hours)| price * hours),
         );
-        row.request_bytes = row
-            .request_bytes
-            .max(Bytes(figure(&request).unwrap_or_default() as u64));
-        row.enough_bytes = row.enough_bytes.max(figure(&peak).map(enough_for));
+        let request = Bytes(figure(&request).unwrap_or_default() as u64);
+        let takes_fixed_part = figure(&fixed).is_some();
+        row.request_bytes = row.request_bytes.max(request);
+        row.takes_fixed_part |= takes_fixed_part;
+        let enough =
+            figure(&peak).map(|peak| enough_for(Bytes(peak as u64), request, takes_fixed_part));
+        row.enough_bytes = row.enough_bytes.max(enough);
     }
     let mut rows: Vec<_> = rows
         .into_iter()
         .map(|(name, row)| Row { name, ..row })
         .collect();
-    rows.sort_by(|left, right| right.booked_gpu_hours.total_cmp(&left.booked_gpu_hours));
+    rows.sort_by(|left, right| right.charged_gpu_hours.total_cmp(&left.charged_gpu_hours));
     Totals { rows, unpriced }
 }
 
@@ -212,5 +233,49 @@ mod tests {
             ]
         );
         assert_eq!(Vec::from_iter(totals.unpriced), ["A30"]);
+    }
+
+    #[test]
+    fn a_pods_label_wins_over_its_namespaces_and_a_fixed_part_keeps_its_size() {
+        let claims = [
+            "gpu=a namespace=n claim=c pod=labelled",
+            "gpu=a namespace=n claim=d pod=plain",
+        ];
+        let each = |values: [u64; 2]| {
+            claims
+                .iter()
+                .zip(values)
+                .map(|(labels, gib)| sample(labels, Bytes::gib(gib).0 as f64))
+                .collect()
+        };
+        let history = History {
+            booked: each([4, 4]),
+            charged: each([16, 0]),
+            request: each([4, 4]),
+            peak: each([8, 3]),
+            fixed: vec![sample(claims[1], 1.0)],
+            capacities: vec![sample("gpu=a", Bytes::gib(16).0 as f64)],
+            products: vec![sample("gpu=a product=T4", 1.0)],
+            pods: vec![sample("namespace=n pod=labelled value=own", 1.0)],
+            namespaces: vec![sample("namespace=n value=inherited", 1.0)],
+            ..History::default()
+        };
+        let rows = add_up(
+            &history,
+            &Grouping::Label("team".into()),
+            &["t4=2".parse().unwrap()],
+        )
+        .rows;
+        let figures: Vec<_> = rows
+            .iter()
+            .map(|row| (&*row.name, row.cost, row.enough_bytes, row.takes_fixed_part))
+            .collect();
+        assert_eq!(
+            figures,
+            [
+                ("own", Some(2.0), Some(Bytes::gib(10)), false),
+                ("inherited", Some(0.0), Some(Bytes::gib(4)), true)
+            ]
+        );
     }
 }

@@ -1,9 +1,9 @@
 //! This file explains a container that keeps crashing, and whether its share is the cause.
 
 use k8s_openapi::api::core::v1 as core;
-use tranche_api::text::clip;
+use tranche_api::{refusals, text::clip};
 
-use super::report::Cause;
+use super::{findings, report::Cause};
 
 /// What CUDA, PyTorch, JAX, TensorFlow and vLLM print when an allocation fails, in lower case.
 const OUT_OF_MEMORY: [&str; 6] = [
@@ -40,8 +40,8 @@ impl<'a> Crash<'a> {
         })
     }
 
-    /// `size` is what the pod has of a GPU, and `violation` is the watchdog's Event about it.
-    pub fn cause(&self, size: Option<String>, violation: Option<&str>, log: &str) -> Cause {
+    /// `size` is what the pod has of a GPU, and `troubles` are what has happened to it there.
+    pub fn cause(&self, size: Option<String>, troubles: &[Cause], log: &str) -> Cause {
         let summary = format!(
             "container {} keeps ending with status {}",
             self.container, self.ending.exit_code
@@ -51,13 +51,30 @@ impl<'a> Crash<'a> {
                 format!("{summary}, because it runs out of host memory, not of GPU memory");
             return Cause::new("OOMKilled", message).with_remedy("raise its limit of memory");
         }
+        let find = |reasons: &[&str]| {
+            troubles
+                .iter()
+                .find(|each| reasons.contains(&&*each.reason))
+        };
+        if let Some(fault) = find(&[findings::LOST, findings::UNHEALTHY]) {
+            return Cause {
+                message: format!("{summary}, and {}", fault.message),
+                ..fault.clone()
+            };
+        }
+        let violation = find(&["GpuMemoryExceeded", "GpuBurstEnded"]);
+        let refusal = find(&[refusals::REASON]);
         let is_about_memory = |line: &&str| {
             let line = line.to_lowercase();
             OUT_OF_MEMORY.iter().any(|words| line.contains(words))
         };
         let logged = log.lines().rfind(is_about_memory);
         let logged = logged.map(|line| format!("its log says {:?}", clip(line.trim(), 200)));
-        match (size, violation.map(String::from).or(logged)) {
+        let message_of = |trouble: Option<&Cause>| trouble.map(|trouble| trouble.message.clone());
+        match (
+            size,
+            message_of(violation).or(logged).or(message_of(refusal)),
+        ) {
             (Some(size), Some(evidence)) => Cause::new(
                 "GpuMemoryExceeded",
                 format!("{summary} at its GPU limit of {size}: {evidence}"),

@@ -1,10 +1,11 @@
-//! This module is the command `why`, which says what a pod waits for.
+//! This module is the command `why`, which says what a pod waits for, or what has happened to it on its GPU.
 //!
 //! It works out the controller's verdict afresh. If there is none, or the user may not read
 //! enough of the cluster, it repeats what the pod's conditions and Events say.
 
 mod before_claims;
 mod crashes;
+mod findings;
 mod gpus;
 mod jobs;
 mod owners;
@@ -14,11 +15,9 @@ mod verdict;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
-use kube::{
-    Api, Client, ResourceExt,
-    api::{ListParams, LogParams},
-};
+use kube::{Api, Client, ResourceExt, api::LogParams};
 use tranche_scheduling::{
     explain::OtherScheduler,
     model::{ObjectKey, Pod},
@@ -36,7 +35,8 @@ use crate::{
     connect::Connection,
     kinds::{self, kind_of, name_of},
     output::{self, Format, Report},
-    snapshot::{self, Snapshot},
+    snapshot::Snapshot,
+    warnings::Warnings,
 };
 
 /// How much of a crashed container's log is searched.
@@ -52,8 +52,16 @@ pub async fn run(
     let subject = Subject::parse(argument)?;
     let client = connection.client().await?;
     let why = if subject.is_pod() {
-        let pods = Api::<core::Pod>::default_namespaced(client.clone());
-        investigate(&client, pods.get(&subject.name).await?).await?
+        let pod = Api::<core::Pod>::default_namespaced(client.clone())
+            .get(&subject.name)
+            .await?;
+        investigate(
+            &client,
+            Snapshot::take(&client).await?,
+            pod,
+            &Warnings::in_namespace(&client).await?,
+        )
+        .await?
     } else {
         investigate_owner(&client, &subject)
             .await?
@@ -73,6 +81,7 @@ async fn investigate_owner(client: &Client, owner: &Subject) -> Result<Why> {
         "found no {owner}, and no pod of it, in the namespace {namespace}"
     );
 
+    let warnings = Warnings::in_namespace(client).await?;
     let mut pods: Vec<core::Pod> = Vec::new();
     for pod in family.iter().filter(|member| kind_of(member) == "Pod") {
         pods.push(serde_json::from_value((*pod).clone())?);
@@ -87,7 +96,13 @@ async fn investigate_owner(client: &Client, owner: &Subject) -> Result<Why> {
             .is_some_and(|spec| spec.node_name.is_some())
     };
     if let Some(pod) = pods.iter().filter(is_in_trouble).min_by_key(is_bound) {
-        let why = investigate(client, pod.clone()).await?;
+        let why = investigate(
+            client,
+            Snapshot::take(client).await?,
+            pod.clone(),
+            &warnings,
+        )
+        .await?;
         let holds_up_rollout =
             !is_bound(&pod) && owners::has_running_pods_of_another_revision(pod, &pods);
         return Ok(if holds_up_rollout {
@@ -99,10 +114,8 @@ async fn investigate_owner(client: &Client, owner: &Subject) -> Result<Why> {
 
     let no_pod = ObjectKey::new(namespace, "");
     if let Some(workload) = family.iter().find(|member| owners::lacks_pods(member)) {
-        let warnings = warnings_about(client, workload["metadata"]["uid"].as_str()).await?;
-        let latest = warnings
-            .into_iter()
-            .max_by_key(|event| event.last_timestamp.clone());
+        let own = warnings.about(workload["metadata"]["uid"].as_str().unwrap_or_default());
+        let latest = own.max_by_key(|event| &event.last_timestamp);
         let cause = latest.and_then(cause_of).unwrap_or_else(|| {
             Cause::new(
                 "Starting",
@@ -115,10 +128,19 @@ async fn investigate_owner(client: &Client, owner: &Subject) -> Result<Why> {
         });
         return Ok(Why::waiting(&no_pod, cause, Vec::new()));
     }
-    Ok(match pods.first() {
-        Some(pod) => Why::not_waiting(&ObjectKey::of(pod), phase(pod)),
-        None => Why::not_waiting(&no_pod, "Idle"),
-    })
+    let snapshot = Snapshot::take(client).await?;
+    let has_troubles = |pod: &&core::Pod| {
+        !findings::troubles(&snapshot, &ObjectKey::of(*pod), &warnings).is_empty()
+    };
+    let running = || pods.iter().filter(|pod| phase(pod) == "Running");
+    match running()
+        .find(has_troubles)
+        .or(running().next())
+        .or(pods.first())
+    {
+        Some(pod) => investigate(client, snapshot, pod.clone(), &warnings).await,
+        None => Ok(Why::not_waiting(&no_pod, "Idle")),
+    }
 }
 
 fn phase(pod: &core::Pod) -> &str {
@@ -128,8 +150,12 @@ fn phase(pod: &core::Pod) -> &str {
         .unwrap_or_default()
 }
 
-async fn investigate(client: &Client, object: core::Pod) -> Result<Why> {
-    let mut snapshot = Snapshot::take(client).await?;
+async fn investigate(
+    client: &Client,
+    mut snapshot: Snapshot,
+    object: core::Pod,
+    warnings: &Warnings,
+) -> Result<Why> {
     snapshot.detect_capacity_gate(client).await;
     snapshot.read_recent_sizes(client).await?;
     snapshot.state.apply(&object);
@@ -139,13 +165,20 @@ async fn investigate(client: &Client, object: core::Pod) -> Result<Why> {
     let verdict = is_unbound
         .then(|| values.verdicts(&snapshot.state).remove(&key))
         .flatten();
-    let mut why = investigate_in(
-        &snapshot,
-        client,
-        object.clone(),
-        (verdict.as_ref(), &values),
-    )
-    .await?;
+    let troubles = findings::troubles(&snapshot, &key, warnings);
+    let mut why = match Crash::find(&object).zip(snapshot.state.pods().get(&key)) {
+        Some((crash, pod)) => {
+            let log = read_log(client, &object, crash.container).await;
+            let cause = crash.cause(gpu_memory(&snapshot.state, &key, pod), &troubles, &log);
+            Why::waiting(&key, cause, Vec::new())
+        }
+        None => explain_wait(&snapshot, &object, (verdict.as_ref(), &values), warnings),
+    };
+    why.findings = [
+        troubles,
+        findings::remarks(&snapshot.state, &key, Timestamp::now()),
+    ]
+    .concat();
     why.placement = verdict::placement(&snapshot.state, &key, verdict.as_ref());
     Ok(match jobs::remark(&snapshot, &object) {
         Some(remark) => why.and(&remark),
@@ -153,29 +186,25 @@ async fn investigate(client: &Client, object: core::Pod) -> Result<Why> {
     })
 }
 
-async fn investigate_in(
+fn explain_wait(
     snapshot: &Snapshot,
-    client: &Client,
-    object: core::Pod,
+    object: &core::Pod,
     (verdict, values): (Option<&Verdict>, &ChartValues),
-) -> Result<Why> {
+    warnings: &Warnings,
+) -> Why {
     let state = &snapshot.state;
-    let key = ObjectKey::of(&object);
+    let key = ObjectKey::of(object);
     let Some(pod) = state.pods().get(&key) else {
-        return Ok(Why::not_waiting(&key, phase(&object)));
+        return Why::not_waiting(&key, phase(object));
     };
-    if let Some(crash) = Crash::find(&object) {
-        let cause = explain_crash(client, &object, &crash, gpu_memory(state, &key, pod)).await?;
-        return Ok(Why::waiting(&key, cause, Vec::new()));
-    }
-    if phase(&object) != "Pending" {
-        return Ok(Why::not_waiting(&key, phase(&object)));
+    if phase(object) != "Pending" {
+        return Why::not_waiting(&key, phase(object));
     }
     let replicas = values.translation.replicas;
     let untranslated =
-        before_claims::untranslated(snapshot, &object, replicas).filter(|_| snapshot.complete);
+        before_claims::untranslated(snapshot, object, replicas).filter(|_| snapshot.complete);
     if let Some(cause) = untranslated {
-        return Ok(Why::waiting(&key, cause, Vec::new()));
+        return Why::waiting(&key, cause, Vec::new());
     }
 
     let mut gpus = Vec::new();
@@ -184,63 +213,45 @@ async fn investigate_in(
         if let Some(cause) =
             verdict.and_then(|verdict| verdict::cause(state, &key, verdict, values))
         {
-            return Ok(Why::waiting(&key, cause, gpus));
+            return Why::waiting(&key, cause, gpus);
         }
         if let Some(cause) = missing_claim(state, &key, pod) {
-            return Ok(Why::waiting(&key, cause, Vec::new()));
+            return Why::waiting(&key, cause, Vec::new());
         }
     }
     if let Some(OtherScheduler { message, remedy }) = OtherScheduler::of(state, &key, pod) {
         let mut cause = Cause::new(OtherScheduler::REASON, message).with_remedy(remedy);
-        if let Some(said) = unschedulable_condition(&object) {
+        if let Some(said) = unschedulable_condition(object) {
             cause = cause.and(&format!("it says: {}", said.message));
         }
-        return Ok(Why::waiting(&key, cause, gpus));
+        return Why::waiting(&key, cause, gpus);
     }
     if let Some(cause) = refused_claim(state, &key, pod) {
-        return Ok(Why::waiting(&key, cause, Vec::new()));
+        return Why::waiting(&key, cause, Vec::new());
     }
 
     // Without a complete snapshot GPUs may still be the obstacle, and then the controller's Event
     // says more than the scheduler's condition.
-    let reported = match unschedulable_condition(&object) {
+    let reported = match unschedulable_condition(object) {
         Some(cause) if snapshot.complete => Some(cause),
-        condition => latest_warning(client, &object).await?.or(condition),
+        condition => latest_warning(object, warnings).or(condition),
     };
     let cause =
         reported.unwrap_or_else(|| Cause::new("Starting", "nothing is known to be in its way"));
-    Ok(Why::waiting(&key, cause, gpus))
+    Why::waiting(&key, cause, gpus)
 }
 
-async fn explain_crash(
-    client: &Client,
-    pod: &core::Pod,
-    crash: &Crash<'_>,
-    size: Option<String>,
-) -> Result<Cause> {
-    let warnings = warnings_about(client, pod.metadata.uid.as_deref()).await?;
-    let violation = warnings.iter().rfind(|event| {
-        matches!(
-            event.reason.as_deref(),
-            Some("GpuMemoryExceeded" | "GpuBurstEnded")
-        )
-    });
+/// Returns nothing if the user is not allowed to read logs.
+async fn read_log(client: &Client, pod: &core::Pod, container: &str) -> String {
     let params = LogParams {
-        container: Some(crash.container.into()),
+        container: Some(container.into()),
         tail_lines: Some(LOG_LINES),
         ..LogParams::default()
     };
-    // The user may not be allowed to read logs.
     let pods = Api::<core::Pod>::default_namespaced(client.clone());
-    let log = pods
-        .logs(&pod.name_any(), &params)
+    pods.logs(&pod.name_any(), &params)
         .await
-        .unwrap_or_default();
-    Ok(crash.cause(
-        size,
-        violation.and_then(|event| event.message.as_deref()),
-        &log,
-    ))
+        .unwrap_or_default()
 }
 
 /// The memory that a pod has on each of its GPUs, or `None` if it has no GPU of ours.
@@ -283,26 +294,20 @@ fn unschedulable_condition(pod: &core::Pod) -> Option<Cause> {
 }
 
 /// The latest warning Event about a pod. Until the pod is bound, the controller's are preferred.
-async fn latest_warning(client: &Client, pod: &core::Pod) -> Result<Option<Cause>> {
-    let warnings = warnings_about(client, pod.metadata.uid.as_deref()).await?;
+fn latest_warning(pod: &core::Pod, warnings: &Warnings) -> Option<Cause> {
     let is_bound = pod
         .spec
         .as_ref()
         .is_some_and(|spec| spec.node_name.is_some());
-    let latest = warnings.into_iter().max_by_key(|event| {
-        let is_ours = event.reporting_component.as_deref() == Some("tranche-controller");
-        (is_ours && !is_bound, event.last_timestamp.clone())
-    });
-    Ok(latest.and_then(cause_of))
+    let latest = warnings
+        .about(pod.metadata.uid.as_deref()?)
+        .max_by_key(|event| {
+            let is_ours = event.reporting_component.as_deref() == Some("tranche-controller");
+            (is_ours && !is_bound, event.last_timestamp.clone())
+        });
+    latest.and_then(cause_of)
 }
 
-async fn warnings_about(client: &Client, uid: Option<&str>) -> Result<Vec<core::Event>> {
-    let uid = uid.unwrap_or_default();
-    let params = ListParams::default().fields(&format!("type=Warning,involvedObject.uid={uid}"));
-    let events = Api::<core::Event>::default_namespaced(client.clone());
-    Ok(snapshot::list(events, params).await?.items)
-}
-
-fn cause_of(event: core::Event) -> Option<Cause> {
-    Some(Cause::new(event.reason?, event.message?))
+fn cause_of(event: &core::Event) -> Option<Cause> {
+    Some(Cause::new(event.reason.as_ref()?, event.message.as_ref()?))
 }

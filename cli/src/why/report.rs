@@ -12,11 +12,12 @@ const HEADER: [&str; 5] = ["GPU", "REQUEST", "FREE MEMORY", "FREE SMS", "VERDICT
 const MAX_ROWS: usize = 16;
 
 /// Why a pod is in its state.
+#[derive(Clone, Serialize)]
 pub struct Cause {
     /// One word, as in an Event.
-    reason: String,
+    pub reason: String,
     pub message: String,
-    remedy: Option<String>,
+    pub remedy: Option<String>,
 }
 
 impl Cause {
@@ -66,6 +67,9 @@ pub struct Why {
     gpus: Vec<GpuFit>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub placement: Option<Placement>,
+    /// What else has happened to the pod on its GPU.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub findings: Vec<Cause>,
 }
 
 impl Why {
@@ -80,6 +84,7 @@ impl Why {
             remedy: cause.remedy,
             gpus,
             placement: None,
+            findings: Vec::new(),
         }
     }
 
@@ -140,7 +145,32 @@ impl Report for Why {
             text += &format!("and {left_out} more; -o wide lists all\n");
         }
         if let Some(remedy) = &self.remedy {
-            text += &format!("\nTo make it fit: {}\n", printable(remedy));
+            let has_gpu = self
+                .placement
+                .as_ref()
+                .is_some_and(|placement| placement.is_allocated);
+            let label = if has_gpu {
+                "Next step"
+            } else {
+                "To make it fit"
+            };
+            text += &format!("\n{label}: {}\n", printable(remedy));
+        }
+        for Cause {
+            reason,
+            message,
+            remedy,
+        } in self
+            .findings
+            .iter()
+            .filter(|each| each.reason != self.reason)
+        {
+            text += &format!("\n{reason}: {}\n", printable(message));
+            text.extend(
+                remedy
+                    .iter()
+                    .map(|remedy| format!("Next step: {}\n", printable(remedy))),
+            );
         }
         text
     }

@@ -59,7 +59,7 @@ fn setting_that_would_help(
     };
     Some(match room.moves.is_empty() {
         true => {
-            "pods of lower priority are in its way, and the chart value preemption is false".into()
+            "idle pods or pods of lower priority are in its way, and the chart value preemption is false".into()
         }
         false => format!(
             "with the chart value consolidation: whenBlocked, {}",
@@ -148,7 +148,14 @@ fn victims(room: &KeptRoom) -> String {
     let names: Vec<_> = room
         .victims
         .iter()
-        .map(|victim| ObjectKey::from(victim).to_string())
+        .map(|victim| {
+            let idle = if room.is_idle_victim(&victim.uid) {
+                " (idle)"
+            } else {
+                ""
+            };
+            format!("{}{idle}", ObjectKey::from(victim))
+        })
         .collect();
     names.join(", ")
 }

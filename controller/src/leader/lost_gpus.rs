@@ -1,9 +1,10 @@
 //! This file evicts the tenants of lost GPUs, as `tranche_scheduling::lost_gpus` decides.
 
-use std::time::Duration;
-
 use tranche_api::event::{EventSpec, InvolvedObject};
-use tranche_scheduling::{lost_gpus::LostTenant, model::Eviction};
+use tranche_scheduling::{
+    lost_gpus::{Delays, LostTenant},
+    model::Eviction,
+};
 
 use super::eviction::Evictions;
 use crate::context::log_failure;
@@ -11,7 +12,7 @@ use crate::context::log_failure;
 pub struct Evictor {
     pub evictions: Evictions,
     /// How long a GPU has to stay lost. It is `None` if no pod is to be evicted.
-    pub evict_after: Option<Duration>,
+    pub evict_after: Option<Delays>,
 }
 
 impl Evictor {

@@ -1,8 +1,10 @@
 //! This module holds the loops that write to the cluster. They run in the replica that holds the
 //! Lease.
 
+pub mod autosize;
 pub mod eviction;
 mod gpu_order;
+mod idle_check;
 pub mod keepers;
 pub mod lost_gpus;
 mod passes;
@@ -32,6 +34,7 @@ use tranche_scheduling::{
     lost_gpus::LostGpus,
     model::Now,
     placement::free_gpu_taint,
+    preemption::idle_events,
     queue::Report,
     quota::QuotaStatuses,
     repair::Repairs,
@@ -70,6 +73,7 @@ pub struct Reconciler {
     pub role: Role,
     pub has_free_gpu_taint: bool,
     pub has_stand_ins: bool,
+    pub may_preempt: bool,
 }
 
 impl Reconciler {
@@ -135,6 +139,7 @@ impl Reconciler {
                 events.extend(Advertiser::events(state, self.role));
                 events.extend(budget::quota_events(state));
                 events.extend(report.events);
+                events.extend(idle_events(state, self.may_preempt, Timestamp::now()));
             });
             leader.events.record(client, events).await;
         }

@@ -21,7 +21,7 @@ use tranche_scheduling::{
     preemption::{Action, OLD_TAINT, Preemption, Victim, WAKE_LABEL, disruption_budgets_allow},
 };
 
-use super::{eviction::Evictions, placing, taints};
+use super::{eviction::Evictions, idle_check, placing, taints};
 use crate::{context::log_failure, events, metrics::Metrics};
 
 #[derive(Clone)]
@@ -91,6 +91,7 @@ impl Preempter {
 
     /// Nobody is evicted until all that can fail beforehand has succeeded.
     async fn preempt(&self, preemption: &Preemption, evicted: &mut usize) -> Result<()> {
+        idle_check::confirm(&self.client, &preemption.victims).await?;
         self.check_disruption_budgets(&preemption.victims).await?;
         for victim in &preemption.victims {
             let dry_run = Eviction {
@@ -180,6 +181,8 @@ mod tests {
             deletion: Default::default(),
             grace_seconds: None,
             is_moved: false,
+            idle_since: None,
+            claims: Vec::new(),
             event: event(name),
         };
         let preemption = Preemption {

@@ -30,10 +30,9 @@ use super::{
     budgets::Budgets,
     lookups::Namespace,
     parameters::sorting_patch,
-    policies,
     quotas::{NewObject, Quotas},
     review::{Answer, Review},
-    translation,
+    translation::Translator,
 };
 use crate::{context::Cache, events, uninstall_guard};
 
@@ -96,22 +95,17 @@ async fn translate(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Ans
             review.mutate(|pod| translate::keep_translation(pod, stored).map(|()| Vec::new()))
         }
         "Pod" => {
-            let namespace = webhooks.namespace(&review);
-            let result = async {
-                let mut translation =
-                    translation::decide(namespace, &review.object, options, review.dry_run).await?;
-                if webhooks.config.checks_policies && !translation.claims.is_empty() {
-                    translation
-                        .warnings
-                        .extend(policies::check(namespace, &review.object).await?);
-                }
-                Ok::<_, String>(translation)
+            let translator = Translator {
+                namespace: webhooks.namespace(&review),
+                options,
+                checks_policies: webhooks.config.checks_policies,
+                dry_run: review.dry_run,
             };
-            let result = result.await;
+            let result = translator.translate(&review.object).await;
             review.mutate(|pod| {
-                let translation = result?;
-                translation.write_to(pod);
-                Ok(translation.warnings)
+                let (translated, warnings) = result?;
+                *pod = translated;
+                Ok(warnings)
             })
         }
         "ResourceClaim" => review.mutate(translate_claim),

@@ -13,8 +13,8 @@ use serde_json::Value;
 use tokio::time::timeout;
 use tranche_scheduling::{
     admission::SpecsByName,
-    model::{ClaimSpec, GpuLimit, GpuSizes, ObjectKey},
-    translate::{gpu_requests_of, has_defaults},
+    model::{ClaimSpec, GpuLimit, GpuSizes, Learned, LearnedSize, ObjectKey},
+    translate::{PodContext, gpu_requests_of, has_defaults},
 };
 
 use crate::context::Cache;
@@ -40,7 +40,7 @@ impl Namespace<'_> {
     /// The cache is trusted only to tell that there are none. The API server marks a pod that it has
     /// given a default, and does so again once we have taken a bounded resource away. It checks a
     /// bound for whole pods without a mark, but then errs towards refusing.
-    pub async fn gpu_limits(self, pod: &Value) -> Vec<GpuLimit> {
+    async fn gpu_limits(self, pod: &Value) -> Vec<GpuLimit> {
         let cached = self.cache.read().gpu_limits(self.name);
         if (has_defaults(pod) || !cached.is_empty())
             && let Some(ranges) = list::<core::LimitRange>(self.api()).await
@@ -48,6 +48,35 @@ impl Namespace<'_> {
             return ranges.iter().flat_map(GpuLimit::read_all).collect();
         }
         cached
+    }
+
+    pub async fn pod_context(self, pod: &Value) -> PodContext {
+        let mut context = PodContext {
+            limits: self.gpu_limits(pod).await,
+            ..PodContext::default()
+        };
+        if !context.limits.is_empty() {
+            let mut specs = self.claim_specs(pod).await;
+            specs.retain(|_, spec| self.cache.read().uses_our_classes(spec));
+            context.gpu_claims = specs.into_keys().collect();
+        }
+        context
+    }
+
+    /// The leader replaces a pod as soon as it has stored a size, which this cache may not have yet.
+    pub async fn learned_size(self, workload: &str) -> Learned {
+        let key = LearnedSize::key(self.name, workload);
+        let api = self.api::<LearnedSize>();
+        match timeout(LIST_TIMEOUT, api.get_opt(key.name())).await {
+            Ok(Ok(stored)) => stored.unwrap_or_default().learned(),
+            _ => self
+                .cache
+                .read()
+                .learned_sizes()
+                .get(&key)
+                .cloned()
+                .unwrap_or_default(),
+        }
     }
 
     /// Returns `None` if the API server does not answer in time.

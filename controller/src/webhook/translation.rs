@@ -7,33 +7,73 @@ use k8s_openapi::api::resource::v1::ResourceClaimTemplate;
 use serde_json::{Value, from_value};
 use tokio::time::timeout;
 use tranche_scheduling::{
+    autosize,
     model::{GpuRequest, ObjectKey, Template},
     translate::{self, PodContext, Translation, TranslationOptions, WrittenPod, gpu_requests_of},
 };
 
-use super::lookups::Namespace;
+use super::{lookups::Namespace, policies};
 use crate::context::{as_controller, log_failure};
 
 /// The leader creates a template that is still missing after this long.
 const CREATE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// An error is the message to refuse the pod with.
-pub async fn decide(
+#[derive(Clone, Copy)]
+pub struct Translator<'a> {
+    pub namespace: Namespace<'a>,
+    pub options: TranslationOptions,
+    /// Whether admission policies get to see a pod before it is translated.
+    pub checks_policies: bool,
+    pub dry_run: bool,
+}
+
+impl Translator<'_> {
+    /// Returns the translated pod and its warnings. An error is the message to refuse it with.
+    pub async fn translate(self, written: &Value) -> Result<(Value, Vec<String>), String> {
+        let context = self.namespace.pod_context(written).await;
+        let Some(workload) = autosize::workload_to_size(written) else {
+            return self.translate_sized(written.clone(), context).await;
+        };
+        let learned = self.namespace.learned_size(&workload).await;
+        let mut pod = written.clone();
+        autosize::give_sizes(&mut pod, &learned, self.options, &context);
+        let is_resized = pod["spec"] != written["spec"];
+        match self.translate_sized(pod, context.clone()).await {
+            // A policy that refuses the learned size must not leave the workload without pods.
+            Err(refusal) if is_resized => {
+                let mut pod = written.clone();
+                autosize::keep_written_sizes(&mut pod, &learned, self.options, &context, &refusal);
+                self.translate_sized(pod, context).await
+            }
+            result => result,
+        }
+    }
+
+    async fn translate_sized(
+        self,
+        mut pod: Value,
+        context: PodContext,
+    ) -> Result<(Value, Vec<String>), String> {
+        let mut translation =
+            decide(self.namespace, &pod, self.options, context, self.dry_run).await?;
+        if self.checks_policies && !translation.claims.is_empty() {
+            translation
+                .warnings
+                .extend(policies::check(self.namespace, &pod).await?);
+        }
+        translation.write_to(&mut pod);
+        Ok((pod, translation.warnings))
+    }
+}
+
+async fn decide(
     namespace: Namespace<'_>,
     pod: &Value,
     options: TranslationOptions,
+    mut context: PodContext,
     dry_run: bool,
 ) -> Result<Translation, String> {
     let written = WrittenPod::read(pod)?;
-    let mut context = PodContext {
-        limits: namespace.gpu_limits(pod).await,
-        ..PodContext::default()
-    };
-    if !context.limits.is_empty() {
-        let mut specs = namespace.claim_specs(pod).await;
-        specs.retain(|_, spec| namespace.cache.read().uses_our_classes(spec));
-        context.gpu_claims = specs.into_keys().collect();
-    }
     loop {
         let translation = translate::decide(&written, options, &context)?;
         let known_names = context.taken_names.len();
@@ -119,8 +159,9 @@ mod tests {
             json!({"name": "a", "resources": {"limits": {GPU_MEMORY: "2Gi", NVIDIA_GPU: "1"}}});
         let pod =
             json!({"metadata": {"annotations": annotations}, "spec": {"containers": [container]}});
+        let context = namespace.pod_context(&pod).await;
         (
-            decide(namespace, &pod, Default::default(), false).await,
+            decide(namespace, &pod, Default::default(), context, false).await,
             api.lines(),
         )
     }

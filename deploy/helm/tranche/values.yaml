@@ -95,6 +95,12 @@ lostGpus:
   evict: true
   # How long the GPU has to stay lost before that.
   evictAfterSeconds: 300
+  # The same for a pod that another GPU has room for.
+  moveAfterSeconds: 30
+
+autosize:
+  # How long a workload has to run before it gets less than its written size.
+  observeSeconds: 600
 
 # These four apply to the driver and the MPS keeper.
 nodeSelector: {}
@@ -186,6 +192,8 @@ monitoring:
   dcgmRules: false
   # A ConfigMap that Grafana's sidecar picks up.
   dashboard: false
+  # SERVICE:PORT of a Prometheus with an unusual name, which the role tranche-reader may then query.
+  prometheusService: ""
   labels: {}
 
 simulator:

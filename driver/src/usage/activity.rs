@@ -298,7 +298,7 @@ mod tests {
     fn a_kernel_for_which_nobody_waits_is_never_idle() {
         assert_eq!(
             after_a_minute([NEVER_WAITS, IDLE], |_| load(100)),
-            [(Some(98), Some(0)), (Some(0), Some(60))]
+            [(Some(99), Some(0)), (Some(0), Some(60))]
         );
         assert_eq!(
             after_a_minute([NEVER_WAITS, BUSY], |_| load(100))[0],

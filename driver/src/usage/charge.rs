@@ -34,7 +34,8 @@ impl Tenancy {
                 wasted: Some(Bytes(0)),
             };
         }
-        let percent_of = |percent: u64, whole: Bytes| Bytes(whole.0 / 100 * percent.min(100));
+        let percent_of =
+            |percent: u64, whole: Bytes| Bytes(whole.0.saturating_mul(percent.min(100)) / 100);
         let booked_sms = percent_of(self.booked.sm_percent, self.gpu_memory);
         // Nothing tells how many SMs a client of MPS fills, so its activity counts with all that it may.
         let used_sms = self.active_percent.map_or(booked_sms, |active| {

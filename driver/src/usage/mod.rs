@@ -4,7 +4,6 @@
 mod activity;
 mod charge;
 mod pacing;
-mod refusals;
 mod signs;
 mod task;
 

@@ -13,6 +13,7 @@ use tokio::sync::watch;
 use tranche_api::{
     device::PublishedDevice,
     event::EventSpec,
+    refusals,
     service::OutOfService,
     sizing::{Need, takes_fixed_part},
     units::{Bytes, Capacity},
@@ -23,7 +24,7 @@ use super::{
     activity::{Activity, Mean, judge},
     charge::{Charge, Tenancy},
     pacing::{Published, Urgency},
-    refusals, signs,
+    signs,
 };
 use crate::{
     claims::ledger::{LedgerSnapshot, PreparedClaim, PreparedDevice},
@@ -263,7 +264,7 @@ impl UsageTracker {
             let event = EventSpec::warning(
                 pod.involved_object(),
                 refusals::REASON,
-                refusals::message(&share, refused),
+                share.message(refused),
             );
             events::update(&self.client, event, refused.count);
         }
@@ -323,15 +324,9 @@ fn summarise(
         .busy
         .add(f64::from(load.unwrap_or(0)) / 100.0, now.elapsed);
     GpuSummary {
-        product_name: format!("{} {}", gpu.product_name, gpu.profile)
-            .trim()
-            .into(),
-        sharing: if gpu.profile.is_empty() {
-            gpu.sharing.as_str()
-        } else {
-            "mig"
-        }
-        .into(),
+        product_name: gpu.product_name.clone(),
+        profile: gpu.profile.clone(),
+        sharing: gpu.sharing,
         simulated: gpu.simulated,
         fault: gpu.fault.clone(),
         capacity: gpu.capacity,

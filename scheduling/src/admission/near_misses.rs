@@ -5,15 +5,17 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 use tranche_api::{
-    names::{GPU_MEMORY, GPU_MILLI, GPU_SM_PERCENT, NVIDIA_GPU},
+    names::{GPU_MEMORY, GPU_MILLI, GPU_SM_PERCENT, IDLE_CHECK_ANNOTATION, NVIDIA_GPU},
     quantity::Quantity,
     text::clip,
 };
 
 use crate::{
     model::{
-        GPU_PLACEMENT_ANNOTATION, GpuStrategy, HAMI_GPU_POLICY_ANNOTATION, LIMITS_ANNOTATION,
-        MOVED_FROM_ANNOTATION, PLACEMENT_ANNOTATION, POD_GROUP_ANNOTATION, REQUESTS_ANNOTATION,
+        AUTOSIZE_ANNOTATION, Autosize, GIVEN_SIZES_ANNOTATION, GPU_PLACEMENT_ANNOTATION,
+        GpuStrategy, HAMI_GPU_POLICY_ANNOTATION, IDLE_AFTER_ANNOTATION, IdleAfter,
+        LIMITS_ANNOTATION, MOVED_FROM_ANNOTATION, PLACEMENT_ANNOTATION, POD_GROUP_ANNOTATION,
+        REQUESTS_ANNOTATION,
         json::{about, containers, name_of},
         resource_names::{GPU_RESOURCES, HAMI_MEMORY, is_gpu_resource},
     },
@@ -37,11 +39,15 @@ static POD_ANNOTATIONS: LazyLock<Vec<&str>> = LazyLock::new(|| {
             GPU_PLACEMENT_ANNOTATION,
             HAMI_GPU_POLICY_ANNOTATION,
             SHIM_ANNOTATION,
+            IDLE_AFTER_ANNOTATION,
+            AUTOSIZE_ANNOTATION,
         ],
     ]
     .concat()
 });
-const OWN_ANNOTATIONS: [&str; 5] = [
+const OWN_ANNOTATIONS: [&str; 7] = [
+    GIVEN_SIZES_ANNOTATION,
+    IDLE_CHECK_ANNOTATION,
     MOVED_FROM_ANNOTATION,
     REQUESTS_ANNOTATION,
     LIMITS_ANNOTATION,
@@ -96,6 +102,9 @@ pub fn near_misses(state: &ClusterState, pod: &Value, workload: Option<&Value>) 
             }
         }
     }
+    let idle_after = metadata["annotations"][IDLE_AFTER_ANNOTATION].as_str();
+    warnings.extend(idle_after.and_then(|text| text.parse::<IdleAfter>().err()));
+    warnings.extend(autosize_without_effect(pod, workload.is_some()));
     if let Some(workload) = workload {
         let around = [
             ("annotation", &workload["metadata"]["annotations"]),
@@ -116,6 +125,32 @@ pub fn near_misses(state: &ClusterState, pod: &Value, workload: Option<&Value>) 
     }
     warnings.truncate(MAX_WARNINGS);
     warnings
+}
+
+fn autosize_without_effect(pod: &Value, is_template: bool) -> Option<String> {
+    let metadata = &pod["metadata"];
+    let names_memory = |(_, container): &(_, &Value)| {
+        ["limits", "requests"]
+            .iter()
+            .any(|list| !container["resources"][list][GPU_MEMORY].is_null())
+    };
+    let problem = match metadata["annotations"][AUTOSIZE_ANNOTATION]
+        .as_str()?
+        .parse()
+    {
+        Err(error) => return Some(error),
+        Ok(Autosize::Off) => return None,
+        Ok(_) if !is_template && metadata["ownerReferences"].is_null() => {
+            "on a pod that has no owner; write it in the pod template of a workload".into()
+        }
+        Ok(_) if is_template && !containers(pod).iter().any(names_memory) => {
+            format!("on other ways of asking; write the first guess as {GPU_MEMORY}")
+        }
+        Ok(_) => return None,
+    };
+    Some(format!(
+        "annotation {AUTOSIZE_ANNOTATION} has no effect {problem}"
+    ))
 }
 
 fn asks_for_gpu(pod: &Value) -> bool {

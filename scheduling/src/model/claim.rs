@@ -14,6 +14,7 @@ use super::{
     annotations::{FIELD_MANAGER, SIZES_ANNOTATION},
     capacity::{Amounts, CapacityName, ConsumedCapacity},
     claim_spec::ClaimSpec,
+    claim_usage::ClaimUsage,
     key::ObjectKey,
     quota_usage::QuotaUsage,
     sizes::GpuSizes,
@@ -48,6 +49,7 @@ pub struct Claim {
     pub generated_at: Option<Box<Timestamp>>,
     /// What it counts for in quotas on NVIDIA's classes, if it was translated from one of those.
     pub quota_usage: Option<Box<QuotaUsage>>,
+    pub usage: Option<Box<ClaimUsage>>,
 }
 
 impl Claim {
@@ -58,10 +60,13 @@ impl Claim {
             Some(_) => None,
             None => read_sizes(&claim.metadata),
         };
+        let devices = allocation.map(read_allocation);
+        let names = devices.iter().flatten().map(|each| &*each.device);
         Self {
+            usage: ClaimUsage::read(claim, names).map(Box::new),
             uid: claim.metadata.uid.as_deref().unwrap_or_default().into(),
             spec: Arc::new(ClaimSpec::read(&claim.spec)),
-            allocation: allocation.map(read_allocation),
+            allocation: devices,
             refusal: status.and_then(read_refusal),
             does_without_mps: status.is_some_and(does_without_mps),
             sizes,

@@ -62,6 +62,10 @@ impl Disruption {
         Self { labels, readiness }
     }
 
+    pub fn is_ready(&self) -> bool {
+        self.readiness == Readiness::Ready
+    }
+
     /// No budget applies to a pod that has not started.
     pub fn ignores_budgets(&self) -> bool {
         self.readiness == Readiness::Pending

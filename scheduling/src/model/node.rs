@@ -18,6 +18,7 @@ use super::{
     mobility::is_pinned,
     node_constraints::NodeConstraints,
     owner::OwnerId,
+    reclaim::Reclaim,
     resources::Resources,
     taint::Taint,
 };
@@ -35,6 +36,7 @@ pub struct NodeInfo {
     pub advertised: Advertised,
     pub kept_rooms: Vec<KeptRoom>,
     pub destinations: Vec<Destination>,
+    pub reclaims: Vec<Reclaim>,
     /// Whether its pods are not to be moved.
     pub is_pinned: bool,
 }
@@ -57,6 +59,7 @@ impl NodeInfo {
             advertised: Advertised::recorded_on(node),
             kept_rooms: KeptRoom::recorded_on(node),
             destinations: Destination::recorded_on(node),
+            reclaims: Reclaim::recorded_on(node),
             is_pinned: is_pinned(&node.metadata),
             labels: node.metadata.labels.clone().unwrap_or_default(),
             taints: node.spec.as_ref().map(read_taints).unwrap_or_default(),
@@ -304,6 +307,10 @@ impl Node {
 
     pub fn destinations(&self) -> &[Destination] {
         self.info.as_ref().map_or(&[], |info| &info.destinations)
+    }
+
+    pub fn reclaims(&self) -> &[Reclaim] {
+        self.info.as_ref().map_or(&[], |info| &info.reclaims)
     }
 
     pub fn taint_value(&self, key: &str) -> Option<&str> {

@@ -7,15 +7,21 @@ use k8s_openapi::{
     api::core::v1 as core,
     apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta},
 };
-use tranche_api::{kept_room::PodReference, names::GPU_NODE_LABEL};
+use tranche_api::{
+    kept_room::PodReference,
+    names::{GPU_NODE_LABEL, IDLE_CHECK_ANNOTATION},
+    text::clip,
+};
 
 use super::{
     annotations::{
         CLAIM_PREFIX, GpuStrategy, MOVED_FROM_ANNOTATION, PLACEMENT_ANNOTATION,
         POD_GROUP_ANNOTATION, REQUESTS_ANNOTATION, SCHEDULING_GATE, Strategy,
     },
+    autosized::Autosized,
     disruption_budget::{Disruption, PodLabels},
     gpu_request::{GpuRequest, read_gpu_requests},
+    idle_after::IdleAfter,
     key::ObjectKey,
     mobility::Mobility,
     node_constraints::NodeConstraints,
@@ -66,6 +72,11 @@ pub struct Pod {
     pub quota_usage: Option<Arc<QuotaUsage>>,
     /// Whether it waits for a device plugin's resource, and could be bound to a node of ours.
     pub waits_for_device_plugin: bool,
+    /// Its own value. An error is the message for the user.
+    pub idle_after: Option<Box<Result<IdleAfter, String>>>,
+    /// The value of its [`IDLE_CHECK_ANNOTATION`].
+    pub idle_check: Option<Box<str>>,
+    pub autosized: Option<Arc<Autosized>>,
 }
 
 /// What a pod means for the use of its node.
@@ -149,6 +160,13 @@ impl Pod {
                 .as_ref()
                 .and_then(|all| all.get(MOVED_FROM_ANNOTATION))
                 .map(|place| place.as_str().into()),
+            idle_after: IdleAfter::read(&pod.metadata).map(Box::new),
+            idle_check: pod
+                .metadata
+                .annotations
+                .as_ref()
+                .and_then(|all| Some(clip(all.get(IDLE_CHECK_ANNOTATION)?, 64).into())),
+            autosized: Autosized::read(&pod.metadata, spec).map(Arc::new),
             avoids: avoided_pods(spec).cloned().collect(),
             claims,
             quota_usage: QuotaUsage::read(pod).map(Arc::new),

@@ -1,19 +1,21 @@
 //! This file finds the pods on each node that hold GPUs, and what their end would free.
 
 use std::{
+    cell::OnceCell,
     collections::{BTreeMap, HashMap, HashSet},
     rc::Rc,
 };
 
 use jiff::{SignedDuration, Timestamp};
 
+use super::idle_pods::{IDLE_RANK, IdlePods};
 use crate::{
     allocator::{NodeRoom, PodRequests},
     model::{
-        AllocatedDevice, Claim, Disruption, DisruptionBudget, Node, ObjectKey, Pod, Resources,
-        in_namespace,
+        AllocatedDevice, Claim, Disruption, DisruptionBudget, Node, ObjectKey, OwnerId, Pod,
+        Reclaim, Resources, fingerprint, in_namespace,
     },
-    state::{ClusterState, Nomination},
+    state::{ClusterState, Nomination, UnboundPod},
 };
 
 /// A pod that is still there so long after its grace period is not expected to go.
@@ -33,10 +35,16 @@ pub(super) struct PodsOfClaim<'a> {
     pub is_stuck: bool,
     /// Whether one has much of its grace period left.
     is_slow: bool,
+    /// Present if all the pods to evict have been idle for long enough: the latest of their times.
+    pub idle_since: Option<Timestamp>,
 }
 
 impl PodsOfClaim<'_> {
+    /// Idle pods go before all others.
     pub fn priority(&self) -> i32 {
+        if self.idle_since.is_some() {
+            return IDLE_RANK;
+        }
         self.to_evict
             .iter()
             .map(|(_, pod)| pod.priority)
@@ -84,8 +92,12 @@ pub struct BoundPods<'a> {
     pub(super) max_grace: u32,
     /// The UIDs of the pods that have been chosen as victims.
     victims: HashSet<&'a str>,
-    /// The UIDs of the pods that are being moved. Their room is waited for however long they take.
-    moving: HashSet<&'a str>,
+    /// The UIDs of the pods that are being moved or reclaimed. They need not be lower than the pod that
+    /// gets their room, and are waited for however long they take.
+    awaited: HashSet<&'a str>,
+    /// Found when a pod first needs them.
+    idle: OnceCell<IdlePods<'a>>,
+    reclaims: HashMap<OwnerId, Vec<&'a Reclaim>>,
     /// Filled for each node when it is first looked at.
     by_node: HashMap<&'a str, Rc<[PodsOfClaim<'a>]>>,
     changes: HashMap<&'a str, NodeChanges<'a>>,
@@ -114,14 +126,22 @@ impl<'a> BoundPods<'a> {
                     .push(claim);
             }
         }
-        let mut moving = HashSet::new();
+        let mut awaited = HashSet::new();
+        let mut reclaims: HashMap<_, Vec<_>> = HashMap::new();
         for node in state.nodes() {
+            let idle = node.kept_rooms().iter().flat_map(|room| &room.idle_victims);
+            awaited.extend(idle.map(String::as_str));
+            for reclaim in node.reclaims() {
+                reclaims.entry(reclaim.owner).or_default().push(reclaim);
+            }
             let moves = node.kept_rooms().iter().flat_map(|room| &room.moves);
-            moving.extend(moves.map(|each| &*each.pod.uid));
-            moving.extend(node.destinations().iter().map(|each| &*each.pod.uid));
+            awaited.extend(moves.map(|each| &*each.pod.uid));
+            awaited.extend(node.destinations().iter().map(|each| &*each.pod.uid));
         }
         Self {
-            moving,
+            awaited,
+            idle: OnceCell::new(),
+            reclaims,
             state,
             now,
             max_grace,
@@ -130,6 +150,59 @@ impl<'a> BoundPods<'a> {
             changes,
             disruption_budgets: state.disruption_budgets().clone(),
         }
+    }
+
+    pub(super) fn idle(&self) -> &IdlePods<'a> {
+        self.idle
+            .get_or_init(|| IdlePods::find(self.state, self.now))
+    }
+
+    /// Returns `None` unless the pod has been idle for long enough to give way.
+    pub(super) fn idle_since(&self, pod: &Pod) -> Option<Timestamp> {
+        self.idle().since.get(&*pod.uid).copied()
+    }
+
+    pub fn has_idle_pods(&self, up_to_priority: i32) -> bool {
+        self.idle()
+            .lowest_priority
+            .is_some_and(|lowest| lowest <= up_to_priority)
+    }
+
+    /// A replica would gain nothing by taking the place of another.
+    pub(super) fn gives_way(&self, victim: &Pod, preemptor: &Pod) -> bool {
+        let is_replica = victim.owner.is_some() && victim.owner == preemptor.owner;
+        victim.priority < preemptor.priority
+            || (victim.priority == preemptor.priority
+                && !is_replica
+                && self.idle_since(victim).is_some())
+    }
+
+    pub fn replaces_idle_pod(&self, pod: &Pod) -> bool {
+        let mut reclaims = pod
+            .owner
+            .and_then(|owner| self.reclaims.get(&owner))
+            .into_iter()
+            .flatten();
+        reclaims.any(|reclaim| reclaim.covers(pod.created))
+    }
+
+    pub fn may_preempt(&self, pod: &UnboundPod) -> bool {
+        pod.waiting.preemptor.may_evict && !self.replaces_idle_pod(pod.pod)
+    }
+
+    /// Preemptors for which this is equal have the same victims.
+    pub fn kind_of(&self, pod: &UnboundPod) -> u64 {
+        let owner = pod
+            .pod
+            .owner
+            .filter(|owner| self.idle().owners.contains(owner));
+        fingerprint((
+            pod.kind,
+            pod.pod.priority,
+            pod.waiting.preemptor,
+            owner,
+            self.replaces_idle_pod(pod.pod),
+        ))
     }
 
     /// Whether it is being deleted, and has no longer to end than a victim would get.
@@ -153,7 +226,7 @@ impl<'a> BoundPods<'a> {
     pub(super) fn is_slow(&self, pod: &Pod) -> bool {
         pod.deadline
             .is_some_and(|end| end.duration_since(self.now) > LONG_GRACE)
-            && !self.moving.contains(&*pod.uid)
+            && !self.awaited.contains(&*pod.uid)
     }
 
     /// Whether the disruption budgets allow these pods to be evicted together.
@@ -202,16 +275,18 @@ impl<'a> BoundPods<'a> {
             || node.pods_with_claims.iter().any(|pod| pod.is_terminating)
     }
 
-    /// The node without all pods that are lower than the preemptor. This is much cheaper than
+    /// The node without all pods that could give way to the preemptor. This is much cheaper than
     /// [`Self::on`] where few are.
     pub(super) fn without_lower_pods(&self, node: &Node, preemptor: &Pod) -> NodeRoom {
         let mut room = NodeRoom::of(node);
+        let has_idle_pods = self.idle().by_node.contains_key(&*node.name);
         let lower = node
             .pods_with_claims
             .iter()
-            .filter(|pod| pod.priority < preemptor.priority);
+            .filter(|pod| pod.priority < preemptor.priority || has_idle_pods);
+        let lower = lower.filter_map(|pod| self.state.pods().get_key_value(&pod.key));
         let mut claims: Vec<&Claim> = Vec::new();
-        for (key, pod) in lower.filter_map(|pod| self.state.pods().get_key_value(&pod.key)) {
+        for (key, pod) in lower.filter(|(_, pod)| self.gives_way(pod, preemptor)) {
             room.remove(pod.resources, std::iter::empty());
             claims.extend(self.state.existing_claims(key, pod));
         }
@@ -241,6 +316,7 @@ impl<'a> BoundPods<'a> {
                         .collect(),
                     is_slow: self.is_slow(pod),
                     is_stuck: self.is_overdue(pod),
+                    idle_since: None,
                 };
                 join(&mut tenants, tenant);
             }
@@ -254,6 +330,14 @@ impl<'a> BoundPods<'a> {
                     ..PodsOfClaim::default()
                 },
             );
+        }
+        for tenant in &mut tenants {
+            let times: Option<Vec<_>> = tenant
+                .to_evict
+                .iter()
+                .map(|(_, pod)| self.idle_since(pod))
+                .collect();
+            tenant.idle_since = times.into_iter().flatten().max();
         }
         self.by_node
             .entry(&node.name)

@@ -13,7 +13,8 @@ use crate::{
 
 /// The bound pods of one namespace that end, or could be made to.
 pub struct BudgetVictims<'a> {
-    /// Each with what its end frees. The lowest priority comes first, and then the largest pod.
+    /// Each with what its end frees. The longest idle come first, then the lowest priority, and then
+    /// the largest pod.
     pods: Vec<(KeyedPod<'a>, Charge)>,
     /// What the claims hold whose pods have just gone.
     released: Charge,
@@ -22,11 +23,20 @@ pub struct BudgetVictims<'a> {
 impl<'a> BudgetVictims<'a> {
     /// No preemptor has a priority above `highest`. A claim that a pod only names outlasts it, and
     /// so frees no budget.
-    pub fn new(charges: &Charges<'a>, namespace: &'a str, highest: i32) -> Self {
+    pub fn new(
+        charges: &Charges<'a>,
+        bound_pods: &BoundPods,
+        namespace: &'a str,
+        highest: i32,
+    ) -> Self {
         let state = charges.state;
         let mut pods = Vec::new();
         for (key, pod) in in_namespace(state.pods(), namespace) {
-            if pod.node.is_some() && (pod.priority < highest || pod.is_terminating) {
+            if pod.node.is_some()
+                && (pod.priority < highest
+                    || pod.is_terminating
+                    || bound_pods.idle_since(pod).is_some())
+            {
                 let own = state.existing_claims(key, pod).filter(|claim| {
                     claim
                         .owner
@@ -38,7 +48,13 @@ impl<'a> BudgetVictims<'a> {
             }
         }
         pods.sort_by_key(|((_, pod), charge)| {
-            (pod.priority, Reverse((charge.memory, pod.created)))
+            let idle_since = bound_pods.idle_since(pod);
+            (
+                idle_since.is_none(),
+                idle_since,
+                pod.priority,
+                Reverse((charge.memory, pod.created)),
+            )
         });
         let released = state
             .released_claims()
@@ -80,10 +96,13 @@ impl<'a> BudgetVictims<'a> {
         let mut with_protected = freed;
         let mut added = Vec::new();
         for &((key, pod), charge) in &self.pods {
-            if is_enough(freed) || pod.priority >= preemptor.priority {
+            if is_enough(freed) {
                 break;
             }
-            if bound_pods.is_ending(pod) || is_for_room(&(key, pod)) {
+            if !bound_pods.gives_way(pod, preemptor)
+                || bound_pods.is_ending(pod)
+                || is_for_room(&(key, pod))
+            {
                 continue;
             }
             with_protected = with_protected + charge;

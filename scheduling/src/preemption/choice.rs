@@ -4,6 +4,7 @@ use std::{collections::HashMap, fmt};
 
 use super::{
     bound_pods::{BoundPods, KeyedPod, PodsOfClaim},
+    idle_pods::IDLE_RANK,
     victims::{Harm, Search},
 };
 use crate::{
@@ -32,6 +33,7 @@ pub enum Obstacle {
     DisruptionBudget,
     OtherConstraints,
     Gang,
+    ReplacesIdlePod,
     VictimDoesNotEnd,
     EvictionRefused,
     NotBound,
@@ -42,7 +44,7 @@ impl fmt::Display for Obstacle {
         f.write_str(match self {
             Self::NotHelpful => "no pods of lower priority are in its way",
             Self::DisruptionBudget => {
-                "pods of lower priority could make room, but a PodDisruptionBudget does not allow \
+                "pods that are idle or of lower priority could make room, but a PodDisruptionBudget does not allow \
                  their eviction"
             }
             Self::OtherConstraints => {
@@ -53,10 +55,11 @@ impl fmt::Display for Obstacle {
             Self::Gang => {
                 "nobody is evicted for it, because the rest of its gang might still not fit"
             }
+            Self::ReplacesIdlePod => "it replaces a pod that gave way because it was idle, so it evicts nobody, and waits for room",
             Self::VictimDoesNotEnd => {
                 "a pod that was evicted for it does not end, and no other is evicted until it has"
             }
-            Self::EvictionRefused => "the API server has refused an eviction; it will try again",
+            Self::EvictionRefused => "an eviction was refused, or its pod was no longer known to be idle; it will try again",
             Self::NotBound => {
                 "it did not get the room that was made for it; it will try again later"
             }
@@ -100,6 +103,11 @@ impl<'a> Chooser<'a> {
         self.work += nodes.len() / NODES_SKIPPED_PER_WORK;
         let requests = PodRequests::of(bound_pods.state, pod);
         let (suitable, is_certain) = suitable_nodes(pod, nodes);
+        let may_preempt = bound_pods.may_preempt(pod);
+        let idle_on = |node: &Node| {
+            let (lowest, since) = bound_pods.idle().by_node.get(&*node.name)?;
+            (*lowest <= pod.pod.priority).then_some(*since)
+        };
         let lowest_possible = |node: &Node| {
             if bound_pods.may_free_room(node) || (may_fit_now && requests.fit_on(node)) {
                 return Some(i32::MIN);
@@ -109,20 +117,31 @@ impl<'a> Chooser<'a> {
                 .iter()
                 .map(|other| other.priority)
                 .min();
-            lowest.filter(|lowest| *lowest < pod.pod.priority && pod.waiting.preemptor.may_evict)
+            let lowest = match idle_on(node) {
+                Some(_) => Some(IDLE_RANK),
+                None => lowest.filter(|lowest| *lowest < pod.pod.priority),
+            };
+            lowest.filter(|_| may_preempt)
         };
         let mut nodes: Vec<_> = suitable
             .into_iter()
             .filter_map(|node| Some((lowest_possible(node)?, node)))
             .collect();
-        nodes.sort_by_key(|(lowest, node)| (*lowest, node.pods_with_claims.len(), &node.name));
+        nodes.sort_by_cached_key(|(lowest, node)| {
+            (
+                *lowest,
+                idle_on(node),
+                node.pods_with_claims.len(),
+                &node.name,
+            )
+        });
 
         let mut on_node = OnNode {
+            kind: fingerprint((bound_pods.kind_of(pod), scope)),
             bound_pods,
             pod,
             requests: &requests,
             scope,
-            kind: fingerprint((pod.kind, pod.pod.priority, pod.waiting.preemptor, scope)),
             chooser: self,
         };
         let mut obstacle = Obstacle::NotHelpful;
@@ -257,7 +276,7 @@ impl<'a> OnNode<'a, '_> {
         let tenants = self.bound_pods.on(node);
         // If one pod of a node cannot end, the others probably cannot either.
         let may_evict =
-            self.pod.waiting.preemptor.may_evict && !tenants.iter().any(|tenant| tenant.is_stuck);
+            self.bound_pods.may_preempt(self.pod) && !tenants.iter().any(|tenant| tenant.is_stuck);
         let own_claims: Vec<_> = self
             .bound_pods
             .state
@@ -272,7 +291,10 @@ impl<'a> OnNode<'a, '_> {
             };
             may_evict
                 && tenant.to_evict.first().is_some_and(is_in_scope)
-                && tenant.priority() < self.pod.pod.priority
+                && tenant
+                    .to_evict
+                    .iter()
+                    .all(|(_, victim)| self.bound_pods.gives_way(victim, self.pod.pod))
                 && !shares_claim
         };
         work(&mut Search {

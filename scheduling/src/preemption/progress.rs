@@ -13,6 +13,7 @@ use super::{
     bound_pods::{BoundPods, KeyedPod, OVERDUE},
     choice::Obstacle,
     evictions::Preemption,
+    reclaims,
     room::{BINDING_TIMEOUT, in_whole_seconds},
 };
 use crate::{
@@ -139,8 +140,11 @@ fn is_unbound(state: &ClusterState, pod: &PodReference) -> bool {
 }
 
 /// A record also names the pods that end anyway, or for a pod that is ahead in the queue.
-fn may_evict(preemptor: &Pod, room: &KeptRoom, victim: &Pod) -> bool {
+fn may_evict(bound_pods: &BoundPods, preemptor: &Pod, room: &KeptRoom, victim: &Pod) -> bool {
     match room.moves.is_empty() {
+        true if room.is_idle_victim(&victim.uid) => {
+            victim.is_terminating || bound_pods.idle_since(victim).is_some()
+        }
         true => room.evicts && victim.priority < preemptor.priority,
         false => room.move_of(&victim.uid).is_some(),
     }
@@ -186,9 +190,11 @@ impl Preemptions {
         let state = bound_pods.state;
         if let Some((_, room)) = self.room_of(pod) {
             let victims = room.victims.iter().filter_map(|victim| state.pod(victim));
-            victims
-                .filter(|(_, victim)| may_evict(pod, room, victim))
-                .for_each(|victim| bound_pods.add_victim(victim));
+            for victim in victims {
+                if may_evict(bound_pods, pod, room, victim.1) {
+                    bound_pods.add_victim(victim);
+                }
+            }
         }
     }
 
@@ -335,6 +341,7 @@ impl Preemptions {
         let Some(results) = requests.allocation_on(future.node()) else {
             return Progress::Lost;
         };
+        let has_reclaims = self.record_reclaims(bound_pods, node, &room, now);
         let has_destination = |each: &Move| {
             let mut recorded = state
                 .node(&each.node)
@@ -343,9 +350,12 @@ impl Preemptions {
             !self.is_untouched(state, &each.pod)
                 || recorded.any(|destination| destination.pod == each.pod)
         };
-        if node.kept_rooms().contains(&room) && room.moves.iter().all(has_destination) {
+        if has_reclaims
+            && node.kept_rooms().contains(&room)
+            && room.moves.iter().all(has_destination)
+        {
             let mut own = victims.clone();
-            own.retain(|(_, victim)| may_evict(pod.pod, &room, victim));
+            own.retain(|(_, victim)| may_evict(bound_pods, pod.pod, &room, victim));
             self.evict(bound_pods, pod, (&name, &room), own, now.instant);
         }
         let has_room = pod.is_turned_down() && requests.fit_on(node);
@@ -363,6 +373,43 @@ impl Preemptions {
         }
         self.keep(name, room);
         Progress::UnderWay(Some(nomination_for(node, &results, pod.pod.resources)))
+    }
+
+    /// Returns whether the node has the records of all idle victims that are yet to be evicted.
+    fn record_reclaims(
+        &mut self,
+        bound_pods: &BoundPods,
+        node: &Node,
+        room: &KeptRoom,
+        now: Now,
+    ) -> bool {
+        let state = bound_pods.state;
+        let victims = room
+            .victims
+            .iter()
+            .filter(|victim| room.is_idle_victim(&victim.uid) && self.is_untouched(state, victim));
+        let missing: Vec<_> = victims
+            .filter_map(|victim| {
+                reclaims::missing(
+                    node,
+                    state.pod(victim)?.1,
+                    bound_pods.max_grace,
+                    now.timestamp,
+                )
+            })
+            .collect();
+        for reclaim in &missing {
+            let text = Some(serde_json::json!(reclaim).to_string());
+            self.ask(
+                Action::Annotate {
+                    node: node.name.clone(),
+                    key: reclaim.annotation_key(),
+                    text,
+                },
+                now.instant,
+            );
+        }
+        missing.is_empty()
     }
 
     fn evict(
@@ -384,7 +431,7 @@ impl Preemptions {
                 .iter()
                 .map(|(key, victim)| (victim.uid.clone(), ((*key).clone(), now))),
         );
-        let preemption = Preemption::new(pod, (node, room), &victims, bound_pods.max_grace);
+        let preemption = Preemption::new(bound_pods, pod, (node, room), &victims);
         self.actions.push(Action::Evict(preemption));
     }
 
@@ -402,8 +449,10 @@ impl Preemptions {
     }
 
     /// Returns the writes of this pass, with those that make the nodes' records match ours.
-    pub fn finish_pass(&mut self, state: &ClusterState, now: Instant) -> Vec<Action> {
-        let mut annotations = Vec::new();
+    pub fn finish_pass(&mut self, state: &ClusterState, now: Now) -> Vec<Action> {
+        let outdated = reclaims::outdated(state, now.timestamp).into_iter();
+        let mut annotations: Vec<_> = outdated.map(|(node, key)| (node, key, None)).collect();
+        let now = now.instant;
         for (node, room) in self.rooms() {
             if state
                 .node(node)

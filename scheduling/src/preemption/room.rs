@@ -87,6 +87,12 @@ pub fn room_for<'a>(
             .map(|(key, pod)| pod.reference(key))
             .collect(),
         evicts: !choice.victims.is_empty(),
+        idle_victims: choice
+            .victims
+            .iter()
+            .filter(|(_, victim)| bound_pods.idle_since(victim).is_some())
+            .map(|(_, victim)| victim.uid.to_string())
+            .collect(),
         moves: Vec::new(),
         needs_free_room,
         until: in_whole_seconds(bound_pods.now + wait),

@@ -16,7 +16,10 @@ use crate::{
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Harm {
     pub highest_priority: i32,
+    busy_pods: usize,
     pods: usize,
+    /// Of the victim that has been idle for the shortest time.
+    idle_since: Option<jiff::Timestamp>,
     /// Whether the preemptor may have to wait long for one of them.
     has_long_grace: bool,
     sum_of_priorities: i64,
@@ -35,7 +38,17 @@ impl Harm {
         };
         let devices = victims.iter().flat_map(|tenant| tenant.devices());
         Self {
-            highest_priority: pods().map(|pod| pod.priority).max().unwrap_or(i32::MIN),
+            highest_priority: victims
+                .iter()
+                .map(|tenant| tenant.priority())
+                .max()
+                .unwrap_or(i32::MIN),
+            busy_pods: victims
+                .iter()
+                .filter(|tenant| tenant.idle_since.is_none())
+                .map(|tenant| tenant.to_evict.len())
+                .sum(),
+            idle_since: victims.iter().filter_map(|tenant| tenant.idle_since).max(),
             pods: pods().count(),
             has_long_grace: pods().any(|pod| i64::from(pod.grace_seconds) > LONG_GRACE.as_secs()),
             sum_of_priorities: pods().map(|pod| i64::from(pod.priority)).sum(),
@@ -128,11 +141,13 @@ impl<'a, 't> Search<'a, 't> {
                 .filter(|other| is_on(other, first))
                 .count()
         };
-        // Small pods and crowded GPUs are spared first, which leaves the fewest victims.
+        // Busy pods are spared first, and then small pods and crowded GPUs, which leaves the fewest
+        // victims.
         let mut by_size = candidates.to_vec();
         by_size.sort_by_cached_key(|tenant| {
             let harm = Harm::of(&[tenant]);
             (
+                tenant.idle_since.is_some(),
                 Reverse(neighbours(tenant)),
                 harm.gpu_memory / harm.pods.max(1) as u64,
                 Reverse(harm),

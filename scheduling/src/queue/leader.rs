@@ -118,7 +118,7 @@ impl Queue {
         self.failed_searches.finish_pass();
         self.destinations
             .finish_pass(state, &mut self.preemptions, now);
-        decisions.preemption = self.preemptions.finish_pass(state, now.instant);
+        decisions.preemption = self.preemptions.finish_pass(state, now);
         decisions
     }
 

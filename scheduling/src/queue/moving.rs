@@ -18,7 +18,7 @@ impl<'a> Pass<'a, '_> {
         prospect: &Prospect<'a>,
     ) -> Option<Outcome> {
         let may_move_others = prospect.explanation.is_some()
-            && pod.waiting.preemptor.may_evict
+            && self.preempting.bound_pods.may_preempt(pod)
             && self.preempting.may_keep_room(pod)
             && self.state.gang_of(pod.key, pod.pod).is_none()
             && self
@@ -85,6 +85,8 @@ impl<'a> Pass<'a, '_> {
                 .collect(),
         };
         let (nomination, mut room) = room_for(bound_pods, pod, &choice, &[])?;
+        // A pod that is moved goes whether or not it stays idle.
+        room.idle_victims.clear();
         bound_pods.add_coming(&nomination);
         self.destinations.keep(moves, &mut room);
         self.preempting

@@ -105,13 +105,15 @@ impl<'a, 'q> Preempting<'a, 'q> {
     ) -> (Vec<KeyedPod<'a>>, Charge) {
         let namespace = pod.key.namespace();
         let entry = self.budget_victims.entry(namespace);
-        let victims =
-            entry.or_insert_with(|| BudgetVictims::new(charges, namespace, pod.pod.priority));
+        let victims = entry.or_insert_with(|| {
+            BudgetVictims::new(charges, &self.bound_pods, namespace, pod.pod.priority)
+        });
         victims.leaving(&self.bound_pods, pod.pod)
     }
 
+    /// An idle pod is lower than a waiting one of the same priority.
     pub fn has_lower_pods(&self, priority: i32) -> bool {
-        self.lowest_bound < priority
+        self.lowest_bound < priority || self.bound_pods.has_idle_pods(priority)
     }
 
     pub fn waits_for_stuck_victim(&self, pod: &UnboundPod) -> bool {
@@ -171,7 +173,7 @@ impl<'a, 'q> Preempting<'a, 'q> {
     ) -> Attempt {
         let priority = pod.pod.priority;
         let has_lower =
-            self.lowest_bound < priority || (need.is_none() && self.lowest_waiting < priority);
+            self.has_lower_pods(priority) || (need.is_none() && self.lowest_waiting < priority);
         if !has_lower || !self.may_keep_room(pod) {
             return Attempt::Blocked(Obstacle::NotHelpful);
         }
@@ -187,7 +189,7 @@ impl<'a, 'q> Preempting<'a, 'q> {
             return Attempt::Blocked(obstacle);
         }
         let namespace = need.map(|_| pod.key.namespace());
-        let kind = fingerprint((pod.kind, priority, pod.waiting.preemptor, namespace));
+        let kind = fingerprint((self.bound_pods.kind_of(pod), namespace));
         if let Some(failure) = self.put_off_or_failed(kind) {
             return failure.map_or(Attempt::PutOff, Attempt::Blocked);
         }
@@ -200,6 +202,12 @@ impl<'a, 'q> Preempting<'a, 'q> {
         match found {
             Ok((choice, for_budget)) => self.start(pod, &choice, &for_budget),
             Err(obstacle) => {
+                let replaces_idle_pod = self.bound_pods.replaces_idle_pod(pod.pod);
+                let obstacle = if replaces_idle_pod {
+                    Obstacle::ReplacesIdlePod
+                } else {
+                    obstacle
+                };
                 self.failed.this_round.insert(kind, obstacle);
                 Attempt::Blocked(obstacle)
             }
@@ -227,7 +235,7 @@ impl<'a, 'q> Preempting<'a, 'q> {
         let namespace = pod.key.namespace();
         let (leaving, freed) = self.leaving(charges, pod);
         let is_enough = |more| need.is_met_by(freed + more);
-        if !pod.waiting.preemptor.may_evict {
+        if !self.bound_pods.may_preempt(pod) {
             return Err(Obstacle::NotHelpful);
         }
         // This is much cheaper than the search for room, and usually decides.

@@ -10,10 +10,10 @@ use tranche_api::{cluster::Cluster, config::Mode, kept_room::PodReference};
 
 use crate::{
     model::{
-        AllocatedDevice, Budget, Claim, ClaimSpec, Class, ConsumedCapacity, DisruptionBudget, Gpu,
-        GpuLimit, GpuModel, GpuQuota, GpuSizes, Mobility, Node, ObjectKey, OwnerId, Pod, PodGroup,
-        RecentSizes, Resources, StorageClass, TaintRule, Template, Volume, VolumeClaim, Waiting,
-        fingerprint, in_namespace,
+        AllocatedDevice, Autosized, Budget, Claim, ClaimSpec, ClaimUsage, Class, ConsumedCapacity,
+        DisruptionBudget, Gpu, GpuLimit, GpuModel, GpuQuota, GpuSizes, Learned, Mobility,
+        Namespace, Node, ObjectKey, OwnerId, Pod, PodGroup, RecentSizes, Resources, StorageClass,
+        TaintRule, Template, Volume, VolumeClaim, Waiting, fingerprint, in_namespace,
     },
     selector::SelectorCache,
 };
@@ -99,6 +99,16 @@ pub(super) struct Members {
     pub bound: usize,
 }
 
+/// A Job's pod often ends just after it has shown what it needs.
+pub(super) struct EndedPod {
+    pub key: ObjectKey,
+    pub uid: Box<str>,
+    pub created: jiff::Timestamp,
+    pub autosized: Arc<Autosized>,
+    /// For each of its sized containers.
+    pub usage: Vec<Option<ClaimUsage>>,
+}
+
 /// Its fields depend on each other, so only its own methods change them.
 pub struct ClusterState {
     /// The Kubernetes version and its feature gates.
@@ -113,6 +123,14 @@ pub struct ClusterState {
     pub(super) waiting: BTreeSet<ObjectKey>,
     /// The pods that have [`Pod::waits_for_device_plugin`].
     pub(super) waiting_for_device_plugin: BTreeSet<ObjectKey>,
+    /// The pods that have [`Pod::idle_after`].
+    pub(super) with_idle_after: BTreeSet<ObjectKey>,
+    /// The pods that have [`Pod::autosized`].
+    pub(super) autosized: BTreeSet<ObjectKey>,
+    /// Those of them that have just ended. They are forgotten together with `deleted`.
+    pub(super) ended_autosized: [Vec<EndedPod>; 2],
+    pub(super) learned_sizes: BTreeMap<ObjectKey, Learned>,
+    pub(super) namespaces: BTreeMap<ObjectKey, Namespace>,
     pub(super) pod_groups: BTreeMap<ObjectKey, PodGroup>,
     pub(super) group_members: HashMap<ObjectKey, Members>,
     /// By the ResourceQuota that sets each.
@@ -168,6 +186,11 @@ impl ClusterState {
             template_users: HashMap::new(),
             pods: BTreeMap::new(),
             waiting: BTreeSet::new(),
+            with_idle_after: BTreeSet::new(),
+            autosized: BTreeSet::new(),
+            ended_autosized: Default::default(),
+            learned_sizes: BTreeMap::new(),
+            namespaces: BTreeMap::new(),
             pod_groups: BTreeMap::new(),
             group_members: HashMap::new(),
             budgets: BTreeMap::new(),
@@ -253,6 +276,15 @@ impl ClusterState {
 
     pub fn limit_ranges(&self) -> &BTreeMap<ObjectKey, Vec<GpuLimit>> {
         &self.limit_ranges
+    }
+
+    /// By a key without a namespace.
+    pub fn namespaces(&self) -> &BTreeMap<ObjectKey, Namespace> {
+        &self.namespaces
+    }
+
+    pub fn learned_sizes(&self) -> &BTreeMap<ObjectKey, Learned> {
+        &self.learned_sizes
     }
 
     pub fn selectors(&self) -> &SelectorCache {
@@ -391,6 +423,20 @@ impl ClusterState {
         let keys = self.waiting.range(ObjectKey::new(namespace, "")..);
         keys.take_while(move |key| key.namespace() == namespace)
             .filter_map(|key| self.pods.get_key_value(key))
+    }
+
+    /// What the driver has reported for each of a pod's sized containers.
+    pub(super) fn usage_of(&self, key: &ObjectKey, pod: &Pod) -> Vec<Option<ClaimUsage>> {
+        let containers = pod.autosized.iter().flat_map(|sized| &sized.containers);
+        let usage = |position: usize| {
+            let name = pod.claims.get(position)?.claim.as_ref()?;
+            self.claims
+                .get(&key.sibling(name))?
+                .usage
+                .as_deref()
+                .cloned()
+        };
+        containers.map(|container| usage(container.claim)).collect()
     }
 
     /// Changes a node. The node is added if it is new, and removed once nothing refers to it.

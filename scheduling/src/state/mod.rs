@@ -1,10 +1,12 @@
 //! This module owns [`ClusterState`], the picture of the cluster that every decision starts from.
 
+mod autosized;
 mod cluster;
 #[cfg(test)]
 pub(crate) mod fixtures;
 mod gangs;
 mod gpu_tenants;
+mod idle;
 mod nominations;
 mod optional_kinds;
 mod pod_claims;
@@ -15,8 +17,10 @@ mod unbound_pod;
 mod updates;
 mod volumes;
 
+pub use autosized::SizedPod;
 pub use cluster::{ClusterState, Nomination};
 pub use gangs::Gang;
+pub use idle::Idleness;
 pub use optional_kinds::{OPTIONAL_KINDS, OptionalKind};
 pub use pod_claims::{PodClaims, UnallocatedClaim};
 pub use shared::SharedState;

@@ -1,6 +1,9 @@
 //! This file says how each kind of API object changes the cluster's state.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use k8s_openapi::api::{core::v1 as core, policy::v1::PodDisruptionBudget, resource::v1 as api};
 use tranche_api::{
@@ -11,11 +14,11 @@ use tranche_api::{
     },
 };
 
-use super::cluster::ClusterState;
+use super::cluster::{ClusterState, EndedPod};
 use crate::model::{
-    AllocatedDevice, Budget, Claim, Class, Disruption, DisruptionBudget, Gpu, GpuLimit, GpuQuota,
-    Node, NodeInfo, ObjectKey, Pod, PodRole, PodWithClaims, Resources, Slice, Template,
-    ignored_lines,
+    AllocatedDevice, Budget, Claim, ClaimUsage, Class, Disruption, DisruptionBudget, Gpu, GpuLimit,
+    GpuQuota, LearnedSize, Namespace, Node, NodeInfo, ObjectKey, Pod, PodRole, PodWithClaims,
+    Resources, Slice, Template, ignored_lines,
 };
 
 /// A kind of API object that the state keeps track of.
@@ -61,6 +64,7 @@ impl ClusterState {
     /// reservation lasts, or that of a deleted object would count again.
     pub fn forget_older_deletions(&mut self) {
         self.deleted = [Default::default(), std::mem::take(&mut self.deleted[0])];
+        self.ended_autosized = [Vec::new(), std::mem::take(&mut self.ended_autosized[0])];
         self.released_claims = [
             Default::default(),
             std::mem::take(&mut self.released_claims[0]),
@@ -68,8 +72,21 @@ impl ClusterState {
     }
 
     /// Adds, replaces or removes a claim, and updates what is allocated on its devices.
-    pub fn set_claim(&mut self, key: ObjectKey, claim: Option<Claim>) {
+    pub fn set_claim(&mut self, key: ObjectKey, mut claim: Option<Claim>) {
         let old = self.claims.remove(&key);
+        // A generated claim may lose its status before the watch of pods shows that its pod has ended.
+        if let Some((old, new)) = old.as_ref().zip(claim.as_mut())
+            && old.uid == new.uid
+            && new.owner.is_some()
+            && new.usage.is_none()
+        {
+            new.usage = old.usage.clone().map(|usage| {
+                Box::new(ClaimUsage {
+                    idle_since: None,
+                    ..*usage
+                })
+            });
+        }
         let before = old.as_ref().map_or(&[][..], Claim::allocated_devices);
         let after = claim.as_ref().map_or(&[][..], Claim::allocated_devices);
         if before != after {
@@ -91,6 +108,16 @@ impl ClusterState {
 
     /// For a pod that has gone.
     fn forget_references(&mut self, key: &ObjectKey, pod: &Pod) {
+        if let Some(autosized) = pod.autosized.clone() {
+            let usage = self.usage_of(key, pod);
+            self.ended_autosized[0].push(EndedPod {
+                key: key.clone(),
+                uid: pod.uid.clone(),
+                created: pod.created,
+                autosized,
+                usage,
+            });
+        }
         for template in templates_of(key, pod) {
             if let Some(users) = self
                 .template_users
@@ -430,16 +457,23 @@ impl WatchedResource for core::Pod {
                 *state.template_users.entry(template).or_default() += 1;
             }
         }
-        if new.as_ref().is_some_and(|pod| pod.waits_for_device_plugin) {
-            state.waiting_for_device_plugin.insert(key.clone());
-        } else {
-            state.waiting_for_device_plugin.remove(&key);
-        }
-        if new.as_ref().is_some_and(|pod| pod.waiting.is_some()) {
-            state.waiting.insert(key.clone());
-        } else {
-            state.waiting.remove(&key);
-        }
+        let has = |property: fn(&Pod) -> bool| new.as_ref().is_some_and(property);
+        set_membership(
+            &mut state.waiting_for_device_plugin,
+            &key,
+            has(|pod| pod.waits_for_device_plugin),
+        );
+        set_membership(&mut state.waiting, &key, has(|pod| pod.waiting.is_some()));
+        set_membership(
+            &mut state.with_idle_after,
+            &key,
+            has(|pod| pod.idle_after.is_some()),
+        );
+        set_membership(
+            &mut state.autosized,
+            &key,
+            has(|pod| pod.autosized.is_some()),
+        );
         if let Some(mut new) = new {
             new.mobility = new.mobility.map(|own| state.intern_mobility(own));
             state.pods.insert(key, new);
@@ -481,6 +515,33 @@ impl WatchedResource for PodDisruptionBudget {
     fn keys(state: &ClusterState) -> Vec<ObjectKey> {
         state.disruption_budgets.keys().cloned().collect()
     }
+}
+
+impl WatchedResource for core::Namespace {
+    fn set(state: &mut ClusterState, key: ObjectKey, namespace: Option<&Self>) {
+        store(&mut state.namespaces, &key, namespace.map(Namespace::read));
+    }
+
+    fn keys(state: &ClusterState) -> Vec<ObjectKey> {
+        state.namespaces.keys().cloned().collect()
+    }
+}
+
+impl WatchedResource for LearnedSize {
+    fn set(state: &mut ClusterState, key: ObjectKey, object: Option<&Self>) {
+        store(&mut state.learned_sizes, &key, object.map(Self::learned));
+    }
+
+    fn keys(state: &ClusterState) -> Vec<ObjectKey> {
+        state.learned_sizes.keys().cloned().collect()
+    }
+}
+
+fn set_membership(set: &mut BTreeSet<ObjectKey>, key: &ObjectKey, is_member: bool) {
+    match is_member {
+        true => set.insert(key.clone()),
+        false => set.remove(key),
+    };
 }
 
 pub(super) fn store<T>(map: &mut BTreeMap<ObjectKey, T>, key: &ObjectKey, value: Option<T>) {

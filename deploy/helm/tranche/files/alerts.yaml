@@ -25,6 +25,14 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: "{{ $labels.namespace }}/{{ $labels.pod }} went over its GPU memory"
+  - alert: TrancheGpuOutOfMemory
+    # A program may be refused before its claim is first scraped, which increase() does not see.
+    expr: >-
+      increase(tranche_claim_allocations_refused_total[10m]) > 0
+      or (tranche_claim_allocations_refused_total > 0 unless tranche_claim_allocations_refused_total offset 10m)
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.namespace }}/{{ $labels.pod }} ran out of GPU memory; run kubectl tranche why"
   - alert: TranchePrepareFailing
     expr: increase(tranche_prepares_total{outcome="error"}[5m]) > 0
     for: 10m

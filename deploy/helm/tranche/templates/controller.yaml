@@ -93,7 +93,9 @@ spec:
         {{- $lostGpus := .Values.lostGpus | default dict }}
         {{- if include "tranche.on" (dig "evict" true $lostGpus) }}
         - --evict-from-lost-gpus-after-seconds={{ int (dig "evictAfterSeconds" 300 $lostGpus) }}
+        - --move-from-lost-gpus-after-seconds={{ int (dig "moveAfterSeconds" 30 $lostGpus) }}
         {{- end }}
+        - --autosize-observe-seconds={{ int (dig "observeSeconds" 600 (.Values.autosize | default dict)) }}
         {{- $webhookPort := int (.Values.controller.webhookPort | default 9443) }}
         - --webhook-listen=0.0.0.0:{{ $webhookPort }}
         - --certificate-seconds={{ int .Values.controller.certificateSeconds }}

@@ -39,7 +39,11 @@ rules:
 # The policy tranche-gpu-order holds this to the order of our own devices.
 - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [patch]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceclaimtemplates], verbs: [get, list, watch, create, delete]}
-- {apiGroups: [""], resources: [nodes, resourcequotas, limitranges], verbs: [list, watch]}
+- {apiGroups: [""], resources: [namespaces, nodes, resourcequotas, limitranges], verbs: [list, watch]}
+- {apiGroups: [tranche.dev], resources: [learnedsizes], verbs: [get, list, watch, create, patch]}
+# These two lead from a pod to the Deployment or the CronJob that is to own its LearnedSize.
+- {apiGroups: [apps], resources: [replicasets], verbs: [get]}
+- {apiGroups: [batch], resources: [jobs], verbs: [get]}
 - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
 - {apiGroups: [scheduling.k8s.io], resources: [podgroups], verbs: [list, watch]}
 - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
@@ -97,6 +101,63 @@ metadata: {name: tranche-viewer}
 rules:
 - {apiGroups: [resource.k8s.io], resources: [resourceslices, deviceclasses, devicetaintrules], verbs: [get, list]}
 - {apiGroups: [""], resources: [configmaps], resourceNames: [tranche-recent-sizes], verbs: [get]}
+---
+# Whoever has the role view in a namespace can read what its pods have and use.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: tranche-aggregate-to-view
+  labels: {rbac.authorization.k8s.io/aggregate-to-view: "true"}
+rules:
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceclaimtemplates], verbs: [get, list, watch]}
+- {apiGroups: [tranche.dev], resources: [learnedsizes], verbs: [get, list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: tranche-aggregate-to-edit
+  labels: {rbac.authorization.k8s.io/aggregate-to-edit: "true"}
+rules:
+- {apiGroups: [tranche.dev], resources: [learnedsizes], verbs: [delete]}
+---
+# Not bound to anyone. It is all that `plan` and `usage` need, and shows the pods of all namespaces.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: tranche-reader}
+rules:
+- apiGroups: [resource.k8s.io]
+  resources: [resourceslices, deviceclasses, devicetaintrules, resourceclaims, resourceclaimtemplates]
+  verbs: [list]
+- apiGroups: [""]
+  resources:
+  - limitranges
+  - namespaces
+  - nodes
+  - persistentvolumeclaims
+  - persistentvolumes
+  - pods
+  - replicationcontrollers
+  - resourcequotas
+  - services
+  verbs: [list]
+- {apiGroups: [apps], resources: [daemonsets, deployments, replicasets, statefulsets], verbs: [list]}
+- {apiGroups: [batch], resources: [cronjobs, jobs], verbs: [list]}
+- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+- {apiGroups: [scheduling.k8s.io], resources: [podgroups, priorityclasses], verbs: [list]}
+- {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list]}
+- {apiGroups: [tranche.dev], resources: [learnedsizes], verbs: [list]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [tranche-recent-sizes], verbs: [get]}
+- apiGroups: [""]
+  resources: [services/proxy]
+  verbs: [get]
+  resourceNames:
+  - prometheus-operated:9090
+  - prometheus-server:80
+  - prometheus-k8s:9090
+  - prometheus:9090
+  {{- with .Values.monitoring.prometheusService }}
+  - {{ toJson . }}
+  {{- end }}
 ---
 # It lets a token read metrics and status on port 9421.
 apiVersion: rbac.authorization.k8s.io/v1
