@@ -8,7 +8,7 @@ use crate::units::{Bytes, MIN_SHARE};
 
 /// A size is the peak and one part in so many.
 const MARGIN_DIVISOR: u64 = 4;
-pub const PEAK_HALF_LIFE: Duration = Duration::from_secs(13 * 3600);
+const PEAK_HALF_LIFE: Duration = Duration::from_secs(13 * 3600);
 /// What has run out of memory once a week must not do so again.
 const REFUSAL_KEPT_FOR: Duration = Duration::from_secs(8 * 24 * 3600);
 

@@ -13,10 +13,10 @@ spec:
     metadata:
       serverAddress: http://prometheus-operated.monitoring:9090
       threshold: "0.7"
-      # Activity that is not known must not look like none.
+      # Activity that is not known must not look like none. Such a pod counts like the others.
       ignoreNullValues: "false"
       query: >-
-        sum(
+        avg(
           max by (pod) (rate(tranche_claim_active_seconds_total{namespace="default"}[2m]))
           and on (pod) tranche_pod_info{namespace="default", workload="deployment/web"}
-        )
+        ) * count(count by (pod) (tranche_pod_info{namespace="default", workload="deployment/web"}))

@@ -24,6 +24,9 @@ pub type Slot = format::ActivitySlot<AtomicU64>;
 /// `CUDA_ERROR_NOT_READY`.
 const NOT_READY: Status = 600;
 
+/// A wait that finds no work takes less than this, whatever the clock's tick.
+const PIECE_NANOSECONDS: u64 = 15_000_000;
+
 static TOTALS: AtomicPtr<Totals> = AtomicPtr::new(ptr::null_mut());
 /// Null while nothing is counted.
 static SLOT: AtomicPtr<Slot> = AtomicPtr::new(ptr::null_mut());
@@ -102,11 +105,19 @@ pub fn wait(real: impl FnOnce() -> Status) -> Status {
     let was_unfinished = slot.unfinished.swap(0, Relaxed) != 0;
     let start = coarse_time();
     let (status, end) = as_waiting(slot, start, real);
-    if was_unfinished && end > start {
+    let is_for_work = if was_unfinished && end > start {
         count(submitted, end);
+        true
     } else if start < submitted + LONG_WAIT_NANOSECONDS || end >= start + LONG_WAIT_NANOSECONDS {
         // The wait before may have been for another stream.
         count(start, end);
+        true
+    } else {
+        false
+    };
+    // A program may queue much work, and then wait for one piece after the other.
+    if is_for_work && end > start + PIECE_NANOSECONDS {
+        LAST_SUBMISSION.store(end, Relaxed);
     }
     status
 }

@@ -146,6 +146,9 @@ pub struct Activity<Word> {
     pub slots: [ActivitySlot<Word>; SLOTS],
 }
 
+/// A call that asks for more is a probe or a mistake, and says nothing of what a program needs.
+pub const LARGEST_NEED: u64 = 1 << 40;
+
 #[repr(C)]
 pub struct ActivityTotals<Word> {
     /// For how long any process has submitted work, or waited for it.

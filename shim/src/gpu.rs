@@ -7,6 +7,7 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use crate::{
     activity,
+    format::LARGEST_NEED,
     format::{self, CONTAINER_DIR, LIMIT_SUFFIX, MIB, SHARES_DIR},
     libc,
     share::{Question, Share},
@@ -315,7 +316,7 @@ impl Gpu {
             .refused_held
             .load(SeqCst)
             .saturating_add(totals.refused_asked.load(SeqCst));
-        if total > earlier {
+        if earlier == 0 || earlier > LARGEST_NEED || (earlier..=LARGEST_NEED).contains(&total) {
             let held = self.used();
             totals
                 .refused_asked

@@ -4,7 +4,6 @@ use std::{fmt, str::FromStr};
 
 use anyhow::Result;
 use serde_json::json;
-use tranche_api::sizing::PEAK_HALF_LIFE;
 
 use super::{
     period::Period,
@@ -48,9 +47,9 @@ pub struct History {
     pub charged: Vec<Sample>,
     pub used: Vec<Sample>,
     pub idle: Vec<Sample>,
-    /// These two are in bytes, for each claim and GPU.
+    /// These three are in bytes, for each claim and GPU.
     pub request: Vec<Sample>,
-    /// A claim may have several, of which the largest counts.
+    pub limit: Vec<Sample>,
     pub peak: Vec<Sample>,
     /// The claims whose program takes a fixed part of what it sees.
     pub fixed: Vec<Sample>,
@@ -104,28 +103,6 @@ pub async fn read(
         each_claim(booked.clone()),
         each_claim(used.clone())
     );
-    // The driver lets the peak fade, but starts anew when it restarts. So each earlier value is faded
-    // here too, up to the claim's end.
-    let fading = format!(
-        "2 ^ ((time() - {}) / {})",
-        period.end.as_second(),
-        PEAK_HALF_LIFE.as_secs()
-    );
-    let most_faded =
-        |series: String| format!("max_over_time(({series} * {fading})[{range}ms:{step}ms])");
-    let peaks = [
-        each_claim(format!("last_over_time({needed}[{range}ms])")),
-        format!(
-            "{} / {}",
-            most_faded(each_claim(needed.clone())),
-            most_faded(format!("sgn({})", each_claim(needed.clone())))
-        ),
-        format!(
-            "{} unless {}",
-            each_claim(most(&used)),
-            each_claim(most(&needed))
-        ),
-    ];
     let query = async |query: String| prometheus.query(&query, period.end).await;
 
     let any = "count(tranche_controller_leader or tranche_driver_registered)";
@@ -145,13 +122,17 @@ pub async fn read(
         used: query(hours(each_claim(used.clone()))).await?,
         idle: query(hours(idle)).await?,
         request: query(each_claim(most(&booked))).await?,
+        limit: query(each_claim(most(&of_claims("memory_limit_bytes")))).await?,
+        peak: query(format!(
+            "{} or {}",
+            each_claim(most(&needed)),
+            each_claim(most(&used))
+        ))
+        .await?,
         charged: query(hours(charged)).await?,
         fixed: query(each_claim(most(&of_claims("takes_fixed_part")))).await?,
         ..History::default()
     };
-    for peak in peaks {
-        history.peak.extend(query(peak).await?);
-    }
     let of_pods = match by {
         Grouping::Namespace => return Ok(history),
         Grouping::Workload => format!("tranche_pod_info{{{filter}}}"),

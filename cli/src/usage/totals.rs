@@ -71,21 +71,13 @@ fn add(sum: &mut Option<f64>, amount: Option<f64>) {
     }
 }
 
-/// The use of a program that takes a fixed part follows its size, so only a refusal tells of a need.
-fn enough_for(peak: Bytes, request: Bytes, takes_fixed_part: bool) -> Bytes {
-    if takes_fixed_part && peak <= request {
-        request
-    } else {
-        size_for_peak(peak)
-    }
-}
-
 pub fn add_up(history: &History, by: &Grouping, prices: &[Price]) -> Totals {
-    let [charged, used, idle, request, peak, fixed] = [
+    let [charged, used, idle, request, limit, peak, fixed] = [
         &history.charged,
         &history.used,
         &history.idle,
         &history.request,
+        &history.limit,
         &history.peak,
         &history.fixed,
     ]
@@ -161,8 +153,15 @@ pub fn add_up(history: &History, by: &Grouping, prices: &[Price]) -> Totals {
         let takes_fixed_part = figure(&fixed).is_some();
         row.request_bytes = row.request_bytes.max(request);
         row.takes_fixed_part |= takes_fixed_part;
-        let enough =
-            figure(&peak).map(|peak| enough_for(Bytes(peak as u64), request, takes_fixed_part));
+        // The use of a program that takes a fixed part follows its size, so only a refusal tells of a need.
+        let keeps_size = takes_fixed_part && figure(&peak) <= figure(&limit);
+        let enough = figure(&peak).map(|peak| {
+            if keeps_size {
+                request
+            } else {
+                size_for_peak(Bytes(peak as u64))
+            }
+        });
         row.enough_bytes = row.enough_bytes.max(enough);
     }
     let mut rows: Vec<_> = rows
@@ -252,7 +251,8 @@ mod tests {
             booked: each([4, 4]),
             charged: each([16, 0]),
             request: each([4, 4]),
-            peak: each([8, 3]),
+            limit: each([4, 8]),
+            peak: each([8, 7]),
             fixed: vec![sample(claims[1], 1.0)],
             capacities: vec![sample("gpu=a", Bytes::gib(16).0 as f64)],
             products: vec![sample("gpu=a product=T4", 1.0)],

@@ -75,7 +75,7 @@ pub fn remedy(fault: &str, target: &str) -> String {
     } else if is(Cause::NeedsReboot) {
         "drain the node and reboot it".into()
     } else if is(Cause::Lost) || is(Cause::Xid(FALLEN_OFF_XID)) {
-        "it does not come back by itself, so drain the node and reboot it; if it is lost again, have the card and its power supply checked".into()
+        "it does not come back by itself, so drain the node and reboot it, and have the card and its power supply checked if it is lost again".into()
     } else {
         "it returns by itself when it has recovered".into()
     }

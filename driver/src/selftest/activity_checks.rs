@@ -52,7 +52,11 @@ impl Observer<'_> {
         };
         let elapsed = std::mem::replace(&mut self.last_sample, Instant::now()).elapsed();
         judge(
-            vec![(&mut self.activity, Some(signs))],
+            // Beside a tenant that cannot be seen, the GPU's load does not stand in for the shim's count.
+            vec![
+                (&mut self.activity, Some(signs)),
+                (&mut Activity::default(), None),
+            ],
             load,
             elapsed,
             Timestamp::now(),
@@ -76,7 +80,13 @@ impl Observer<'_> {
                 break answer;
             }
         };
-        let percent = |seconds: f64| 100.0 * seconds / (self.last_sample - started).as_secs_f64();
+        let duration = started.elapsed();
+        // The first second of a wait is counted late.
+        for _ in 0..3 {
+            std::thread::sleep(SAMPLE_INTERVAL);
+            self.sample()?;
+        }
+        let percent = |seconds: f64| 100.0 * seconds / duration.as_secs_f64();
         let reported = percent((self.activity.total().unwrap_or_default() - before).as_secs_f64());
         let truth = percent(busy_seconds);
         let comparison = format!("{name} {reported:.0}% for {truth:.0}%");

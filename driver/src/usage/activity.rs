@@ -70,6 +70,8 @@ pub struct Activity {
     quiet_for: Duration,
     /// Whether the GPU has had no work at some time since then.
     is_drained: bool,
+    /// For how long the samples have not told whether it works.
+    unknown_for: Duration,
     /// Since when it has done nothing. It is `None` if that is not certain.
     idle_since: Option<Timestamp>,
 }
@@ -82,12 +84,17 @@ enum Work {
 }
 
 impl Activity {
+    /// A moment's doubt between two pieces of work does not count.
+    fn is_known(&self) -> bool {
+        self.last.is_some() && self.unknown_for <= NVML_LAG
+    }
+
     pub fn total(&self) -> Option<Duration> {
-        self.last.as_ref().map(|_| self.total)
+        self.is_known().then_some(self.total)
     }
 
     pub fn percent(&self) -> Option<u32> {
-        self.last.as_ref().map(|_| self.mean.percent())
+        self.is_known().then(|| self.mean.percent())
     }
 
     pub fn idle_since(&self) -> Option<Timestamp> {
@@ -158,6 +165,10 @@ impl Activity {
         };
         self.total += elapsed.mul_f64(part);
         self.mean.add(part, elapsed);
+        self.unknown_for = match work {
+            Work::Unknown => self.unknown_for + elapsed,
+            Work::None | Work::Some(_) => Duration::ZERO,
+        };
         let is_unchanged = elapsed < MAX_GAP
             && self
                 .last
@@ -302,7 +313,7 @@ mod tests {
         );
         assert_eq!(
             after_a_minute([NEVER_WAITS, BUSY], |_| load(100))[0],
-            (Some(0), None)
+            (None, None)
         );
         assert_eq!(
             after_a_minute([NEVER_WAITS], |_| SharedLoad::default())[0].1,

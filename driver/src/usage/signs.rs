@@ -18,7 +18,9 @@ use crate::{
 pub fn shared_load(reading: &DeviceReading) -> SharedLoad {
     let server = reading.mps_server.as_ref();
     SharedLoad {
+        // Work for which NVML names no process may be the server's.
         sm_percent: server
+            .filter(|_| reading.has_working_process)
             .and_then(|server| server.used.sm_percent)
             .or(reading.used.sm_percent),
         has_video: server.is_some_and(|server| server.video_percent > 0),

@@ -20,6 +20,8 @@ use tranche_api::{
     usage::{ACTIVE_FROM_PERCENT, DeviceReport, GpuSummary, Refused, TenantUsage},
 };
 
+use tranche_shim::format::LARGEST_NEED;
+
 use super::{
     activity::{Activity, Mean, judge},
     charge::{Charge, Tenancy},
@@ -387,7 +389,14 @@ impl ClaimHistory {
             active_percent: self.activity.percent(),
             idle_for,
             refusals: refused.map(|refused| refused.count),
-            needed: peak.map(|peak| peak.max(refused.unwrap_or_default().needed())),
+            needed: peak.map(|peak| {
+                peak.max(
+                    refused
+                        .map(Refused::needed)
+                        .filter(|needed| needed.0 <= LARGEST_NEED)
+                        .unwrap_or_default(),
+                )
+            }),
             takes_fixed_part: takes_fixed_part(reads_total, self.need.peak_bytes, limit),
             charge: Some(tenancy.charge()),
         };

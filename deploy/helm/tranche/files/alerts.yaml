@@ -29,7 +29,10 @@ groups:
     # A program may be refused before its claim is first scraped, which increase() does not see.
     expr: >-
       increase(tranche_claim_allocations_refused_total[10m]) > 0
-      or (tranche_claim_allocations_refused_total > 0 unless tranche_claim_allocations_refused_total offset 10m)
+      or (
+        tranche_claim_allocations_refused_total > 0
+        unless on (namespace, claim) last_over_time(tranche_claim_allocations_refused_total[1h] offset 10m)
+      )
     labels: {severity: warning}
     annotations:
       summary: "{{ $labels.namespace }}/{{ $labels.pod }} ran out of GPU memory; run kubectl tranche why"

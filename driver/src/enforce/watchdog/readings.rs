@@ -38,6 +38,8 @@ pub struct DeviceReading {
     pub(crate) undecided_cgroups: Vec<String>,
     /// NVML charges it with the work of all its clients.
     pub(crate) mps_server: Option<SampledProcess>,
+    /// Whether NVML shows work for any process.
+    pub(crate) has_working_process: bool,
     /// Every process that NVML lists.
     pub(crate) pids: Vec<u32>,
     /// Whether there may be more than `unattributed`.
@@ -81,6 +83,7 @@ impl DeviceReading {
                 .map(|process| process.cgroup.clone())
                 .collect(),
             mps_server: None,
+            has_working_process: false,
             pids: claimed
                 .iter()
                 .flat_map(|group| &group.processes)

@@ -163,6 +163,10 @@ impl Watchdog {
                 self.carry_out(device, action);
             }
             let mut reading = DeviceReading::new(sample.used, &attribution, lacks_processes);
+            reading.has_working_process = sample
+                .processes
+                .iter()
+                .any(|process| process.used.sm_percent > Some(0));
             reading.mps_server = sample
                 .processes
                 .iter()
