@@ -210,10 +210,8 @@ fn sizes(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> Vec<Cause> {
             container.name, size.given_bytes, size.written_bytes, size.reason
         );
         let cause = Cause::new("GpuAutosized", message);
-        let next = learned.and_then(|learned| learned.containers.get(&container.name));
-        match next
-            .filter(|next| next.written_bytes == size.written_bytes && next.reason != size.reason)
-        {
+        let next = learned.and_then(|learned| learned.of(&container.name, size.written_bytes));
+        match next.filter(|next| next.reason != size.reason) {
             Some(next) => cause.and(&format!(
                 "a new pod would get {}, because {}",
                 next.size_bytes, next.reason

@@ -29,6 +29,11 @@ enum DryRun {
     Stopped(String),
 }
 
+/// Whether an error of [`check`] says only that there was no answer, so that another try may pass.
+pub fn is_unanswered(error: &str) -> bool {
+    error.starts_with(UNCHECKED)
+}
+
 /// Returns a warning if it cannot tell, or the message to refuse the pod with.
 pub async fn check(namespace: Namespace<'_>, pod: &Value) -> Result<Option<String>, String> {
     if !namespace.cache.read().has_policies_for_pods() {

@@ -40,7 +40,7 @@ impl Translator<'_> {
         let is_resized = pod["spec"] != written["spec"];
         match self.translate_sized(pod, context.clone()).await {
             // A policy that refuses the learned size must not leave the workload without pods.
-            Err(refusal) if is_resized => {
+            Err(refusal) if is_resized && !policies::is_unanswered(&refusal) => {
                 let mut pod = written.clone();
                 autosize::keep_written_sizes(&mut pod, &learned, self.options, &context, &refusal);
                 self.translate_sized(pod, context).await

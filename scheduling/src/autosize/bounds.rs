@@ -77,29 +77,51 @@ pub fn of_pod(limit_ranges: &[GpuLimit], memory_limit: Option<Bytes>) -> Vec<Bou
 }
 
 /// If the pod's constraints rule out no node, the GPUs that an autoscaler can add count too.
-pub fn of_gpus(state: &ClusterState, constraints: Option<&NodeConstraints>) -> Option<Bound> {
+pub fn largest_gpu(state: &ClusterState, constraints: &NodeConstraints) -> Option<Bytes> {
     let gpu_nodes = || state.nodes().iter().filter(|node| !node.gpus.is_empty());
-    let allowed = || gpu_nodes().filter(|node| constraints.is_none_or(|own| node.satisfies(own)));
+    let allowed = || gpu_nodes().filter(|node| node.satisfies(constraints));
     let present = allowed()
         .flat_map(|node| node.real_gpus())
         .map(|gpu| gpu.model.total.memory())
         .max();
     let expected = state.expected_gpu_sizes().mib().last().map(Bytes::mib);
-    let largest = present
+    present
         .filter(|_| allowed().count() < gpu_nodes().count())
-        .or(expected)?;
-    Some(Bound::at_most(largest, "the largest GPU"))
+        .or(expected)
 }
 
-/// What the namespace's budget has left. Returns `None` if it has no budget of memory.
-pub fn free_budget(state: &ClusterState, namespace: &str) -> Option<Bytes> {
-    let limit = Limits::of(state, namespace).on(BudgetResource::Memory)?;
-    let charges = Charges::new(state);
-    let claims = in_namespace(state.claims(), namespace);
-    Some(Bytes(limit) - claims.map(|(_, claim)| charges.held_by(claim).memory).sum())
+pub fn of_gpu(largest: Bytes) -> Bound {
+    Bound::at_most(largest, "the largest GPU")
 }
 
-/// `own` is what the container holds in all pods of its workload.
-pub fn of_budget(free: Bytes, own: Bytes) -> Bound {
-    Bound::at_most(free + own, "the namespace's budget")
+/// A namespace's budget of memory.
+#[derive(Clone, Copy)]
+pub struct Budget {
+    limit: Bytes,
+    pub free: Bytes,
+}
+
+impl Budget {
+    pub fn of(state: &ClusterState, namespace: &str) -> Option<Self> {
+        let limit = Bytes(Limits::of(state, namespace).on(BudgetResource::Memory)?);
+        let charges = Charges::new(state);
+        let claims = in_namespace(state.claims(), namespace);
+        Some(Self {
+            limit,
+            free: limit - claims.map(|(_, claim)| charges.held_by(claim).memory).sum(),
+        })
+    }
+
+    /// `own` is what the container holds in all its `replicas`. Other workloads come and go, so what
+    /// they hold cuts a size only down to what is `needed`.
+    pub fn bounds(self, own: Bytes, replicas: usize, needed: Bytes) -> [Bound; 2] {
+        let each = |total: Bytes| Bytes(total.0 / replicas.max(1) as u64);
+        [
+            Bound::at_most(each(self.limit), "the namespace's budget"),
+            Bound::at_most(
+                each(self.free + own).max(needed),
+                "what is free of the namespace's budget",
+            ),
+        ]
+    }
 }

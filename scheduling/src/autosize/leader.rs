@@ -13,8 +13,8 @@ use tranche_api::{
 };
 
 use super::{
-    bounds,
-    learning::{self, Observation},
+    bounds::Budget,
+    container::{Context, Replica},
     replacing::{self, Room},
 };
 use crate::{
@@ -25,6 +25,8 @@ use crate::{
 
 /// So much of the time of observation can be lost with a leader.
 const STORE_INTERVAL: Duration = Duration::from_secs(600);
+/// This bounds the size of what is stored.
+const MAX_CONTAINERS: usize = 32;
 const REPEAT_INTERVAL: Duration = Duration::from_secs(2);
 /// A replacement has this long to appear, and to fail if it is going to.
 const EVICTION_INTERVAL: Duration = Duration::from_secs(10);
@@ -56,6 +58,7 @@ pub struct Decisions {
 }
 
 struct Workload {
+    observe: Duration,
     learned: Learned,
     /// Whether the state has had its object. If that goes, the user wants it learned anew.
     was_stored: bool,
@@ -63,7 +66,25 @@ struct Workload {
     counted: HashSet<Box<str>>,
     last_pass: Instant,
     last_store: Option<Instant>,
-    last_eviction: Option<Instant>,
+    last_eviction: Option<Eviction>,
+}
+
+struct Eviction {
+    at: Instant,
+    victim: Box<str>,
+    /// The UIDs of the pods that were there, and so are not its replacement.
+    earlier_pods: HashSet<Box<str>>,
+}
+
+impl Eviction {
+    /// Its owner may be unable to create a pod. All others would then go the same way.
+    fn awaits_replacement(&self, pods: &[SizedPod]) -> bool {
+        let mut live = pods.iter().filter_map(|pod| pod.live);
+        !live.any(|pod| {
+            pod.uid == self.victim
+                || (pod.disruption.is_ready() && !self.earlier_pods.contains(&pod.uid))
+        })
+    }
 }
 
 pub struct Autosizer {
@@ -92,12 +113,11 @@ fn is_current(stored: &Learned, learned: &Learned) -> bool {
         decisive(stored) == decisive(new)
             && new.observed_seconds - stored.observed_seconds < STORE_INTERVAL.as_secs_f64()
     };
-    stored.containers.keys().eq(learned.containers.keys())
-        && stored
-            .containers
-            .values()
-            .zip(learned.containers.values())
-            .all(is_same)
+    learned.containers.iter().all(|new| {
+        stored
+            .of(&new.name, new.written_bytes)
+            .is_some_and(|stored| is_same((stored, new)))
+    })
 }
 
 impl Autosizer {
@@ -125,19 +145,28 @@ impl Autosizer {
         if by_workload.is_empty() {
             return decisions;
         }
-        let waiting = verdicts
-            .values()
-            .filter(|verdict| matches!(verdict.outcome, Outcome::NeedsNode));
-        let waited_for = waiting
-            .filter_map(|verdict| Some(verdict.explanation.as_ref()?.memory))
-            .sum();
-        let mut free_budgets = HashMap::new();
+        let mut waited_for = Bytes(0);
+        let mut held_by_budget: HashMap<&str, Bytes> = HashMap::new();
+        for (key, verdict) in verdicts {
+            let sum = match verdict.outcome {
+                Outcome::NeedsNode => &mut waited_for,
+                Outcome::HeldByBudget => held_by_budget.entry(key.namespace()).or_default(),
+                _ => continue,
+            };
+            *sum = *sum
+                + verdict
+                    .explanation
+                    .as_ref()
+                    .map_or(Bytes(0), |each| each.memory);
+        }
+        let mut budgets = HashMap::new();
         for (key, pods) in &by_workload {
             let stored = state.learned_sizes().get(key);
             let workload = self
                 .workloads
                 .entry(key.clone())
                 .or_insert_with(|| Workload {
+                    observe: self.observe,
                     learned: Learned::default(),
                     was_stored: false,
                     counted: HashSet::new(),
@@ -153,10 +182,10 @@ impl Autosizer {
                 _ => {}
             }
             workload.was_stored = stored.is_some();
-            let free_budget = *free_budgets
+            let budget = *budgets
                 .entry(key.namespace())
-                .or_insert_with(|| bounds::free_budget(state, key.namespace()));
-            workload.learn(state, pods, free_budget, self.observe, now);
+                .or_insert_with(|| Budget::of(state, key.namespace()));
+            workload.learn(state, pods, budget, now);
             decisions.events.extend(workload.stopped_events(pods));
             match stored.filter(|stored| is_current(stored, &workload.learned)) {
                 Some(stored) => workload.replace(
@@ -164,7 +193,11 @@ impl Autosizer {
                     pods,
                     stored,
                     Room {
-                        free_budget,
+                        free_budget: budget.map(|budget| budget.free),
+                        held_by_budget: held_by_budget
+                            .get(key.namespace())
+                            .copied()
+                            .unwrap_or_default(),
                         waited_for,
                     },
                     now,
@@ -178,14 +211,7 @@ impl Autosizer {
 }
 
 impl Workload {
-    fn learn(
-        &mut self,
-        state: &ClusterState,
-        pods: &[SizedPod],
-        free_budget: Option<Bytes>,
-        observe: Duration,
-        now: Now,
-    ) {
+    fn learn(&mut self, state: &ClusterState, pods: &[SizedPod], budget: Option<Budget>, now: Now) {
         let elapsed = now.instant - std::mem::replace(&mut self.last_pass, now.instant);
         let new: Vec<_> = pods
             .iter()
@@ -196,85 +222,71 @@ impl Workload {
             .filter(|pod| pod.live.is_none())
             .map(|pod| pod.uid.into())
             .collect();
-        // During a rollout, the newest pod has the sizes that are written now.
-        let Some(newest) = new.iter().max_by_key(|pod| pod.created) else {
+        let mut by_container: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for pod in new {
+            for (container, usage) in pod.containers() {
+                let key = (&*container.name, container.size.written_bytes);
+                by_container.entry(key).or_default().push(Replica {
+                    pod,
+                    size: &container.size,
+                    usage,
+                });
+            }
+        }
+        if by_container.is_empty() {
             return;
-        };
-        let mut earlier = std::mem::take(&mut self.learned.containers);
-        for SizedContainer { name, size, .. } in &newest.autosized.containers {
-            let written = size.written_bytes;
-            let known = earlier
-                .remove(name)
-                .filter(|known| known.written_bytes == written);
-            let mut learned = known.unwrap_or(ContainerSize {
+        }
+        let mut containers = Vec::new();
+        for ((name, written), replicas) in by_container.into_iter().take(MAX_CONTAINERS) {
+            let new = || ContainerSize {
+                name: name.into(),
                 written_bytes: written,
                 ..ContainerSize::default()
-            });
-            let mut observations = Vec::new();
-            let mut held = Bytes(0);
-            for pod in &new {
-                let Some((container, usage)) = pod
-                    .containers()
-                    .find(|(container, _)| container.name == *name)
-                else {
-                    continue;
-                };
-                if pod.live.is_some_and(|live| live.node.is_some()) {
-                    held = held + container.size.given_bytes;
-                }
-                observations.extend(
-                    usage
-                        .filter(|_| container.size.written_bytes == written)
-                        .map(|usage| Observation {
-                            size: &container.size,
-                            usage,
-                            is_settled: pod
-                                .live
-                                .is_none_or(|live| live.age(now.timestamp) >= observe),
-                        }),
-                );
-            }
-            learning::learn(&mut learned, &observations, elapsed);
-
-            let wanted = learning::wanted(&learned, observe);
-            let mut all_bounds =
-                bounds::of_pod(&state.gpu_limits(newest.key.namespace()), size.limit_bytes);
-            if wanted.size > written {
-                let constraints = new.iter().filter_map(|pod| pod.live).find_map(|live| {
-                    let of_waiting = live
-                        .waiting
-                        .as_ref()
-                        .map(|waiting| &waiting.node_constraints);
-                    of_waiting.or(live
-                        .mobility
-                        .as_ref()
-                        .map(|mobility| &mobility.node_constraints))
-                });
-                all_bounds.extend(bounds::of_gpus(state, constraints));
-                all_bounds.extend(free_budget.map(|free| bounds::of_budget(free, held)));
-            }
-            let wanted = bounds::within(wanted, written, all_bounds);
-            (learned.size_bytes, learned.reason, learned.stopped_by) =
-                (wanted.size, wanted.reason, wanted.stopped_by);
-            self.learned.containers.insert(name.clone(), learned);
+            };
+            let mut learned = self.learned.of(name, written).cloned().unwrap_or_else(new);
+            let context = Context {
+                state,
+                budget,
+                observe: self.observe,
+                elapsed,
+                now: now.timestamp,
+            };
+            context.update(&mut learned, &replicas);
+            containers.push(learned);
         }
-        let sizes = self
-            .learned
-            .containers
+        let sizes = containers
             .iter()
-            .map(|(name, each)| format!("{name}: {}", each.size_bytes));
-        self.learned.summary = sizes.collect::<Vec<_>>().join(", ");
+            .map(|each| format!("{}: {}", each.name, each.size_bytes));
+        let mut learned = Learned {
+            summary: sizes.collect::<Vec<_>>().join(", "),
+            containers,
+        };
+        let mut unused = std::mem::take(&mut self.learned.containers);
+        unused.retain(|each| learned.of(&each.name, each.written_bytes).is_none());
+        learned.containers.extend(unused);
+        learned.containers.truncate(MAX_CONTAINERS);
+        self.learned = learned;
     }
 
     fn stopped_events(&self, pods: &[SizedPod]) -> Option<EventSpec> {
-        let mut containers = self.learned.containers.iter();
-        let message = containers.find_map(|(name, each)| {
-            Some(format!("container {name}: {}", each.stopped_by.as_ref()?))
-        })?;
-        let newest = pods
+        let stopped = pods
             .iter()
             .filter(|pod| pod.live.is_some())
-            .max_by_key(|pod| pod.created)?;
+            .filter_map(|pod| {
+                let message =
+                    pod.containers()
+                        .find_map(|(SizedContainer { name, size, .. }, _)| {
+                            Some(format!(
+                                "container {name}: {}",
+                                self.learned
+                                    .of(name, size.written_bytes)?
+                                    .stopped_by
+                                    .as_ref()?
+                            ))
+                        });
+                Some((pod, message?))
+            });
+        let (newest, message) = stopped.max_by_key(|(pod, _)| pod.created)?;
         Some(EventSpec::warning(
             subject(newest),
             "GpuSizeLimited",
@@ -286,7 +298,7 @@ impl Workload {
         let has_news = self
             .learned
             .containers
-            .values()
+            .iter()
             .any(|each| each.need.peak_bytes > Bytes(0));
         let is_due = has_news
             && self
@@ -315,11 +327,22 @@ impl Workload {
         now: Now,
         decisions: &mut Decisions,
     ) {
-        let Some(replacement) = replacing::choose(state, pods, stored, room) else {
+        let Some(replacement) =
+            replacing::choose(state, pods, stored, room, self.observe, now.timestamp)
+        else {
             return;
         };
         let (pod, message) = (replacement.pod, replacement.message);
-        if let Some(obstacle) = replacement.obstacle {
+        let works = pod.live.is_some_and(|live| live.disruption.is_ready());
+        let lacks_pod = works
+            && self
+                .last_eviction
+                .as_ref()
+                .is_some_and(|last| last.awaits_replacement(pods));
+        if let Some(obstacle) = replacement
+            .obstacle
+            .or(lacks_pod.then_some("the pod that was replaced before it has no working successor"))
+        {
             decisions.events.push(EventSpec::warning(
                 subject(pod),
                 "GpuResizeBlocked",
@@ -328,9 +351,14 @@ impl Workload {
         } else if let Some(live) = pod.live
             && self
                 .last_eviction
-                .is_none_or(|last| now.instant - last >= EVICTION_INTERVAL)
+                .as_ref()
+                .is_none_or(|last| now.instant - last.at >= EVICTION_INTERVAL)
         {
-            self.last_eviction = Some(now.instant);
+            self.last_eviction = Some(Eviction {
+                at: now.instant,
+                victim: pod.uid.into(),
+                earlier_pods: pods.iter().map(|pod| pod.uid.into()).collect(),
+            });
             decisions.actions.push(Action::Evict {
                 pod: pod.key.clone(),
                 uid: pod.uid.into(),

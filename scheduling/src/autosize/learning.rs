@@ -19,6 +19,7 @@ pub struct Observation<'a> {
     pub usage: &'a ClaimUsage,
     /// Whether it has run for long enough to have reached its usual use.
     pub is_settled: bool,
+    pub is_ready: bool,
 }
 
 impl Observation<'_> {
@@ -32,6 +33,21 @@ impl Observation<'_> {
         let over =
             Some(self.usage.peak).filter(|peak| *peak > self.total() + Bytes(self.total().0 / 4));
         self.usage.refused.max(over.unwrap_or_default())
+    }
+
+    /// A pod that has shrunk uses much of its size anyway.
+    fn takes_fixed_part(&self) -> bool {
+        let used = self.usage.peak.max(self.needed());
+        self.size.given_bytes >= self.size.written_bytes
+            && takes_fixed_part(self.usage.reads_total, used, self.total())
+    }
+
+    /// Whether it has been given more, has filled that too, and still works, as a cache does.
+    fn fills_what_it_gets(&self) -> bool {
+        self.is_settled
+            && self.is_ready
+            && self.size.given_bytes > self.size.written_bytes
+            && self.needed() > Bytes(0)
     }
 
     /// Whether it uses the same part of another size as an earlier pod did of the written one.
@@ -52,8 +68,14 @@ impl Observation<'_> {
     }
 }
 
-/// `elapsed` is the time for which a pod has run since the last call.
-pub fn learn(learned: &mut ContainerSize, pods: &[Observation], elapsed: Duration) {
+/// `elapsed` is the time for which a pod has run since the last call. No size would help a pod that
+/// needs more than the `largest_gpu`, so that need is not learned.
+pub fn learn(
+    learned: &mut ContainerSize,
+    pods: &[Observation],
+    largest_gpu: Option<Bytes>,
+    elapsed: Duration,
+) {
     let peak = pods
         .iter()
         .map(|pod| pod.usage.peak)
@@ -63,11 +85,13 @@ pub fn learn(learned: &mut ContainerSize, pods: &[Observation], elapsed: Duratio
         learned.need.observe(peak, elapsed);
         learned.observed_seconds += elapsed.as_secs_f64();
     }
-    for pod in pods {
+    for pod in pods
+        .iter()
+        .filter(|pod| largest_gpu.is_none_or(|largest| pod.needed() <= largest))
+    {
         let needed = pod.needed();
         if learned.fixed_bytes.is_none()
-            && (takes_fixed_part(pod.usage.reads_total, pod.usage.peak, pod.total())
-                || pod.follows_its_size(learned))
+            && (pod.takes_fixed_part() || pod.fills_what_it_gets() || pod.follows_its_size(learned))
         {
             learned.fixed_bytes = Some(
                 learned

@@ -5,6 +5,7 @@
 //! budgets and admission policies see it. The workload itself is never changed.
 
 mod bounds;
+mod container;
 mod leader;
 mod learning;
 mod new_pods;
@@ -12,6 +13,3 @@ mod replacing;
 
 pub use leader::{Action, Autosizer, Decisions};
 pub use new_pods::{give_sizes, is_wanted, keep_written_sizes, workload_to_size};
-
-#[cfg(test)]
-mod tests;

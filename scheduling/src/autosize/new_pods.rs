@@ -39,11 +39,9 @@ pub fn give_sizes(
 ) {
     let written = pod.clone();
     let choose = |name: &str, size: &mut GivenSize| {
-        let known = learned
-            .containers
-            .get(name)
-            .filter(|known| known.written_bytes == size.written_bytes);
-        let Some(known) = known else { return };
+        let Some(known) = learned.of(name, size.written_bytes) else {
+            return;
+        };
         let wanted = Wanted {
             size: known.size_bytes,
             reason: known.reason.clone(),
@@ -77,7 +75,8 @@ pub fn keep_written_sizes(
     refusal: &str,
 ) {
     write_sizes(pod, options, context, |name, size| {
-        if let Some(known) = learned.containers.get(name) {
+        if let Some(known) = learned.of(name, size.written_bytes) {
+            size.is_refused = true;
             size.learned_bytes = known.size_bytes;
             size.reason = format!(
                 "a pod with {} would be refused: {}",
@@ -124,6 +123,7 @@ fn write_sizes(
             written_bytes: memory,
             given_bytes: memory,
             learned_bytes: memory,
+            is_refused: false,
             limit_bytes: claim.request.memory_limit,
             reason: "nothing has been learned of the workload yet".into(),
         };
@@ -137,5 +137,61 @@ fn write_sizes(
     }
     if !sizes.is_empty() {
         annotate(pod, GIVEN_SIZES_ANNOTATION, json!(sizes).to_string());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::state::fixtures::{cluster, parse};
+
+    /// Returns the size that a pod with `written` gets, and the reason.
+    fn given(written: &str, learned_gib: u64, max: &str) -> (Value, String) {
+        let mut pod = json!({"metadata": {}, "spec": {"containers": [{"name": "main", "resources": {"limits": {GPU_MEMORY: written}}}]}});
+        let learned = parse(
+            json!({"containers": [{"name": "main", "writtenBytes": Bytes::gib(1), "sizeBytes": Bytes::gib(learned_gib), "reason": "so"}]}),
+        );
+        let range: k8s_openapi::api::core::v1::LimitRange = parse(
+            json!({"metadata": {"namespace": "ns", "name": "r"}, "spec": {"limits": [{"type": "Container", "max": {GPU_MEMORY: max}}]}}),
+        );
+        let mut state = cluster(&[]);
+        state.apply(&range);
+        let context = PodContext {
+            limits: state.gpu_limits("ns"),
+            ..PodContext::default()
+        };
+        give_sizes(&mut pod, &learned, TranslationOptions::default(), &context);
+        let sizes: GivenSizes = serde_json::from_str(
+            pod["metadata"]["annotations"][GIVEN_SIZES_ANNOTATION]
+                .as_str()
+                .unwrap(),
+        )
+        .unwrap();
+        (
+            pod["spec"]["containers"][0]["resources"]["limits"][GPU_MEMORY].clone(),
+            sizes["main"].reason.clone(),
+        )
+    }
+
+    #[test]
+    fn a_pod_gets_the_learned_size_within_its_limit_range_unless_another_size_is_written() {
+        assert_eq!(
+            given("1Gi", 5, "8Gi"),
+            (json!((5_u64 << 30).to_string()), "so".into())
+        );
+        assert_eq!(
+            given("1Gi", 9, "8Gi"),
+            (
+                json!((8_u64 << 30).to_string()),
+                "so; it would get 9Gi, but the LimitRange r allows at most 8Gi".into()
+            )
+        );
+        assert_eq!(
+            given("2Gi", 5, "8Gi"),
+            (
+                json!("2Gi"),
+                "nothing has been learned of the workload yet".into()
+            )
+        );
     }
 }

@@ -9,7 +9,7 @@ use k8s_openapi::{
 use serde::{Deserialize, Serialize};
 use tranche_api::{text::clip, units::Bytes, workload};
 
-use super::annotations::CLAIM_PREFIX;
+use super::{annotations::CLAIM_PREFIX, node_constraints::NodeConstraints};
 
 /// In a pod template: an [`Autosize`].
 pub const AUTOSIZE_ANNOTATION: &str = "tranche.dev/autosize";
@@ -48,6 +48,9 @@ pub struct GivenSize {
     /// The container's `tranche.dev/gpu-memory-limit`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit_bytes: Option<Bytes>,
+    /// Whether a pod with the learned size was refused, so that this one has the written size.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_refused: bool,
     pub reason: String,
 }
 
@@ -65,6 +68,7 @@ pub struct Autosized {
     /// Such as `deployment/web`.
     pub workload: String,
     pub owner: OwnerReference,
+    pub node_constraints: NodeConstraints,
     pub containers: Vec<SizedContainer>,
 }
 
@@ -101,6 +105,7 @@ impl Autosized {
         };
         Some(Self {
             mode,
+            node_constraints: NodeConstraints::read(spec),
             workload: workload::name(metadata),
             owner: owners.find(|owner| owner.controller == Some(true))?.clone(),
             containers: sizes.into_iter().filter_map(with_claim).collect(),

@@ -1,8 +1,6 @@
 //! This file defines the object in which a workload's sizes are stored. The workload owns it, so it
 //! goes with the workload.
 
-use std::collections::BTreeMap;
-
 use k8s_openapi::{NamespaceResourceScope, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -68,13 +66,22 @@ impl LearnedSize {
 pub struct Learned {
     /// For `kubectl get`.
     pub summary: String,
-    /// By the name of the container.
-    pub containers: BTreeMap<String, ContainerSize>,
+    /// One container can have several written sizes, in a rollout or in the roles of one owner.
+    pub containers: Vec<ContainerSize>,
+}
+
+impl Learned {
+    pub fn of(&self, container: &str, written: Bytes) -> Option<&ContainerSize> {
+        self.containers
+            .iter()
+            .find(|each| each.name == container && each.written_bytes == written)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct ContainerSize {
+    pub name: String,
     /// The rest holds only for pods that have this size written.
     pub written_bytes: Bytes,
     /// What a new pod gets.
@@ -102,11 +109,11 @@ mod tests {
 
     #[test]
     fn a_stored_object_opens_whole_and_keeps_its_keys() {
-        let spec = json!({"summary": "main: 5Gi", "containers": {"main": {
-            "writtenBytes": 1, "sizeBytes": 2, "reason": "r", "stoppedBy": "s", "observedSeconds": 3.5,
+        let spec = json!({"summary": "main: 5Gi", "containers": [{
+            "name": "main",             "writtenBytes": 1, "sizeBytes": 2, "reason": "r", "stoppedBy": "s", "observedSeconds": 3.5,
             "need": {"peakBytes": 4, "refusedBytes": 5, "secondsSinceRefusal": 6.5},
             "firstPeakBytes": 7, "fixedBytes": 8, "fixedGrowths": 1,
-        }}});
+        }]});
         let stored = LearnedSize {
             spec: spec.clone(),
             ..LearnedSize::default()

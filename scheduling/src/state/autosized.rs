@@ -16,6 +16,15 @@ pub struct SizedPod<'a> {
 }
 
 impl SizedPod<'_> {
+    /// The watch of claims may show this before that of pods shows a node.
+    pub fn has_gpu(&self, state: &ClusterState) -> bool {
+        self.live.is_some_and(|live| {
+            state
+                .existing_claims(self.key, live)
+                .any(|claim| claim.is_allocated())
+        })
+    }
+
     pub fn containers(&self) -> impl Iterator<Item = (&SizedContainer, Option<&ClaimUsage>)> {
         self.autosized
             .containers

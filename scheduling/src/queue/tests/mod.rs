@@ -1,6 +1,8 @@
+mod autosize;
 mod budgets;
 mod gangs;
 mod gpus;
+mod idle;
 mod late_watches;
 mod moves;
 mod placement;
@@ -9,3 +11,4 @@ mod properties;
 mod stand_ins;
 mod victims;
 mod world;
+mod world_sizes;

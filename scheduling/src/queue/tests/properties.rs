@@ -1,10 +1,13 @@
-//! Budgets, preemption, stand-ins, late watches and changes of leader, all at once.
+//! Budgets, preemption, idle pods, autosize, stand-ins, late watches and changes of leader, all at once.
 
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
 
-use super::world::*;
+use super::{
+    world::*,
+    world_sizes::{Program, sized},
+};
 use crate::queue::Settings;
 
 const MAX_DELAY: u64 = 2;
@@ -84,12 +87,17 @@ impl Watcher {
     fn check_eviction(&self, world: &World, eviction: &Eviction, context: &str) {
         let name = &eviction.preemptor;
         let preemptor = &world.pods[name];
-        assert!(!preemptor.never_preempts, "{context}");
+        assert!(
+            !preemptor.never_preempts && !preemptor.replaces_idle_pod,
+            "{context}"
+        );
         assert!(
             eviction
                 .victims
                 .iter()
-                .all(|victim| victim.priority < preemptor.priority),
+                .all(|victim| victim.priority < preemptor.priority
+                    || (victim.priority == preemptor.priority
+                        && is_reclaimable(victim, world.second))),
             "{context}"
         );
         let mut earlier = world
@@ -109,6 +117,28 @@ impl Watcher {
                 "{context}: {name} has evicted in vain"
             );
         }
+    }
+}
+
+fn is_reclaimable(pod: &Pod, second: u64) -> bool {
+    pod.idle_since
+        .zip(pod.idle_after)
+        .is_some_and(|(since, after)| since + after <= second)
+}
+
+/// Each workload has one size to find, and finds it without going back and forth.
+fn check_replacements(world: &World, seed: u64) {
+    for (_, pod) in &world.sizes.replaced {
+        let own = world
+            .sizes
+            .replaced
+            .iter()
+            .filter(|(_, other)| other.owner == pod.owner && other.gpu.is_some());
+        assert!(own.count() <= 1, "seed {seed}: {:?}", world.sizes.replaced);
+        assert!(
+            matches!(pod.sizing.unwrap().program, Program::NeedsGib(_)),
+            "seed {seed}"
+        );
     }
 }
 
@@ -156,11 +186,27 @@ fn check_binding(world: &World, nodes: &BTreeMap<String, Node>, name: &str, cont
     }
 }
 
-/// In the end, no pod waits for room or budget that lower pods hold.
+/// In the end, no pod waits for room or budget that lower pods or idle ones hold.
 fn check_nobody_starves(world: &World, seed: u64) {
     let waiting = || world.pods.iter().filter(|(_, pod)| pod.gpu.is_none());
-    for (name, pod) in waiting().filter(|(_, pod)| !pod.never_preempts) {
-        let not_lower = |other: &&Pod| other.priority >= pod.priority;
+    // Any pod that an owner creates soon after it has lost an idle one may be the replacement.
+    let may_replace_idle_pod = |pod: &Pod| {
+        world.evictions.iter().any(|each| {
+            let is_its_victim =
+                |victim: &Pod| victim.owner == pod.owner && is_reclaimable(victim, each.second);
+            pod.owner.is_some()
+                && pod.created < each.second + 130
+                && each.victims.iter().any(is_its_victim)
+        })
+    };
+    for (name, pod) in
+        waiting().filter(|(_, pod)| !pod.never_preempts && !may_replace_idle_pod(pod))
+    {
+        let not_lower = |other: &&Pod| {
+            other.priority > pod.priority
+                || (other.priority == pod.priority
+                    && !is_reclaimable(other, world.second - SETTLED))
+        };
         let has_room = world.gpus().any(|(node, gpu)| {
             let tenants = world
                 .pods_on(node, gpu)
@@ -195,8 +241,35 @@ fn check_nobody_starves(world: &World, seed: u64) {
     }
 }
 
-/// Returns the numbers of victims and of nodes that were added.
-fn run_one(seed: u64) -> (usize, usize) {
+/// Gives some of the pods an `idle-after` or autosize.
+fn with_features(pod: Pod, rng: &mut Rng) -> Pod {
+    let owner: &str = format!("owner-{}", rng.u32(..)).leak();
+    let program = rng
+        .choice([
+            Program::NeedsGib(4),
+            Program::NeedsGib(8),
+            Program::TakesPercent(90, true),
+        ])
+        .unwrap();
+    let idle = Pod {
+        idle_after: Some(10),
+        is_idle: rng.u8(..4) > 0,
+        is_owned: false,
+        ..pod.clone()
+    };
+    match rng.u8(..8) {
+        0 => idle,
+        1 | 2 => Pod {
+            owner: Some(owner),
+            ..idle
+        },
+        3 => sized("Recreate", owner, program, pod),
+        4 => sized("Recreate", owner, program, idle),
+        _ => pod,
+    }
+}
+
+fn run_one(seed: u64) -> World {
     let mut rng = Rng::with_seed(seed);
     let settings = Settings {
         max_stand_ins: rng.usize(..2),
@@ -208,7 +281,7 @@ fn run_one(seed: u64) -> (usize, usize) {
     world.set_budget("a", rng.u64(10..30));
     world.set_budget("b", rng.u64(10..30));
     let mut watcher = Watcher::default();
-    for second in 0..150 {
+    for second in 0..220 {
         if second < 70 && rng.u8(..3) == 0 {
             let priority = rng.choice([0, 0, 0, 5, 10]).unwrap();
             let new = pod(
@@ -216,12 +289,13 @@ fn run_one(seed: u64) -> (usize, usize) {
                 priority,
                 rng.choice([2, 3, 5, 7, 7, 9, 14, 20]).unwrap(),
             );
-            world.add(Pod {
+            let new = Pod {
                 grace: rng.u64(MAX_DELAY + 1..8),
                 is_owned: rng.bool(),
                 never_preempts: rng.u8(..10) == 0,
                 ..new
-            });
+            };
+            world.add(with_features(new, &mut rng));
         }
         watcher.arrivals.extend(
             world
@@ -239,6 +313,7 @@ fn run_one(seed: u64) -> (usize, usize) {
         match (rng.u8(..20), rng.choice(running)) {
             (0, Some(name)) if second < 70 => world.remove(&name),
             (1, Some(name)) if second < 70 => world.terminate(&name, 5),
+            (4 | 5, Some(name)) if second < 70 => world.set_idle(&name, rng.bool()),
             (2, _) => world.change_leader(),
             (3, _) if world.stand_ins > 0 && world.nodes.len() < 3 && second < 70 => {
                 world.add_node()
@@ -248,6 +323,7 @@ fn run_one(seed: u64) -> (usize, usize) {
         watcher.run(&mut world, seed);
     }
     check_nobody_starves(&world, seed);
+    check_replacements(&world, seed);
     let needs_node = world
         .pods
         .values()
@@ -277,16 +353,35 @@ fn run_one(seed: u64) -> (usize, usize) {
             .all(|node| node.is_idle())),
         "seed {seed}"
     );
-    (world.victims(), world.nodes.len() - 2)
+    world.run(200);
+    assert!(
+        world.nodes.values().all(|node| node.reclaims.is_empty()),
+        "seed {seed}"
+    );
+    world
 }
 
 #[test]
 fn no_budget_is_passed_and_nobody_is_evicted_in_vain_passed_over_or_left_behind() {
     let seeds = std::env::var("TRANCHE_SEEDS").map_or(20, |count| count.parse().unwrap());
-    let (victims, added_nodes): (Vec<_>, Vec<_>) = (0..seeds).map(run_one).unzip();
+    let (mut victims, mut idle_victims, mut replaced, mut added_nodes) = (0, 0, 0, 0);
+    for world in (0..seeds).map(run_one) {
+        victims += world.victims();
+        idle_victims += world
+            .evictions
+            .iter()
+            .filter(|each| {
+                each.victims
+                    .iter()
+                    .any(|victim| is_reclaimable(victim, each.second))
+            })
+            .count();
+        replaced += world.sizes.replaced.len();
+        added_nodes += world.nodes.len() - 2;
+    }
+    let runs = seeds as usize;
     assert!(
-        victims.iter().sum::<usize>() > 2 * victims.len(),
-        "{victims:?}"
+        victims > 2 * runs && idle_victims > runs / 2 && replaced > runs / 2 && added_nodes > 0,
+        "too little has happened: {victims}, {idle_victims}, {replaced}, {added_nodes}"
     );
-    assert!(added_nodes.contains(&1));
 }

@@ -11,16 +11,17 @@ use serde_json::{Value, json};
 use tranche_api::{
     cluster::Cluster,
     kept_room::{KeptRoom, Move},
-    names::MEMORY_BUDGET_KEY,
+    names::{DRIVER, MEMORY_BUDGET_KEY},
     slices::slices,
 };
 
+use super::world_sizes::{Sizes, Sizing, add_sizing, usage_of};
 use crate::{
     autoscaling::NodeTypes,
     budget::{self, ClaimReservation, NewClaim, RESERVATION_SECONDS},
     model::{
-        Claim, Destination, MOVED_FROM_ANNOTATION, Now, ObjectKey, OwnerPod, POD_GROUP_ANNOTATION,
-        SCHEDULING_GATE,
+        Claim, Destination, IDLE_AFTER_ANNOTATION, MOVED_FROM_ANNOTATION, Now, ObjectKey, OwnerPod,
+        POD_GROUP_ANNOTATION, SCHEDULING_GATE,
     },
     placement::{Reorder, release},
     preemption::{self, Allocation, Guard, WAKE_LABEL},
@@ -57,6 +58,13 @@ pub struct Pod {
     pub gpu: Option<(String, usize)>,
     pub bound_at: u64,
     pub deadline: Option<u64>,
+    /// In seconds.
+    pub idle_after: Option<u64>,
+    /// Whether it leaves its GPU alone, and the second since which it has.
+    pub is_idle: bool,
+    pub idle_since: Option<u64>,
+    pub replaces_idle_pod: bool,
+    pub sizing: Option<Sizing>,
 }
 
 pub fn pod(namespace: &'static str, priority: i32, gib: u64) -> Pod {
@@ -73,6 +81,7 @@ pub fn pod(namespace: &'static str, priority: i32, gib: u64) -> Pod {
 pub struct Node {
     pub rooms: BTreeMap<String, KeptRoom>,
     pub destinations: BTreeMap<String, Destination>,
+    pub reclaims: BTreeMap<String, String>,
     pub has_wake_label: bool,
     /// The positions of its GPUs, as its slice lists them.
     pub order: Vec<usize>,
@@ -115,6 +124,7 @@ pub struct World {
     pub evictions: Vec<Eviction>,
     pub verdicts: Verdicts,
     pub stand_ins: usize,
+    pub sizes: Sizes,
     /// The pods that got their claim, and those that were bound, in the last second.
     pub admitted: Vec<String>,
     pub bound: Vec<String>,
@@ -145,6 +155,7 @@ impl World {
             evictions: Vec::new(),
             verdicts: Verdicts::new(),
             stand_ins: 0,
+            sizes: Sizes::default(),
             admitted: Vec::new(),
             bound: Vec::new(),
             gpus_per_node,
@@ -186,7 +197,8 @@ impl World {
         }
     }
 
-    pub fn add(&mut self, pod: Pod) -> String {
+    pub fn add(&mut self, mut pod: Pod) -> String {
+        self.sizes.give_size(&mut pod);
         self.names += 1;
         let name = format!("p{:03}", self.names);
         for replica in &mut self.replicas {
@@ -236,6 +248,9 @@ impl World {
             grace,
             is_owned,
             owner,
+            idle_after,
+            is_idle,
+            sizing,
             ..
         } = *pod;
         self.publish_pod(name);
@@ -244,8 +259,32 @@ impl World {
                 grace,
                 is_owned,
                 owner,
+                idle_after,
+                is_idle,
+                sizing,
                 ..self::pod(namespace, priority, gib)
             });
+        }
+    }
+
+    pub fn set_idle(&mut self, name: &str, is_idle: bool) {
+        let pod = self.pods.get_mut(name).unwrap();
+        (pod.is_idle, pod.idle_since) = (is_idle, is_idle.then_some(self.second));
+        self.publish_usage(name);
+    }
+
+    fn publish_usage(&mut self, name: &str) {
+        if let Pod {
+            claim: Some(claim),
+            gpu: Some(gpu),
+            ..
+        } = &self.pods[name]
+        {
+            let change = Change::Claim(
+                self.key(name).sibling(claim),
+                Some(self.claim_object(name, claim, Some(gpu))),
+            );
+            self.publish(1, change);
         }
     }
 
@@ -256,6 +295,7 @@ impl World {
         }
         self.leader = 1 - self.leader;
         self.queue = Queue::new(self.settings);
+        self.sizes.change_leader();
         // The Lease takes longer to pass than any watch here is late.
         self.deliver(u64::MAX);
     }
@@ -358,7 +398,9 @@ impl World {
 
     fn publish_pod(&mut self, name: &str) {
         let pod = &self.pods[name];
+        let idle_after = pod.idle_after.map(|seconds| format!("{seconds}s"));
         let annotations = [
+            (IDLE_AFTER_ANNOTATION, idle_after.as_deref()),
             (POD_GROUP_ANNOTATION, pod.gang),
             (MOVED_FROM_ANNOTATION, pod.moved_from.as_deref()),
         ];
@@ -367,7 +409,7 @@ impl World {
             .filter_map(|(key, value)| Some((key, value?)))
             .collect();
         let turned_down = json!({"type": "PodScheduled", "status": "False"});
-        let object = json!({
+        let mut object = json!({
             "metadata": {
                 "namespace": pod.namespace, "name": name, "uid": name,
                 "annotations": annotations,
@@ -391,6 +433,7 @@ impl World {
                 "resourceClaimStatuses": [{"name": "gpu", "resourceClaimName": pod.claim}],
             },
         });
+        add_sizing(pod, &mut object);
         self.publish(0, Change::Pod(self.key(name), Some(object)));
     }
 
@@ -398,8 +441,11 @@ impl World {
         let pod = &self.pods[name];
         let size = format!("{}Gi", pod.gib);
         let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": name, "uid": name, "controller": true});
+        let mut usage = usage_of(pod);
+        usage["idleSince"] = json!(pod.idle_since.map(|second| self.time(second)));
         let status = gpu.map(|(node, gpu)| {
             json!({
+                "devices": [{"driver": DRIVER, "pool": node, "device": format!("g{gpu}"), "data": {"usage": usage, "gpu": {}}}],
                 "allocation": {"devices": {"results": [allocation_result(node, &format!("g{gpu}"), &size, 0)]}},
                 "reservedFor": [{"resource": "pods", "name": name, "uid": name}],
             })
@@ -421,7 +467,10 @@ impl World {
             .destinations
             .iter()
             .map(|(key, each)| (key, json!(each).to_string()));
-        let annotations: BTreeMap<_, _> = rooms.chain(destinations).collect();
+        let annotations: BTreeMap<_, _> = rooms
+            .chain(destinations)
+            .chain(node.reclaims.iter().map(|(key, text)| (key, text.clone())))
+            .collect();
         let labels = node.has_wake_label.then(|| json!({WAKE_LABEL: "true"}));
         let object = json!({
             "metadata": {"name": name, "annotations": annotations, "labels": labels},
@@ -533,6 +582,9 @@ impl World {
                 (stored.is_turned_down, stored.gpu, stored.nominated) =
                     (gpu.is_none(), gpu, nominated);
                 stored.bound_at = self.second;
+                if stored.is_idle && stored.gpu.is_some() {
+                    self.set_idle(&name, true);
+                }
                 self.publish_pod(&name);
             }
         }
@@ -586,6 +638,15 @@ impl World {
         }
         self.verdicts = decisions.verdicts;
         self.stand_ins = decisions.stand_ins.len();
+        for name in self
+            .sizes
+            .step(&mut self.replicas, self.leader, &self.verdicts, now)
+        {
+            if let Some(pod) = self.pods.get(&name).filter(|pod| pod.deadline.is_none()) {
+                self.sizes.replaced.push((self.second, pod.clone()));
+                self.terminate(&name, pod.grace);
+            }
+        }
     }
 
     fn place(&mut self, actions: Vec<release::Action>) {
@@ -628,17 +689,34 @@ impl World {
         }
     }
 
+    /// The controller asks the drivers for this just before it evicts.
+    fn are_still_idle(&self, victims: &[preemption::Victim]) -> bool {
+        victims.iter().all(|victim| {
+            let real = self
+                .pods
+                .get(victim.key.name())
+                .and_then(|pod| pod.idle_since);
+            victim.idle_since.is_none()
+                || victim.idle_since == real.map(|second| self.start.plus_seconds(second).timestamp)
+        })
+    }
+
     fn preempt(&mut self, action: preemption::Action) {
         match action {
             preemption::Action::Annotate { node, key, text } => {
                 let Node {
                     rooms,
                     destinations,
+                    reclaims,
                     ..
                 } = self.nodes.get_mut(&*node).unwrap();
                 rooms.remove(&key);
                 destinations.remove(&key);
+                reclaims.remove(&key);
                 match text {
+                    Some(text) if key.starts_with("reclaim.") => {
+                        reclaims.insert(key, text);
+                    }
                     Some(text) if key.starts_with("move.") => {
                         destinations.insert(key, serde_json::from_str(&text).unwrap());
                     }
@@ -668,6 +746,10 @@ impl World {
                 self.nodes.get_mut(&*node).unwrap().has_wake_label = is_set;
                 self.publish_node(&node);
             }
+            preemption::Action::Evict(preemption) if !self.are_still_idle(&preemption.victims) => {
+                let (state, now) = (&self.replicas[self.leader].state, self.now().instant);
+                self.queue.preemptions.record(state, &preemption, 0, now);
+            }
             preemption::Action::Evict(preemption) => {
                 let (node, room) = self
                     .queue
@@ -684,6 +766,16 @@ impl World {
                             victim.key.name(),
                             victim.grace_seconds.map_or(pod.grace, u64::from),
                         );
+                        if victim.idle_since.is_some()
+                            && pod.owner.is_some()
+                            && pod.deadline.is_none()
+                        {
+                            self.pods
+                                .values_mut()
+                                .next_back()
+                                .unwrap()
+                                .replaces_idle_pod = true;
+                        }
                         victims.push(pod);
                     }
                 }
