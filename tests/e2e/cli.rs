@@ -21,7 +21,15 @@ fn top_why_and_doctor_tell_an_administrator_and_a_namespaces_user_what_they_may_
     assert_eq!(items(&top["gpus"]).len(), 2);
     assert_eq!(top["gpus"][0]["tenants"][0]["pods"], json!(["tenant"]));
     let yaml = cluster.kubectl("tranche top -o yaml", "").ok();
-    assert_eq!(serde_saphyr::from_str::<Value>(&yaml).unwrap(), top);
+    // The activity changes between the two calls.
+    let without_activity = |top: Value| {
+        let unknown = json!({"used": {"smPercent": null}, "tenants": {"0": {"activePercent": null, "idleSince": null}}});
+        with(top, json!({"gpus": {"0": unknown, "1": unknown}}))
+    };
+    assert_eq!(
+        without_activity(serde_saphyr::from_str(&yaml).unwrap()),
+        without_activity(top)
+    );
     let watched = cluster.sh("grep -m1 GPU- <(kubectl tranche top --watch -o wide 2>/dev/null)");
     assert_has(&watched.out, "GPU-");
 

@@ -2,8 +2,10 @@
 //! Run them with `hack/test FILTER`.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod activity;
 mod admission;
 mod autoscaling;
+mod autosize;
 mod availability;
 mod budgets;
 mod bursts;
@@ -19,6 +21,7 @@ mod gpu_placement;
 mod guarantee;
 mod hardware_check;
 mod health;
+mod idle;
 mod images;
 mod isolation;
 mod limits;
@@ -33,13 +36,16 @@ mod outages;
 mod placement;
 mod platforms;
 mod preemption;
+mod prometheus;
 mod release;
 mod selftest;
 mod sharing;
 mod shim;
 mod simulator;
+mod teams;
 mod timeslice;
 mod translation;
+mod troubles;
 mod upgrade;
 mod watchdog;
 

@@ -1,56 +1,14 @@
 //! These tests check the metrics, the alerts and the dashboard, with the real Prometheus.
 
-use std::{
-    fs,
-    process::{Child, Command, Stdio},
-    time::Duration,
-};
+use std::{fs, process::Command, time::Duration};
 
 use k8s_openapi::jiff::Timestamp;
 
-use crate::{chart, prelude::*};
-
-/// Where Prometheus answers on the node.
-const PROMETHEUS_URL: &str = "http://127.0.0.1:9090";
+use crate::{chart, prelude::*, prometheus::*};
 
 fn promtool(arguments: &[&str], input: &str) -> String {
     let mut promtool = Command::new(tool("promtool"));
     CommandOutput::of(promtool.args(arguments), input).ok()
-}
-
-/// Starts Prometheus in the node's network namespace, where it scrapes the driver and the
-/// controllers.
-fn start_prometheus(cluster: &TestCluster) -> Child {
-    let pods = [
-        cluster.component_pods("driver"),
-        cluster.component_pods("controller"),
-    ]
-    .concat();
-    let targets: Vec<String> = pods
-        .iter()
-        .map(|pod| format!("{}:9421", text(&pod["status"]["podIP"])))
-        .collect();
-    let token = cluster.token_with_role("prometheus", Some("tranche-metrics"));
-    let config = json!({
-        "scrape_configs": [{
-            "job_name": "tranche",
-            "scrape_interval": "1s",
-            "honor_labels": true,
-            "scheme": "https",
-            "tls_config": {"insecure_skip_verify": true},
-            "authorization": {"credentials": token},
-            "static_configs": [{"targets": targets}],
-        }],
-    });
-    fs::write(cluster.file("/run/prometheus.json"), config.to_string()).unwrap();
-    cluster
-        .command(&["prometheus"])
-        .arg("--config.file=/run/prometheus.json")
-        .arg("--storage.tsdb.path=/run/prometheus")
-        .arg("--web.listen-address=:9090")
-        .stderr(Stdio::null())
-        .spawn()
-        .unwrap()
 }
 
 /// Returns the dashboard's queries as Grafana sends them when all nodes are selected.
@@ -63,6 +21,7 @@ fn dashboard_queries() -> Vec<String> {
         ("$by", "workload"),
         ("$price", "1"),
         ("$__range", "1h"),
+        ("$__rate_interval", "1m"),
         ("${step}", "1"),
         ("$step", "1"),
     ];
@@ -91,7 +50,7 @@ fn the_alerts_fire_when_they_should_and_the_chart_ships_them() {
     };
     let rules = find("PrometheusRule")["spec"].to_string();
     let checked = promtool(&["check", "rules", "/dev/stdin"], &rules);
-    assert_has(&checked, "9 rules found");
+    assert_has(&checked, "10 rules found");
 
     let scraped_port = &find("ServiceMonitor")["spec"]["endpoints"][0]["port"];
     let has_scraped_port = |service: &&Value| {
@@ -159,11 +118,13 @@ fn check_usage(cluster: &TestCluster, period: &str) {
 
     let row = first_row("--price m4000=2 -o json");
     let (booked, used) = (hours(3 * 2048), hours(616 + 1128 + 1640));
+    // Each has booked a larger part of the SMs than of the memory.
+    let charged = hours(3 * gpu_mib * 30 / 100);
     for (field, expected) in [
         ("bookedGpuHours", booked),
         ("usedGpuHours", used),
-        ("idleGpuHours", booked - used),
-        ("cost", 2.0 * booked),
+        ("chargedGpuHours", charged),
+        ("cost", 2.0 * charged),
     ] {
         assert!(
             (row[field].as_f64().unwrap() / expected - 1.0).abs() < 0.02,
@@ -172,7 +133,7 @@ fn check_usage(cluster: &TestCluster, period: &str) {
     }
     assert_eq!(
         (&row["name"], &row["enoughBytes"]),
-        (&json!(cluster.ns), &json!(1920 << 20))
+        (&json!(cluster.ns), &json!(2176_u64 << 20))
     );
     assert_has(
         &usage("--by workload"),
@@ -211,6 +172,14 @@ fn check_usage_finds_prometheus(cluster: &TestCluster, period: &str) {
     let refusal = usage("").failed();
     assert_has(&refusal, "several Prometheus servers");
     assert_has(&refusal, &address(&other));
+    let as_user = format!(
+        "--as reader-of-{} -o csv --prometheus {}",
+        cluster.ns,
+        address(&cluster.ns)
+    );
+    assert_has(&usage(&as_user).failed(), "the ClusterRole tranche-reader");
+    cluster.sh(&format!("kubectl create clusterrolebinding reader-of-{0} --clusterrole=tranche-reader --user=reader-of-{0}", cluster.ns)).ok();
+    wait_text(&first_row, || usage(&as_user).out);
     let chosen = format!("-o csv --prometheus {}", address(&cluster.ns));
     assert_has(&usage(&chosen).ok(), &first_row);
 }
@@ -246,9 +215,9 @@ fn three_pods_show_three_figures_in_the_metrics_the_dashboard_and_the_usage_repo
     let container = ["container_info", "pod=\"uses-512\"", "container=\"main\""];
     assert_eq!(cluster.metric("driver", &container), [1]);
 
-    let mut prometheus = start_prometheus(&cluster);
+    let prometheus = start_prometheus(&cluster);
     let queries = dashboard_queries();
-    assert_eq!(queries.len(), 21);
+    assert_eq!(queries.len(), 24);
     for query in queries {
         // promtool prints each sample as `labels => value`.
         wait_text("=>", || {
@@ -259,8 +228,7 @@ fn three_pods_show_three_figures_in_the_metrics_the_dashboard_and_the_usage_repo
     let period = wait_for_fully_scraped_period(&cluster);
     check_usage(&cluster, &period);
     check_usage_finds_prometheus(&cluster, &period);
-    cluster.signal("TERM", &cluster.pids_of("prometheus "));
-    prometheus.wait().unwrap();
+    stop_prometheus(&cluster, prometheus);
 
     pods[0].delete();
     wait_eq("series", 2, || {
@@ -268,21 +236,4 @@ fn three_pods_show_three_figures_in_the_metrics_the_dashboard_and_the_usage_repo
             .metric("driver", &["claim_memory_booked_bytes"])
             .len()
     });
-}
-
-#[test]
-fn under_mps_a_busy_claim_has_no_sm_figure_instead_of_zero() {
-    let cluster = TestCluster::new("t4");
-    cluster.launch(
-        "p",
-        share("3Gi", 50),
-        "exec gpu-load --memory 1Gi --busy 100",
-    );
-    wait_eq("its memory", [1128 << 20], || {
-        cluster.metric("driver", &["claim_memory_used_bytes"])
-    });
-    wait_eq("the GPU being busy", true, || {
-        cluster.metric("driver", &["gpu_sm_used_percent"]) > vec![0]
-    });
-    assert_eq!(cluster.metric("driver", &["claim_sm_used_percent"]), [0; 0]);
 }

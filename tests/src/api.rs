@@ -33,6 +33,7 @@ fn collection_path(kind: &str, namespace: &str) -> String {
         "PodGroup" if kubernetes_minor() == 36 => "apis/scheduling.k8s.io/v1alpha2",
         "PodGroup" => "apis/scheduling.k8s.io/v1beta1",
         "PriorityClass" => "apis/scheduling.k8s.io/v1",
+        "LearnedSize" => "apis/tranche.dev/v1alpha1",
         "Lease" => "apis/coordination.k8s.io/v1",
         "ClusterRole" => "apis/rbac.authorization.k8s.io/v1",
         _ => "api/v1",

@@ -1,4 +1,4 @@
-/* This calls one function that the shim defines, and two that only NVIDIA's library has. */
+/* This calls two functions that the shim defines, and one that only NVIDIA's library has. */
 int puts(const char *text);
 int cuGetErrorName(int status, const char **name);
 int cuMemFree_v2(unsigned long address);

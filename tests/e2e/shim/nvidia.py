@@ -17,6 +17,10 @@ WRAPPED = [
     "cuMemAllocManaged",
     "cuMemAllocAsync",
     "cuMemAllocAsync_ptsz",
+    "cuLaunchKernel",
+    "cuGraphLaunch",
+    "cuMemcpyDtoH_v2",
+    "cuStreamSynchronize",
 ]
 
 
@@ -44,13 +48,15 @@ def lookups():
         ("cuMemAlloc", 12000, 0, "cuMemAlloc_v2"),
         ("cuMemCreate", 12000, 0, "cuMemCreate"),
         ("cuMemAllocAsync", 12000, PER_THREAD_STREAM, "cuMemAllocAsync_ptsz"),
+        ("cuLaunchKernel", 12000, 0, "cuLaunchKernel"),
+        ("cuLaunchKernelEx", 12000, PER_THREAD_STREAM, "cuLaunchKernelEx_ptsz"),
         ("cuCtxCreate", 11040, 0, "cuCtxCreate_v3"),
         ("cuGetProcAddress", 11030, 0, "cuGetProcAddress"),
         ("cuGetProcAddress", 12000, 0, "cuGetProcAddress_v2"),
     ]:
         assert look_up(name, version, flags) == address(shim, export), export
         assert address(shim, export) != address(real, export), export
-    for name in ["cuLaunchKernel", "cuLaunchKernelEx", "cuGetExportTable", "cuMemAddressReserve"]:
+    for name in ["cuGetExportTable", "cuMemAddressReserve"]:
         assert look_up(name, 12000) == address(shim, name) == address(real, name), name
     assert look_up("cudnnCreate", 12000) == 0
 
@@ -69,6 +75,14 @@ def same_names():
     for name in names + ["cuStreamBeginRecaptureToGraph"]:
         assert hasattr(shim, name) == hasattr(real, name), name
     assert len(names) > 500 and not hasattr(shim, "cuStreamBeginRecaptureToGraph")
+    # Work that went past the shim would make a busy claim look idle.
+    for name in names:
+        if name.startswith(("cuLaunch", "cuGraphLaunch", "cuMemcpy", "cuMemset")) and hasattr(real, name) and "HostFunc" not in name:
+            assert address(shim, name) != address(real, name), name
+    # CUDA has not been initialised, so these get as far as NVIDIA's answer to that.
+    nothing = [c_uint64()] * 11
+    for name in ["cuLaunchKernel", "cuMemcpyDtoH_v2", "cuStreamSynchronize", "cuStreamQuery"]:
+        assert shim[name](*nothing) == real[name](*nothing) != 0, name
     # A debugger reads the file, and must not take a stub for NVIDIA's function.
     assert not [name for name in listed if name.startswith("cudbg")]
 
@@ -87,7 +101,7 @@ def runtime(path):
     shim, real = libraries()
     for name in WRAPPED:
         assert address(shim, name) in words and address(real, name) not in words, name
-    assert address(real, "cuLaunchKernel") in words
+    assert address(real, "cuModuleGetLoadingMode") in words
 
 
 def pynvml(path):
