@@ -15,6 +15,7 @@ mod queue;
 mod replay;
 mod report;
 mod shim;
+mod sizing;
 mod soak;
 mod trace;
 
@@ -37,7 +38,7 @@ pub struct Options {
 enum Bench {
     /// The driver: prepare, start-up, memory and size
     Prepare,
-    /// What the shim adds to a program's start and to an allocation
+    /// What the shim adds to a program's start, an allocation and a launch
     Shim,
     /// Placement, explanation and the leader's pass on a large cluster, and the webhook
     Controller,
@@ -67,6 +68,8 @@ enum Bench {
     },
     /// Node-hours in use while the pods of those traces arrive and leave
     Bill { trace_dir: PathBuf },
+    /// The rule of autosize on a CSV file of pods' GPU memory use, beside two other rules
+    Sizing { file: PathBuf },
     /// A part of one trace through the real scheduler, beside the model
     Replay {
         trace_dir: PathBuf,
@@ -94,6 +97,7 @@ pub fn run(options: Options) -> Result<()> {
             seeds,
             plot,
         } => packing::run(&mut report, &trace_dir, seeds, plot.as_deref()),
+        Bench::Sizing { file } => sizing::run(&mut report, &file),
         Bench::Bill { trace_dir } => bill::run(&mut report, &trace_dir),
         Bench::Replay {
             trace_dir,

@@ -1,4 +1,4 @@
-//! This benchmark measures what the shim adds to a program's start, to an allocation and to a free.
+//! This benchmark measures what the shim adds to a program's start, an allocation, a free and a launch.
 //! It runs `program.c` with and without the shim, in front of a libcuda that does nothing.
 
 use std::{path::Path, process::Command, time::Duration};
@@ -24,6 +24,7 @@ struct Run {
     start: Duration,
     allocation: Duration,
     free: Duration,
+    thousand_launches: Duration,
     /// The GPU's total memory, as the program saw it.
     total: Bytes,
 }
@@ -59,7 +60,7 @@ pub fn run(report: &mut Report) -> Result<()> {
         memory_bytes: SHARE.0,
         context_bytes: 0,
     };
-    with_shim.add_share("bench", &limit)?;
+    let files = with_shim.add_share("bench", &limit)?;
 
     // The two kinds of run alternate, so that a change in the machine's speed affects both.
     let mut with = Vec::new();
@@ -73,6 +74,11 @@ pub fn run(report: &mut Report) -> Result<()> {
         "the program did not go through the shim"
     );
 
+    ensure!(
+        !files.read_activity()?.active.is_zero(),
+        "the launches were not counted"
+    );
+
     let added_ms = |part: fn(&Run) -> Duration| {
         let median = |runs: &[Run]| percentile(&runs.iter().map(part).collect::<Vec<_>>(), 50);
         median(&with) - median(&without)
@@ -83,6 +89,11 @@ pub fn run(report: &mut Report) -> Result<()> {
     report.add("added to a program's start, p50", start_ms, "ms");
     report.add("added to an allocation, p50", allocation_ns, "ns");
     report.add("added to a free, p50", free_ns, "ns");
+    report.add(
+        "added to a launch, p50",
+        added_ms(|run| run.thousand_launches) * 1e3,
+        "ns",
+    );
     Ok(())
 }
 
@@ -105,13 +116,14 @@ fn run_once(program: &Path, libraries: &Standalone) -> Result<Run> {
         .split_whitespace()
         .map(str::parse)
         .collect::<Result<_, _>>()?;
-    let [start, allocation, free, total] = numbers[..] else {
+    let [start, allocation, free, launches, total] = numbers[..] else {
         bail!("the program printed {output:?}")
     };
     Ok(Run {
         start: Duration::from_nanos(start),
         allocation: Duration::from_nanos(allocation),
         free: Duration::from_nanos(free),
+        thousand_launches: Duration::from_nanos(launches),
         total: Bytes(total),
     })
 }

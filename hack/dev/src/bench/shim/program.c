@@ -1,12 +1,12 @@
-/* This program prints how many nanoseconds a start, an allocation and a free take, and then the
-   total memory that CUDA has reported. */
+/* This program prints how many nanoseconds a start, an allocation, a free and 1,000 launches take,
+   and then the total memory that CUDA has reported. */
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <time.h>
 
 /* About as many functions as the CUDA 13 runtime looks up. */
-enum { LOOKUPS = 475, BLOCKS = 1000, ROUNDS = 20 };
+enum { LOOKUPS = 475, BLOCKS = 1000, LAUNCHES = 50000, ROUNDS = 20 };
 
 static double now(void) {
   struct timespec time;
@@ -28,7 +28,8 @@ int main(void) {
   int (*release)(uint64_t) = dlsym(cuda, "cuMemFree_v2");
   for (int i = 0; i < LOOKUPS; i++) look_up("cuLaunchKernel", &function, 13000, 0);
   int failed = retain(&context, 0) | memory_info(&free_bytes, &total) | allocate(blocks, 512);
-  double start = now() - started, allocating = 0, freeing = 0;
+  double start = now() - started, allocating = 0, freeing = 0, launching = 0;
+  int (*launch)(void) = function;
 
   for (int round = 0; round < ROUNDS; round++) {
     started = now();
@@ -37,8 +38,11 @@ int main(void) {
     started = now();
     for (int i = 0; i < BLOCKS; i++) failed |= release(blocks[i]);
     freeing += now() - started;
+    started = now();
+    for (int i = 0; i < LAUNCHES; i++) failed |= launch();
+    launching += now() - started;
   }
-  printf("%.0f %.0f %.0f %lu\n", start, allocating / ROUNDS / BLOCKS,
-         freeing / ROUNDS / BLOCKS, total);
+  printf("%.0f %.0f %.0f %.0f %lu\n", start, allocating / ROUNDS / BLOCKS,
+         freeing / ROUNDS / BLOCKS, launching / ROUNDS / LAUNCHES * 1000, total);
   return failed;
 }

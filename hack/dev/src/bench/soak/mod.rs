@@ -7,6 +7,7 @@
 mod budget;
 mod faults;
 mod guarantee;
+mod idle_and_sizes;
 mod preemption;
 
 use std::{
@@ -52,6 +53,8 @@ pub fn run(report: &mut Report, pods: usize, seed: u64) -> Result<()> {
         let auditor = scope.spawn(|| audit_ledger(&cluster, &done));
         let budget_auditor = scope.spawn(|| budget::audit(&cluster, &done));
         let preemptor = scope.spawn(|| preemption::run(&cluster, &done));
+        let reclaimer = scope.spawn(|| idle_and_sizes::reclaim(&cluster, &done));
+        let sizer = scope.spawn(|| idle_and_sizes::autosize(&cluster, &done));
         let stop_audit = SetOnDrop(&done);
         Churn::new(&cluster, &bystanders, pods, seed).run(report)?;
         drop(stop_audit);
@@ -60,6 +63,14 @@ pub fn run(report: &mut Report, pods: usize, seed: u64) -> Result<()> {
         let (bound, victims) = preemptor.join().ok().context("the preemptions failed")??;
         report.add_count("urgent pods bound within a full budget", bound);
         report.add_count("victims, for budget or for room", victims);
+        report.add_count(
+            "idle pods that gave way, and no busy one",
+            reclaimer.join().ok().context("the reclaims failed")??,
+        );
+        report.add_count(
+            "workloads that found their size",
+            sizer.join().ok().context("autosize failed")??,
+        );
         auditor.join().ok().context("the audit failed")?
     })?;
 
