@@ -5,6 +5,7 @@
 
 use k8s_openapi::{api::core::v1::Node, apimachinery::pkg::apis::meta::v1::Time};
 use serde::{Deserialize, Serialize};
+use tranche_api::kept_room::PodReference;
 
 use super::owner::OwnerId;
 
@@ -13,7 +14,7 @@ const ANNOTATION_PREFIX: &str = "reclaim.tranche.dev/";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reclaim {
-    pub victim: String,
+    pub victim: PodReference,
     pub owner: OwnerId,
     /// The owner's pods that are created between these times count as replacements.
     pub from: Time,
@@ -26,7 +27,7 @@ impl Reclaim {
     }
 
     pub fn annotation_key(&self) -> String {
-        format!("{ANNOTATION_PREFIX}{}", self.victim)
+        format!("{ANNOTATION_PREFIX}{}", self.victim.uid)
     }
 
     pub fn recorded_on(node: &Node) -> Vec<Self> {
@@ -50,7 +51,7 @@ mod tests {
 
     #[test]
     fn a_stored_record_opens_whole_and_keeps_its_keys() {
-        let stored = json!({"victim": "u", "owner": 7, "from": "2026-01-01T00:00:00Z", "until": "2026-01-01T00:03:00Z"});
+        let stored = json!({"victim": {"namespace": "n", "name": "p", "uid": "u"}, "owner": 7, "from": "2026-01-01T00:00:00Z", "until": "2026-01-01T00:03:00Z"});
         let annotations = json!({"reclaim.tranche.dev/u": stored.to_string(), "reclaim.tranche.dev/damaged": "{"});
         let node = from_value(json!({"metadata": {"annotations": annotations}})).unwrap();
         assert_eq!(json!(Reclaim::recorded_on(&node)), json!([stored]));

@@ -350,8 +350,7 @@ impl<'a> BoundPods<'a> {
         self.may_free_room(node) && requests.fit_on(self.future_room(node, pod).node())
     }
 
-    /// The node as it will be for this preemptor, if nobody else is evicted.
-    pub(super) fn future_room(&mut self, node: &'a Node, preemptor: &Pod) -> NodeRoom {
+    pub(super) fn without_leaving_pods(&mut self, node: &'a Node, preemptor: &Pod) -> NodeRoom {
         let mut room = NodeRoom::of(node);
         for tenant in self
             .on(node)
@@ -360,6 +359,12 @@ impl<'a> BoundPods<'a> {
         {
             tenant.remove_from(&mut room);
         }
+        room
+    }
+
+    /// The node as it will be for this preemptor, if nobody else is evicted.
+    pub(super) fn future_room(&mut self, node: &'a Node, preemptor: &Pod) -> NodeRoom {
+        let mut room = self.without_leaving_pods(node, preemptor);
         let changes = self.changes.get(&*node.name).into_iter();
         changes
             .flat_map(|changes| &changes.coming)

@@ -40,10 +40,20 @@ impl Allocation<'_> {
             let on_device = rooms.iter().filter(|room| {
                 now <= room.until.0 && room.gpus.iter().any(|name| **name == *device.device)
             });
-            if on_device.clone().any(|room| self.is_for(state, room)) {
+            let (own, others): (Vec<_>, Vec<_>) =
+                on_device.partition(|room| self.is_for(state, room));
+            // Until its own victims have gone, what is free there has been freed for another preemptor.
+            if own.iter().any(|room| {
+                room.victims
+                    .iter()
+                    .all(|victim| state.pod(victim).is_none())
+            }) {
                 continue;
             }
-            for room in on_device.filter(|room| self.has_to_respect(state, room, now)) {
+            for room in others
+                .into_iter()
+                .filter(|room| self.has_to_respect(state, room, now))
+            {
                 if room.needs_free_room || room.victims.is_empty() {
                     return Guard::Closed;
                 }

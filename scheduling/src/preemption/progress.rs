@@ -39,6 +39,8 @@ const WAKE_PAUSES: [Duration; 3] = [
 
 /// How long the watches may take to show an eviction.
 const LAG: Duration = Duration::from_secs(10);
+/// How long after its claim's allocation a pod may show as bound.
+const BINDING_LAG: Duration = Duration::from_secs(2);
 /// A write whose effect has not been seen after this long is made again.
 const REPEAT_INTERVAL: Duration = Duration::from_secs(2);
 /// A pod that has evicted so often and still waits is kept out by something that we cannot see.
@@ -92,9 +94,20 @@ struct History {
     pause: Option<(Instant, Obstacle)>,
     /// While its room is free: how often the scheduler was woken for it, and since when it was not.
     wakes: Option<(usize, Instant)>,
+    /// Since when it has not fitted into its room.
+    crowded_since: Option<Instant>,
 }
 
 impl History {
+    /// A pod that has slipped into the room shows as a claim first, and can be a victim only once it
+    /// shows as bound. A search before that would leave the room, and those evicted for it, behind.
+    fn may_wait_for_intruder(&mut self, is_crowded: bool, now: Instant) -> bool {
+        let since = self.crowded_since.unwrap_or(now);
+        let may_wait = is_crowded && now - since < BINDING_LAG;
+        self.crowded_since = may_wait.then_some(since);
+        may_wait
+    }
+
     fn is_wake_due(&mut self, has_room: bool, now: Instant) -> bool {
         let (count, since) = self.wakes.unwrap_or((0, now));
         let is_due = has_room && now - since >= WAKE_PAUSES[count.min(WAKE_PAUSES.len() - 1)];
@@ -338,10 +351,25 @@ impl Preemptions {
         let mut future = bound_pods.future_room(node, pod.pod);
         future.keep_only(&room.gpus);
         let requests = PodRequests::of(state, pod);
-        let Some(results) = requests.allocation_on(future.node()) else {
+        let results = requests.allocation_on(future.node());
+        let has_intruder =
+            results.is_none() && room.evicts && !self.is_yet_to_evict(state, &room) && {
+                let mut alone = bound_pods.without_leaving_pods(node, pod.pod);
+                alone.keep_only(&room.gpus);
+                !requests.fit_on(alone.node())
+            };
+        let may_wait = self
+            .history(&room.pod)
+            .may_wait_for_intruder(has_intruder, now.instant);
+        let Some(results) = results else {
+            if may_wait {
+                self.keep(name, room);
+                return Progress::UnderWay(None);
+            }
             return Progress::Lost;
         };
-        let has_reclaims = self.record_reclaims(bound_pods, node, &room, now);
+        let is_recorded =
+            node.kept_rooms().contains(&room) && self.record_reclaims(bound_pods, node, &room, now);
         let has_destination = |each: &Move| {
             let mut recorded = state
                 .node(&each.node)
@@ -350,10 +378,7 @@ impl Preemptions {
             !self.is_untouched(state, &each.pod)
                 || recorded.any(|destination| destination.pod == each.pod)
         };
-        if has_reclaims
-            && node.kept_rooms().contains(&room)
-            && room.moves.iter().all(has_destination)
-        {
+        if is_recorded && room.moves.iter().all(has_destination) {
             let mut own = victims.clone();
             own.retain(|(_, victim)| may_evict(bound_pods, pod.pod, &room, victim));
             self.evict(bound_pods, pod, (&name, &room), own, now.instant);
@@ -392,7 +417,7 @@ impl Preemptions {
             .filter_map(|victim| {
                 reclaims::missing(
                     node,
-                    state.pod(victim)?.1,
+                    state.pod(victim)?,
                     bound_pods.max_grace,
                     now.timestamp,
                 )

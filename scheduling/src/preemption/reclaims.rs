@@ -4,9 +4,9 @@ use std::{collections::HashMap, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::room::in_whole_seconds;
+use super::{bound_pods::KeyedPod, room::in_whole_seconds};
 use crate::{
-    model::{Node, OwnerId, Pod, Reclaim},
+    model::{Node, OwnerId, Reclaim},
     state::ClusterState,
 };
 
@@ -18,37 +18,45 @@ const REPLACEMENT_TIME: SignedDuration = SignedDuration::from_secs(60);
 /// Returns the record that the node still lacks for this victim.
 pub(super) fn missing(
     node: &Node,
-    victim: &Pod,
+    (key, victim): KeyedPod,
     max_grace: u32,
     now: Timestamp,
 ) -> Option<Reclaim> {
     let grace = SignedDuration::from_secs(victim.grace_seconds.min(max_grace).into());
     let needed_until = now + grace + REPLACEMENT_TIME;
-    let is_recorded = |each: &Reclaim| *each.victim == *victim.uid && each.until.0 >= needed_until;
+    let is_recorded =
+        |each: &Reclaim| *each.victim.uid == *victim.uid && each.until.0 >= needed_until;
     let owner = victim
         .owner
         .filter(|_| !node.reclaims().iter().any(is_recorded))?;
     Some(Reclaim {
-        victim: victim.uid.to_string(),
+        victim: victim.reference(key),
         owner,
         from: in_whole_seconds(now - CLOCK_SKEW),
         until: in_whole_seconds(needed_until + REPLACEMENT_TIME),
     })
 }
 
-/// The records whose time is over and for which no pod waits, each as its node and its key.
+/// The records that are no longer needed, each as its node and its key.
 pub(super) fn outdated(state: &ClusterState, now: Timestamp) -> Vec<(Arc<str>, String)> {
     let mut waiting: Option<HashMap<OwnerId, Vec<Timestamp>>> = None;
     let mut found = Vec::new();
     for node in state.nodes() {
-        for reclaim in node
-            .reclaims()
-            .iter()
-            .filter(|each| each.until.0 + CLOCK_SKEW < now)
-        {
-            let waiting = waiting.get_or_insert_with(|| creation_times(state));
-            let mut created = waiting.get(&reclaim.owner).into_iter().flatten();
-            if !created.any(|time| reclaim.covers(*time)) {
+        for reclaim in node.reclaims() {
+            let victim = &reclaim.victim;
+            let has_stayed = state
+                .pod(victim)
+                .is_some_and(|(_, pod)| !pod.is_terminating)
+                && !node
+                    .kept_rooms()
+                    .iter()
+                    .any(|room| room.is_idle_victim(&victim.uid));
+            let is_over = reclaim.until.0 + CLOCK_SKEW < now && {
+                let waiting = waiting.get_or_insert_with(|| creation_times(state));
+                let mut created = waiting.get(&reclaim.owner).into_iter().flatten();
+                !created.any(|time| reclaim.covers(*time))
+            };
+            if has_stayed || is_over {
                 found.push((node.name.clone(), reclaim.annotation_key()));
             }
         }

@@ -212,9 +212,11 @@ impl<'a> Pass<'a, '_> {
         let is_next = budget.first_unserved.is_none_or(|first| first == priority);
 
         let mut is_served = is_next && self.preempting.gets_budget(&self.charges, pod, &need);
-        if is_served || self.preempting.waits_for_stuck_victim(pod) {
-            self.carry_on(pod, &mut verdict);
-        } else {
+        let had_room = self.preempting.preemptions.room_of(pod.pod).is_some();
+        // Without new room in place of one that is lost, the budget of its victims would go to another.
+        let can_wait = (is_served || self.preempting.waits_for_stuck_victim(pod))
+            && (self.carry_on(pod, &mut verdict) || !had_room);
+        if !can_wait {
             self.preempting.preemptions.end(&pod.pod.uid);
             if is_next {
                 match self

@@ -16,10 +16,12 @@ use tranche_api::products;
 use tranche_scheduling::{
     advertise::{Advertiser, Role},
     autoscaling::NodeGroup,
+    autosize::Autosizer,
     budget::{self, NewClaim},
     lost_gpus::LostGpus,
     model::{Now, ObjectKey},
     placement::free_gpu_taint,
+    preemption::idle_events,
     queue::{self, Outcome, Queue, Settings},
     quota::QuotaStatuses,
     repair::Repairs,
@@ -187,6 +189,7 @@ struct Leader {
     quotas: QuotaStatuses,
     repairs: Repairs,
     lost_gpus: LostGpus,
+    autosizer: Autosizer,
 }
 
 impl Leader {
@@ -198,6 +201,7 @@ impl Leader {
             quotas: QuotaStatuses::default(),
             repairs: Repairs::default(),
             lost_gpus: LostGpus::default(),
+            autosizer: Autosizer::new(Duration::ZERO),
         }
     }
 
@@ -220,6 +224,8 @@ impl Leader {
             self.lost_gpus.step(state, None, now.instant),
             queue::Report::of(state, &verdicts, now.timestamp),
             budget::quota_events(state),
+            idle_events(state, true, now.timestamp),
+            self.autosizer.step(state, &verdicts, now),
         ));
         let held = verdicts
             .values()

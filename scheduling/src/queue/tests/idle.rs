@@ -102,17 +102,22 @@ fn a_pod_is_safe_until_its_time_is_up_and_after_any_work() {
 fn a_pod_that_wakes_while_room_is_being_made_stays_and_the_room_is_opened() {
     for delay in 0..3 {
         let mut world = World::new(1, 1, Settings::default());
-        let [name] = world.start([idle(14)]);
+        let [name] = world.start([Pod {
+            owner: Some("notebook"),
+            ..idle(14)
+        }]);
         world.run(2 * IDLE_AFTER);
         world.max_delay = delay;
         world.add(pod("other", 0, 7));
-        while world.nodes["n0"].rooms.is_empty() {
+        while world.nodes["n0"].reclaims.is_empty() {
             world.run(1);
         }
         world.set_idle(&name, false);
         world.run(20);
         assert!(
-            world.is_running(&name) && world.nodes["n0"].rooms.is_empty(),
+            world.is_running(&name)
+                && world.nodes["n0"].rooms.is_empty()
+                && world.nodes["n0"].reclaims.is_empty(),
             "{delay}"
         );
     }

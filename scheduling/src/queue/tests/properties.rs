@@ -114,7 +114,7 @@ impl Watcher {
             };
             assert!(
                 has_higher || eviction.victims.iter().all(has_just_got_in),
-                "{context}: {name} has evicted in vain"
+                "{context}: {name} has evicted in vain: {earlier:?}, and then {eviction:?}"
             );
         }
     }
@@ -191,13 +191,10 @@ fn check_nobody_starves(world: &World, seed: u64) {
     let waiting = || world.pods.iter().filter(|(_, pod)| pod.gpu.is_none());
     // Any pod that an owner creates soon after it has lost an idle one may be the replacement.
     let may_replace_idle_pod = |pod: &Pod| {
-        world.evictions.iter().any(|each| {
-            let is_its_victim =
-                |victim: &Pod| victim.owner == pod.owner && is_reclaimable(victim, each.second);
-            pod.owner.is_some()
-                && pod.created < each.second + 130
-                && each.victims.iter().any(is_its_victim)
-        })
+        world
+            .reclaimed_owners
+            .iter()
+            .any(|(second, owner)| pod.owner == Some(owner) && pod.created < second + 130)
     };
     for (name, pod) in
         waiting().filter(|(_, pod)| !pod.never_preempts && !may_replace_idle_pod(pod))

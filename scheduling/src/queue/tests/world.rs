@@ -125,6 +125,8 @@ pub struct World {
     pub verdicts: Verdicts,
     pub stand_ins: usize,
     pub sizes: Sizes,
+    /// The owners whose idle pods were about to be evicted, each with that second.
+    pub reclaimed_owners: Vec<(u64, &'static str)>,
     /// The pods that got their claim, and those that were bound, in the last second.
     pub admitted: Vec<String>,
     pub bound: Vec<String>,
@@ -156,6 +158,7 @@ impl World {
             verdicts: Verdicts::new(),
             stand_ins: 0,
             sizes: Sizes::default(),
+            reclaimed_owners: Vec::new(),
             admitted: Vec::new(),
             bound: Vec::new(),
             gpus_per_node,
@@ -715,6 +718,9 @@ impl World {
                 reclaims.remove(&key);
                 match text {
                     Some(text) if key.starts_with("reclaim.") => {
+                        let victim = self.pods.get(key.rsplit('/').next().unwrap());
+                        self.reclaimed_owners
+                            .extend(victim.and_then(|pod| Some((self.second, pod.owner?))));
                         reclaims.insert(key, text);
                     }
                     Some(text) if key.starts_with("move.") => {
