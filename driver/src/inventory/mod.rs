@@ -11,6 +11,7 @@ pub mod monitor;
 mod mps_probe;
 mod mps_trials;
 mod outputs;
+mod own_processes;
 pub mod publish;
 mod tracker;
 mod unavailable;

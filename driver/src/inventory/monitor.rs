@@ -22,6 +22,7 @@ use super::{
     mps_probe::MpsProbe,
     mps_trials::{MpsTrials, TrialOutcomes},
     outputs::{Outputs, Samples},
+    own_processes,
     tracker::{GpuIndexes, Observation, Tracker},
     unavailable::Unavailable,
     xid_file::XidFile,
@@ -212,8 +213,11 @@ impl MonitorThread {
             was_outdated = is_outdated;
 
             if has_changed || self.tracker.is_snapshot_due(Instant::now()) {
+                let daemons_dir = self.monitor.paths.daemons_dir();
                 let snapshot = library
-                    .map(Library::snapshot)
+                    .map(|library| {
+                        own_processes::snapshot_without_them(&daemons_dir, || library.snapshot())
+                    })
                     .transpose()
                     .map_err(Unavailable::Nvml)?;
                 // The probe runs beside the first snapshot, which a long wait would make stale.
