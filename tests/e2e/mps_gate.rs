@@ -102,14 +102,10 @@ impl Drop for RealDaemon {
     }
 }
 
-/// Returns what `cuInit` says. NVIDIA's library makes device nodes, so it gets a `/dev` of its own.
+/// Returns what `cuInit` says.
 fn initialize_cuda(libcuda: &Path, pipe: &Path) -> String {
-    let mut command = Command::new("unshare");
+    let mut command = crate::shim::with_private_dev(tool("python3"));
     command
-        .args(["--mount", "sh", "-c"])
-        .arg("mount -t tmpfs dev /dev && exec \"$@\"")
-        .arg("sh")
-        .arg(tool("python3"))
         .args([
             "-c",
             "import ctypes, sys; print(ctypes.CDLL(sys.argv[1]).cuInit(0))",

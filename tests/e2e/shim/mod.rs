@@ -35,7 +35,7 @@ impl Installed {
 
     /// Returns a command whose program finds the shim where it looks for NVIDIA's libraries.
     fn command(&self, program: impl AsRef<Path>) -> Command {
-        let mut command = Command::new(program.as_ref());
+        let mut command = with_private_dev(program);
         command
             .env("LD_LIBRARY_PATH", &self.files.dir)
             .env("CUDA_MPS_PIPE_DIRECTORY", "/nonexistent");
@@ -71,6 +71,17 @@ impl Installed {
         assert_eq!(CommandOutput::of(&mut cc, "").err, "");
         output
     }
+}
+
+/// NVIDIA's libraries and programs make device nodes, which must not stay on the machine.
+pub fn with_private_dev(program: impl AsRef<Path>) -> Command {
+    let mut command = Command::new("unshare");
+    let script =
+        "mount -t tmpfs dev /dev && mkdir /dev/shm && mknod -m 666 /dev/null c 1 3 && exec \"$@\"";
+    command
+        .args(["--mount", "sh", "-c", script, "sh"])
+        .arg(program.as_ref());
+    command
 }
 
 fn source(file: &str) -> PathBuf {

@@ -13,7 +13,7 @@ use tranche_driver::host::{
     root::{DriverRoot, Library},
 };
 
-use super::Installed;
+use super::{Installed, with_private_dev};
 use crate::prelude::*;
 
 /// Returns the path of a library of driver 550, which comes from Debian's packages.
@@ -52,7 +52,7 @@ fn shims() -> Option<[Installed; 2]> {
 }
 
 #[test]
-fn lookups_give_our_functions_for_memory_and_nvidias_for_the_rest() {
+fn lookups_give_our_functions_for_memory_and_work_and_nvidias_for_the_rest() {
     for shim in shims().iter().flatten() {
         shim.python("nvidia.py", "lookups", &[]);
     }
@@ -137,7 +137,7 @@ fn it_loads_on_glibc_2_17() {
         ],
     );
 
-    let mut loader = Command::new(glibc.join("ld-2.17.so"));
+    let mut loader = with_private_dev(glibc.join("ld-2.17.so"));
     loader
         .arg("--library-path")
         .arg(std::env::join_paths([&glibc, &shim.files.dir]).unwrap())
