@@ -3,7 +3,7 @@
 use std::{
     sync::atomic::{AtomicBool, Ordering},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
@@ -13,6 +13,7 @@ use tranche_tests::{Cluster, manifest::*, text, wait_eq, wait_for};
 
 const IDLE_NAMESPACE: &str = "notebooks";
 const SIZED_NAMESPACE: &str = "sized";
+const RECLAIM_TIMEOUT: Duration = Duration::from_secs(90);
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Returns false if `done` was set first. Other pods of the soak may keep every GPU full for long.
@@ -62,10 +63,13 @@ pub fn reclaim(cluster: &Cluster, done: &AtomicBool) -> Result<usize> {
             json!({"tranche.dev/idle-after": "10s"}),
         );
         wait_for("admission", || cluster.try_create(IDLE_NAMESPACE, &pod));
-        // A drain may evict it.
-        wait_unless_done(done, || {
-            cluster.pod_in(IDLE_NAMESPACE, name).get()["status"]["phase"] != "Pending"
-        })
+        let started = Instant::now();
+        let is_overdue = || started.elapsed() > RECLAIM_TIMEOUT;
+        let runs = || cluster.pod_in(IDLE_NAMESPACE, name).get()["status"]["phase"] == "Running";
+        // A pod that has started during an upgrade of NVIDIA's packages has no shim, and never gives way.
+        if wait_unless_done(done, || runs() || is_overdue()) && is_overdue() {
+            clear(cluster, IDLE_NAMESPACE);
+        }
     };
     let mut number = 0;
     while !done.load(Ordering::Relaxed) {
