@@ -217,20 +217,24 @@ pub fn order_for(node: &Node, nomination: &Nomination) -> Vec<usize> {
 }
 
 /// The node's order with these positions first. GPUs that are kept for a preemptor stay last, or the
-/// scheduler would be refused such a one again and again, and never try the others.
+/// scheduler would be refused such a one again and again, and never try the others. That also goes for
+/// a preemptor at another's room, so the room that has been free for longest comes first among them.
 pub fn starting_with(node: &Node, first: &[usize]) -> Vec<usize> {
     let closed = node
         .kept_rooms()
         .iter()
-        .filter(|room| room.needs_free_room && !room.victims.is_empty());
+        .filter(|room| room.needs_free_room || room.victims.is_empty());
     let mut order = node.order.to_vec();
     order.sort_by_key(|position| {
         let gpu = &node.gpus[*position];
-        let is_kept = closed
+        let own = closed
             .clone()
-            .any(|room| room.gpus.contains(&gpu.info.name));
+            .filter(|room| room.gpus.contains(&gpu.info.name));
+        let kept = own
+            .map(|room| (!room.victims.is_empty(), room.until.0))
+            .min();
         let turn = first.iter().position(|each| each == position);
-        (!gpu.placeholder, is_kept, turn.unwrap_or(usize::MAX))
+        (!gpu.placeholder, kept, turn.unwrap_or(usize::MAX))
     });
     order
 }
@@ -262,4 +266,39 @@ fn for_any_pod(state: &ClusterState, node: &Node, strategy: GpuStrategy) -> Opti
     let first_with_room =
         |order: &[usize]| order.iter().copied().find(|each| with_room.contains(each));
     (first_with_room(&order) != first_with_room(&node.order)).then_some(order)
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1 as core;
+    use serde_json::json;
+
+    use crate::state::fixtures::*;
+
+    #[test]
+    fn open_gpus_come_before_free_rooms_by_age_and_those_before_rooms_with_victims() {
+        let mut state = cluster(&["t4:4"]);
+        let room = |gpu: &str, minute: u32, victims: usize| {
+            let pod = json!({"namespace": "ns", "name": gpu, "uid": gpu});
+            let until = format!("2026-01-01T00:0{minute}:00Z");
+            let room = json!({"pod": pod, "gpus": [gpu], "victims": vec![&pod; victims], "evicts": true, "needsFreeRoom": true, "until": until});
+            (
+                format!("preemption.tranche.dev/{gpu}"),
+                json!(room.to_string()),
+            )
+        };
+        let annotations =
+            serde_json::Map::from_iter([room("g0", 1, 1), room("g1", 3, 0), room("g2", 2, 0)]);
+        state.apply::<core::Node>(&parse(
+            json!({"metadata": {"name": "n0", "annotations": annotations}}),
+        ));
+        let node = state.node("n0").unwrap();
+        let names = super::starting_with(node, &[])
+            .into_iter()
+            .map(|position| node.gpus[position].name());
+        assert_eq!(
+            Vec::from_iter(names.filter(|name| name.starts_with('g'))),
+            ["g3", "g2", "g1", "g0"]
+        );
+    }
 }
