@@ -43,6 +43,10 @@ fn a_small_guess_grows_a_large_one_shrinks_and_a_fixed_part_keeps_its_size() {
     let written = cluster.add(small.clone());
     cluster.add(deployment("fixed", "4Gi", "--percent 90"));
     let fixed = wait_size(&cluster, "fixed", "4Gi");
+    let keep_all = json!({"selector": {"matchLabels": {"app": "large"}}, "maxUnavailable": 0});
+    cluster.add(
+        json!({"kind": "PodDisruptionBudget", "metadata": {"name": "large"}, "spec": keep_all}),
+    );
     cluster.add(deployment("large", "12Gi", "--memory 2Gi"));
 
     let grown = wait_size(&cluster, "small", "6656Mi");
@@ -53,6 +57,8 @@ fn a_small_guess_grows_a_large_one_shrinks_and_a_fixed_part_keeps_its_size() {
         &why,
         "6.5Gi where 1Gi is written, because an allocation was refused",
     );
+    wait_size(&cluster, "large", "12Gi").wait_event("until its PodDisruptionBudget allows that");
+    cluster.delete("PodDisruptionBudget", &cluster.ns, "large", json!({}));
     wait_size(&cluster, "large", "2816Mi");
     wait_text("takes a fixed part", || {
         cluster.kubectl("tranche why deploy/fixed", "").ok()

@@ -42,7 +42,14 @@ fn check_that_a_burst_ends_when_its_memory_is_needed(cluster: &TestCluster) {
         json!({"limits": {GPU_MEMORY: "10Gi"}}),
     );
     let owner = cluster.add_pod(owner).loaded();
-    burst.phase("Failed").wait_event("GpuBurstEnded: claim");
+    let burst = burst.phase("Failed");
+    burst.wait_event("GpuBurstEnded: claim");
+    assert_has(
+        &cluster
+            .kubectl(&format!("tranche why {}", burst.name), "")
+            .ok(),
+        "Next step: raise its request",
+    );
     owner.delete();
 
     // That needs no shim in the owner's pod, and memory that is booked and idle is not lent.

@@ -54,6 +54,16 @@ fn on_a_full_gpu_a_newcomer_starts_in_place_of_the_one_idle_notebook() {
     );
     idle.assert_undisturbed();
 
+    // Its status still says that it is idle, but only a driver that answers can confirm that.
+    cluster.while_driver_is_paused(|| {
+        let early = cluster.add_pod(notebook("early", ""));
+        wait_eq("the pod being asked about", true, || {
+            idle.get()["metadata"]["annotations"][IDLE_CHECK_ANNOTATION].is_string()
+        });
+        wait_eq("room being kept", false, || cluster.keeps_room("node-a"));
+        idle.assert_undisturbed();
+        early.delete();
+    });
     let newcomer = cluster.add_pod(newcomer).loaded();
     idle.wait_event("GpuReclaimed: it has not used its GPU for");
     cluster.wait_pods(4, 1);

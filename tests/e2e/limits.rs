@@ -183,6 +183,12 @@ fn a_dead_daemon_a_stuck_server_and_a_killed_keeper_come_back_and_the_pods_are_t
     assert_share_works();
     cluster.signal("KILL", &cluster.pids_of("tranche-driver keeper "));
     pod.wait_event("because the MPS keeper was restarted");
+    assert_has(
+        &cluster
+            .kubectl(&format!("tranche why {}", pod.name), "")
+            .ok(),
+        "Next step: restart the pod",
+    );
     assert_share_works();
     wait_eq("MPS processes", 2, || cluster.mps_pids().len());
 }

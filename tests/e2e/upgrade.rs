@@ -152,6 +152,18 @@ fn an_upgrade_from_the_last_release_restarts_nothing_and_new_pods_start_beside_t
     assert_eq!(new_share.exec("ls -A /dev/shm").ok(), "");
     assert_eq!(new_share.exec(PRINT_TOTAL).ok(), "3072 MiB\n");
 
+    // The old shim does not count, and NVML cannot tell under MPS.
+    let idle_seconds = |pod: &Pod| {
+        cluster.metric(
+            "driver",
+            &["claim_idle_seconds", &format!("pod=\"{}\"", pod.name)],
+        )
+    };
+    wait_eq("figures for the new pod", 1, || {
+        idle_seconds(&new_share).len()
+    });
+    assert_eq!(idle_seconds(&old_share), [0; 0]);
+
     wait_for_budget_refusal(&cluster, "22.5Gi");
     assert_nothing_restarted();
     new_share.assert_undisturbed();

@@ -1,7 +1,7 @@
 //! This file says what has happened to a pod on its GPU, and how its size came about. It does no I/O.
 
 use jiff::Timestamp;
-use k8s_openapi::api::resource::v1::ResourceClaim;
+use k8s_openapi::api::{core::v1 as core, resource::v1::ResourceClaim};
 use tranche_api::{
     names::{GPU_MEMORY, GPU_SM_PERCENT},
     refusals,
@@ -54,21 +54,36 @@ struct Holding<'a> {
     report: DeviceReport,
 }
 
+/// Once a pod has ended, its claims no longer tell of these.
+const EVENTS_OF_ENDED_PODS: [(&str, &str); 2] = [
+    (LOST, "run it again, to get another GPU"),
+    (
+        refusals::REASON,
+        "run it again with more GPU memory, or use less",
+    ),
+];
+
 /// What needs the user's attention, the gravest first.
-pub fn troubles(snapshot: &Snapshot, key: &ObjectKey, warnings: &Warnings) -> Vec<Cause> {
+pub fn troubles(snapshot: &Snapshot, object: &core::Pod, warnings: &Warnings) -> Vec<Cause> {
+    let key = &ObjectKey::of(object);
+    let repeat = |(reason, next_step): &(&str, &str)| {
+        let message = warnings.latest(object.metadata.uid.as_deref()?, reason)?;
+        Some(Cause::new(*reason, message).with_remedy(*next_step))
+    };
     let Some(pod) = snapshot.state.pods().get(key) else {
-        return Vec::new();
+        return EVENTS_OF_ENDED_PODS
+            .iter()
+            .chain(&EVENTS)
+            .filter_map(repeat)
+            .collect();
     };
     let holdings = holdings(snapshot, key, pod);
     let faults = holdings
         .iter()
         .filter_map(|holding| holding.fault(&snapshot.state, warnings.latest(&pod.uid, LOST)));
-    let events = EVENTS.iter().filter_map(|(reason, next_step)| {
-        Some(Cause::new(*reason, warnings.latest(&pod.uid, reason)?).with_remedy(*next_step))
-    });
     faults
         .chain(holdings.iter().filter_map(Holding::refusals))
-        .chain(events)
+        .chain(EVENTS.iter().filter_map(repeat))
         .chain(holdings.iter().filter_map(Holding::crowding))
         .collect()
 }

@@ -129,11 +129,10 @@ async fn investigate_owner(client: &Client, owner: &Subject) -> Result<Why> {
         return Ok(Why::waiting(&no_pod, cause, Vec::new()));
     }
     let snapshot = Snapshot::take(client).await?;
-    let has_troubles = |pod: &&core::Pod| {
-        !findings::troubles(&snapshot, &ObjectKey::of(*pod), &warnings).is_empty()
-    };
+    let has_troubles = |pod: &&core::Pod| !findings::troubles(&snapshot, pod, &warnings).is_empty();
     let running = || pods.iter().filter(|pod| phase(pod) == "Running");
     match running()
+        .chain(&pods)
         .find(has_troubles)
         .or(running().next())
         .or(pods.first())
@@ -165,7 +164,7 @@ async fn investigate(
     let verdict = is_unbound
         .then(|| values.verdicts(&snapshot.state).remove(&key))
         .flatten();
-    let troubles = findings::troubles(&snapshot, &key, warnings);
+    let troubles = findings::troubles(&snapshot, &object, warnings);
     let mut why = match Crash::find(&object).zip(snapshot.state.pods().get(&key)) {
         Some((crash, pod)) => {
             let log = read_log(client, &object, crash.container).await;
