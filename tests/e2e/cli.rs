@@ -23,7 +23,7 @@ fn top_why_and_doctor_tell_an_administrator_and_a_namespaces_user_what_they_may_
     let yaml = cluster.kubectl("tranche top -o yaml", "").ok();
     // The activity changes between the two calls.
     let without_activity = |top: Value| {
-        let unknown = json!({"used": {"smPercent": null}, "tenants": {"0": {"activePercent": null, "idleSince": null}}});
+        let unknown = json!({"used": {"smPercent": null}, "tenants": {"0": {"activePercent": null, "idleSeconds": null}}});
         with(top, json!({"gpus": {"0": unknown, "1": unknown}}))
     };
     assert_eq!(

@@ -49,6 +49,7 @@ fn each_team_sees_its_own_use_and_of_the_other_only_what_is_taken() {
                 && tenant["activePercent"]
                     .as_u64()
                     .is_some_and(|seen| seen.abs_diff(*busy) <= 20)
+                && tenant["idleSeconds"] == 0
                 && gpu["booked"]["memoryBytes"] == 10_u64 << 30;
             is_right.then_some(()).ok_or(gpu.to_string())
         });

@@ -4,12 +4,11 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::Serialize;
 use tranche_api::{
     status::{DeviceStatus, Usage},
     units::Capacity,
-    usage::{DeviceReport, GpuSummary},
+    usage::{DeviceReport, GpuSummary, TenantUsage},
 };
 use tranche_scheduling::{
     model::{AllocatedDevice, Attribute, ConsumedCapacity, Gpu, Node, ObjectKey, Pod},
@@ -52,7 +51,7 @@ pub struct Tenant {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limits: Option<Limits>,
     pub active_percent: Option<u32>,
-    pub idle_since: Option<Time>,
+    pub idle_seconds: Option<u64>,
     /// Whether it has been idle for long enough to give way to a pod that waits.
     pub reclaimable: bool,
 }
@@ -113,9 +112,9 @@ pub fn collect(
                     |live| live.used,
                 ),
                 active_percent: live.map_or(reported.active_percent, |live| live.active_percent),
-                idle_since: reported
-                    .idle_since
-                    .filter(|_| live.is_none_or(|live| live.idle_seconds > Some(0))),
+                idle_seconds: live.map_or(reported_idle_seconds(&reported, now), |live| {
+                    live.idle_seconds
+                }),
                 reclaimable: !pods.is_empty() && pods.iter().all(gives_way),
             });
         }
@@ -239,6 +238,18 @@ fn booked_capacity(consumed: ConsumedCapacity, total: Option<Capacity>) -> Capac
         Some(total) if is_exclusive || takes_all_memory(total) => Capacity { shares: 1, ..total },
         None if is_exclusive => Capacity { shares: 1, ..share },
         _ => share,
+    }
+}
+
+fn reported_idle_seconds(usage: &TenantUsage, now: Timestamp) -> Option<u64> {
+    match &usage.idle_since {
+        Some(since) => Some(
+            now.duration_since(since.0)
+                .as_secs()
+                .try_into()
+                .unwrap_or(0),
+        ),
+        None => (usage.active_percent > Some(0)).then_some(0),
     }
 }
 

@@ -57,7 +57,6 @@ pub async fn run(
         let top = Top {
             complete: snapshot.complete,
             gpus: gpus::collect(&snapshot, &statuses, connection.namespace.as_deref(), now),
-            now,
         };
         let text = top.render(format)?;
         if shown.as_ref() != Some(&text) {

@@ -1,6 +1,7 @@
 //! This file draws the table of `top`: a row for each GPU, and under it a row for each tenant.
 
-use jiff::Timestamp;
+use std::time::Duration;
+
 use serde::Serialize;
 use tranche_api::{
     status::Usage,
@@ -25,6 +26,8 @@ const HEADER: [&str; 9] = [
 const WIDE_HEADER: [&str; 2] = ["SHARES", "UUID OR CLAIM"];
 /// In characters.
 const BAR_WIDTH: u64 = 12;
+/// After a shorter rest, the activity says more.
+const MIN_IDLE_SECONDS: u64 = 5;
 const UNKNOWN: &str = "-";
 
 #[derive(Serialize)]
@@ -32,8 +35,6 @@ pub struct Top {
     /// False if the user may not read all GPUs and claims.
     pub complete: bool,
     pub gpus: Vec<GpuEntry>,
-    #[serde(skip)]
-    pub now: Timestamp,
 }
 
 impl Report for Top {
@@ -47,11 +48,7 @@ impl Report for Top {
         let mut rows = Vec::new();
         for gpu in &self.gpus {
             rows.push(gpu_row(gpu));
-            rows.extend(
-                gpu.tenants
-                    .iter()
-                    .map(|tenant| tenant_row(tenant, gpu, self.now)),
-            );
+            rows.extend(gpu.tenants.iter().map(|tenant| tenant_row(tenant, gpu)));
             rows.extend(others_row(gpu));
         }
         let mut header = HEADER.to_vec();
@@ -93,7 +90,7 @@ fn gpu_row(gpu: &GpuEntry) -> Vec<Cell> {
     ]
 }
 
-fn tenant_row(tenant: &Tenant, gpu: &GpuEntry, now: Timestamp) -> Vec<Cell> {
+fn tenant_row(tenant: &Tenant, gpu: &GpuEntry) -> Vec<Cell> {
     let total = gpu.capacity.unwrap_or_default();
     let name = match &tenant.pods[..] {
         [] => format!("{} (no pod)", tenant.claim),
@@ -120,7 +117,7 @@ fn tenant_row(tenant: &Tenant, gpu: &GpuEntry, now: Timestamp) -> Vec<Cell> {
             }),
         sm_bar(tenant.used, tenant.booked, total),
         cell(sm_text(tenant.used, Some(tenant.booked)) + &sm_limit.unwrap_or_default()),
-        activity(tenant, now),
+        activity(tenant),
     ];
     let last_column = HEADER.len() + WIDE_HEADER.len() - 1;
     row.resize(last_column, Cell::default());
@@ -143,13 +140,16 @@ fn others_row(gpu: &GpuEntry) -> Option<Vec<Cell>> {
     })
 }
 
-fn activity(tenant: &Tenant, now: Timestamp) -> Cell {
-    let Some(since) = &tenant.idle_since else {
+fn activity(tenant: &Tenant) -> Cell {
+    let Some(seconds) = tenant
+        .idle_seconds
+        .filter(|seconds| *seconds >= MIN_IDLE_SECONDS)
+    else {
         return cell(or_unknown(
             tenant.active_percent.map(|percent| format!("{percent}%")),
         ));
     };
-    let idle_for = short_duration(now.duration_since(since.0).try_into().unwrap_or_default());
+    let idle_for = short_duration(Duration::from_secs(seconds));
     match tenant.reclaimable {
         true => cell(format!("idle {idle_for}, reclaimable")).coloured(Colour::Yellow),
         false => cell(format!("idle {idle_for}")),
