@@ -4,7 +4,7 @@
 //! leader carries on from it, and the webhook acts on it.
 
 use k8s_openapi::{api::core::v1::Node, apimachinery::pkg::apis::meta::v1::Time};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// The rest of the key is the preemptor's UID.
 pub const ANNOTATION_PREFIX: &str = "preemption.tranche.dev/";
@@ -67,15 +67,26 @@ impl KeptRoom {
     }
 
     pub fn recorded_on(node: &Node) -> Vec<Self> {
-        let annotations = node.metadata.annotations.iter().flatten();
-        annotations
-            .filter(|(key, _)| key.starts_with(ANNOTATION_PREFIX))
-            .filter_map(|(key, text)| {
-                let room: Self = serde_json::from_str(text).ok()?;
-                (room.annotation_key() == *key).then_some(room)
-            })
-            .collect()
+        read_records(node, ANNOTATION_PREFIX, Self::annotation_key)
     }
+}
+
+/// Reads the JSON in a Node's annotations with this prefix. It leaves out a record that is damaged, or
+/// stands under another key than its own.
+pub fn read_records<T: DeserializeOwned>(
+    node: &Node,
+    prefix: &str,
+    key_of: fn(&T) -> String,
+) -> Vec<T> {
+    let annotations = node.metadata.annotations.iter().flatten();
+    annotations
+        .filter(|(key, _)| key.starts_with(prefix))
+        .filter_map(|(key, text)| {
+            serde_json::from_str(text)
+                .ok()
+                .filter(|record| key_of(record) == *key)
+        })
+        .collect()
 }
 
 #[cfg(test)]

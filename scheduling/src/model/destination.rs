@@ -5,7 +5,11 @@
 
 use k8s_openapi::{api::core::v1::Node, apimachinery::pkg::apis::meta::v1::Time};
 use serde::{Deserialize, Serialize};
-use tranche_api::{kept_room::PodReference, quantity::Quantity, units::Capacity};
+use tranche_api::{
+    kept_room::{PodReference, read_records},
+    quantity::Quantity,
+    units::Capacity,
+};
 
 use super::{
     capacity::{Amounts, ConsumedCapacity},
@@ -39,15 +43,7 @@ impl Destination {
     }
 
     pub(super) fn recorded_on(node: &Node) -> Vec<Self> {
-        let annotations = node.metadata.annotations.iter().flatten();
-        annotations
-            .filter(|(key, _)| key.starts_with(ANNOTATION_PREFIX))
-            .filter_map(|(key, text)| {
-                serde_json::from_str(text)
-                    .ok()
-                    .filter(|own: &Self| own.annotation_key() == *key)
-            })
-            .collect()
+        read_records(node, ANNOTATION_PREFIX, Self::annotation_key)
     }
 
     pub fn devices(&self) -> impl Iterator<Item = (&str, ConsumedCapacity)> {

@@ -5,7 +5,7 @@
 
 use k8s_openapi::{api::core::v1::Node, apimachinery::pkg::apis::meta::v1::Time};
 use serde::{Deserialize, Serialize};
-use tranche_api::kept_room::PodReference;
+use tranche_api::kept_room::{PodReference, read_records};
 
 use super::owner::OwnerId;
 
@@ -31,15 +31,7 @@ impl Reclaim {
     }
 
     pub fn recorded_on(node: &Node) -> Vec<Self> {
-        let annotations = node.metadata.annotations.iter().flatten();
-        annotations
-            .filter(|(key, _)| key.starts_with(ANNOTATION_PREFIX))
-            .filter_map(|(key, text)| {
-                serde_json::from_str(text)
-                    .ok()
-                    .filter(|reclaim: &Self| reclaim.annotation_key() == *key)
-            })
-            .collect()
+        read_records(node, ANNOTATION_PREFIX, Self::annotation_key)
     }
 }
 
