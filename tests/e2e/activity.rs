@@ -59,7 +59,9 @@ fn under_mps_prometheus_has_each_pods_activity_and_usage_is_fair_and_safe() {
         &swallows,
         json!({"limits": {GPU_MEMORY: "2Gi"}}),
     ));
-    cluster.wait_pods(5, 0);
+    let spike = "gpu-load --memory 1600Mi --seconds 0; exec gpu-load --memory 128Mi";
+    cluster.add(pod("spiky", spike, json!({"limits": {GPU_MEMORY: "2Gi"}})));
+    cluster.wait_pods(6, 0);
 
     for (name, part) in [("hog", 0.9), ("web-.*", 0.3), ("notebook", 0.0)] {
         wait_near(
@@ -69,6 +71,7 @@ fn under_mps_prometheus_has_each_pods_activity_and_usage_is_fair_and_safe() {
         );
     }
     wait_near(&cluster, &keda_query(&cluster.ns), 0.3);
+    assert!(cluster.metric("driver", &["gpu_sm_used_percent"]) > vec![0]);
     assert_eq!(
         cluster.metric("driver", &["claim_sm_used_percent", "pod=\"hog\""]),
         [0; 0]
@@ -120,6 +123,8 @@ fn under_mps_prometheus_has_each_pods_activity_and_usage_is_fair_and_safe() {
         ratio("hog", "idleGpuHours", "chargedGpuHours") < 0.25,
         "{by_workload}"
     );
+    // Its peak is too short for any scrape.
+    assert_eq!(row("spiky")["enoughBytes"], 2176_u64 << 20);
     assert_eq!(row("refused")["enoughBytes"], 4_u64 << 30);
     assert_eq!(
         (

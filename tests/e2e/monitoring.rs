@@ -124,6 +124,7 @@ fn check_usage(cluster: &TestCluster, period: &str) {
         ("bookedGpuHours", booked),
         ("usedGpuHours", used),
         ("chargedGpuHours", charged),
+        ("idleGpuHours", charged - used),
         ("cost", 2.0 * charged),
     ] {
         assert!(
@@ -189,7 +190,7 @@ fn three_pods_show_three_figures_in_the_metrics_the_dashboard_and_the_usage_repo
     // NVML tells the SM use of each process only where there is no MPS.
     let cluster = TestCluster::new("m4000");
     let pods = [(512, 5), (1024, 25), (1536, 60)].map(|(mib, busy)| {
-        let script = format!("exec gpu-load --memory {mib}Mi --busy {busy}");
+        let script = format!("exec gpu-load --memory {mib}Mi --busy {busy} --work kernel");
         let name = format!("uses-{mib}");
         cluster.add(template(&name, one(share("2Gi", 30))));
         cluster.add_pod(workload("Pod", 1, pod_from(&name, &script, &name)))
