@@ -1,6 +1,6 @@
 //! This module is the command `budgets`, which shows each budget, its use and who waits for it.
 
-use std::process::ExitCode;
+use std::{collections::BTreeMap, process::ExitCode};
 
 use anyhow::Result;
 use serde::Serialize;
@@ -118,7 +118,8 @@ impl WaitingPod {
 }
 
 fn held_by_verdicts(verdicts: &Verdicts) -> Vec<WaitingPod> {
-    let held = verdicts.iter().filter_map(|(key, verdict)| {
+    let by_name: BTreeMap<_, _> = verdicts.iter().collect();
+    let held = by_name.into_iter().filter_map(|(key, verdict)| {
         let explanation = verdict
             .explanation
             .as_ref()

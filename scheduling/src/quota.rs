@@ -151,8 +151,10 @@ pub fn used(state: &ClusterState, namespace: &str, quota: &GpuQuota) -> Resource
         .keys()
         .map(|key| (key.clone(), Quantity::ZERO))
         .collect();
-    let usages =
-        in_namespace(state.pods(), namespace).filter_map(|(_, pod)| pod.quota_usage.as_deref());
+    let usages = state
+        .pods()
+        .in_namespace(namespace)
+        .filter_map(|(_, pod)| pod.quota_usage.as_deref());
     let of_claims = in_namespace(state.claims(), namespace)
         .filter_map(|(_, claim)| claim.quota_usage.as_deref());
     for usage in usages
@@ -201,7 +203,7 @@ fn used_with_claims(
     };
     let claims = in_namespace(state.claims(), namespace);
     let mut total = Quantity::whole(claims.map(|(_, claim)| devices(&claim.spec)).sum());
-    for (pod_key, pod) in in_namespace(state.pods(), namespace) {
+    for (pod_key, pod) in state.pods().in_namespace(namespace) {
         let Some(amount) = pod
             .quota_usage
             .as_ref()

@@ -69,11 +69,8 @@ fn unblocked(state: &ClusterState, mut values: ChartValues) -> Vec<Unblocked> {
         }),
         _ => None,
     };
-    values
-        .verdicts(state)
-        .into_iter()
-        .filter_map(with_moves)
-        .collect()
+    let by_name: BTreeMap<_, _> = values.verdicts(state).into_iter().collect();
+    by_name.into_iter().filter_map(with_moves).collect()
 }
 
 pub fn plan(snapshot: Snapshot, values: ChartValues) -> Consolidation {

@@ -66,7 +66,7 @@ impl Existing {
             .partition(|pod| {
                 min_available > 0
                     && pod.node.is_some()
-                    && snapshot.state.pods().contains_key(&pod.key)
+                    && snapshot.state.pods().get(&pod.key).is_some()
             });
         for pod in gone {
             pod.remove_from(&mut snapshot.state);

@@ -255,7 +255,7 @@ fn reported_idle_seconds(usage: &TenantUsage, now: Timestamp) -> Option<u64> {
 
 fn pods_by_claim(state: &ClusterState) -> BTreeMap<ObjectKey, Vec<(&ObjectKey, &Pod)>> {
     let mut pods: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for (key, pod) in state.pods() {
+    for (key, pod) in state.pods().iter() {
         for claim in pod.claims.iter().filter_map(|each| each.claim.as_ref()) {
             pods.entry(key.sibling(claim)).or_default().push((key, pod));
         }

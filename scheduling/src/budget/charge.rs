@@ -2,7 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     ops,
     sync::Arc,
 };
@@ -17,8 +17,8 @@ use tranche_api::{
 use crate::{
     allocator::{DeviceMatch, Matcher},
     model::{
-        AllocatedDevice, BudgetResource, CapacityName, Claim, ClaimSpec, Gpu, GpuModel, Node,
-        SubRequest,
+        AllocatedDevice, BudgetResource, CapacityName, Claim, ClaimSpec, ConsumedCapacity, Gpu,
+        GpuModel, Node, ObjectKey, SubRequest,
     },
     selector::CEL_COST_LIMIT,
     state::ClusterState,
@@ -43,6 +43,14 @@ impl Charge {
             memory,
             sm_percent: if is_whole { 100 } else { sm_percent },
             whole_gpus: is_whole.into(),
+        }
+    }
+
+    fn on_unknown_gpu(used: ConsumedCapacity) -> Self {
+        Self {
+            memory: used.amounts.memory(),
+            sm_percent: used.amounts.sm_percent().max(100 * u64::from(used.whole)),
+            whole_gpus: used.whole.into(),
         }
     }
 
@@ -129,19 +137,35 @@ impl<'a> Charges<'a> {
         devices.map(|device| self.of_device(device)).sum()
     }
 
+    /// What the claims of [`ClusterState::claims_of_bound_pods`] hold.
+    pub fn held_by_bound_pods(&self, namespace: &str) -> Charge {
+        let held = |(used, keys): (&ConsumedCapacity, &BTreeSet<ObjectKey>)| {
+            if self.may_be_whole(*used) {
+                let claims = keys.iter().filter_map(|key| self.state.claims().get(key));
+                claims.map(|claim| self.held_by(claim)).sum()
+            } else {
+                Charge::on_unknown_gpu(*used).times(keys.len())
+            }
+        };
+        self.state.claims_of_bound_pods(namespace).map(held).sum()
+    }
+
+    fn may_be_whole(&self, used: ConsumedCapacity) -> bool {
+        used.whole > 0 || used.amounts.memory() >= self.smallest_gpu
+    }
+
     fn of_device(&self, device: &AllocatedDevice) -> Charge {
         let amounts = device.used.amounts;
-        let may_be_whole = device.used.whole > 0 || amounts.memory() >= self.smallest_gpu;
-        match may_be_whole.then(|| self.state.gpu(device)).flatten() {
+        match self
+            .may_be_whole(device.used)
+            .then(|| self.state.gpu(device))
+            .flatten()
+        {
             Some(gpu) if device.used.whole > 0 => {
                 Charge::of_device(&gpu.model, gpu.model.total.memory(), 0)
             }
             Some(gpu) => Charge::of_device(&gpu.model, amounts.memory(), amounts.sm_percent()),
-            None => Charge {
-                memory: amounts.memory(),
-                sm_percent: amounts.sm_percent().max(100 * u64::from(device.used.whole)),
-                whole_gpus: device.used.whole.into(),
-            },
+            None => Charge::on_unknown_gpu(device.used),
         }
     }
 }

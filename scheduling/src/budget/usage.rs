@@ -1,10 +1,7 @@
 //! This file adds up what counts against a namespace's budget: its claims, the claims that their
 //! pods still lack, and the claims that were admitted but have not been seen yet.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use tranche_api::units::Bytes;
@@ -14,7 +11,7 @@ use super::{
     limits::Limits,
 };
 use crate::{
-    model::{Claim, ClaimSpec, ObjectKey, OwnerPod, Pod, in_namespace},
+    model::{Claim, ClaimSpec, ObjectKey, OwnerPod, Pod},
     state::ClusterState,
 };
 
@@ -96,8 +93,8 @@ pub fn knows_all_templates(state: &ClusterState, namespace: &str, owner: &OwnerP
 
 /// What the allocations of a namespace's claims hold.
 pub(super) fn allocated_in(charges: &Charges, namespace: &str) -> Charge {
-    let claims = in_namespace(charges.state.claims(), namespace);
-    claims.map(|(_, claim)| charges.held_by(claim)).sum()
+    let others = charges.state.other_claims(namespace);
+    charges.held_by_bound_pods(namespace) + others.map(|(_, claim)| charges.held_by(claim)).sum()
 }
 
 #[derive(Clone, Copy, Default)]
@@ -137,37 +134,32 @@ impl<'a> Usage<'a> {
     /// That ends when it belongs to a pod that is bound.
     pub fn of_claims(charges: &'a Charges<'a>, namespace: &'a str) -> Self {
         let state = charges.state;
+        let of_bound_pods = charges.held_by_bound_pods(namespace);
         let mut usage = Self {
             state,
             charges,
             namespace,
             limits: Limits::of(state, namespace),
-            allocated: Charge::default(),
+            allocated: of_bound_pods,
             generated: Vec::new(),
-            others: Charge::default(),
+            others: of_bound_pods,
             by_pod: BTreeMap::new(),
         };
-        let unbound = state
-            .waiting_pods_in(namespace)
-            .filter(|(_, pod)| pod.node.is_none());
-        let unbound: HashSet<&str> = unbound.map(|(_, pod)| &*pod.uid).collect();
-        for (key, claim) in in_namespace(state.claims(), namespace) {
-            usage.add_claim(key, claim, &unbound);
+        for (key, claim) in state.other_claims(namespace) {
+            usage.add_claim(key, claim);
         }
         usage
     }
 
-    fn add_claim(&mut self, key: &'a ObjectKey, claim: &'a Claim, unbound: &HashSet<&str>) {
+    fn add_claim(&mut self, key: &'a ObjectKey, claim: &'a Claim) {
         let held = self.charges.held_by(claim);
         self.allocated = self.allocated + held;
         let owner = claim.owner.as_ref();
         let could_grow = || !(self.charges.of_spec(&claim.spec).charge - held).is_zero();
-        let is_settled = |owner: &OwnerPod| {
-            let is_bound = || {
-                find_pod(self.state, self.namespace, owner)
-                    .is_some_and(|(_, pod)| pod.node.is_some())
-            };
-            !unbound.contains(&*owner.uid) && (!could_grow() || is_bound())
+        let is_settled = |owner: &OwnerPod| match find_pod(self.state, self.namespace, owner) {
+            Some((_, pod)) if pod.node.is_some() => true,
+            Some((_, pod)) if pod.waiting.is_some() => false,
+            _ => !could_grow(),
         };
         if claim.is_allocated() && owner.is_some_and(is_settled) {
             self.others = self.others + held;

@@ -141,7 +141,11 @@ impl<'a> MovablePods<'a> {
             return None;
         }
         let avoided = self.avoided.get_or_init(|| {
-            let all = state.pods().values().flat_map(|pod| &pod.avoids);
+            let all = state
+                .pods()
+                .iter()
+                .map(|(_, pod)| pod)
+                .flat_map(|pod| &pod.avoids);
             let distinct: HashMap<_, _> = all
                 .map(|each| (serde_json::json!(each).to_string(), each))
                 .collect();

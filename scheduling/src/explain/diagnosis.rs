@@ -11,6 +11,7 @@ use tranche_api::{
 
 use super::{
     explanation::{Explanation, LOOSEN_CONSTRAINTS, Reason},
+    node_set::NodeSet,
     summary::{Candidate, FitSummary},
 };
 use crate::{
@@ -18,7 +19,7 @@ use crate::{
     model::{CapacityName, Node, SubRequest},
 };
 
-pub fn diagnose(summary: &FitSummary, matcher: &Matcher, nodes: &[&Node]) -> Explanation {
+pub fn diagnose(summary: &FitSummary, matcher: &Matcher, nodes: &NodeSet) -> Explanation {
     let sub_request = matcher.sub_request;
     let count = sub_request.count.unwrap_or(1);
     // A matching device tells how the requested amount is rounded.
@@ -36,7 +37,7 @@ pub fn diagnose(summary: &FitSummary, matcher: &Matcher, nodes: &[&Node]) -> Exp
     let mut explanation = match (diagnosis.unhealthy(nodes), summary.most_free) {
         (Some(unhealthy), _) => unhealthy,
         (None, None) => diagnosis.no_usable_device(),
-        (None, Some(_)) if count > 1 => diagnosis.too_few_devices(count, nodes),
+        (None, Some(_)) if count > 1 => diagnosis.too_few_devices(count, &nodes.nodes),
         (None, Some(most_free)) => diagnosis.no_room(most_free),
     };
     explanation.memory = Bytes(memory.0.saturating_mul(count as u64));
@@ -82,7 +83,7 @@ impl Diagnosis<'_> {
         Explanation::new(reason, format!("{}; {obstacle}", self.requests), remedy)
     }
 
-    fn unhealthy(&self, nodes: &[&Node]) -> Option<Explanation> {
+    fn unhealthy(&self, nodes: &NodeSet) -> Option<Explanation> {
         let has_usable_device = self.summary.most_free.is_some();
         let obstacle = match self.summary.tainted {
             Some(tainted) if tainted.has_room || !has_usable_device => {
@@ -110,11 +111,12 @@ impl Diagnosis<'_> {
             }
             _ if has_usable_device => return None,
             _ => {
+                let nodes = nodes.with_withdrawn();
                 if let Some(target) = nodes.iter().find_map(|node| withdrawn_by_cordon(node)) {
                     let obstacle = format!("no GPU in service suits it, and {target} is cordoned");
                     return Some(self.cordoned(&obstacle, &target));
                 }
-                let node = nodes.iter().find(|node| node.withdrawn.is_some())?;
+                let node = nodes.first()?;
                 let withdrawn = node.withdrawn.as_ref()?;
                 format!(
                     "no healthy GPU suits it, and {} has withdrawn {withdrawn}",

@@ -25,6 +25,7 @@ pub struct NodeSet<'a> {
     pub nodes: Vec<&'a Node>,
     /// The position of each among the cluster's nodes.
     pub positions: Vec<usize>,
+    with_withdrawn: OnceCell<Vec<&'a Node>>,
     groups: OnceCell<Vec<GpuGroup<'a>>>,
     is_used: Cell<bool>,
 }
@@ -40,9 +41,21 @@ impl<'a> NodeSet<'a> {
         Self {
             nodes,
             positions,
+            with_withdrawn: OnceCell::new(),
             groups: OnceCell::new(),
             is_used: Cell::new(false),
         }
+    }
+
+    /// Those whose driver has left devices out of its slices.
+    pub(super) fn with_withdrawn(&self) -> &[&'a Node] {
+        self.with_withdrawn.get_or_init(|| {
+            self.nodes
+                .iter()
+                .copied()
+                .filter(|node| node.withdrawn.is_some())
+                .collect()
+        })
     }
 
     /// Making the groups takes several times as long as trying one pod on every GPU, so it does not

@@ -36,7 +36,7 @@ pub fn explain(state: &ClusterState, pod: &UnboundPod, nodes: &NodeSet) -> Optio
         Attempt::MayFit => None,
         Attempt::SelectorFails(explanation) => Some(explanation),
         Attempt::FitsNowhere(_) if has_no_gpus(state) => Some(no_gpus_yet()),
-        Attempt::FitsNowhere(summaries) => explain_no_fit(&allocator, &nodes.nodes, summaries),
+        Attempt::FitsNowhere(summaries) => explain_no_fit(&allocator, nodes, summaries),
     }
 }
 
@@ -164,10 +164,10 @@ fn selector_error(selector: &str, node: &Node, error: &str) -> Explanation {
 
 fn explain_no_fit<'a>(
     allocator: &Allocator,
-    nodes: &[&'a Node],
+    nodes: &NodeSet<'a>,
     mut summaries: Vec<FitSummary<'a>>,
 ) -> Option<Explanation> {
-    let Some(index) = request_that_fits_nowhere(allocator, nodes) else {
+    let Some(index) = request_that_fits_nowhere(allocator, &nodes.nodes) else {
         let requests = plural(allocator.requests.len(), "GPU request");
         let message = format!(
             "each of its {requests} fits somewhere, but no node has room for all within their \
@@ -181,7 +181,7 @@ fn explain_no_fit<'a>(
         summaries.extend(
             matchers
                 .iter()
-                .map(|matcher| FitSummary::of(allocator, matcher, nodes)),
+                .map(|matcher| FitSummary::of(allocator, matcher, &nodes.nodes)),
         );
     }
     // The subrequest that comes nearest to fitting is reported. Of equals, that is the first.

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     budget::{Charge, Charges},
-    model::{Pod, in_namespace},
+    model::Pod,
 };
 
 /// The bound pods of one namespace that end, or could be made to.
@@ -31,7 +31,7 @@ impl<'a> BudgetVictims<'a> {
     ) -> Self {
         let state = charges.state;
         let mut pods = Vec::new();
-        for (key, pod) in in_namespace(state.pods(), namespace) {
+        for (key, pod) in state.pods().in_namespace(namespace) {
             if pod.node.is_some()
                 && (pod.priority < highest
                     || pod.is_terminating

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     budget::{BudgetExceeded, Charge, Charges, Limits, Usage},
-    model::{Claim, ObjectKey, OwnerPod, in_namespace},
+    model::{Claim, ObjectKey, OwnerPod},
     state::{ClusterState, UnboundPod},
 };
 
@@ -271,7 +271,10 @@ fn unnamed_claims<'c>(
 ) -> Vec<(&'c ObjectKey, &'c Claim)> {
     let mut named = HashSet::new();
     if generated.iter().any(|(_, claim)| claim.owner.is_none()) {
-        let references = in_namespace(state.pods(), namespace).flat_map(|(_, pod)| &pod.claims);
+        let references = state
+            .pods()
+            .in_namespace(namespace)
+            .flat_map(|(_, pod)| &pod.claims);
         named.extend(references.filter_map(|reference| reference.claim.as_deref()));
     }
     let is_unnamed = |(key, claim): &(&ObjectKey, &Claim)| {

@@ -210,7 +210,7 @@ impl Queue {
 
 /// Also returns the last version that a changed node was given.
 fn run<'a>(mut pass: Pass<'a, '_>, pods: &[UnboundPod<'a>]) -> (Decisions, u64) {
-    let mut verdicts = Vec::new();
+    let mut verdicts = Verdicts::with_capacity(pods.len());
     let mut needing_nodes = Vec::new();
     for pod in pods {
         let verdict = pass.decide(pod);
@@ -220,7 +220,7 @@ fn run<'a>(mut pass: Pass<'a, '_>, pods: &[UnboundPod<'a>]) -> (Decisions, u64) 
         {
             needing_nodes.push(pod);
         }
-        verdicts.push((pod.key.clone(), verdict));
+        verdicts.insert(pod.key.clone(), verdict);
     }
     let at_most = pass.settings.max_stand_ins;
     let new_nodes = pass
@@ -233,7 +233,7 @@ fn run<'a>(mut pass: Pass<'a, '_>, pods: &[UnboundPod<'a>]) -> (Decisions, u64) 
         .values()
         .flat_map(|budget| &budget.turns.to_take_back);
     let decisions = Decisions {
-        verdicts: verdicts.into_iter().collect(),
+        verdicts,
         placement: pass.placement,
         preemption: Vec::new(),
         claims_to_take_back: to_take_back

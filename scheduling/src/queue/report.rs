@@ -34,8 +34,8 @@ impl Report {
     /// It leaves out the pods that have only just come.
     pub fn of(state: &ClusterState, verdicts: &Verdicts, now: Timestamp) -> Self {
         let mut report = Self::default();
-        for (key, verdict) in verdicts {
-            let Some(pod) = state.pods().get(key) else {
+        for (key, pod, _) in state.waiting_pods() {
+            let Some(verdict) = verdicts.get(key) else {
                 continue;
             };
             let claims = state.pod_claims(key, pod);

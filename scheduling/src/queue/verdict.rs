@@ -1,6 +1,6 @@
 //! This file defines what the queue decides about one waiting pod.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
 use tranche_api::kept_room::KeptRoom;
 
@@ -44,4 +44,4 @@ impl Verdict {
     }
 }
 
-pub type Verdicts = BTreeMap<ObjectKey, Verdict>;
+pub type Verdicts = HashMap<ObjectKey, Verdict>;

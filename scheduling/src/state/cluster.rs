@@ -8,6 +8,7 @@ use std::{
 
 use tranche_api::{cluster::Cluster, config::Mode, kept_room::PodReference};
 
+use super::{namespace_claims::NamespaceClaims, pods::Pods};
 use crate::{
     model::{
         AllocatedDevice, Autosized, Budget, Claim, ClaimSpec, ClaimUsage, Class, ConsumedCapacity,
@@ -115,12 +116,11 @@ pub struct ClusterState {
     pub(super) cluster: Cluster,
     pub(super) classes: BTreeMap<String, Class>,
     pub(super) claims: BTreeMap<ObjectKey, Claim>,
-    pub(super) templates: BTreeMap<ObjectKey, Template>,
+    pub(super) namespace_claims: HashMap<Box<str>, NamespaceClaims>,
+    pub(super) templates: HashMap<ObjectKey, Template>,
     /// How many entries of pods name each template.
     pub(super) template_users: HashMap<ObjectKey, usize>,
-    pub(super) pods: BTreeMap<ObjectKey, Pod>,
-    /// The pods that have [`Pod::waiting`].
-    pub(super) waiting: BTreeSet<ObjectKey>,
+    pub(super) pods: Pods,
     /// The pods that have [`Pod::waits_for_device_plugin`].
     pub(super) waiting_for_device_plugin: BTreeSet<ObjectKey>,
     /// The pods that have [`Pod::idle_after`].
@@ -182,10 +182,10 @@ impl ClusterState {
             cluster,
             classes: BTreeMap::new(),
             claims: BTreeMap::new(),
-            templates: BTreeMap::new(),
+            namespace_claims: HashMap::new(),
+            templates: HashMap::new(),
             template_users: HashMap::new(),
-            pods: BTreeMap::new(),
-            waiting: BTreeSet::new(),
+            pods: Pods::default(),
             with_idle_after: BTreeSet::new(),
             autosized: BTreeSet::new(),
             ended_autosized: Default::default(),
@@ -230,7 +230,7 @@ impl ClusterState {
         &self.claims
     }
 
-    pub fn templates(&self) -> &BTreeMap<ObjectKey, Template> {
+    pub fn templates(&self) -> &HashMap<ObjectKey, Template> {
         &self.templates
     }
 
@@ -238,7 +238,7 @@ impl ClusterState {
         self.template_users.contains_key(key)
     }
 
-    pub fn pods(&self) -> &BTreeMap<ObjectKey, Pod> {
+    pub fn pods(&self) -> &Pods {
         &self.pods
     }
 
@@ -410,19 +410,15 @@ impl ClusterState {
     }
 
     pub fn waiting_pods(&self) -> impl Iterator<Item = (&ObjectKey, &Pod, &Waiting)> {
-        self.waiting.iter().filter_map(|key| {
-            let pod = self.pods.get(key)?;
-            Some((key, pod, pod.waiting.as_deref()?))
-        })
+        let pods = self.pods.waiting().iter();
+        pods.filter_map(|(key, pod)| Some((key, pod, pod.waiting.as_deref()?)))
     }
 
     pub fn waiting_pods_in<'a>(
         &'a self,
         namespace: &'a str,
     ) -> impl Iterator<Item = (&'a ObjectKey, &'a Pod)> {
-        let keys = self.waiting.range(ObjectKey::new(namespace, "")..);
-        keys.take_while(move |key| key.namespace() == namespace)
-            .filter_map(|key| self.pods.get_key_value(key))
+        in_namespace(self.pods.waiting(), namespace)
     }
 
     /// What the driver has reported for each of a pod's sized containers.

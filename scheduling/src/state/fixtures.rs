@@ -180,7 +180,7 @@ impl ClusterState {
 
     /// Adds a pending pod, and an unallocated claim of the same name.
     pub fn add_pending_pod(&mut self, devices: Value) -> ObjectKey {
-        let name = format!("p{}", self.pods.len());
+        let name = format!("p{}", self.pods.count());
         self.apply::<api::ResourceClaim>(&parse(json!({
             "metadata": metadata(&name),
             "spec": {"devices": devices},
@@ -195,7 +195,7 @@ impl ClusterState {
     pub fn add_translated_pod(&mut self, request: &GpuRequest) -> ObjectKey {
         let template = request.template_name();
         let requests = json!({&template: request});
-        let mut metadata = metadata(&format!("p{}", self.pods.len()));
+        let mut metadata = metadata(&format!("p{}", self.pods.count()));
         metadata["annotations"] = json!({REQUESTS_ANNOTATION: requests.to_string()});
         self.add_pod(
             metadata,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::cluster::ClusterState;
-use crate::model::{IdleAfter, ObjectKey, Pod, in_namespace};
+use crate::model::{IdleAfter, ObjectKey, Pod};
 
 /// Of a pod that is idle and has an `idle-after`.
 #[derive(Clone, Copy)]
@@ -46,7 +46,7 @@ impl ClusterState {
             .namespaces
             .iter()
             .filter(|(_, namespace)| namespace.idle_after.is_some());
-        let by_namespace = namespaces.flat_map(|(key, _)| in_namespace(&self.pods, key.name()));
+        let by_namespace = namespaces.flat_map(|(key, _)| self.pods.in_namespace(key.name()));
         let by_own = self
             .with_idle_after
             .iter()

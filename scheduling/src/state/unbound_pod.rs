@@ -32,7 +32,10 @@ impl UnboundPod<'_> {
 impl ClusterState {
     /// Returns `None` unless the pod waits for a node, and has claims or our scheduling gate.
     pub fn unbound_pod(&self, key: &ObjectKey) -> Option<UnboundPod<'_>> {
-        let (key, pod) = self.pods.get_key_value(key)?;
+        self.as_unbound(self.pods.waiting().get_key_value(key)?)
+    }
+
+    fn as_unbound<'a>(&'a self, (key, pod): (&'a ObjectKey, &'a Pod)) -> Option<UnboundPod<'a>> {
         let waiting = pod.waiting.as_deref().filter(|_| pod.node.is_none())?;
         let claims = self.pod_claims(key, pod);
         let (node_constraints, volumes) =
@@ -57,7 +60,10 @@ impl ClusterState {
 
     /// In the order of their keys.
     pub fn unbound_pods(&self) -> impl Iterator<Item = UnboundPod<'_>> {
-        self.waiting.iter().filter_map(|key| self.unbound_pod(key))
+        self.pods
+            .waiting()
+            .iter()
+            .filter_map(|pod| self.as_unbound(pod))
     }
 
     pub fn unbound_pods_in<'a>(
@@ -65,6 +71,6 @@ impl ClusterState {
         namespace: &'a str,
     ) -> impl Iterator<Item = UnboundPod<'a>> {
         self.waiting_pods_in(namespace)
-            .filter_map(|(key, _)| self.unbound_pod(key))
+            .filter_map(|pod| self.as_unbound(pod))
     }
 }

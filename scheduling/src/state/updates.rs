@@ -14,7 +14,10 @@ use tranche_api::{
     },
 };
 
-use super::cluster::{ClusterState, EndedPod};
+use super::{
+    cluster::{ClusterState, EndedPod},
+    namespace_claims::claims_named_by,
+};
 use crate::model::{
     AllocatedDevice, Budget, Claim, ClaimUsage, Class, Disruption, DisruptionBudget, Gpu, GpuLimit,
     GpuQuota, LearnedSize, Namespace, Node, NodeInfo, ObjectKey, Pod, PodRole, PodWithClaims,
@@ -73,6 +76,7 @@ impl ClusterState {
 
     /// Adds, replaces or removes a claim, and updates what is allocated on its devices.
     pub fn set_claim(&mut self, key: ObjectKey, mut claim: Option<Claim>) {
+        self.unsort_claim(&key);
         let old = self.claims.remove(&key);
         // A generated claim may lose its status before the watch of pods shows that its pod has ended.
         if let Some((old, new)) = old.as_ref().zip(claim.as_mut())
@@ -102,7 +106,8 @@ impl ClusterState {
         }
         if let Some(mut claim) = claim {
             claim.spec = self.intern(claim.spec);
-            self.claims.insert(key, claim);
+            self.claims.insert(key.clone(), claim);
+            self.sort_claim(&key);
         }
     }
 
@@ -127,11 +132,7 @@ impl ClusterState {
                 self.template_users.insert(template, users - 1);
             }
         }
-        let names = pod
-            .claims
-            .iter()
-            .filter_map(|reference| reference.claim.as_deref());
-        for claim in names.map(|name| key.sibling(name)) {
+        for claim in claims_named_by(key, pod) {
             if self
                 .claims
                 .get(&claim)
@@ -185,7 +186,7 @@ impl ClusterState {
     /// Moves a pod and its claims in a simulation. Each GPU takes the place of one that it had.
     pub(crate) fn move_planned_pod(&mut self, to: &Move) {
         let key = ObjectKey::from(&to.pod);
-        let Some(mut pod) = self.pods.remove(&key) else {
+        let Some((key, mut pod)) = self.pods.remove(&key) else {
             return;
         };
         let mut gpus = to.gpus.iter();
@@ -423,7 +424,7 @@ fn templates_of(key: &ObjectKey, pod: &Pod) -> impl Iterator<Item = ObjectKey> {
 impl WatchedResource for core::Pod {
     fn set(state: &mut ClusterState, key: ObjectKey, pod: Option<&Self>) {
         // The node's list shares the stored key.
-        let (key, old) = match state.pods.remove_entry(&key) {
+        let (key, old) = match state.pods.remove(&key) {
             Some((stored, old)) => (stored, Some(old)),
             None => (key, None),
         };
@@ -463,7 +464,6 @@ impl WatchedResource for core::Pod {
             &key,
             has(|pod| pod.waits_for_device_plugin),
         );
-        set_membership(&mut state.waiting, &key, has(|pod| pod.waiting.is_some()));
         set_membership(
             &mut state.with_idle_after,
             &key,
@@ -474,14 +474,20 @@ impl WatchedResource for core::Pod {
             &key,
             has(|pod| pod.autosized.is_some()),
         );
+        let pods = old.iter().chain(&new);
+        let claims: BTreeSet<_> = pods.flat_map(|pod| claims_named_by(&key, pod)).collect();
         if let Some(mut new) = new {
             new.mobility = new.mobility.map(|own| state.intern_mobility(own));
             state.pods.insert(key, new);
         }
+        for claim in &claims {
+            state.unsort_claim(claim);
+            state.sort_claim(claim);
+        }
     }
 
     fn keys(state: &ClusterState) -> Vec<ObjectKey> {
-        state.pods.keys().cloned().collect()
+        state.pods.iter().map(|(key, _)| key.clone()).collect()
     }
 }
 

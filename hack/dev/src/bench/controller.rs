@@ -97,7 +97,7 @@ impl Model {
     /// Adds a pod that asks for one to four CPUs, and a claim of the same name. The pod is running
     /// if it has a location, and pending if not.
     fn add_pod(&mut self, memory: &str, location: Option<Location>) -> Result<ObjectKey> {
-        let name = format!("a-workload-of-some-team-{:010x}", self.state.pods().len());
+        let name = format!("a-workload-of-some-team-{:010x}", self.state.pods().count());
         let uid = products::made_up_uuid(&name);
         let metadata = json!({"metadata": {"namespace": "default", "uid": uid}});
 

@@ -148,7 +148,7 @@ impl Model {
         claim_patch: Option<Value>,
         patch: Value,
     ) -> Result<()> {
-        let name = format!("a-workload-of-some-team-{:010x}", self.state.pods().len());
+        let name = format!("a-workload-of-some-team-{:010x}", self.state.pods().count());
         let (template_name, devices) = (format!("share-{mib}"), one(share(&format!("{mib}Mi"), 0)));
         if !self
             .state
