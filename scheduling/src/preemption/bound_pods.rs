@@ -90,8 +90,8 @@ pub struct BoundPods<'a> {
     pub(super) now: Timestamp,
     /// The longest grace period that a victim gets, in seconds.
     pub(super) max_grace: u32,
-    /// The UIDs of the pods that have been chosen as victims.
-    victims: HashSet<&'a str>,
+    /// The pods that have been chosen as victims, by their UIDs.
+    victims: HashMap<&'a str, KeyedPod<'a>>,
     /// The UIDs of the pods that are being moved or reclaimed. They need not be lower than the pod that
     /// gets their room, and are waited for however long they take.
     awaited: HashSet<&'a str>,
@@ -145,7 +145,7 @@ impl<'a> BoundPods<'a> {
             state,
             now,
             max_grace,
-            victims: HashSet::new(),
+            victims: HashMap::new(),
             by_node: HashMap::new(),
             changes,
             disruption_budgets: state.disruption_budgets().clone(),
@@ -215,7 +215,7 @@ impl<'a> BoundPods<'a> {
     }
 
     pub fn is_ending(&self, pod: &Pod) -> bool {
-        self.victims.contains(&*pod.uid) || self.is_terminating_soon(pod)
+        self.victims.contains_key(&*pod.uid) || self.is_terminating_soon(pod)
     }
 
     pub fn is_overdue(&self, pod: &Pod) -> bool {
@@ -240,10 +240,29 @@ impl<'a> BoundPods<'a> {
         if self.is_ending(pod) {
             return;
         }
-        self.victims.insert(&pod.uid);
+        self.victims.insert(&pod.uid, (key, pod));
         if !pod.is_terminating {
             DisruptionBudget::count_eviction(&mut self.disruption_budgets, key, &pod.disruption);
         }
+        self.note_victim_on_node_of(pod);
+    }
+
+    /// Takes back [`Self::add_victim`].
+    pub fn spare(&mut self, victims: &[KeyedPod<'a>]) {
+        if victims.is_empty() {
+            return;
+        }
+        for (_, pod) in victims {
+            self.victims.remove(&*pod.uid);
+            self.note_victim_on_node_of(pod);
+        }
+        self.disruption_budgets = self.state.disruption_budgets().clone();
+        for (key, pod) in self.victims.values().filter(|(_, pod)| !pod.is_terminating) {
+            DisruptionBudget::count_eviction(&mut self.disruption_budgets, key, &pod.disruption);
+        }
+    }
+
+    fn note_victim_on_node_of(&mut self, pod: &'a Pod) {
         if let Some(node) = pod.node.as_deref() {
             self.by_node.remove(node);
             let changes = self.changes.entry(node).or_default();

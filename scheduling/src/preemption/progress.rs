@@ -41,6 +41,9 @@ const WAKE_PAUSES: [Duration; 3] = [
 const LAG: Duration = Duration::from_secs(10);
 /// How long after its claim's allocation a pod may show as bound.
 const BINDING_LAG: Duration = Duration::from_secs(2);
+/// How long after a record was written a rival may still turn out to have got into the room. One
+/// replica has to see the record, and then the leader the rival's claim.
+const RIVALS_LAG: Duration = Duration::from_secs(4);
 /// A write whose effect has not been seen after this long is made again.
 const REPEAT_INTERVAL: Duration = Duration::from_secs(2);
 /// A pod that has evicted so often and still waits is kept out by something that we cannot see.
@@ -86,6 +89,14 @@ pub enum Progress {
     Lost,
 }
 
+/// The parts of a record by which the webhook keeps rivals out.
+#[derive(PartialEq)]
+struct Closed {
+    node: Arc<str>,
+    gpus: Vec<String>,
+    needs_free_room: bool,
+}
+
 #[derive(Default)]
 struct History {
     rounds: u32,
@@ -96,6 +107,8 @@ struct History {
     wakes: Option<(usize, Instant)>,
     /// Since when it has not fitted into its room.
     crowded_since: Option<Instant>,
+    /// What its record closes, and since when.
+    kept: Option<(Closed, Instant)>,
 }
 
 impl History {
@@ -106,6 +119,16 @@ impl History {
         let may_wait = is_crowded && now - since < BINDING_LAG;
         self.crowded_since = may_wait.then_some(since);
         may_wait
+    }
+
+    fn time_kept(&mut self, node: &Arc<str>, room: &KeptRoom, now: Instant) -> Duration {
+        let closed = Closed {
+            node: node.clone(),
+            gpus: room.gpus.clone(),
+            needs_free_room: room.needs_free_room,
+        };
+        self.kept.take_if(|(earlier, _)| *earlier != closed);
+        now - self.kept.get_or_insert((closed, now)).1
     }
 
     fn is_wake_due(&mut self, has_room: bool, now: Instant) -> bool {
@@ -152,6 +175,17 @@ fn is_unbound(state: &ClusterState, pod: &PodReference) -> bool {
         .is_some_and(|(_, pod)| pod.node.is_none() && !pod.is_terminating)
 }
 
+/// Whether any pod but the preemptor waits, or has just come to the node. Our gate holds a new pod
+/// until the leader has seen it.
+fn may_have_rival(state: &ClusterState, node: &Node) -> bool {
+    let mut bound = node
+        .pods_with_claims
+        .iter()
+        .filter_map(|pod| state.pods().get_key_value(&pod.key));
+    state.waiting_pods().nth(1).is_some()
+        || bound.any(|(key, pod)| !state.pod_claims(key, pod).open.is_empty())
+}
+
 /// A record also names the pods that end anyway, or for a pod that is ahead in the queue.
 fn may_evict(bound_pods: &BoundPods, preemptor: &Pod, room: &KeptRoom, victim: &Pod) -> bool {
     match room.moves.is_empty() {
@@ -172,15 +206,15 @@ impl Preemptions {
         now: Now,
     ) {
         let state = bound_pods.state;
-        let rooms = self.rooms.get_or_insert_with(|| {
-            let on_node = |node: &'a Node| {
-                let rooms = node.kept_rooms().iter();
-                rooms.map(|room| (room.pod.uid.clone(), (node.name.clone(), room.clone())))
-            };
-            state.nodes().iter().flat_map(on_node).collect()
-        });
+        if self.rooms.is_none() {
+            self.take_over(state);
+        }
+        let rooms = self.rooms.get_or_insert_default();
         rooms.retain(|_, (_, room)| is_enabled(room) && is_unbound(state, &room.pod));
-        self.histories.retain(|_, (pod, _)| is_unbound(state, pod));
+        self.histories.retain(|uid, (pod, history)| {
+            history.kept.take_if(|_| !rooms.contains_key(uid));
+            is_unbound(state, pod)
+        });
         self.evicted
             .retain(|_, (_, time)| now.instant - *time < LAG);
         self.asked
@@ -197,18 +231,50 @@ impl Preemptions {
         }
     }
 
-    /// Counts those that the pod is going to evict as ending. Only the pods behind it in the queue
-    /// may rely on that, or they would take the room and make it call the eviction off.
-    pub fn count_victims_of(&self, pod: &Pod, bound_pods: &mut BoundPods) {
-        let state = bound_pods.state;
-        if let Some((_, room)) = self.room_of(pod) {
-            let victims = room.victims.iter().filter_map(|victim| state.pod(victim));
-            for victim in victims {
-                if may_evict(bound_pods, pod, room, victim.1) {
-                    bound_pods.add_victim(victim);
-                }
+    /// Reads the records of earlier leaders.
+    fn take_over(&mut self, state: &ClusterState) {
+        for node in state.nodes() {
+            for room in node.kept_rooms() {
+                self.history(&room.pod).rounds =
+                    (room.evicts && !self.is_yet_to_evict(state, room)).into();
+                self.keep(node.name.clone(), room.clone());
             }
         }
+    }
+
+    /// Counts those that the pod is going to evict as ending. Only the pods behind it in the queue
+    /// may rely on that, or they would take the room and make it call the eviction off.
+    /// Returns those that did not count as ending before.
+    pub fn count_victims_of<'a>(
+        &self,
+        pod: &Pod,
+        bound_pods: &mut BoundPods<'a>,
+    ) -> Vec<KeyedPod<'a>> {
+        let Some((_, room)) = self.room_of(pod) else {
+            return Vec::new();
+        };
+        let state = bound_pods.state;
+        let mut victims: Vec<_> = room
+            .victims
+            .iter()
+            .filter_map(|victim| state.pod(victim))
+            .collect();
+        victims.retain(|(_, victim)| {
+            !bound_pods.is_ending(victim) && may_evict(bound_pods, pod, room, victim)
+        });
+        victims
+            .iter()
+            .for_each(|victim| bound_pods.add_victim(*victim));
+        victims
+    }
+
+    /// Whether anyone has been evicted for a pod that has room kept.
+    pub fn has_evicted_for(&self, pod: &Pod) -> bool {
+        self.room_of(pod).is_some()
+            && self
+                .histories
+                .get(&*pod.uid)
+                .is_some_and(|(_, history)| history.rounds > 0)
     }
 
     /// The node and the record of each preemption that is under way.
@@ -370,6 +436,8 @@ impl Preemptions {
         };
         let is_recorded =
             node.kept_rooms().contains(&room) && self.record_reclaims(bound_pods, node, &room, now);
+        let time_kept = self.history(&room.pod).time_kept(&name, &room, now.instant);
+        let is_safe = time_kept >= RIVALS_LAG || !may_have_rival(state, node);
         let has_destination = |each: &Move| {
             let mut recorded = state
                 .node(&each.node)
@@ -378,10 +446,14 @@ impl Preemptions {
             !self.is_untouched(state, &each.pod)
                 || recorded.any(|destination| destination.pod == each.pod)
         };
-        if is_recorded && room.moves.iter().all(has_destination) {
-            let mut own = victims.clone();
-            own.retain(|(_, victim)| may_evict(bound_pods, pod.pod, &room, victim));
-            self.evict(bound_pods, pod, (&name, &room), own, now.instant);
+        if is_recorded && is_safe && room.moves.iter().all(has_destination) {
+            let (own, of_others): (Vec<KeyedPod>, Vec<_>) = victims
+                .iter()
+                .partition(|(_, victim)| may_evict(bound_pods, pod.pod, &room, victim));
+            // Another preemptor may yet have to spare its victims.
+            if of_others.iter().all(|(_, victim)| victim.is_terminating) {
+                self.evict(bound_pods, pod, (&name, &room), own, now.instant);
+            }
         }
         let has_room = pod.is_turned_down() && requests.fit_on(node);
         if self.history(&room.pod).is_wake_due(has_room, now.instant) {

@@ -106,6 +106,7 @@ impl Queue {
             pods.sort_by_cached_key(|pod| {
                 (
                     Reverse(pod.pod.priority),
+                    !self.preemptions.has_evicted_for(pod.pod),
                     self.preemptions.room_of(pod.pod).is_none(),
                     pod.pod.created,
                 )

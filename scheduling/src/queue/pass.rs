@@ -80,12 +80,7 @@ pub struct Pass<'a, 'q> {
 
 impl<'a> Pass<'a, '_> {
     pub fn decide(&mut self, pod: &UnboundPod<'a>) -> Verdict {
-        let Preempting {
-            preemptions,
-            bound_pods,
-            ..
-        } = &mut self.preempting;
-        preemptions.count_victims_of(pod.pod, bound_pods);
+        self.preempting.start_turn(pod);
         let prospect = self.prospects.of(pod);
         let budget = self.budgets.get(pod.key.namespace());
         let turn = budget.map_or(Turn::Granted, |budget| {
@@ -195,7 +190,7 @@ impl<'a> Pass<'a, '_> {
             ahead.filter(|_| self.settings.may_preempt),
             self.budgets.get(namespace),
         ) else {
-            self.preempting.preemptions.end(&pod.pod.uid);
+            self.preempting.give_up_room(pod);
             return verdict;
         };
         if !self.preempting.has_lower_pods(priority)
@@ -217,7 +212,7 @@ impl<'a> Pass<'a, '_> {
         let can_wait = (is_served || self.preempting.waits_for_stuck_victim(pod))
             && (self.carry_on(pod, &mut verdict) || !had_room);
         if !can_wait {
-            self.preempting.preemptions.end(&pod.pod.uid);
+            self.preempting.give_up_room(pod);
             if is_next {
                 match self
                     .preempting
@@ -244,7 +239,7 @@ impl<'a> Pass<'a, '_> {
     fn find_room(&mut self, pod: &UnboundPod<'a>, prospect: &Prospect<'a>) -> Verdict {
         let mut verdict = Verdict::new(Outcome::NeedsNode, prospect.explanation.clone());
         if self.is_preempting_for_nothing(pod, prospect) {
-            self.preempting.preemptions.end(&pod.pod.uid);
+            self.preempting.give_up_room(pod);
         }
         if self.carry_on(pod, &mut verdict) {
             return verdict;
@@ -304,11 +299,15 @@ impl<'a> Pass<'a, '_> {
             bound_pods,
             ..
         } = &mut self.preempting;
-        match preemptions.carry_on(bound_pods, pod, self.now) {
+        let progress = preemptions.carry_on(bound_pods, pod, self.now);
+        if preemptions.room_of(pod.pod).is_none() {
+            self.preempting.give_up_room(pod);
+        }
+        match progress {
             Progress::UnderWay(nomination) => {
                 nomination
                     .iter()
-                    .for_each(|nomination| bound_pods.add_coming(nomination));
+                    .for_each(|nomination| self.preempting.bound_pods.add_coming(nomination));
                 verdict.outcome = self.preempts(pod);
             }
             Progress::Blocked(obstacle) => verdict.obstacle = Some(obstacle),

@@ -65,6 +65,8 @@ pub struct Preempting<'a, 'q> {
     max_work: usize,
     chooser: Chooser<'a>,
     budget_victims: HashMap<&'a str, BudgetVictims<'a>>,
+    /// Those that the present pod is yet to evict.
+    own_victims: Vec<KeyedPod<'a>>,
     lowest_bound: i32,
     lowest_waiting: i32,
 }
@@ -87,6 +89,7 @@ impl<'a, 'q> Preempting<'a, 'q> {
             max_work,
             chooser: Chooser::default(),
             budget_victims: HashMap::new(),
+            own_victims: Vec::new(),
             lowest_bound: bound.map(|pod| pod.priority).min().unwrap_or(i32::MAX),
             lowest_waiting: waiting
                 .iter()
@@ -94,6 +97,20 @@ impl<'a, 'q> Preempting<'a, 'q> {
                 .min()
                 .unwrap_or(i32::MAX),
         }
+    }
+
+    pub fn start_turn(&mut self, pod: &UnboundPod) {
+        self.own_victims = self
+            .preemptions
+            .count_victims_of(pod.pod, &mut self.bound_pods);
+    }
+
+    /// Gives up any room that is kept for the present pod. Nobody may then count on the end of those
+    /// that it has not evicted, not even the pod itself in its next search.
+    pub fn give_up_room(&mut self, pod: &UnboundPod) {
+        self.preemptions.end(&pod.pod.uid);
+        self.bound_pods
+            .spare(&std::mem::take(&mut self.own_victims));
     }
 
     /// The pods of the namespace that end anyway, and the budget that they free. Pods come by

@@ -171,3 +171,38 @@ fn an_idle_pod_gives_up_its_part_of_the_budget() {
     assert!(world.is_running(&busy) && world.is_running(&newcomer));
     assert_eq!(world.victims(), 1);
 }
+
+#[test]
+fn a_newcomer_that_loses_some_room_before_it_has_evicted_reclaims_a_further_pod() {
+    let mut world = World::new(1, 1, Settings::default());
+    world.start([idle(4), idle(4), notebook(3)]);
+    world.add(pod("other", 0, 20));
+    world.run(2 * IDLE_AFTER);
+    let newcomer = world.add(pod("other", 0, 7));
+    world.run_until_room_is_kept();
+    let higher = world.add(pod("other", 5, 2));
+    world.run(30);
+    assert!(world.is_running(&newcomer) && world.is_running(&higher));
+    assert_eq!(world.victims(), 2);
+}
+
+#[test]
+fn nobody_evicts_on_the_strength_of_an_idle_pod_that_another_may_yet_spare() {
+    let mut world = World::new(1, 1, Settings::default());
+    world.start([
+        Pod {
+            priority: 10,
+            ..idle(7)
+        },
+        pod("team", 0, 2),
+        pod("team", 10, 5),
+    ]);
+    world.run(2 * IDLE_AFTER);
+    let names = [pod("other", 10, 3), pod("other", 5, 6)].map(|pod| world.add(pod));
+    world.run(30);
+    assert!(names.iter().all(|name| world.is_running(name)));
+    let [reclaim, eviction] = &world.evictions[..] else {
+        panic!("{:?}", world.evictions)
+    };
+    assert!(reclaim.preemptor == names[0] && reclaim.second < eviction.second);
+}

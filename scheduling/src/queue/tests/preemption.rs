@@ -58,7 +58,7 @@ fn many_preemptors_start_together_also_on_one_node_and_buy_none() {
         ..pod("team", 0, 14)
     }));
     let names = [(); 8].map(|()| world.add(urgent(14)));
-    for _ in 0..30 {
+    for _ in 0..34 {
         world.run(1);
         assert_eq!(world.stand_ins, 0);
     }
@@ -244,4 +244,20 @@ fn with_preemption_off_nobody_is_evicted_and_no_room_is_kept() {
     world.add(urgent(14));
     world.run(10);
     assert!(world.victims() == 0 && world.nodes["n0"].rooms.is_empty());
+}
+
+#[test]
+fn a_preemptor_with_rivals_evicts_only_once_late_watches_would_show_one_in_its_room() {
+    for (has_rival, seconds) in [(false, 1), (true, 5)] {
+        let mut world = World::new(1, 1, Settings::default());
+        world.start([pod("team", 0, 10)]);
+        if has_rival {
+            world.add(pod("team", 0, 10));
+        }
+        world.add(urgent(14));
+        world.run_until_room_is_kept();
+        let kept = world.second;
+        world.run(20);
+        assert_eq!(world.evictions[0].second - kept, seconds);
+    }
 }

@@ -35,7 +35,7 @@ impl Watcher {
             );
         }
         self.without_claim_since
-            .retain(|name, _| world.pods.get(name).is_some_and(|pod| pod.claim.is_none()));
+            .retain(|name, _| world.pods.get(name).is_some_and(lacks_claim));
         for name in &world.admitted {
             self.check_admission(world, &world.pods[name], &context);
         }
@@ -45,7 +45,7 @@ impl Watcher {
         for eviction in &world.evictions[earlier_evictions..] {
             self.check_eviction(world, eviction, &context);
         }
-        for (name, pod) in world.pods.iter().filter(|(_, pod)| pod.claim.is_none()) {
+        for (name, pod) in world.pods.iter().filter(|(_, pod)| lacks_claim(pod)) {
             let since = *self
                 .without_claim_since
                 .entry(name.clone())
@@ -82,8 +82,7 @@ impl Watcher {
         }
     }
 
-    /// A pod evicts a second time only if one of higher priority has come in between, or to finish
-    /// clearing its room of a pod that got in before the watches could show the record.
+    /// A pod evicts a second time only if one of higher priority has come in between.
     fn check_eviction(&self, world: &World, eviction: &Eviction, context: &str) {
         let name = &eviction.preemptor;
         let preemptor = &world.pods[name];
@@ -100,24 +99,24 @@ impl Watcher {
                         && is_reclaimable(victim, world.second))),
             "{context}"
         );
-        let mut earlier = world
-            .evictions
-            .iter()
-            .filter(|other| other.preemptor == *name && other.second < eviction.second);
+        let mut earlier = world.evictions.iter().filter(|other| {
+            other.preemptor == *name && other.second < eviction.second && !other.victims.is_empty()
+        });
         if let Some(earlier) = earlier.next_back() {
             let has_higher = self.arrivals.iter().any(|(second, priority)| {
                 *priority > preemptor.priority && second + 30 > earlier.second
             });
-            let has_just_got_in = |victim: &Pod| {
-                victim.bound_at.abs_diff(earlier.second) <= MAX_DELAY
-                    && earlier.room == eviction.room
-            };
             assert!(
-                has_higher || eviction.victims.iter().all(has_just_got_in),
+                has_higher,
                 "{context}: {name} has evicted in vain: {earlier:?}, and then {eviction:?}"
             );
         }
     }
+}
+
+/// A pod that is being deleted waits for nothing.
+fn lacks_claim(pod: &Pod) -> bool {
+    pod.claim.is_none() && pod.deadline.is_none()
 }
 
 fn is_reclaimable(pod: &Pod, second: u64) -> bool {
@@ -360,7 +359,7 @@ fn run_one(seed: u64) -> World {
 
 #[test]
 fn no_budget_is_passed_and_nobody_is_evicted_in_vain_passed_over_or_left_behind() {
-    let seeds = std::env::var("TRANCHE_SEEDS").map_or(20, |count| count.parse().unwrap());
+    let seeds = std::env::var("TRANCHE_SEEDS").map_or(30, |count| count.parse().unwrap());
     let (mut victims, mut idle_victims, mut replaced, mut added_nodes) = (0, 0, 0, 0);
     for world in (0..seeds).map(run_one) {
         victims += world.victims();

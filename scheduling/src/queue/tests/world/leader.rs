@@ -148,14 +148,13 @@ impl World {
                 self.queue.preemptions.record(state, &preemption, 0, now);
             }
             preemption::Action::Evict(preemption) => {
-                let (node, room) = self
+                let (_, room) = self
                     .queue
                     .preemptions
                     .rooms()
                     .find(|(_, room)| room.pod == preemption.pod)
                     .unwrap();
                 let moves = room.moves.clone();
-                let room = (node.to_string(), room.gpus.clone());
                 let mut victims = Vec::new();
                 for victim in &preemption.victims {
                     if let Some(pod) = self.pods.get(victim.key.name()).cloned() {
@@ -188,7 +187,6 @@ impl World {
                     preemptor: preemption.pod.name,
                     victims,
                     moves,
-                    room,
                 });
             }
             preemption::Action::RemoveOldTaint(_) => {

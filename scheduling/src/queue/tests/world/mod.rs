@@ -111,8 +111,6 @@ pub struct Eviction {
     pub preemptor: String,
     pub victims: Vec<Pod>,
     pub moves: Vec<Move>,
-    /// The node and its GPUs.
-    pub room: (String, Vec<String>),
 }
 
 pub struct World {
@@ -359,6 +357,14 @@ impl World {
             self.deliver(self.second);
             self.lead();
             self.deliver(self.second);
+        }
+    }
+
+    pub fn run_until_room_is_kept(&mut self) {
+        let deadline = self.second + 20;
+        while self.nodes.values().all(|node| node.rooms.is_empty()) {
+            assert!(self.second < deadline, "{:?}", self.verdicts);
+            self.run(1);
         }
     }
 
