@@ -8,7 +8,7 @@ use std::{
 
 use tranche_api::{cluster::Cluster, config::Mode, kept_room::PodReference};
 
-use super::{namespace_claims::NamespaceClaims, pods::Pods};
+use super::pods::Pods;
 use crate::{
     model::{
         AllocatedDevice, Autosized, Budget, Claim, ClaimSpec, ClaimUsage, Class, ConsumedCapacity,
@@ -91,6 +91,13 @@ impl Nomination {
             });
         }
     }
+}
+
+/// The keys of one namespace's claims, sorted for its budget.
+#[derive(Default)]
+pub(super) struct NamespaceClaims {
+    pub of_bound_pods: HashMap<ConsumedCapacity, BTreeSet<ObjectKey>>,
+    pub others: BTreeSet<ObjectKey>,
 }
 
 /// Counts of the pods of a PodGroup.

@@ -2,16 +2,10 @@
 //! pod that is bound and have one device. Those are grouped by size, so that they need not be read
 //! one by one to be added up.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use super::cluster::ClusterState;
 use crate::model::{Claim, ConsumedCapacity, ObjectKey, Pod};
-
-#[derive(Default)]
-pub(super) struct NamespaceClaims {
-    of_bound_pods: HashMap<ConsumedCapacity, BTreeSet<ObjectKey>>,
-    others: BTreeSet<ObjectKey>,
-}
 
 impl ClusterState {
     /// The claims with one device whose pod is bound, by what they take of that device.

@@ -257,9 +257,9 @@ fn time_passes(state: &ClusterState, nodes: usize) -> Result<Vec<Duration>> {
 fn time_webhook_during_passes(state: ClusterState) -> Result<Vec<Duration>> {
     let spec = state
         .templates()
-        .values()
-        .next()
-        .map(|template| template.spec.clone())
+        .iter()
+        .min_by_key(|(key, _)| *key)
+        .map(|(_, template)| template.spec.clone())
         .unwrap_or_default();
     let claim = NewClaim {
         key: ObjectKey::new("team-0", "new"),
