@@ -32,8 +32,8 @@ pub struct KeptRoom {
     pub gpus: Vec<String>,
     /// The pods that it waits for. The list is emptied once they have all gone.
     pub victims: Vec<PodReference>,
-    /// False if all of those were ending anyway.
-    pub evicts: bool,
+    /// The UIDs of those that go for this pod. The others end anyway, or go for another.
+    pub own_victims: Vec<String>,
     /// The UIDs of the victims that go because they are idle. They stay if that ends in time.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub idle_victims: Vec<String>,
@@ -56,6 +56,14 @@ impl Move {
 impl KeptRoom {
     pub fn move_of(&self, uid: &str) -> Option<&Move> {
         self.moves.iter().find(|each| each.pod.uid == uid)
+    }
+
+    pub fn evicts(&self) -> bool {
+        !self.own_victims.is_empty()
+    }
+
+    pub fn is_own_victim(&self, uid: &str) -> bool {
+        self.own_victims.iter().any(|own| own == uid)
     }
 
     pub fn is_idle_victim(&self, uid: &str) -> bool {
@@ -101,7 +109,7 @@ mod tests {
             "pod": {"namespace": "team", "name": "urgent", "uid": "u"},
             "gpus": ["gpu-1"],
             "victims": [{"namespace": "other", "name": "low", "uid": "v"}],
-            "evicts": true,
+            "ownVictims": ["v"],
             "needsFreeRoom": true,
             "until": "2026-01-01T00:00:00Z",
         });

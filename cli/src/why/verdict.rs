@@ -130,7 +130,7 @@ fn prospect(state: &ClusterState, key: &ObjectKey, verdict: &Verdict) -> Option<
             "it fits once {}",
             describe(&room.moves, "has moved")
         )),
-        (Outcome::Preempts(_, room), _) if room.evicts => {
+        (Outcome::Preempts(_, room), _) if room.evicts() => {
             Some(format!("it can preempt {}", victims(room)))
         }
         (Outcome::Preempts(node, _), _) => {

@@ -281,7 +281,7 @@ mod tests {
         let room = |gpu: &str, minute: u32, victims: usize| {
             let pod = json!({"namespace": "ns", "name": gpu, "uid": gpu});
             let until = format!("2026-01-01T00:0{minute}:00Z");
-            let room = json!({"pod": pod, "gpus": [gpu], "victims": vec![&pod; victims], "evicts": true, "needsFreeRoom": true, "until": until});
+            let room = json!({"pod": pod, "gpus": [gpu], "victims": vec![&pod; victims], "ownVictims": [], "needsFreeRoom": true, "until": until});
             (
                 format!("preemption.tranche.dev/{gpu}"),
                 json!(room.to_string()),

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use tranche_api::kept_room::{KeptRoom, PodReference};
 
 use crate::{
-    model::{AllocatedDevice, Claim, Destination, ObjectKey},
+    model::{AllocatedDevice, Claim, Destination, ObjectKey, Pod},
     state::ClusterState,
 };
 
@@ -27,6 +27,12 @@ pub enum Guard {
     Closed,
 }
 
+fn has_no_victim_left(state: &ClusterState, room: &KeptRoom) -> bool {
+    room.victims
+        .iter()
+        .all(|victim| state.pod(victim).is_none())
+}
+
 impl Allocation<'_> {
     pub fn guard(&self, state: &ClusterState, now: Timestamp) -> Guard {
         let mut victims = Vec::new();
@@ -43,11 +49,14 @@ impl Allocation<'_> {
             let (own, others): (Vec<_>, Vec<_>) =
                 on_device.partition(|room| self.is_for(state, room));
             // Until its own victims have gone, what is free there has been freed for another preemptor.
-            if own.iter().any(|room| {
-                room.victims
+            if let Some(own) = own.iter().find(|room| has_no_victim_left(state, room)) {
+                // The leader may have given both the same room, while a watch was late.
+                if others
                     .iter()
-                    .all(|victim| state.pod(victim).is_none())
-            }) {
+                    .any(|other| self.comes_after(state, own, other, now))
+                {
+                    return Guard::Closed;
+                }
                 continue;
             }
             for room in others
@@ -65,6 +74,22 @@ impl Allocation<'_> {
         } else {
             Guard::OpenWhileThere(victims)
         }
+    }
+
+    /// Of two preemptors that could both start on one GPU, the higher goes first, and then the one that
+    /// has evicted.
+    fn comes_after(
+        &self,
+        state: &ClusterState,
+        own: &KeptRoom,
+        other: &KeptRoom,
+        now: Timestamp,
+    ) -> bool {
+        let is_ahead =
+            |(_, pod): (_, &Pod)| (pod.priority, other.evicts()) > (self.priority, own.evicts());
+        state.pod(&other.pod).is_some_and(is_ahead)
+            && has_no_victim_left(state, other)
+            && self.has_to_respect(state, other, now)
     }
 
     fn takes_destination(

@@ -14,6 +14,7 @@ mod idle_pods;
 mod progress;
 mod reclaims;
 mod room;
+mod stage;
 mod victims;
 
 pub use bound_pods::{BoundPods, KeyedPod, disruption_budgets_allow};
@@ -24,3 +25,4 @@ pub use guard::{Allocation, Guard};
 pub use idle_pods::idle_events;
 pub use progress::{Action, OLD_TAINT, Preemptions, Progress, WAKE_LABEL};
 pub use room::room_for;
+pub use stage::Stage;

@@ -15,6 +15,7 @@ use super::{
     evictions::Preemption,
     reclaims,
     room::{BINDING_TIMEOUT, in_whole_seconds},
+    stage::Stage,
 };
 use crate::{
     allocator::PodRequests,
@@ -41,8 +42,8 @@ const WAKE_PAUSES: [Duration; 3] = [
 const LAG: Duration = Duration::from_secs(10);
 /// How long after its claim's allocation a pod may show as bound.
 const BINDING_LAG: Duration = Duration::from_secs(2);
-/// How long after a record was written a rival may still turn out to have got into the room. One
-/// replica has to see the record, and then the leader the rival's claim.
+/// How long after the leader has seen a record a rival may still turn out to have got into the room.
+/// Another replica has to see the record too, and then the leader the rival's claim.
 const RIVALS_LAG: Duration = Duration::from_secs(4);
 /// A write whose effect has not been seen after this long is made again.
 const REPEAT_INTERVAL: Duration = Duration::from_secs(2);
@@ -108,7 +109,7 @@ struct History {
     /// Since when it has not fitted into its room.
     crowded_since: Option<Instant>,
     /// What its record closes, and since when.
-    kept: Option<(Closed, Instant)>,
+    closed: Option<(Closed, Instant)>,
 }
 
 impl History {
@@ -121,14 +122,20 @@ impl History {
         may_wait
     }
 
-    fn time_kept(&mut self, node: &Arc<str>, room: &KeptRoom, now: Instant) -> Duration {
-        let closed = Closed {
-            node: node.clone(),
+    /// For how long the node has shown a record that closes this room.
+    fn time_closed(&mut self, node: &Node, room: &KeptRoom, now: Instant) -> Duration {
+        let closed_by = |room: &KeptRoom| Closed {
+            node: node.name.clone(),
             gpus: room.gpus.clone(),
             needs_free_room: room.needs_free_room,
         };
-        self.kept.take_if(|(earlier, _)| *earlier != closed);
-        now - self.kept.get_or_insert((closed, now)).1
+        let wanted = closed_by(room);
+        let mut records = node.kept_rooms().iter();
+        let is_shown = records.any(|record| record.pod == room.pod && closed_by(record) == wanted);
+        let earlier = self.closed.take().filter(|(closed, _)| *closed == wanted);
+        let since = earlier.filter(|_| is_shown).map_or(now, |(_, since)| since);
+        self.closed = is_shown.then_some((wanted, since));
+        now - since
     }
 
     fn is_wake_due(&mut self, has_room: bool, now: Instant) -> bool {
@@ -187,14 +194,11 @@ fn may_have_rival(state: &ClusterState, node: &Node) -> bool {
 }
 
 /// A record also names the pods that end anyway, or for a pod that is ahead in the queue.
-fn may_evict(bound_pods: &BoundPods, preemptor: &Pod, room: &KeptRoom, victim: &Pod) -> bool {
-    match room.moves.is_empty() {
-        true if room.is_idle_victim(&victim.uid) => {
-            victim.is_terminating || bound_pods.idle_since(victim).is_some()
-        }
-        true => room.evicts && victim.priority < preemptor.priority,
-        false => room.move_of(&victim.uid).is_some(),
-    }
+fn may_evict(bound_pods: &BoundPods, room: &KeptRoom, victim: &Pod) -> bool {
+    let has_woken = room.is_idle_victim(&victim.uid)
+        && !victim.is_terminating
+        && bound_pods.idle_since(victim).is_none();
+    room.is_own_victim(&victim.uid) && !has_woken
 }
 
 impl Preemptions {
@@ -212,7 +216,7 @@ impl Preemptions {
         let rooms = self.rooms.get_or_insert_default();
         rooms.retain(|_, (_, room)| is_enabled(room) && is_unbound(state, &room.pod));
         self.histories.retain(|uid, (pod, history)| {
-            history.kept.take_if(|_| !rooms.contains_key(uid));
+            history.closed.take_if(|_| !rooms.contains_key(uid));
             is_unbound(state, pod)
         });
         self.evicted
@@ -235,8 +239,6 @@ impl Preemptions {
     fn take_over(&mut self, state: &ClusterState) {
         for node in state.nodes() {
             for room in node.kept_rooms() {
-                self.history(&room.pod).rounds =
-                    (room.evicts && !self.is_yet_to_evict(state, room)).into();
                 self.keep(node.name.clone(), room.clone());
             }
         }
@@ -260,7 +262,7 @@ impl Preemptions {
             .filter_map(|victim| state.pod(victim))
             .collect();
         victims.retain(|(_, victim)| {
-            !bound_pods.is_ending(victim) && may_evict(bound_pods, pod, room, victim)
+            !bound_pods.is_ending(victim) && may_evict(bound_pods, room, victim)
         });
         victims
             .iter()
@@ -268,13 +270,12 @@ impl Preemptions {
         victims
     }
 
-    /// Whether anyone has been evicted for a pod that has room kept.
-    pub fn has_evicted_for(&self, pod: &Pod) -> bool {
-        self.room_of(pod).is_some()
-            && self
-                .histories
-                .get(&*pod.uid)
-                .is_some_and(|(_, history)| history.rounds > 0)
+    pub fn stage_of(&self, state: &ClusterState, pod: &Pod) -> Stage {
+        self.stage_in(state, self.room_of(pod).map(|(_, room)| room))
+    }
+
+    fn stage_in(&self, state: &ClusterState, room: Option<&KeptRoom>) -> Stage {
+        Stage::of(room, |victim| self.is_untouched(state, victim))
     }
 
     /// The node and the record of each preemption that is under way.
@@ -379,7 +380,7 @@ impl Preemptions {
             .iter()
             .any(|(_, victim)| bound_pods.is_overdue(victim))
         {
-            if !room.evicts {
+            if self.stage_in(state, Some(&room)) != Stage::HasEvicted {
                 return Progress::Lost;
             }
             self.keep(name, room);
@@ -419,7 +420,7 @@ impl Preemptions {
         let requests = PodRequests::of(state, pod);
         let results = requests.allocation_on(future.node());
         let has_intruder =
-            results.is_none() && room.evicts && !self.is_yet_to_evict(state, &room) && {
+            results.is_none() && self.stage_in(state, Some(&room)) == Stage::HasEvicted && {
                 let mut alone = bound_pods.without_leaving_pods(node, pod.pod);
                 alone.keep_only(&room.gpus);
                 !requests.fit_on(alone.node())
@@ -436,8 +437,10 @@ impl Preemptions {
         };
         let is_recorded =
             node.kept_rooms().contains(&room) && self.record_reclaims(bound_pods, node, &room, now);
-        let time_kept = self.history(&room.pod).time_kept(&name, &room, now.instant);
-        let is_safe = time_kept >= RIVALS_LAG || !may_have_rival(state, node);
+        let time_closed = self
+            .history(&room.pod)
+            .time_closed(node, &room, now.instant);
+        let is_safe = time_closed >= RIVALS_LAG || !may_have_rival(state, node);
         let has_destination = |each: &Move| {
             let mut recorded = state
                 .node(&each.node)
@@ -449,7 +452,7 @@ impl Preemptions {
         if is_recorded && is_safe && room.moves.iter().all(has_destination) {
             let (own, of_others): (Vec<KeyedPod>, Vec<_>) = victims
                 .iter()
-                .partition(|(_, victim)| may_evict(bound_pods, pod.pod, &room, victim));
+                .partition(|(_, victim)| may_evict(bound_pods, &room, victim));
             // Another preemptor may yet have to spare its victims.
             if of_others.iter().all(|(_, victim)| victim.is_terminating) {
                 self.evict(bound_pods, pod, (&name, &room), own, now.instant);

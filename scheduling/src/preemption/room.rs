@@ -86,7 +86,11 @@ pub fn room_for<'a>(
             .iter()
             .map(|(key, pod)| pod.reference(key))
             .collect(),
-        evicts: !choice.victims.is_empty(),
+        own_victims: choice
+            .victims
+            .iter()
+            .map(|(_, victim)| victim.uid.to_string())
+            .collect(),
         idle_victims: choice
             .victims
             .iter()

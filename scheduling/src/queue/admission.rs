@@ -10,6 +10,7 @@ use crate::{
     autoscaling::NodeTypes,
     budget::{Charge, Charges, NewClaim, Refusal},
     model::ObjectKey,
+    preemption::Stage,
     state::{ClusterState, UnboundPod},
 };
 
@@ -25,18 +26,24 @@ fn turns_in<'a>(
         .filter(|pod| Some(pod.key) != without)
         .collect();
     let rooms = state.nodes().iter().flat_map(|node| node.kept_rooms());
-    let preemptors: Vec<&str> = rooms
+    let rooms: Vec<_> = rooms
         .filter(|room| room.pod.namespace == namespace)
-        .map(|room| &*room.pod.uid)
         .collect();
-    let has_room_kept = |pod: &UnboundPod| preemptors.contains(&&*pod.pod.uid);
+    let stage_of = |pod: &UnboundPod| {
+        let room = rooms.iter().find(|room| room.pod.uid == *pod.pod.uid);
+        Stage::of(room.copied(), |victim| {
+            state
+                .pod(victim)
+                .is_some_and(|(_, pod)| !pod.is_terminating)
+        })
+    };
     let pods: Vec<_> = pods.iter().collect();
     // The time matters only for the claims that are taken back.
     BudgetTurns::new(
         (charges, prospects),
         namespace,
         &pods,
-        has_room_kept,
+        stage_of,
         Timestamp::MIN,
     )
 }

@@ -11,6 +11,7 @@ use super::prospects::Chance;
 use crate::{
     budget::Charge,
     model::ObjectKey,
+    preemption::Stage,
     state::{ClusterState, Gang, UnboundPod},
 };
 
@@ -35,7 +36,7 @@ pub struct Applicant<'p, 'a> {
     pub needs: Charge,
     /// What it counts for already.
     pub has: Charge,
-    pub has_room_kept: bool,
+    pub stage: Stage,
 }
 
 /// Takes one applicant for each pod.
@@ -48,7 +49,7 @@ pub fn line_up<'p, 'a>(
             each.level,
             each.has.is_zero(),
             each.follows.is_some(),
-            !each.has_room_kept,
+            each.stage,
             each.pod.pod.created,
             each.pod.key,
         )

@@ -17,6 +17,7 @@ use super::{
 use crate::{
     budget::{BudgetExceeded, Charge, Charges, Limits, Usage},
     model::{Claim, ObjectKey, OwnerPod},
+    preemption::Stage,
     state::{ClusterState, UnboundPod},
 };
 
@@ -53,7 +54,7 @@ impl<'a> BudgetTurns<'a> {
         (charges, prospects): (&Charges<'a>, &mut Prospects),
         namespace: &str,
         pods: &[&UnboundPod<'a>],
-        has_room_kept: impl Fn(&UnboundPod) -> bool,
+        stage_of: impl Fn(&UnboundPod) -> Stage,
         now: Timestamp,
     ) -> Self {
         let state = charges.state;
@@ -75,7 +76,7 @@ impl<'a> BudgetTurns<'a> {
                     level,
                     needs,
                     has: own.counted(),
-                    has_room_kept: has_room_kept(pod),
+                    stage: stage_of(pod),
                 });
             }
         }
@@ -163,7 +164,7 @@ impl<'a> BudgetTurns<'a> {
                         refused_gangs.insert(key, exceeded.clone());
                     }
                     waiting.push((applicant, exceeded));
-                    if applicant.has_room_kept {
+                    if applicant.stage != Stage::NotStarted {
                         kept_for_preemptors = kept_for_preemptors + needs;
                     }
                     continue;

@@ -102,12 +102,10 @@ impl Queue {
         let mut pods: Vec<_> = state.unbound_pods().collect();
         let mut decisions = Decisions::default();
         if !pods.is_empty() {
-            // Among equals, a pod for which others were evicted keeps its place.
             pods.sort_by_cached_key(|pod| {
                 (
                     Reverse(pod.pod.priority),
-                    !self.preemptions.has_evicted_for(pod.pod),
-                    self.preemptions.room_of(pod.pod).is_none(),
+                    self.preemptions.stage_of(state, pod.pod),
                     pod.pod.created,
                 )
             });
@@ -149,12 +147,12 @@ impl Queue {
             .into_iter()
             .filter(|(namespace, _)| state.has_budget(namespace))
         {
-            let has_room_kept = |pod: &UnboundPod| self.preemptions.room_of(pod.pod).is_some();
+            let stage_of = |pod: &UnboundPod| self.preemptions.stage_of(state, pod.pod);
             let turns = BudgetTurns::new(
                 (&charges, &mut prospects),
                 namespace,
                 &pods,
-                has_room_kept,
+                stage_of,
                 now.timestamp,
             );
             budgets.insert(namespace, NamespaceBudget::new(turns));

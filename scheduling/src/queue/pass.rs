@@ -213,18 +213,22 @@ impl<'a> Pass<'a, '_> {
             && (self.carry_on(pod, &mut verdict) || !had_room);
         if !can_wait {
             self.preempting.give_up_room(pod);
-            if is_next {
-                match self
-                    .preempting
-                    .try_start(&self.charges, (pod, prospect), Some(&need))
-                {
-                    Attempt::Started => {
-                        verdict.outcome = self.preempts(pod);
-                        is_served = true;
-                    }
-                    Attempt::Blocked(obstacle) => verdict.obstacle = Some(obstacle),
-                    Attempt::HasRoomSoon(_) | Attempt::PutOff => {}
+        }
+        // The victims that it has just spared free nothing.
+        if had_room && self.preempting.preemptions.room_of(pod.pod).is_none() {
+            is_served = is_served && self.preempting.gets_budget(&self.charges, pod, &need);
+        }
+        if !can_wait && is_next {
+            match self
+                .preempting
+                .try_start(&self.charges, (pod, prospect), Some(&need))
+            {
+                Attempt::Started => {
+                    verdict.outcome = self.preempts(pod);
+                    is_served = true;
                 }
+                Attempt::Blocked(obstacle) => verdict.obstacle = Some(obstacle),
+                Attempt::HasRoomSoon(_) | Attempt::PutOff => {}
             }
         }
         self.budgets

@@ -67,6 +67,8 @@ pub struct Preempting<'a, 'q> {
     budget_victims: HashMap<&'a str, BudgetVictims<'a>>,
     /// Those that the present pod is yet to evict.
     own_victims: Vec<KeyedPod<'a>>,
+    /// The UIDs of the victims that its record called its own when its turn began.
+    earlier_victims: Vec<String>,
     lowest_bound: i32,
     lowest_waiting: i32,
 }
@@ -90,6 +92,7 @@ impl<'a, 'q> Preempting<'a, 'q> {
             chooser: Chooser::default(),
             budget_victims: HashMap::new(),
             own_victims: Vec::new(),
+            earlier_victims: Vec::new(),
             lowest_bound: bound.map(|pod| pod.priority).min().unwrap_or(i32::MAX),
             lowest_waiting: waiting
                 .iter()
@@ -100,6 +103,10 @@ impl<'a, 'q> Preempting<'a, 'q> {
     }
 
     pub fn start_turn(&mut self, pod: &UnboundPod) {
+        let room = self.preemptions.room_of(pod.pod);
+        self.earlier_victims = room
+            .map(|(_, room)| room.own_victims.clone())
+            .unwrap_or_default();
         self.own_victims = self
             .preemptions
             .count_victims_of(pod.pod, &mut self.bound_pods);
@@ -279,11 +286,19 @@ impl<'a, 'q> Preempting<'a, 'q> {
         choice: &Choice<'a>,
         for_budget: &[KeyedPod<'a>],
     ) -> Attempt {
-        let Some((nomination, room)) = room_for(&mut self.bound_pods, pod, choice, for_budget)
+        let Some((nomination, mut room)) = room_for(&mut self.bound_pods, pod, choice, for_budget)
         else {
             return Attempt::Blocked(Obstacle::NotHelpful);
         };
         self.bound_pods.add_coming(&nomination);
+        // It keeps the credit for those that it has evicted, and whose room it still counts on.
+        let evicted = room.victims.iter().filter(|victim| {
+            self.earlier_victims.contains(&victim.uid)
+                && !room.is_own_victim(&victim.uid)
+                && !self.preemptions.is_untouched(self.state, victim)
+        });
+        let evicted: Vec<_> = evicted.map(|victim| victim.uid.clone()).collect();
+        room.own_victims.extend(evicted);
         // The replacement of a lower pod that ends would take the room, and have to be evicted.
         let mut awaited = room
             .victims
@@ -293,7 +308,7 @@ impl<'a, 'q> Preempting<'a, 'q> {
             || awaited.any(|(_, other)| other.priority < pod.pod.priority);
         let fits_now =
             room.victims.is_empty() && PodRequests::of(self.state, pod).fit_on(choice.node);
-        if !room.evicts && (fits_now || !has_lower_rival) {
+        if !room.evicts() && (fits_now || !has_lower_rival) {
             return Attempt::HasRoomSoon(nomination);
         }
         self.preemptions.keep(nomination.node, room);

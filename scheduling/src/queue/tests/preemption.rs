@@ -261,3 +261,25 @@ fn a_preemptor_with_rivals_evicts_only_once_late_watches_would_show_one_in_its_r
         assert_eq!(world.evictions[0].second - kept, seconds);
     }
 }
+
+#[test]
+fn a_preemptor_that_has_evicted_nobody_does_not_wait_for_a_pod_that_is_stuck() {
+    let mut world = World::new(2, 1, Settings::default());
+    let [stuck, _, _] = world.start([
+        Pod {
+            never_ends: true,
+            ..pod("team", 0, 7)
+        },
+        pod("team", 0, 7),
+        pod("team", 1, 14),
+    ]);
+    world.add(pod("team", 0, 20));
+    world.terminate(&stuck, 1);
+    world.run(26);
+    let preemptor = world.add(urgent(14));
+    world.run_until_room_is_kept();
+    assert_eq!(world.nodes["n0"].rooms.len(), 1);
+    world.run(25);
+    assert!(world.is_running(&preemptor));
+    assert_eq!(world.victims(), 1);
+}

@@ -153,7 +153,7 @@ fn check_binding(world: &World, nodes: &BTreeMap<String, Node>, name: &str, cont
         let has_evicted = |eviction: &Eviction| {
             eviction.preemptor == room.pod.name
                 && eviction.second + MAX_DELAY < world.second
-                && room.evicts
+                && room.evicts()
                 && room.victims.iter().all(|victim| {
                     world.pods.get(&victim.name).is_none_or(|victim| {
                         victim
