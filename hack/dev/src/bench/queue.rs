@@ -42,8 +42,8 @@ const PASSES: usize = 20;
 const CALL_INTERVAL: Duration = Duration::from_millis(2);
 
 pub fn run(report: &mut Report) -> Result<()> {
-    let small = time_passes(&Model::new(500, false)?.state, 500)?;
-    let large = Model::new(5000, false)?.state;
+    let small = time_passes(&Model::new(500, 500, false)?.state, 500)?;
+    let large = Model::new(5000, 5000, false)?.state;
     let times = time_passes(&large, 5000)?;
     report.add("500 nodes: whole pass, p50", percentile(&small, 50), "ms");
     report.add("5000 nodes: whole pass, p50", percentile(&times, 50), "ms");
@@ -57,6 +57,12 @@ pub fn run(report: &mut Report) -> Result<()> {
         percentile(&times, 50) / percentile(&small, 50),
         "x",
     );
+    let with_few_pods = time_passes(&Model::new(5000, 500, false)?.state, 500)?;
+    report.add(
+        "5000 nodes: whole pass, ten times the waiting pods alone",
+        percentile(&times, 50) / percentile(&with_few_pods, 50),
+        "x",
+    );
     let calls = time_webhook_during_passes(large)?;
     report.add(
         "5000 nodes: a budget's check during passes, p99",
@@ -64,7 +70,7 @@ pub fn run(report: &mut Report) -> Result<()> {
         "ms",
     );
 
-    let times = time_passes(&Model::new(5000, true)?.state, 5000)?;
+    let times = time_passes(&Model::new(5000, 5000, true)?.state, 5000)?;
     report.add(
         "5000 nodes: whole pass with searches for victims, p50",
         percentile(&times, 50),
@@ -86,15 +92,15 @@ pub fn run(report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// All pods belong to teams whose budgets are used up. For each node, one pod is held by its
-/// budget. For each ten nodes, one pod of a kind of its own fits nowhere.
+/// All pods belong to teams whose budgets are used up. For each ten pods that their budgets hold,
+/// one pod of a kind of its own fits nowhere.
 struct Model {
     state: ClusterState,
 }
 
 impl Model {
     /// With `has_lower_pods`, each node has a pod of lower priority whose end would not help.
-    fn new(nodes: usize, has_lower_pods: bool) -> Result<Self> {
+    fn new(nodes: usize, held: usize, has_lower_pods: bool) -> Result<Self> {
         let mut model = Self {
             state: hollow::cluster_state(&[])?,
         };
@@ -114,12 +120,14 @@ impl Model {
                 let running = json!({"spec": {"nodeName": node.name, "priority": priority}, "status": {"phase": "Running"}});
                 model.add_pod(&namespace, mib, Some(status), running)?;
             }
-            model.add_pod(
-                &team(number),
-                SIZES_MIB[number % SIZES_MIB.len()],
-                None,
-                json!({}),
-            )?;
+            if number < held {
+                model.add_pod(
+                    &team(number),
+                    SIZES_MIB[number % SIZES_MIB.len()],
+                    None,
+                    json!({}),
+                )?;
+            }
             model
                 .state
                 .apply(&from_value::<core::ResourceQuota>(in_namespace(
@@ -129,7 +137,7 @@ impl Model {
         }
         let turned_down =
             json!({"status": {"conditions": [{"type": "PodScheduled", "status": "False"}]}});
-        for kind in 0..nodes as u64 / 10 {
+        for kind in 0..held as u64 / 10 {
             model.add_pod(
                 "no-budget",
                 22_000 + kind,
@@ -240,12 +248,12 @@ impl Leader {
 }
 
 /// The first pass, which finds nothing cached, is among them.
-fn time_passes(state: &ClusterState, nodes: usize) -> Result<Vec<Duration>> {
+fn time_passes(state: &ClusterState, held: usize) -> Result<Vec<Duration>> {
     let mut leader = Leader::new();
     let time_one = |_| {
         let (took, counts) = timed(|| leader.pass(state));
         ensure!(
-            counts == (nodes, nodes / 10),
+            counts == (held, held / 10),
             "the held and the other waiting pods are {counts:?}"
         );
         Ok(took)
