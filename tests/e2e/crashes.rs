@@ -28,8 +28,14 @@ fn a_driver_killed_at_any_step_of_prepare_or_unprepare_loses_and_leaks_nothing()
     let bystander = cluster.tenant("bystander");
     let artifacts = cluster.claim_artifacts();
     fs::create_dir_all(cluster.file(FAIL_POINTS)).unwrap();
-    let set_fail_point =
-        |name: String| fs::write(cluster.file(FAIL_POINTS).join(name), "").unwrap();
+    let crash_at = |name: String, action: &dyn Fn()| {
+        let old = cluster.driver_pids();
+        fs::write(cluster.file(FAIL_POINTS).join(name), "").unwrap();
+        action();
+        // The driver removes the file when it reaches the fail point.
+        wait_eq("fail points", [""; 0], || cluster.list_dir(FAIL_POINTS));
+        cluster.wait_new_driver(&old);
+    };
     for (prepare_step, unprepare_step) in [
         ("before-ledger", None),
         ("after-ledger", Some("after-cdi")),
@@ -37,18 +43,19 @@ fn a_driver_killed_at_any_step_of_prepare_or_unprepare_loses_and_leaks_nothing()
         ("after-mps", Some("after-mps")),
         ("after-cdi", Some("after-ledger")),
     ] {
-        set_fail_point(format!("prepare-{prepare_step}"));
-        let pod = cluster.launch(prepare_step, share("3Gi", 25), HOLD_1GI);
-        // The driver removes the file when it reaches the fail point.
-        wait_eq("fail points", [""; 0], || cluster.list_dir(FAIL_POINTS));
+        let pod = cluster.pod(prepare_step);
+        crash_at(format!("prepare-{prepare_step}"), &|| {
+            drop(cluster.launch(prepare_step, share("3Gi", 25), HOLD_1GI))
+        });
         wait_text("Running", || pod.nudge()["status"]["phase"].to_string());
         let pod = pod.loaded();
 
-        if let Some(step) = unprepare_step {
-            set_fail_point(format!("unprepare-{step}"));
+        let delete = || cluster.delete("Pod", &cluster.ns, prepare_step, json!({}));
+        match unprepare_step {
+            Some(step) => crash_at(format!("unprepare-{step}"), &delete),
+            None => delete(),
         }
-        pod.delete();
-        assert_eq!(cluster.list_dir(FAIL_POINTS), [""; 0]);
+        wait_eq("the pod being there", false, || pod.nudge().is_object());
         wait_eq("what is on the node", artifacts.clone(), || {
             cluster.claim_artifacts()
         });
@@ -193,8 +200,6 @@ fn a_driver_whose_nvml_thread_panics_exits_and_is_restarted() {
     let old = cluster.driver_pids();
     fs::create_dir_all(cluster.file(FAIL_POINTS)).unwrap();
     fs::write(cluster.file(FAIL_POINTS).join("monitor-panics"), "").unwrap();
-    wait_eq("a new driver", true, || {
-        cluster.driver_pids() != old && cluster.driver_status()["registered"] == true
-    });
+    cluster.wait_new_driver(&old);
     cluster.tenant("afterwards");
 }

@@ -5,6 +5,38 @@ use std::time::{Duration, Instant};
 
 use crate::prelude::*;
 
+fn stop_the_api_for_a_minute(cluster: &Cluster) {
+    // Kubernetes' own clients would back off, and take up to another minute to come back.
+    let clients = ["kubelet ", "kube-scheduler ", "kube-controller-manager "]
+        .map(|name| cluster.pids_of(name))
+        .concat();
+    assert_eq!(clients.len(), 3);
+    let pods = ["driver", "controller"]
+        .map(|name| cluster.component_pods(name))
+        .concat();
+    let processes = || {
+        cluster.pids(|command| {
+            command.starts_with("tranche-driver plugin")
+                || command.starts_with("tranche-controller run")
+        })
+    };
+    let before = processes();
+    cluster.signal("STOP", &clients);
+    cluster.stop("apiserver");
+    // The length of the outage is itself the fault that is tested.
+    let stopped = Instant::now();
+    wait_eq("the outage being over", true, || {
+        pods.iter().for_each(|pod| cluster.assert_live(pod));
+        stopped.elapsed() > Duration::from_secs(60)
+    });
+    cluster.start("apiserver");
+    wait_for("the API server", || {
+        cluster.request("GET", "/readyz", &Value::Null)
+    });
+    cluster.signal("CONT", &clients);
+    assert_eq!(processes(), before);
+}
+
 #[test]
 fn restarts_of_the_kubelet_and_containerd_and_a_minute_without_the_api_disturb_nothing() {
     let cluster = TestCluster::dedicated(&["--gpus=t4"]);
@@ -20,15 +52,12 @@ fn restarts_of_the_kubelet_and_containerd_and_a_minute_without_the_api_disturb_n
     for component in ["kubelet", "containerd", "apiserver"] {
         let leaving = cluster.tenant(&format!("before-{component}"));
         let before = slice_metadata();
-        cluster.stop(component);
         if component == "apiserver" {
-            // The length of the outage is itself the fault that is tested.
-            let stopped = Instant::now();
-            wait_eq("the outage being over", true, || {
-                stopped.elapsed() > Duration::from_secs(60)
-            });
+            stop_the_api_for_a_minute(&cluster);
+        } else {
+            cluster.stop(component);
+            cluster.start(component);
         }
-        cluster.start(component);
         if component == "kubelet" {
             // A kubelet that starts deletes its node's slices, and the driver has to publish again.
             wait_eq("a new slice", true, || {

@@ -87,7 +87,12 @@ impl Cluster {
         })
     }
 
-    fn request_json(&self, method: &str, path: &str, body: &Value) -> Result<Value, String> {
+    pub(crate) fn request_json(
+        &self,
+        method: &str,
+        path: &str,
+        body: &Value,
+    ) -> Result<Value, String> {
         let reply = self.request(method, path, body)?;
         Ok(serde_json::from_str(&reply).unwrap())
     }

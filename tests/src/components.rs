@@ -45,6 +45,18 @@ impl Cluster {
             .map_err(|error| format!("{error:?}"))
     }
 
+    /// Does what a pod's liveness probe does.
+    #[track_caller]
+    pub fn assert_live(&self, pod: &Value) {
+        let client = self.client_for_pod(
+            &format!("http://{}:9420", text(&pod["status"]["podIP"])),
+            None,
+        );
+        let request = http::Request::get("/healthz").body(Vec::new()).unwrap();
+        self.inside(async move { client.request_text(request).await })
+            .unwrap();
+    }
+
     /// Returns the driver's `/v1/status`, or null if it does not answer.
     pub fn driver_status(&self) -> Value {
         serde_json::from_str(&self.scrape("driver", "/v1/status")).unwrap_or_default()
@@ -71,9 +83,77 @@ impl Cluster {
     pub fn restart_driver(&self) {
         let old = self.driver_pids();
         self.signal("KILL", &old);
+        self.wait_new_driver(&old);
+    }
+
+    /// Waits until a driver other than `old` has registered with the kubelet.
+    #[track_caller]
+    pub fn wait_new_driver(&self, old: &[u32]) {
         wait_eq("a new driver", true, || {
+            self.hurry_restart_of_driver();
             self.driver_pids() != old && self.driver_status()["registered"] == true
         });
+    }
+
+    /// After a second crash, the kubelet looks at a pod again only in ten seconds, or when it changes.
+    fn hurry_restart_of_driver(&self) {
+        if self.driver_pids().is_empty() {
+            for pod in self.component_pods("driver") {
+                self.pod_in(SYSTEM_NAMESPACE, text(&pod["metadata"]["name"]))
+                    .nudge();
+            }
+        }
+    }
+
+    /// The kubelet probes a pod that is not ready when it changes, and otherwise only once in a period.
+    fn hurry_probe_of_keeper(&self) {
+        for pod in self.component_pods("mps") {
+            let status = &pod["status"]["containerStatuses"][0];
+            if status["started"] == true && status["ready"] == false {
+                self.pod_in(SYSTEM_NAMESPACE, text(&pod["metadata"]["name"]))
+                    .nudge();
+            }
+        }
+    }
+
+    /// Runs an upgrade of the chart, and replaces the old pods at once. A rolling update waits for each
+    /// new pod in turn, which only a test with tenants needs.
+    pub(crate) fn without_rolling_update(&self, upgrade: impl FnOnce()) {
+        let workload = |kind, name| self.get(kind, SYSTEM_NAMESPACE, name);
+        let rolling = workload("Deployment", "tranche-controller")["spec"]["strategy"].clone();
+        if rolling.is_null() {
+            return upgrade();
+        }
+        let set_strategy = |strategy| {
+            self.patch(
+                "Deployment",
+                SYSTEM_NAMESPACE,
+                "tranche-controller",
+                json!({"spec": {"strategy": strategy}}),
+            )
+        };
+        let old_drivers = self.component_pods("driver");
+        set_strategy(json!({"rollingUpdate": {"maxSurge": "100%", "maxUnavailable": "100%"}}));
+        upgrade();
+        wait_eq("the DaemonSet being observed", true, || {
+            is_observed(&workload("DaemonSet", "tranche-driver"))
+        });
+        if self.component_pods("driver").len() > old_drivers.len() {
+            for pod in &old_drivers {
+                self.delete(
+                    "Pod",
+                    SYSTEM_NAMESPACE,
+                    text(&pod["metadata"]["name"]),
+                    json!({}),
+                );
+            }
+        }
+        wait_eq("the old controllers ending", true, || {
+            let deployment = workload("Deployment", "tranche-controller");
+            is_observed(&deployment)
+                && deployment["status"]["updatedReplicas"] == deployment["status"]["replicas"]
+        });
+        set_strategy(rolling);
     }
 
     /// Runs `work` while the driver's process is stopped.
@@ -172,6 +252,7 @@ impl Cluster {
     #[track_caller]
     pub fn wait_ready(&self) {
         wait_for("Tranche to be ready", || {
+            self.hurry_probe_of_keeper();
             for kind in ["DaemonSet", "Deployment"] {
                 let workloads = self.list(kind, SYSTEM_NAMESPACE, "");
                 workloads.iter().try_for_each(check_rolled_out)?;
@@ -194,6 +275,10 @@ impl Cluster {
     }
 }
 
+fn is_observed(workload: &Value) -> bool {
+    workload["status"]["observedGeneration"] == workload["metadata"]["generation"]
+}
+
 /// Takes a DaemonSet or a Deployment, which have different names for the same counts.
 fn check_rolled_out(workload: &Value) -> Result<(), String> {
     let status = &workload["status"];
@@ -207,8 +292,7 @@ fn check_rolled_out(workload: &Value) -> Result<(), String> {
         &status["updatedNumberScheduled"],
     );
     let ready = either(&status["readyReplicas"], &status["numberReady"]);
-    let is_current = status["observedGeneration"] == workload["metadata"]["generation"];
-    if is_current && updated == wanted && ready == wanted {
+    if is_observed(workload) && updated == wanted && ready == wanted {
         Ok(())
     } else {
         Err(format!("{}: {status}", workload["metadata"]["name"]))

@@ -215,12 +215,15 @@ impl Pod<'_> {
         text(&self.results()[0]["device"]).into()
     }
 
-    /// Changes an annotation of the pod, and returns the pod. After a failed prepare, this makes
-    /// the kubelet try again at once.
+    /// Changes an annotation of the pod, and returns the pod, or null if it has gone. After a
+    /// failure, this makes the kubelet try again at once.
     pub fn nudge(&self) -> Value {
         let patch = json!({"metadata": {"annotations": {"nudged": fastrand::u32(..).to_string()}}});
-        self.cluster
-            .patch("Pod", &self.namespace, &self.name, patch)
+        let path = object_path("Pod", &self.namespace, &self.name);
+        match self.cluster.request_json("PATCH", &path, &patch) {
+            Err(error) if error.contains("not found") => Value::Null,
+            patched => patched.unwrap(),
+        }
     }
 
     /// Asserts that the pod is pending.

@@ -130,8 +130,16 @@ impl TestCluster {
             fs::write(&file, values.to_string()).unwrap();
             // Validation is half of Helm's time, and `hack/cluster up` does it in other tests.
             let no_validation = "--disable-openapi-validation";
-            self.helm(&[no_validation, "--values", file.to_str().unwrap()])
-                .ok();
+            let upgrade = || {
+                self.helm(&[no_validation, "--values", file.to_str().unwrap()])
+                    .ok();
+            };
+            let has_test_begun = !self.ns.is_empty();
+            if has_test_begun {
+                upgrade()
+            } else {
+                self.without_rolling_update(upgrade)
+            }
             self.set_values(values);
         }
         self.wait_ready();
