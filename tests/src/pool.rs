@@ -47,7 +47,7 @@ static POOL_CHANGED: Condvar = Condvar::new();
 
 impl Pool {
     /// A Helm upgrade takes as long as most tests do, so a test that needs none goes first, and then
-    /// one that restarts only the simulator. Tests with a cluster of their own are long and wait
+    /// one that restarts the least. Tests with a cluster of their own are long and wait
     /// much, so they run one at a time beside the others, and none is left for the end.
     fn next_test(&self) -> Option<ThreadId> {
         if self.in_use >= MAX_CLUSTERS {
@@ -71,26 +71,25 @@ impl Pool {
     }
 }
 
+/// Which pods other chart values replace, from the slowest to replace to the quickest.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Change {
-    Nothing,
-    Simulator,
-    More,
+struct Change {
+    controller: bool,
+    driver: bool,
+    simulator: bool,
 }
 
 impl Change {
     fn between(from: &Value, to: &Value) -> Self {
-        let without_simulator = |values: &Value| {
+        let of_controller = |values: &Value| {
             let mut values = values.as_object()?.clone();
-            values.remove("simulator");
+            values.retain(|key, _| key != "driver" && key != "simulator");
             Some(values)
         };
-        if from == to {
-            Self::Nothing
-        } else if without_simulator(from) == without_simulator(to) {
-            Self::Simulator
-        } else {
-            Self::More
+        Self {
+            controller: of_controller(from) != of_controller(to),
+            driver: from["driver"] != to["driver"],
+            simulator: from["simulator"] != to["simulator"],
         }
     }
 }

@@ -9,12 +9,19 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
+
 use crate::{CommandOutput, assert_has, built};
+
+/// These tests take turns. All at once, they would hold up the first clusters, and one at a time they
+/// run while those wait.
+static TURN: ReentrantMutex<()> = ReentrantMutex::new(());
 
 /// A simulated driver root. Dropping it stops the simulator and removes the directory.
 pub struct SimRoot {
     dir: tempfile::TempDir,
     daemon: Child,
+    _turn: ReentrantMutexGuard<'static, ()>,
 }
 
 /// A process that holds GPU memory until this is dropped.
@@ -29,6 +36,7 @@ impl Drop for Load {
 impl SimRoot {
     /// Starts the simulator with options of `tranche-sim serve`, and waits until it is ready.
     pub fn serve(options: &[&str]) -> Self {
+        let turn = TURN.lock();
         let dir = tempfile::tempdir().unwrap();
         // The self-test runs a process as another user, who has to reach the libraries.
         fs::set_permissions(&dir, fs::Permissions::from_mode(0o755)).unwrap();
@@ -38,7 +46,11 @@ impl SimRoot {
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
-        let mut root = Self { dir, daemon };
+        let mut root = Self {
+            dir,
+            daemon,
+            _turn: turn,
+        };
         let mut output = BufReader::new(root.daemon.stdout.take().unwrap());
         let mut line = String::new();
         output.read_line(&mut line).unwrap();
