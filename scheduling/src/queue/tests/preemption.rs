@@ -283,3 +283,20 @@ fn a_preemptor_that_has_evicted_nobody_does_not_wait_for_a_pod_that_is_stuck() {
     assert!(world.is_running(&preemptor));
     assert_eq!(world.victims(), 1);
 }
+
+#[test]
+fn of_two_preemptors_whose_room_on_one_gpu_is_free_the_higher_is_let_in_first() {
+    let mut world = World::new(1, 1, Settings::default());
+    world.start([pod("team", 0, 7), pod("team", 0, 7)]);
+    let higher = world.add(pod("other", 10, 7));
+    let lower = world.add(pod("other", 5, 7));
+    world.run_until_room_is_kept();
+    world.run(2);
+    world.pods.get_mut(&higher).unwrap().is_passed_over = true;
+    world.run(20);
+    assert_eq!(world.victims(), 2);
+    assert!(!world.is_running(&lower));
+    world.pods.get_mut(&higher).unwrap().is_passed_over = false;
+    world.run(5);
+    assert!(world.is_running(&higher) && world.is_running(&lower));
+}
