@@ -16,6 +16,7 @@ use kube::{
     api::{ListParams, Patch, PatchParams},
 };
 use serde_json::{Value, json};
+use tranche_api::kept_room::PodReference;
 use tranche_scheduling::{
     model::{DisruptionBudget, Eviction, MOVED_FROM_ANNOTATION, ObjectKey},
     preemption::{Action, OLD_TAINT, Preemption, Victim, WAKE_LABEL, disruption_budgets_allow},
@@ -100,6 +101,7 @@ impl Preempter {
             };
             unless_gone(self.evictions.evict(dry_run).await)?;
         }
+        self.check_still_waits(&preemption.pod).await?;
         events::send(&self.client, &preemption.event, 1).await;
         for victim in &preemption.victims {
             let result = self
@@ -113,6 +115,21 @@ impl Preempter {
                 events::send(&self.client, &victim.event, 1).await;
             }
         }
+        Ok(())
+    }
+
+    /// The watch may not show yet that the preemptor has been bound elsewhere, or deleted.
+    async fn check_still_waits(&self, preemptor: &PodReference) -> Result<()> {
+        let pods = Api::<Pod>::namespaced(self.client.clone(), &preemptor.namespace);
+        let waits = |pod: Pod| {
+            pod.metadata.uid.as_ref() == Some(&preemptor.uid)
+                && pod.metadata.deletion_timestamp.is_none()
+                && pod.spec.is_none_or(|spec| spec.node_name.is_none())
+        };
+        ensure!(
+            pods.get_opt(&preemptor.name).await?.is_some_and(waits),
+            "it no longer waits"
+        );
         Ok(())
     }
 
@@ -158,18 +175,20 @@ fn unless_gone(result: kube::Result<()>) -> kube::Result<bool> {
 #[cfg(test)]
 mod tests {
     use axum::http::StatusCode;
-    use tranche_api::{
-        event::{EventSpec, InvolvedObject},
-        kept_room::PodReference,
-    };
+    use tranche_api::event::{EventSpec, InvolvedObject};
 
     use super::*;
     use crate::fake_api::{FakeApi, anything};
 
     /// Returns the pods that were really evicted, when calls with this line are refused.
     async fn evicted_if_refused(refused: &'static str) -> Vec<String> {
+        evicted_for(json!({"metadata": {"uid": "urgent"}}), refused).await
+    }
+
+    async fn evicted_for(preemptor: Value, refused: &'static str) -> Vec<String> {
         let api = FakeApi::new(move |call, _| match call.line.as_str() {
             line if line == refused => Err(StatusCode::FORBIDDEN),
+            "GET pods/urgent" => Ok(preemptor.clone()),
             _ => anything(),
         });
         let event =
@@ -213,5 +232,16 @@ mod tests {
         }
         let both = ["POST pods/a/eviction", "POST pods/b/eviction"];
         assert_eq!(evicted_if_refused("POST events").await, both);
+    }
+
+    #[tokio::test]
+    async fn nobody_is_evicted_for_a_pod_that_no_longer_waits() {
+        for preemptor in [
+            json!({"metadata": {"uid": "another"}}),
+            json!({"metadata": {"uid": "urgent", "deletionTimestamp": "2026-01-01T00:00:00Z"}}),
+            json!({"metadata": {"uid": "urgent"}, "spec": {"containers": [], "nodeName": "n"}}),
+        ] {
+            assert_eq!(evicted_for(preemptor, "").await, [""; 0]);
+        }
     }
 }

@@ -95,6 +95,13 @@ impl World {
         })
     }
 
+    /// The controller asks the API server for this just before it evicts.
+    fn still_waits(&self, name: &str) -> bool {
+        self.pods
+            .get(name)
+            .is_some_and(|pod| pod.gpu.is_none() && pod.deadline.is_none())
+    }
+
     fn preempt(&mut self, action: preemption::Action) {
         match action {
             preemption::Action::Annotate { node, key, text } => {
@@ -143,7 +150,10 @@ impl World {
                 self.nodes.get_mut(&*node).unwrap().has_wake_label = is_set;
                 self.publish_node(&node);
             }
-            preemption::Action::Evict(preemption) if !self.are_still_idle(&preemption.victims) => {
+            preemption::Action::Evict(preemption)
+                if !self.are_still_idle(&preemption.victims)
+                    || !self.still_waits(&preemption.pod.name) =>
+            {
                 let (state, now) = (&self.replicas[self.leader].state, self.now().instant);
                 self.queue.preemptions.record(state, &preemption, 0, now);
             }
