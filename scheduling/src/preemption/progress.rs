@@ -42,8 +42,8 @@ const WAKE_PAUSES: [Duration; 3] = [
 const LAG: Duration = Duration::from_secs(10);
 /// How long after its claim's allocation a pod may show as bound.
 const BINDING_LAG: Duration = Duration::from_secs(2);
-/// How long after the leader has seen a record a rival may still turn out to have got into the room.
-/// Another replica has to see the record too, and then the leader the rival's claim.
+/// How long a room stays closed before anyone is evicted. A replica that has not seen the record yet
+/// can let a rival in, and the leader then needs time to see that rival's claim.
 const RIVALS_LAG: Duration = Duration::from_secs(4);
 /// A write whose effect has not been seen after this long is made again.
 const REPEAT_INTERVAL: Duration = Duration::from_secs(2);

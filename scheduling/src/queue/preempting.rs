@@ -65,8 +65,8 @@ pub struct Preempting<'a, 'q> {
     max_work: usize,
     chooser: Chooser<'a>,
     budget_victims: HashMap<&'a str, BudgetVictims<'a>>,
-    /// Those that the present pod is yet to evict.
-    own_victims: Vec<KeyedPod<'a>>,
+    /// The victims that count as ending only because the present pod plans to evict them.
+    yet_to_evict: Vec<KeyedPod<'a>>,
     /// The UIDs of the victims that its record called its own when its turn began.
     earlier_victims: Vec<String>,
     lowest_bound: i32,
@@ -91,7 +91,7 @@ impl<'a, 'q> Preempting<'a, 'q> {
             max_work,
             chooser: Chooser::default(),
             budget_victims: HashMap::new(),
-            own_victims: Vec::new(),
+            yet_to_evict: Vec::new(),
             earlier_victims: Vec::new(),
             lowest_bound: bound.map(|pod| pod.priority).min().unwrap_or(i32::MAX),
             lowest_waiting: waiting
@@ -107,7 +107,7 @@ impl<'a, 'q> Preempting<'a, 'q> {
         self.earlier_victims = room
             .map(|(_, room)| room.own_victims.clone())
             .unwrap_or_default();
-        self.own_victims = self
+        self.yet_to_evict = self
             .preemptions
             .count_victims_of(pod.pod, &mut self.bound_pods);
     }
@@ -117,7 +117,7 @@ impl<'a, 'q> Preempting<'a, 'q> {
     pub fn give_up_room(&mut self, pod: &UnboundPod) {
         self.preemptions.end(&pod.pod.uid);
         self.bound_pods
-            .spare(&std::mem::take(&mut self.own_victims));
+            .spare(&std::mem::take(&mut self.yet_to_evict));
     }
 
     /// The pods of the namespace that end anyway, and the budget that they free. Pods come by
