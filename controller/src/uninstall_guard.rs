@@ -45,7 +45,7 @@ impl UninstallGuard {
     /// The Lease is created only while a claim holds a GPU, so it never disturbs an uninstall that
     /// may go ahead.
     pub async fn keep(&mut self, client: &Client, cache: &Cache) {
-        if !cache.read().claims().values().any(holds_gpu) {
+        if !cache.read().claims().values().any(|claim| holds_gpu(claim)) {
             self.last_created = None;
             return;
         }

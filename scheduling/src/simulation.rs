@@ -346,7 +346,7 @@ impl Simulation {
             .filter(|claim| claim.owner.is_none());
         let freed = staying.cloned().map(|claim| Claim {
             allocation: None,
-            ..claim
+            ..*claim
         });
         self.state.set_claim(key, freed);
     }

@@ -190,9 +190,9 @@ async fn validate(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Answ
 
 async fn uninstall(State(webhooks): State<Arc<Webhooks>>, review: Review) -> Answer {
     let mut findings = Findings::default();
-    findings
-        .errors
-        .extend(uninstall_guard::refusal(webhooks.cache.read().claims()));
+    let state = webhooks.cache.read();
+    let claims = state.claims().iter().map(|(key, claim)| (key, &**claim));
+    findings.errors.extend(uninstall_guard::refusal(claims));
     review.answer(findings)
 }
 

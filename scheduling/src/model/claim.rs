@@ -26,8 +26,8 @@ const POD_CLAIM_NAME_ANNOTATION: &str = "resource.kubernetes.io/pod-claim-name";
 /// One of our devices in the allocation of a claim.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AllocatedDevice {
-    pub node: Box<str>,
-    pub device: Box<str>,
+    pub node: Arc<str>,
+    pub device: Arc<str>,
     pub used: ConsumedCapacity,
 }
 

@@ -136,7 +136,7 @@ pub struct DeviceInfo {
     pub id: u64,
     pub name: String,
     /// The values of the [`IDENTITY_ATTRIBUTES`].
-    pub identity: Vec<(String, Attribute)>,
+    pub identity: Box<[(Arc<str>, Attribute)]>,
     pub index: i64,
     /// A hash of the value of each of the [`NEARNESS_ATTRIBUTES`] that it has.
     pub groups: [Option<u64>; 4],
@@ -191,7 +191,10 @@ impl Gpu {
             }),
             id: fingerprint((model.id, &identity)),
             name: device.name.clone(),
-            identity,
+            identity: identity
+                .into_iter()
+                .map(|(name, value)| (name.into(), value))
+                .collect(),
             taints: device.taints.iter().flatten().map(read_taint).collect(),
         };
         Self {
@@ -210,9 +213,13 @@ impl Gpu {
     }
 
     pub fn attributes(&self) -> impl Iterator<Item = (&str, &Attribute)> {
-        let own = self.info.identity.iter().map(|(name, value)| (name, value));
-        own.chain(&self.model.attributes)
-            .map(|(name, value)| (name.as_str(), value))
+        let own = self
+            .info
+            .identity
+            .iter()
+            .map(|(name, value)| (&**name, value));
+        let of_model = self.model.attributes.iter();
+        own.chain(of_model.map(|(name, value)| (name.as_str(), value)))
     }
 
     /// Looks an attribute up by its name, with or without the driver's domain.

@@ -1,6 +1,6 @@
 //! This file reads a PodDisruptionBudget, and matches it with the labels of pods.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use k8s_openapi::{
     api::{core::v1::PodStatus, policy::v1::PodDisruptionBudget},
@@ -13,7 +13,7 @@ use super::key::ObjectKey;
 /// A pod's labels as `key=value,...`, which takes a tenth of the memory of a map. No label can
 /// contain either separator.
 #[derive(Clone, Debug, Default)]
-pub struct PodLabels(Box<str>);
+pub struct PodLabels(pub(super) Arc<str>);
 
 impl PodLabels {
     pub fn new(labels: Option<&BTreeMap<String, String>>) -> Self {

@@ -7,6 +7,7 @@ use k8s_openapi::{
     api::core::v1 as core,
     apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta},
 };
+use smallvec::SmallVec;
 use tranche_api::{
     kept_room::PodReference,
     names::{GPU_NODE_LABEL, IDLE_CHECK_ANNOTATION},
@@ -42,9 +43,9 @@ const DEFAULT_GRACE_SECONDS: u32 = 30;
 pub struct Pod {
     pub uid: Box<str>,
     /// The node that it is bound to.
-    pub node: Option<Box<str>>,
+    pub node: Option<Arc<str>>,
     pub resources: Resources,
-    pub claims: Box<[ClaimRef]>,
+    pub claims: SmallVec<[ClaimRef; 1]>,
     /// The controller that will replace it if it is deleted.
     pub owner: Option<OwnerId>,
     pub is_terminating: bool,
@@ -111,7 +112,7 @@ impl Pod {
             return None;
         }
         let references = spec.resource_claims.iter().flatten();
-        let claims: Box<[ClaimRef]> = references
+        let claims: SmallVec<[ClaimRef; 1]> = references
             .map(|reference| ClaimRef::read(reference, status))
             .chain(ClaimRef::for_extended_resources(status))
             .collect();
@@ -177,6 +178,14 @@ impl Pod {
         })
     }
 
+    /// The texts that its replicas, or the other pods of its node, have too.
+    pub(crate) fn repeated_texts(&mut self) -> impl Iterator<Item = &mut Arc<str>> {
+        let templates = self.claims.iter_mut().flat_map(|each| &mut each.template);
+        templates
+            .chain(&mut self.node)
+            .chain([&mut self.disruption.labels.0])
+    }
+
     /// Whether the scheduler has found no node for it, or one of its claims is overdue. The
     /// scheduler reports nothing about a pod that lacks a claim.
     pub fn is_stuck(&self, lacks_claim: bool, now: Timestamp) -> bool {
@@ -211,7 +220,7 @@ impl Pod {
 pub struct ClaimRef {
     /// `None` until the claim has been created from the template.
     pub claim: Option<Box<str>>,
-    pub template: Option<Box<str>>,
+    pub template: Option<Arc<str>>,
 }
 
 impl ClaimRef {

@@ -107,7 +107,7 @@ impl<'a> BudgetTurns<'a> {
                 && matches!(this.turn_of(&key), Turn::Waits { .. } | Turn::TooBig)
         };
         let generated = usage.generated.iter().map(|(key, _)| *key);
-        let stored = |key: &ObjectKey| state.claims().get_key_value(key);
+        let stored = |key: &ObjectKey| state.claim(key);
         let of_refused = generated
             .filter_map(stored)
             .filter(|(_, claim)| claim.owner.as_ref().is_some_and(is_refused));

@@ -8,7 +8,7 @@ use std::{
 
 use tranche_api::{cluster::Cluster, config::Mode, kept_room::PodReference};
 
-use super::pods::Pods;
+use super::{interner::Interner, pods::Pods};
 use crate::{
     model::{
         AllocatedDevice, Autosized, Budget, Claim, ClaimSpec, ClaimUsage, Class, ConsumedCapacity,
@@ -122,7 +122,8 @@ pub struct ClusterState {
     /// The Kubernetes version and its feature gates.
     pub(super) cluster: Cluster,
     pub(super) classes: BTreeMap<String, Class>,
-    pub(super) claims: BTreeMap<ObjectKey, Claim>,
+    /// A map's nodes are about half empty, which costs less with boxes.
+    pub(super) claims: BTreeMap<ObjectKey, Box<Claim>>,
     pub(super) namespace_claims: HashMap<Box<str>, NamespaceClaims>,
     pub(super) templates: HashMap<ObjectKey, Template>,
     /// How many entries of pods name each template.
@@ -177,9 +178,10 @@ pub struct ClusterState {
     /// By the ID of each published model: one of its devices, and how many there are. All of them
     /// share that device's copy of the model.
     pub(super) models: BTreeMap<u64, (Gpu, usize)>,
-    /// One copy of each spec, so that a Deployment's thousand claims take the memory of one.
-    specs: HashSet<Arc<ClaimSpec>>,
-    /// The same for these, by their hash.
+    pub(super) specs: Interner<ClaimSpec>,
+    /// The names and labels that many objects repeat.
+    pub(super) texts: Interner<str>,
+    /// One copy of each, by its hash.
     mobilities: HashMap<u64, Arc<Mobility>>,
 }
 
@@ -224,7 +226,8 @@ impl ClusterState {
             slice_nodes: HashMap::new(),
             nvidia_slice_nodes: BTreeMap::new(),
             models: BTreeMap::new(),
-            specs: HashSet::new(),
+            specs: Interner::new(),
+            texts: Interner::new(),
             mobilities: HashMap::new(),
         }
     }
@@ -233,8 +236,14 @@ impl ClusterState {
         &self.classes
     }
 
-    pub fn claims(&self) -> &BTreeMap<ObjectKey, Claim> {
+    pub fn claims(&self) -> &BTreeMap<ObjectKey, Box<Claim>> {
         &self.claims
+    }
+
+    /// With the stored key.
+    pub fn claim(&self, key: &ObjectKey) -> Option<(&ObjectKey, &Claim)> {
+        let (key, claim) = self.claims.get_key_value(key)?;
+        Some((key, claim))
     }
 
     pub fn templates(&self) -> &HashMap<ObjectKey, Template> {
@@ -268,7 +277,7 @@ impl ClusterState {
     /// The claims that Kubernetes is about to free, unless another pod uses them too.
     pub fn released_claims(&self) -> impl Iterator<Item = (&ObjectKey, &Claim)> {
         let keys = self.released_claims.iter().flatten();
-        keys.filter_map(|key| self.claims.get_key_value(key))
+        keys.filter_map(|key| self.claim(key))
     }
 
     /// Returns `None` if the pod has gone, even if another has its name.
@@ -331,7 +340,7 @@ impl ClusterState {
                 && !node.is_some_and(|node| node.time_slices(&allocated.device))
         };
         let shares = claims
-            .flat_map(Claim::allocated_devices)
+            .flat_map(|claim| claim.allocated_devices())
             .filter(may_use_mps);
         let nodes: BTreeSet<&str> = shares.map(|allocated| &*allocated.node).collect();
         nodes.into_iter().map(Into::into).collect()
@@ -483,20 +492,6 @@ impl ClusterState {
             .entry(fingerprint(&new))
             .or_insert_with(|| new.clone());
         if *known == new { known.clone() } else { new }
-    }
-
-    /// Returns the shared copy of `spec`.
-    pub(super) fn intern(&mut self, spec: Arc<ClaimSpec>) -> Arc<ClaimSpec> {
-        if let Some(known) = self.specs.get(&spec) {
-            return known.clone();
-        }
-        // Unused specs are dropped only when the set is full, which spreads the cost thinly.
-        if self.specs.len() == self.specs.capacity() {
-            self.specs.retain(|spec| Arc::strong_count(spec) > 1);
-            self.specs.reserve(self.specs.len());
-        }
-        self.specs.insert(spec.clone());
-        spec
     }
 }
 

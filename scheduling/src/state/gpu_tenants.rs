@@ -20,12 +20,12 @@ impl ClusterState {
             .claims
             .values()
             .flat_map(|claim| claim.allocated_devices());
-        let allocated = claims.map(|each| (&*each.node, &each.device, each.used));
+        let allocated = claims.map(|each| (&*each.node, &*each.device, each.used));
         let nominated = self.nominations.values().flat_map(|nomination| {
             nomination
                 .devices
                 .iter()
-                .map(|(device, used)| (&*nomination.node, device, *used))
+                .map(|(device, used)| (&*nomination.node, &**device, *used))
         });
         let mut held = HeldSizes::default();
         for (node, device, used) in allocated.chain(nominated) {
@@ -49,12 +49,12 @@ impl ClusterState {
         let claims = replicas.flat_map(|(key, pod)| self.existing_claims(key, pod));
         let allocated = claims
             .flat_map(|claim| claim.allocated_devices())
-            .map(|each| &each.device);
+            .map(|each| &*each.device);
         let nominated = node
             .nominated_replicas
             .iter()
             .filter(|(other, _)| *other == owner);
-        let names = allocated.chain(nominated.map(|(_, gpu)| gpu));
+        let names = allocated.chain(nominated.map(|(_, gpu)| &**gpu));
         names.filter_map(|name| node.position_of(name)).collect()
     }
 

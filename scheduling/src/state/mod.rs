@@ -7,6 +7,7 @@ pub(crate) mod fixtures;
 mod gangs;
 mod gpu_tenants;
 mod idle;
+mod interner;
 mod namespace_claims;
 mod nominations;
 mod optional_kinds;

@@ -21,7 +21,7 @@ impl ClusterState {
     pub fn other_claims(&self, namespace: &str) -> impl Iterator<Item = (&ObjectKey, &Claim)> {
         let claims = self.namespace_claims.get(namespace).into_iter();
         let keys = claims.flat_map(|claims| &claims.others);
-        keys.filter_map(|key| self.claims.get_key_value(key))
+        keys.filter_map(|key| self.claim(key))
     }
 
     /// For a claim that is about to change or go.
@@ -30,7 +30,7 @@ impl ClusterState {
             return;
         };
         claims.others.remove(key);
-        if let Some([device]) = self.claims.get(key).map(Claim::allocated_devices)
+        if let Some([device]) = self.claims.get(key).map(|claim| claim.allocated_devices())
             && let Some(alike) = claims.of_bound_pods.get_mut(&device.used)
             && alike.remove(key)
             && alike.is_empty()

@@ -66,8 +66,8 @@ impl ClusterState {
                 None => match self.find_template_spec(key, reference) {
                     Some(spec) => claims.open.push((spec, None)),
                     None => {
-                        let name = reference.template.as_ref().or(reference.claim.as_ref());
-                        claims.missing.extend(name.map(|name| &**name));
+                        let name = reference.template.as_deref().or(reference.claim.as_deref());
+                        claims.missing.extend(name);
                     }
                 },
             }

@@ -77,7 +77,7 @@ impl ClusterState {
     /// Adds, replaces or removes a claim, and updates what is allocated on its devices.
     pub fn set_claim(&mut self, key: ObjectKey, mut claim: Option<Claim>) {
         self.unsort_claim(&key);
-        let old = self.claims.remove(&key);
+        let old = self.claims.remove(&key).map(|claim| *claim);
         // A generated claim may lose its status before the watch of pods shows that its pod has ended.
         if let Some((old, new)) = old.as_ref().zip(claim.as_mut())
             && old.uid == new.uid
@@ -105,8 +105,12 @@ impl ClusterState {
             self.deleted[0].insert(old.uid);
         }
         if let Some(mut claim) = claim {
-            claim.spec = self.intern(claim.spec);
-            self.claims.insert(key.clone(), claim);
+            self.specs.share(&mut claim.spec);
+            for device in claim.allocation.iter_mut().flatten() {
+                self.texts.share(&mut device.node);
+                self.texts.share(&mut device.device);
+            }
+            self.claims.insert(key.clone(), Box::new(claim));
             self.sort_claim(&key);
         }
     }
@@ -195,7 +199,9 @@ impl ClusterState {
             .iter()
             .filter_map(|reference| reference.claim.as_deref())
         {
-            let mut claim = self.claims.get(&key.sibling(name)).cloned();
+            let mut claim = self
+                .claim(&key.sibling(name))
+                .map(|(_, claim)| claim.clone());
             let devices = claim
                 .iter_mut()
                 .flat_map(|claim| claim.allocation.iter_mut().flatten());
@@ -237,6 +243,9 @@ impl ClusterState {
         let mut gpus = Vec::new();
         for device in object.spec.devices.iter().flatten() {
             let mut gpu = Gpu::read(device);
+            for (name, _) in &mut Arc::make_mut(&mut gpu.info).identity {
+                self.texts.share(name);
+            }
             let (first, count) = self
                 .models
                 .entry(gpu.model.id)
@@ -332,7 +341,7 @@ impl WatchedResource for api::ResourceClaimTemplate {
     fn set(state: &mut ClusterState, key: ObjectKey, template: Option<&Self>) {
         state.templates.remove(&key);
         if let Some(mut template) = template.map(Template::read) {
-            template.spec = state.intern(template.spec);
+            state.specs.share(&mut template.spec);
             state.templates.insert(key, template);
         }
     }
@@ -478,6 +487,8 @@ impl WatchedResource for core::Pod {
         let claims: BTreeSet<_> = pods.flat_map(|pod| claims_named_by(&key, pod)).collect();
         if let Some(mut new) = new {
             new.mobility = new.mobility.map(|own| state.intern_mobility(own));
+            new.repeated_texts()
+                .for_each(|text| state.texts.share(text));
             state.pods.insert(key, new);
         }
         for claim in &claims {
