@@ -8,13 +8,12 @@
 //! then retry at once instead of after their back-off.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     time::{Duration, Instant},
 };
 
 use crate::{
     model::{AllocatedDevice, Amounts, Claim, Deletion, Gpu, Now, ObjectKey, Pod, Waiting},
-    queue::Verdicts,
     state::ClusterState,
 };
 
@@ -34,11 +33,8 @@ pub enum Step {
     Nudge,
 }
 
-/// What a pod needs according to the cluster's state alone. [`Repairs`] adds the timing.
-fn assess(state: &ClusterState, verdicts: &Verdicts, key: &ObjectKey, pod: &Pod) -> Option<Step> {
-    if pod.node.is_none() {
-        return verdicts.get(key)?.may_create_claim.then_some(Step::Nudge);
-    }
+/// What a bound pod needs according to the cluster's state alone. [`Repairs`] adds the timing.
+fn assess(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> Option<Step> {
     let (claim, refusal) = refused_claim(state, key, pod)?;
     // A replacement would get the same allocation, and be refused in turn.
     if overbooks_by_itself(state, key, pod) {
@@ -159,11 +155,28 @@ pub struct Repairs {
 }
 
 impl Repairs {
-    pub fn step(&mut self, state: &ClusterState, verdicts: &Verdicts, now: Now) -> Vec<Repair> {
+    /// `may_create_claims` are the pods whose budgets would admit the claims that they lack.
+    pub fn step(
+        &mut self,
+        state: &ClusterState,
+        may_create_claims: &BTreeSet<ObjectKey>,
+        now: Now,
+    ) -> Vec<Repair> {
         let mut repairs = Vec::new();
         let mut previous = std::mem::take(&mut self.backoffs);
-        for (key, pod, waiting) in state.waiting_pods() {
-            let mut steps = match assess(state, verdicts, key, pod) {
+        let bound = state
+            .waiting_pods()
+            .filter(|(_, pod, _)| pod.node.is_some());
+        let unbound = may_create_claims
+            .iter()
+            .filter_map(|key| state.waiting_pod(key))
+            .filter(|(_, pod, _)| pod.node.is_none());
+        for (key, pod, waiting) in bound.chain(unbound) {
+            let needed = match pod.node {
+                Some(_) => assess(state, key, pod),
+                None => Some(Step::Nudge),
+            };
+            let mut steps = match needed {
                 None => continue,
                 Some(Step::Nudge) => {
                     let id = BackoffKey {
@@ -281,9 +294,7 @@ mod tests {
 
     fn assessment(state: &ClusterState) -> Option<&'static str> {
         let (key, pod, _) = state.waiting_pods().next()?;
-        assess(state, &Verdicts::new(), key, pod)
-            .as_ref()
-            .map(describe)
+        assess(state, key, pod).as_ref().map(describe)
     }
 
     #[test]
@@ -330,9 +341,13 @@ mod tests {
         let five_nudges = [1, 3, 7, 15, 31].map(|second| [(second - 1, ""), (second, "nudge")]);
         let mut repairs = Repairs::default();
         let start = start_time();
-        let verdicts = Queue::preview(state, None, Settings::default(), start);
+        let decisions = Queue::new(Settings::default()).step(state, None, start);
         for &(seconds, expected) in five_nudges.as_flattened().iter().chain(rows) {
-            let due = repairs.step(state, &verdicts, start.plus_seconds(seconds));
+            let due = repairs.step(
+                state,
+                &decisions.may_create_claims,
+                start.plus_seconds(seconds),
+            );
             let steps: Vec<_> = due.iter().map(|repair| describe(&repair.step)).collect();
             assert_eq!(steps.join(", "), expected, "after {seconds} s");
         }

@@ -97,16 +97,10 @@ impl Reconciler {
         loop {
             passes.next().await;
             let queue = self.queue_since(0).await;
-            let may_create_claim = |pod: &_| {
-                queue
-                    .verdicts
-                    .get(pod)
-                    .is_some_and(|verdict| verdict.may_create_claim)
-            };
             let actions = passes.decide(|state| {
                 leader
                     .templates
-                    .step(state, may_create_claim, Instant::now())
+                    .step(state, &queue.may_create_claims, Instant::now())
             });
             templates::carry_out(client, actions).await;
             templates::take_back(client, &queue.claims_to_take_back).await;
@@ -119,7 +113,7 @@ impl Reconciler {
             let repairs = passes.decide(|state| {
                 leader
                     .repairs
-                    .step(state, &queue.verdicts, Now::read_clocks())
+                    .step(state, &queue.may_create_claims, Now::read_clocks())
             });
             let mut events = repair::carry_out(client, &evictor.evictions, metrics, repairs).await;
 

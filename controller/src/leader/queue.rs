@@ -2,7 +2,7 @@
 //! hands the rest of each pass on to the slower work.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -37,6 +37,7 @@ pub struct LatestPass {
     /// Of the state that it has seen.
     pub version: u64,
     pub verdicts: Verdicts,
+    pub may_create_claims: BTreeSet<ObjectKey>,
     pub claims_to_take_back: Vec<(ObjectKey, Box<str>)>,
     pub stand_ins: BTreeMap<String, StandIn>,
 }
@@ -178,6 +179,7 @@ impl QueueRunner {
             self.latest.send_replace(Some(Arc::new(LatestPass {
                 version,
                 verdicts: decisions.verdicts,
+                may_create_claims: decisions.may_create_claims,
                 claims_to_take_back: decisions.claims_to_take_back,
                 stand_ins: decisions.stand_ins,
             })));

@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
 };
 
 use tranche_api::kept_room::KeptRoom;
@@ -33,6 +33,8 @@ use crate::{
 #[derive(Default)]
 pub struct Decisions {
     pub verdicts: Verdicts,
+    /// The pods that lack a claim which the webhook would admit now.
+    pub may_create_claims: BTreeSet<ObjectKey>,
     /// These have to be carried out before [`Queue::release_due`] is called.
     pub placement: Vec<release::Action>,
     pub preemption: Vec<preemption::Action>,
@@ -200,6 +202,7 @@ impl Queue {
             waiting: None,
             gated_pods: &mut self.gated_pods,
             placement: Vec::new(),
+            may_create_claims: BTreeSet::new(),
             nominations_left,
             counted_claims: HashSet::new(),
             over_budget: HashMap::new(),
@@ -233,6 +236,7 @@ fn run<'a>(mut pass: Pass<'a, '_>, pods: &[UnboundPod<'a>]) -> (Decisions, u64) 
         .flat_map(|budget| &budget.turns.to_take_back);
     let decisions = Decisions {
         verdicts,
+        may_create_claims: pass.may_create_claims,
         placement: pass.placement,
         preemption: Vec::new(),
         claims_to_take_back: to_take_back

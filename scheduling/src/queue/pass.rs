@@ -1,7 +1,7 @@
 //! This file gives one pod after the other its verdict.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -72,6 +72,7 @@ pub struct Pass<'a, 'q> {
     pub waiting: Option<WaitingPods<'a>>,
     pub gated_pods: &'q mut GatedPods,
     pub placement: Vec<release::Action>,
+    pub may_create_claims: BTreeSet<ObjectKey>,
     pub nominations_left: usize,
     /// Pods that share a claim need its GPUs once.
     pub counted_claims: HashSet<ObjectKey>,
@@ -106,7 +107,9 @@ impl<'a> Pass<'a, '_> {
             }
             _ => Verdict::new(Outcome::Undecided, None),
         };
-        verdict.may_create_claim = is_ours && pod.lacks_claim() && matches!(turn, Turn::Granted);
+        if is_ours && pod.lacks_claim() && matches!(turn, Turn::Granted) {
+            self.may_create_claims.insert(pod.key.clone());
+        }
         verdict.obstacle = verdict
             .obstacle
             .filter(|obstacle| *obstacle != Obstacle::NotHelpful);

@@ -11,7 +11,8 @@ use tranche_api::{
 use super::verdict::{Outcome, Verdicts};
 use crate::{
     explain::{OtherScheduler, Reason},
-    state::{ClusterState, PodClaims},
+    model::{ObjectKey, Pod},
+    state::ClusterState,
 };
 
 /// How long another scheduler gets to give a pod the GPU that is free for it.
@@ -38,11 +39,8 @@ impl Report {
             let Some(verdict) = verdicts.get(key) else {
                 continue;
             };
-            let claims = state.pod_claims(key, pod);
-            if !pod.is_stuck(
-                claims.lacks_any() || matches!(verdict.outcome, Outcome::HeldByBudget),
-                now,
-            ) {
+            let is_held = matches!(verdict.outcome, Outcome::HeldByBudget);
+            if !pod.is_stuck(is_held || state.pod_claims(key, pod).lacks_any(), now) {
                 continue;
             }
             let subject = InvolvedObject::pod(key.namespace(), key.name(), &pod.uid);
@@ -52,7 +50,7 @@ impl Report {
                 unmet.memory = unmet.memory + explanation.memory;
                 // A preemptor gets its Event when it evicts.
                 if !matches!(verdict.outcome, Outcome::Preempts(..)) {
-                    let objects = our_claims(state, &claims)
+                    let objects = our_claims(state, key, pod)
                         .into_iter()
                         .chain([subject.clone()]);
                     let reason = explanation.reason.as_str();
@@ -109,8 +107,12 @@ fn of_other_schedulers(
 
 /// The unallocated claims that get the Event too. A pod's only claim always does, since it may
 /// name a misspelt class.
-fn our_claims(state: &ClusterState, claims: &PodClaims) -> Vec<InvolvedObject> {
+fn our_claims(state: &ClusterState, key: &ObjectKey, pod: &Pod) -> Vec<InvolvedObject> {
     let mut objects = Vec::new();
+    if state.existing_claims(key, pod).next().is_none() {
+        return objects;
+    }
+    let claims = state.pod_claims(key, pod);
     for (spec, claim) in &claims.open {
         if let Some((key, claim)) = claim
             && (claims.open.len() == 1 || state.uses_our_classes(spec))

@@ -29,8 +29,6 @@ pub struct Verdict {
     pub explanation: Option<Arc<Explanation>>,
     /// Why it does not preempt, although there are pods of lower priority in its way.
     pub obstacle: Option<Obstacle>,
-    /// Whether it lacks a claim that the webhook would admit now.
-    pub may_create_claim: bool,
 }
 
 impl Verdict {
@@ -39,7 +37,6 @@ impl Verdict {
             outcome,
             explanation,
             obstacle: None,
-            may_create_claim: false,
         }
     }
 }

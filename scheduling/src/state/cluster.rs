@@ -430,6 +430,11 @@ impl ClusterState {
         pods.filter_map(|(key, pod)| Some((key, pod, pod.waiting.as_deref()?)))
     }
 
+    pub fn waiting_pod(&self, key: &ObjectKey) -> Option<(&ObjectKey, &Pod, &Waiting)> {
+        let (key, pod) = self.pods.waiting().get_key_value(key)?;
+        Some((key, pod, pod.waiting.as_deref()?))
+    }
+
     pub fn waiting_pods_in<'a>(
         &'a self,
         namespace: &'a str,

@@ -35,11 +35,11 @@ struct Plan {
     unused: BTreeMap<ObjectKey, String>,
 }
 
-fn plan(state: &ClusterState, may_create_claim: impl Fn(&ObjectKey) -> bool) -> Plan {
+fn plan(state: &ClusterState, may_create_claims: &BTreeSet<ObjectKey>) -> Plan {
     let mut plan = Plan::default();
-    for (key, pod, _) in state
-        .waiting_pods()
-        .filter(|(key, ..)| may_create_claim(key))
+    for (key, pod, _) in may_create_claims
+        .iter()
+        .filter_map(|key| state.waiting_pod(key))
     {
         plan.find_lost_claims(state, key, pod);
     }
@@ -204,14 +204,14 @@ pub struct TemplateTimers {
 }
 
 impl TemplateTimers {
-    /// `may_create_claim` tells whether a pod's budget would admit the claim that it lacks.
+    /// `may_create_claims` are the pods whose budgets would admit the claims that they lack.
     pub fn step(
         &mut self,
         state: &ClusterState,
-        may_create_claim: impl Fn(&ObjectKey) -> bool,
+        may_create_claims: &BTreeSet<ObjectKey>,
         now: Instant,
     ) -> Vec<TemplateAction> {
-        let plan = plan(state, may_create_claim);
+        let plan = plan(state, may_create_claims);
         let mut actions = Vec::new();
 
         let mut unused_since = HashMap::new();
@@ -277,7 +277,11 @@ mod tests {
         let mut timers = TemplateTimers::default();
         let start = start_time();
         for &(seconds, expected) in rows {
-            let actions = timers.step(state, |_| true, start.plus_seconds(seconds).instant);
+            let actions = timers.step(
+                state,
+                &state.pods().iter().map(|(key, _)| key.clone()).collect(),
+                start.plus_seconds(seconds).instant,
+            );
             let described: Vec<_> = actions.iter().map(describe).collect();
             assert_eq!(described.join(", "), expected, "after {seconds} s");
         }
@@ -336,13 +340,17 @@ mod tests {
         let request = GpuRequest::new(Amount::Gpus(2), 0);
         state.add_translated_pod(&request);
         let key = state.add_generated_template(&request);
-        assert!(plan(&state, |_| true).outdated_templates.is_empty());
+        assert!(plan(&state, &BTreeSet::new()).outdated_templates.is_empty());
 
         let mut old = request
             .template("ns", &state.gpu_sizes(), state.cluster())
             .unwrap();
         old["spec"]["spec"]["devices"]["constraints"].take();
         state.apply::<k8s_openapi::api::resource::v1::ResourceClaimTemplate>(&parse(old));
-        assert!(plan(&state, |_| true).outdated_templates.contains_key(&key));
+        assert!(
+            plan(&state, &BTreeSet::new())
+                .outdated_templates
+                .contains_key(&key)
+        );
     }
 }

@@ -22,7 +22,7 @@ use tranche_scheduling::{
     model::{Now, ObjectKey},
     placement::free_gpu_taint,
     preemption::idle_events,
-    queue::{self, Outcome, Queue, Settings},
+    queue::{self, Decisions, Outcome, Queue, Settings},
     quota::QuotaStatuses,
     repair::Repairs,
     simulation::{self, Simulation},
@@ -217,18 +217,17 @@ impl Leader {
     fn pass(&mut self, state: &ClusterState) -> (usize, usize) {
         let now = Now::read_clocks();
         black_box(self.queue.gated_pods.retire_nominations(state, now));
-        let verdicts = self.queue.step(state, None, now).verdicts;
-        let may_create_claim = |pod: &_| {
-            verdicts
-                .get(pod)
-                .is_some_and(|verdict| verdict.may_create_claim)
-        };
+        let Decisions {
+            verdicts,
+            may_create_claims,
+            ..
+        } = self.queue.step(state, None, now);
         black_box((
-            self.templates.step(state, may_create_claim, now.instant),
+            self.templates.step(state, &may_create_claims, now.instant),
             self.advertiser.step(state, Role::Nothing, now.instant),
             free_gpu_taint::changes(state, true),
             self.quotas.step(state, now.instant),
-            self.repairs.step(state, &verdicts, now),
+            self.repairs.step(state, &may_create_claims, now),
             self.lost_gpus.step(state, None, now.instant),
             queue::Report::of(state, &verdicts, now.timestamp),
             budget::quota_events(state),
