@@ -24,9 +24,10 @@ use tranche_api::{
 };
 use tranche_scheduling::{
     advertise::removal_patch,
-    model::FREE_GPU_TAINT,
-    model::{Claim, NodeInfo, ObjectKey, SCHEDULING_GATE, Template},
-    preemption,
+    model::{
+        Claim, FREE_GPU_TAINT, NodeInfo, OLD_TAINT, ObjectKey, SCHEDULING_GATE, Template,
+        WAKE_LABEL,
+    },
 };
 
 use crate::{
@@ -113,7 +114,7 @@ async fn restore_nodes(client: &Client) -> Result<bool> {
         .await?
     {
         let info = NodeInfo::read(&node);
-        let is_ours = |key: &str| key == FREE_GPU_TAINT || key == preemption::OLD_TAINT;
+        let is_ours = |key: &str| key == FREE_GPU_TAINT || key == OLD_TAINT;
         if info.taints.iter().any(|taint| is_ours(&taint.key)) {
             let result = taints::edit(client, &node.name_any(), |all| {
                 all.retain(|taint| !is_ours(&taint.key))
@@ -129,9 +130,8 @@ async fn restore_nodes(client: &Client) -> Result<bool> {
             .chain(reclaims)
             .map(|key| (key, ()))
             .collect();
-        if !records.is_empty() || info.labels.contains_key(preemption::WAKE_LABEL) {
-            let metadata =
-                json!({"annotations": records, "labels": {preemption::WAKE_LABEL: null}});
+        if !records.is_empty() || info.labels.contains_key(WAKE_LABEL) {
+            let metadata = json!({"annotations": records, "labels": {WAKE_LABEL: null}});
             all_restored &=
                 patch_node(client, &node.name_any(), json!({"metadata": metadata})).await;
         }

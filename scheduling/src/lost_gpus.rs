@@ -109,7 +109,7 @@ impl LostGpus {
     /// A device that has come back is forgotten, so its time starts anew if it is lost again.
     fn find_lost_devices(&mut self, state: &ClusterState, new: LostDevice) {
         let earlier = std::mem::take(&mut self.devices);
-        for node in state.nodes() {
+        for node in state.nodes_with_gpus_out_of_service() {
             for (device, _) in node.out_of_service().filter(|(_, why)| why.is_lost()) {
                 let known = earlier
                     .get(&*node.name)

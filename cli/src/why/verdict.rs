@@ -119,7 +119,7 @@ pub fn placement(
 }
 
 fn prospect(state: &ClusterState, key: &ObjectKey, verdict: &Verdict) -> Option<String> {
-    let mut rooms = state.nodes().iter().flat_map(|node| node.kept_rooms());
+    let mut rooms = state.marked_nodes().flat_map(|node| node.kept_rooms());
     let own_room = rooms.find(|room| ObjectKey::from(&room.pod) == *key);
     match (&verdict.outcome, verdict.obstacle) {
         (_, Some(obstacle)) => Some(match own_room {

@@ -18,8 +18,8 @@ use kube::{
 use serde_json::{Value, json};
 use tranche_api::kept_room::PodReference;
 use tranche_scheduling::{
-    model::{DisruptionBudget, Eviction, MOVED_FROM_ANNOTATION, ObjectKey},
-    preemption::{Action, OLD_TAINT, Preemption, Victim, WAKE_LABEL, disruption_budgets_allow},
+    model::{DisruptionBudget, Eviction, MOVED_FROM_ANNOTATION, OLD_TAINT, ObjectKey, WAKE_LABEL},
+    preemption::{Action, Preemption, Victim, disruption_budgets_allow},
 };
 
 use super::{eviction::Evictions, idle_check, placing, taints};

@@ -52,8 +52,8 @@ struct ClusterInputs {
 #[derive(Default)]
 pub struct Advertiser {
     inputs: ClusterInputs,
-    /// The version at which each node was last found to need no change.
-    settled: HashMap<Arc<str>, u64>,
+    /// By position, the version at which a node was last found to need no change. No two nodes have the same.
+    settled: Vec<u64>,
     without_gpus_since: HashMap<Arc<str>, Instant>,
 }
 
@@ -76,15 +76,15 @@ impl Advertiser {
             self.inputs = inputs;
             self.settled.clear();
         }
-        self.settled.retain(|name, _| state.node(name).is_some());
+        self.settled.resize(state.nodes().len(), 0);
         let without_gpus_since = std::mem::take(&mut self.without_gpus_since);
 
         let mut patches = Vec::new();
-        for node in state.nodes() {
+        for (position, node) in state.nodes().iter().enumerate() {
             let Some(info) = &node.info else {
                 continue;
             };
-            if self.settled.get(&node.name) == Some(&node.version) {
+            if self.settled[position] == node.version {
                 continue;
             }
             let has_lost_its_gpus = node.real_gpus().next().is_none()
@@ -99,7 +99,7 @@ impl Advertiser {
             }
             match patch(info, &self.wanted(node, info, role)) {
                 Some(patch) => patches.push((node.name.clone(), patch)),
-                None => drop(self.settled.insert(node.name.clone(), node.version)),
+                None => self.settled[position] = node.version,
             }
         }
         patches

@@ -35,8 +35,7 @@ impl Destinations {
     pub fn start_pass(&mut self, state: &ClusterState, preemptions: &mut Preemptions, now: Now) {
         let kept = self.kept.get_or_insert_with(|| {
             let records = state
-                .nodes()
-                .iter()
+                .marked_nodes()
                 .flat_map(|node| node.destinations().iter().map(move |each| (node, each)));
             records
                 .map(|(node, each)| (each.pod.uid.clone(), (node.name.clone(), each.clone())))
@@ -202,7 +201,7 @@ impl Destinations {
                 annotate(node, destination, true);
             }
         }
-        for node in state.nodes() {
+        for node in state.marked_nodes() {
             for recorded in node.destinations() {
                 let ours = self
                     .kept

@@ -1,12 +1,8 @@
 //! This file holds the nodes that a pod may run on, with their GPUs in groups that are alike.
 //!
-//! A large cluster has far fewer such groups than GPUs. So once they are known, each further kind
-//! of pod is tried on the groups.
+//! A large cluster has far fewer such groups than GPUs. So each kind of pod is tried on the groups.
 
-use std::{
-    cell::{Cell, OnceCell},
-    collections::HashMap,
-};
+use std::{cell::OnceCell, collections::HashMap};
 
 use crate::{
     model::{Gpu, Node},
@@ -27,7 +23,6 @@ pub struct NodeSet<'a> {
     pub positions: Vec<usize>,
     with_withdrawn: OnceCell<Vec<&'a Node>>,
     groups: OnceCell<Vec<GpuGroup<'a>>>,
-    is_used: Cell<bool>,
 }
 
 impl<'a> NodeSet<'a> {
@@ -43,7 +38,6 @@ impl<'a> NodeSet<'a> {
             positions,
             with_withdrawn: OnceCell::new(),
             groups: OnceCell::new(),
-            is_used: Cell::new(false),
         }
     }
 
@@ -58,22 +52,14 @@ impl<'a> NodeSet<'a> {
         })
     }
 
-    /// Making the groups takes several times as long as trying one pod on every GPU, so it does not
-    /// pay for the first kind of pod.
-    pub(super) fn is_worth_grouping(&self) -> bool {
-        self.is_used.replace(true)
-    }
-
-    /// The first placeholder of each node is among them too.
+    /// One placeholder of each node is among them too.
     pub(super) fn groups(&self) -> &[GpuGroup<'a>] {
         self.groups.get_or_init(|| {
             let mut groups: Vec<GpuGroup> = Vec::new();
             let mut positions = HashMap::new();
             for &node in &self.nodes {
-                let placeholder = node.gpus.first().filter(|gpu| gpu.placeholder);
-                for gpu in placeholder.into_iter().chain(node.real_gpus()) {
-                    let taints = gpu.tainted.then(|| &gpu.info.taints);
-                    let likeness = (gpu.model.id, gpu.allocated, taints);
+                for (in_node, likeness) in node.likenesses() {
+                    let gpu = &node.gpus[in_node];
                     let position = *positions.entry(likeness).or_insert(groups.len());
                     match groups.get_mut(position) {
                         Some(group) if node.name < group.node.name => {

@@ -33,10 +33,8 @@ pub fn explain(state: &ClusterState, pod: &UnboundPod, nodes: &NodeSet) -> Optio
         return None;
     }
     match try_groups(&allocator, nodes).unwrap_or_else(|| try_nodes(&allocator, &nodes.nodes)) {
-        Attempt::MayFit => None,
-        Attempt::SelectorFails(explanation) => Some(explanation),
         Attempt::FitsNowhere(_) if has_no_gpus(state) => Some(no_gpus_yet()),
-        Attempt::FitsNowhere(summaries) => explain_no_fit(&allocator, nodes, summaries),
+        attempt => attempt.explain(&allocator, nodes),
     }
 }
 
@@ -100,11 +98,21 @@ enum Attempt<'a> {
     FitsNowhere(Vec<FitSummary<'a>>),
 }
 
+impl<'a> Attempt<'a> {
+    fn explain(self, allocator: &Allocator, nodes: &NodeSet<'a>) -> Option<Explanation> {
+        match self {
+            Self::MayFit => None,
+            Self::SelectorFails(explanation) => Some(explanation),
+            Self::FitsNowhere(summaries) => explain_no_fit(allocator, nodes, summaries),
+        }
+    }
+}
+
 /// Returns `None` if the nodes have to be tried one by one.
 fn try_groups<'a>(allocator: &Allocator, nodes: &NodeSet<'a>) -> Option<Attempt<'a>> {
     let matchers = allocator.only_request()?;
     let is_simple = |matcher: &Matcher| matcher.sub_request.count == Some(1) && !matcher.per_device;
-    if !matchers.iter().all(is_simple) || !nodes.is_worth_grouping() {
+    if !matchers.iter().all(is_simple) {
         return None;
     }
     let mut summaries = Vec::new();
@@ -217,9 +225,16 @@ mod tests {
     fn explain_pod(state: &ClusterState, key: &ObjectKey) -> Option<Explanation> {
         let pod = state.unbound_pod(key).unwrap();
         let nodes = NodeSet::allowed_for(state, &pod);
-        let [by_node, by_group] = [(); 2].map(|()| explain(state, &pod, &nodes));
-        assert_eq!(by_node, by_group);
-        by_node
+        if let Ok(allocator) = Allocator::for_specs(state, pod.claims.specs())
+            && let Some(by_group) = try_groups(&allocator, &nodes)
+        {
+            let by_node = try_nodes(&allocator, &nodes.nodes);
+            assert_eq!(
+                by_group.explain(&allocator, &nodes),
+                by_node.explain(&allocator, &nodes)
+            );
+        }
+        explain(state, &pod, &nodes)
     }
 
     fn explain_claim(state: &mut ClusterState, devices: Value) -> Option<Explanation> {

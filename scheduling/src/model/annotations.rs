@@ -1,4 +1,4 @@
-//! This file names the annotations, the scheduling gate and the taint that Tranche stores on objects.
+//! This file names the annotations, labels, taints and the scheduling gate that Tranche stores on objects.
 
 use std::str::FromStr;
 
@@ -8,6 +8,11 @@ pub const FIELD_MANAGER: &str = "tranche-controller";
 pub const SCHEDULING_GATE: &str = "tranche.dev/placement";
 /// Steers pods without a GPU away from a node that has a free one.
 pub const FREE_GPU_TAINT: &str = "tranche.dev/free-gpu";
+/// Release 0.2.0 kept a whole node for a preemptor with this taint, and may have left it there.
+pub const OLD_TAINT: &str = "status-taint.cluster-autoscaler.kubernetes.io/tranche-preemption";
+/// The scheduler may try a preemptor just while a rival's allocation is being refused, and then
+/// leaves it for minutes. Of all that we can change, only a node's labels make it try again.
+pub const WAKE_LABEL: &str = "tranche.dev/room-is-free";
 /// On a pod: the [`Strategy`] to use instead of the cluster's default.
 pub const PLACEMENT_ANNOTATION: &str = "tranche.dev/placement";
 /// On a pod: the [`GpuStrategy`] to use instead of the cluster's default.

@@ -1,9 +1,14 @@
 //! This file keeps one node together with its devices, and counts what is taken of both.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
+use smallvec::SmallVec;
 use tranche_api::{
     advertised::Advertised,
     kept_room::KeptRoom,
@@ -11,10 +16,11 @@ use tranche_api::{
 };
 
 use super::{
+    annotations::{FREE_GPU_TAINT, OLD_TAINT, WAKE_LABEL},
     capacity::{ConsumedCapacity, parse_quantity},
     destination::Destination,
     device::Gpu,
-    key::ObjectKey,
+    key::{ObjectKey, fingerprint},
     mobility::is_pinned,
     node_constraints::NodeConstraints,
     owner::OwnerId,
@@ -155,8 +161,12 @@ pub struct Node {
     /// The GPUs that were chosen for those of them that have an owner.
     pub nominated_replicas: Vec<(OwnerId, Box<str>)>,
     pub pods_with_claims: Vec<PodWithClaims>,
+    /// The lowest among `pods_with_claims`.
+    pub lowest_priority: Option<i32>,
     /// Changes whenever any other field does.
     pub version: u64,
+    /// See [`Self::likenesses`].
+    likenesses: OnceLock<SmallVec<[u64; 8]>>,
     slices: BTreeMap<String, Slice>,
     /// By device name. It is kept apart from the slices, which the kubelet deletes when it starts.
     usage: BTreeMap<Box<str>, DeviceUsage>,
@@ -168,6 +178,28 @@ impl Node {
             name,
             ..Self::default()
         }
+    }
+
+    pub(crate) fn set_version(&mut self, version: u64) {
+        self.version = version;
+        self.likenesses.take();
+    }
+
+    /// For the last placeholder, if there is one, and each GPU: its position, and a hash that is the same
+    /// for all of one model that have the same allocations and taints. It is worked out once for each version.
+    pub(crate) fn likenesses(&self) -> impl Iterator<Item = (usize, u64)> {
+        let first = self.leading_placeholders.saturating_sub(1);
+        let likeness = |gpu: &Gpu| {
+            fingerprint((
+                gpu.model.id,
+                gpu.allocated,
+                gpu.tainted.then(|| &gpu.info.taints),
+            ))
+        };
+        let all = self
+            .likenesses
+            .get_or_init(|| self.gpus[first..].iter().map(likeness).collect());
+        (first..).zip(all.iter().copied())
     }
 
     /// A copy that has its daemons and no other pod, and whose devices are healthy.
@@ -311,6 +343,24 @@ impl Node {
 
     pub fn reclaims(&self) -> &[Reclaim] {
         self.info.as_ref().map_or(&[], |info| &info.reclaims)
+    }
+
+    pub fn has_wake_label(&self) -> bool {
+        self.info
+            .as_ref()
+            .is_some_and(|info| info.labels.contains_key(WAKE_LABEL))
+    }
+
+    /// Whether it has a record, a label or a taint that the leader has to remove in the end.
+    pub(crate) fn is_marked(&self) -> bool {
+        !self.kept_rooms().is_empty()
+            || !self.destinations().is_empty()
+            || !self.reclaims().is_empty()
+            || self.has_wake_label()
+            || self
+                .taint_value(OLD_TAINT)
+                .or(self.taint_value(FREE_GPU_TAINT))
+                .is_some()
     }
 
     pub fn taint_value(&self, key: &str) -> Option<&str> {

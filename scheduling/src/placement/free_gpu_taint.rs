@@ -46,7 +46,7 @@ pub fn is_needed(state: &ClusterState) -> bool {
             .is_some_and(|info| untolerated_taint(&info.taints, &[]).is_none());
         takes_any_pod && !has_free_gpu(node)
     };
-    let min_nodes = if state.nodes().iter().any(is_tainted) {
+    let min_nodes = if state.marked_nodes().any(is_tainted) {
         1
     } else {
         MIN_NODES_WITH_SUCH_PODS
@@ -62,12 +62,15 @@ pub fn is_needed(state: &ClusterState) -> bool {
 
 /// The nodes that have to change, each with whether it should have the taint.
 pub fn changes(state: &ClusterState, is_enabled: bool) -> Vec<(Arc<str>, bool)> {
-    let is_needed = is_enabled && is_needed(state);
+    if !is_enabled || !is_needed(state) {
+        let tainted = state.marked_nodes().filter(|node| is_tainted(node));
+        return tainted.map(|node| (node.name.clone(), false)).collect();
+    }
     let nodes = state.nodes().iter();
     nodes
         .filter_map(|node| {
             let is_karpenters = node.info.as_ref()?.labels.contains_key(KARPENTER_LABEL);
-            let is_wanted = is_needed && has_free_gpu(node) && !is_karpenters;
+            let is_wanted = has_free_gpu(node) && !is_karpenters;
             (is_wanted != is_tainted(node)).then(|| (node.name.clone(), is_wanted))
         })
         .collect()

@@ -128,7 +128,7 @@ impl<'a> BoundPods<'a> {
         }
         let mut awaited = HashSet::new();
         let mut reclaims: HashMap<_, Vec<_>> = HashMap::new();
-        for node in state.nodes() {
+        for node in state.marked_nodes() {
             let idle = node.kept_rooms().iter().flat_map(|room| &room.idle_victims);
             awaited.extend(idle.map(String::as_str));
             for reclaim in node.reclaims() {

@@ -136,7 +136,7 @@ impl Allocation<'_> {
     fn has_to_respect(&self, state: &ClusterState, room: &KeptRoom, now: Timestamp) -> bool {
         // A higher pod that took this room in place of its own would cause needless victims.
         let has_own_room = || {
-            let mut rooms = state.nodes().iter().flat_map(|node| node.kept_rooms());
+            let mut rooms = state.marked_nodes().flat_map(|node| node.kept_rooms());
             rooms.any(|own| own.pod.uid == self.pod_uid && now <= own.until.0)
         };
         state.pod(&room.pod).is_some_and(|(key, pod)| {

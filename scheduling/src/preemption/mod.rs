@@ -23,6 +23,6 @@ pub use choice::{Choice, Chooser, Obstacle, Scope, suitable_nodes};
 pub use evictions::{Preemption, Victim};
 pub use guard::{Allocation, Guard};
 pub use idle_pods::idle_events;
-pub use progress::{Action, OLD_TAINT, Preemptions, Progress, WAKE_LABEL};
+pub use progress::{Action, Preemptions, Progress};
 pub use room::room_for;
 pub use stage::Stage;

@@ -19,18 +19,12 @@ use super::{
 };
 use crate::{
     allocator::PodRequests,
-    model::{Node, Now, ObjectKey, Pod},
+    model::{Node, Now, OLD_TAINT, ObjectKey, Pod},
     placement::nomination_for,
     state::{ClusterState, Nomination, UnboundPod},
 };
 
-/// Release 0.2.0 kept a whole node for a preemptor with this taint, and may have left it there.
-pub const OLD_TAINT: &str = "status-taint.cluster-autoscaler.kubernetes.io/tranche-preemption";
-
-/// The scheduler may try a preemptor just while a rival's allocation is being refused, and then
-/// leaves it for minutes. Of all that we can change, only a node's labels make it try again.
-pub const WAKE_LABEL: &str = "tranche.dev/room-is-free";
-/// The pauses before each change of that label. The last is repeated. It outlasts the scheduler's
+/// The pauses before each change of the [`crate::model::WAKE_LABEL`]. The last is repeated. It outlasts the scheduler's
 /// longest back-off, so that the preemptor is then tried before its rivals.
 const WAKE_PAUSES: [Duration; 3] = [
     Duration::from_secs(1),
@@ -73,7 +67,7 @@ pub enum Action {
         pod: ObjectKey,
         node: Arc<str>,
     },
-    /// Set or remove the node's [`WAKE_LABEL`].
+    /// Set or remove the node's [`crate::model::WAKE_LABEL`].
     Wake {
         node: Arc<str>,
         is_set: bool,
@@ -170,12 +164,6 @@ pub struct Preemptions {
     actions: Vec<Action>,
 }
 
-fn has_wake_label(node: &Node) -> bool {
-    node.info
-        .as_ref()
-        .is_some_and(|info| info.labels.contains_key(WAKE_LABEL))
-}
-
 fn is_unbound(state: &ClusterState, pod: &PodReference) -> bool {
     state
         .pod(pod)
@@ -237,7 +225,7 @@ impl Preemptions {
 
     /// Reads the records of earlier leaders.
     fn take_over(&mut self, state: &ClusterState) {
-        for node in state.nodes() {
+        for node in state.marked_nodes() {
             for room in node.kept_rooms() {
                 self.keep(node.name.clone(), room.clone());
             }
@@ -467,7 +455,7 @@ impl Preemptions {
             if self.is_due(format!("wake {name}"), now.instant) {
                 self.actions.push(Action::Wake {
                     node: name.clone(),
-                    is_set: !has_wake_label(node),
+                    is_set: !node.has_wake_label(),
                 });
             }
         }
@@ -561,7 +549,7 @@ impl Preemptions {
                 annotations.push((node.clone(), room.annotation_key(), Some(room.clone())));
             }
         }
-        for node in state.nodes() {
+        for node in state.marked_nodes() {
             for room in node.kept_rooms() {
                 let ours = self
                     .rooms
@@ -571,7 +559,7 @@ impl Preemptions {
                     annotations.push((node.name.clone(), room.annotation_key(), None));
                 }
             }
-            if has_wake_label(node)
+            if node.has_wake_label()
                 && node.kept_rooms().is_empty()
                 && self.is_due(format!("unlabel {}", node.name), now)
             {

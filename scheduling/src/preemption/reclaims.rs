@@ -41,7 +41,7 @@ pub(super) fn missing(
 pub(super) fn outdated(state: &ClusterState, now: Timestamp) -> Vec<(Arc<str>, String)> {
     let mut waiting: Option<HashMap<OwnerId, Vec<Timestamp>>> = None;
     let mut found = Vec::new();
-    for node in state.nodes() {
+    for node in state.marked_nodes() {
         for reclaim in node.reclaims() {
             let victim = &reclaim.victim;
             let has_stayed = state

@@ -25,7 +25,7 @@ fn turns_in<'a>(
         .unbound_pods_in(namespace)
         .filter(|pod| Some(pod.key) != without)
         .collect();
-    let rooms = state.nodes().iter().flat_map(|node| node.kept_rooms());
+    let rooms = state.marked_nodes().flat_map(|node| node.kept_rooms());
     let rooms: Vec<_> = rooms
         .filter(|room| room.pod.namespace == namespace)
         .collect();

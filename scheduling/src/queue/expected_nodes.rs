@@ -42,7 +42,7 @@ impl<'a> ExpectedNodes<'a> {
         let node = self.nodes[position].to_mut();
         nomination.add_to(node);
         self.last_version -= 1;
-        node.version = self.last_version;
+        node.set_version(self.last_version);
     }
 
     /// Makes these GPUs look full.

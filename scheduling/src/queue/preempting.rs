@@ -81,7 +81,7 @@ impl<'a, 'q> Preempting<'a, 'q> {
         waiting: &[UnboundPod],
         max_work: usize,
     ) -> Self {
-        let bound = state.nodes().iter().flat_map(|node| &node.pods_with_claims);
+        let bound = state.nodes().iter().filter_map(|node| node.lowest_priority);
         Self {
             bound_pods,
             preemptions,
@@ -93,7 +93,7 @@ impl<'a, 'q> Preempting<'a, 'q> {
             budget_victims: HashMap::new(),
             yet_to_evict: Vec::new(),
             earlier_victims: Vec::new(),
-            lowest_bound: bound.map(|pod| pod.priority).min().unwrap_or(i32::MAX),
+            lowest_bound: bound.min().unwrap_or(i32::MAX),
             lowest_waiting: waiting
                 .iter()
                 .map(|pod| pod.pod.priority)

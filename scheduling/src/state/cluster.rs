@@ -8,7 +8,7 @@ use std::{
 
 use tranche_api::{cluster::Cluster, config::Mode, kept_room::PodReference};
 
-use super::{interner::Interner, pods::Pods};
+use super::{interner::Interner, nodes::Nodes, pods::Pods};
 use crate::{
     model::{
         AllocatedDevice, Autosized, Budget, Claim, ClaimSpec, ClaimUsage, Class, ConsumedCapacity,
@@ -167,9 +167,7 @@ pub struct ClusterState {
     pub(super) taint_rules: Vec<TaintRule>,
     pub(super) selectors: SelectorCache,
     pub(super) version: u64,
-    nodes: Vec<Node>,
-    /// The position of each node in `nodes`.
-    node_index: HashMap<Arc<str>, usize>,
+    nodes: Nodes,
     pub(super) nominations: BTreeMap<ObjectKey, Nomination>,
     /// The node that each ResourceSlice belongs to.
     pub(super) slice_nodes: HashMap<ObjectKey, Arc<str>>,
@@ -220,8 +218,7 @@ impl ClusterState {
             taint_rules: Vec::new(),
             selectors: SelectorCache::default(),
             version: 0,
-            nodes: Vec::new(),
-            node_index: HashMap::new(),
+            nodes: Nodes::default(),
             nominations: BTreeMap::new(),
             slice_nodes: HashMap::new(),
             nvidia_slice_nodes: BTreeMap::new(),
@@ -323,7 +320,16 @@ impl ClusterState {
 
     /// In no particular order.
     pub fn nodes(&self) -> &[Node] {
-        &self.nodes
+        self.nodes.all()
+    }
+
+    /// The nodes that have one of the leader's records or taints, or its label for waking the scheduler.
+    pub fn marked_nodes(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.marked()
+    }
+
+    pub fn nodes_with_gpus_out_of_service(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.with_gpus_out_of_service()
     }
 
     /// The nodes on which NVIDIA's DRA driver offers GPUs.
@@ -347,12 +353,12 @@ impl ClusterState {
     }
 
     pub fn node(&self, name: &str) -> Option<&Node> {
-        Some(&self.nodes[self.node_position(name)?])
+        Some(&self.nodes()[self.node_position(name)?])
     }
 
     /// Its position in [`Self::nodes`].
     pub fn node_position(&self, name: &str) -> Option<usize> {
-        self.node_index.get(name).copied()
+        self.nodes.position(name)
     }
 
     /// `None` if the device is not published at present.
@@ -458,32 +464,8 @@ impl ClusterState {
 
     /// Changes a node. The node is added if it is new, and removed once nothing refers to it.
     pub(super) fn update_node(&mut self, name: &str, update: impl FnOnce(&mut Node)) {
-        let index = match self.node_index.get(name) {
-            Some(index) => *index,
-            None => self.add_node(name.into()),
-        };
         self.version += 1;
-        let node = &mut self.nodes[index];
-        node.version = self.version;
-        update(node);
-        if node.is_unreferenced() {
-            self.remove_node(index);
-        }
-    }
-
-    fn add_node(&mut self, name: Arc<str>) -> usize {
-        let index = self.nodes.len();
-        self.nodes.push(Node::named(name.clone()));
-        self.node_index.insert(name, index);
-        index
-    }
-
-    fn remove_node(&mut self, index: usize) {
-        let removed = self.nodes.swap_remove(index);
-        self.node_index.remove(&removed.name);
-        if let Some(moved) = self.nodes.get(index) {
-            self.node_index.insert(moved.name.clone(), index);
-        }
+        self.nodes.update(name, self.version, update);
     }
 
     pub(super) fn intern_mobility(&mut self, new: Arc<Mobility>) -> Arc<Mobility> {

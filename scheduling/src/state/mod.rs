@@ -9,6 +9,7 @@ mod gpu_tenants;
 mod idle;
 mod interner;
 mod namespace_claims;
+mod nodes;
 mod nominations;
 mod optional_kinds;
 mod pod_claims;

@@ -397,6 +397,7 @@ impl<'a> Binding<'a> {
     fn add_to(&self, node: &mut Node) {
         node.requested = node.requested + self.resources;
         node.pods_with_claims.extend(self.with_claims.clone());
+        node.lowest_priority = lowest_priority(node);
         match self.role {
             PodRole::Daemon => {
                 node.requested_by_daemons = node.requested_by_daemons + self.resources
@@ -410,6 +411,7 @@ impl<'a> Binding<'a> {
         node.requested = node.requested - self.resources;
         node.pods_with_claims
             .retain(|pod| Some(pod) != self.with_claims.as_ref());
+        node.lowest_priority = lowest_priority(node);
         match self.role {
             PodRole::Daemon => {
                 node.requested_by_daemons = node.requested_by_daemons - self.resources
@@ -420,6 +422,10 @@ impl<'a> Binding<'a> {
             PodRole::WithDevices => {}
         }
     }
+}
+
+fn lowest_priority(node: &Node) -> Option<i32> {
+    node.pods_with_claims.iter().map(|pod| pod.priority).min()
 }
 
 fn templates_of(key: &ObjectKey, pod: &Pod) -> impl Iterator<Item = ObjectKey> {

@@ -6,8 +6,9 @@ use serde_json::{Value, json};
 
 use crate::{
     allocator::{Against, Allocator, Fit},
+    model::OLD_TAINT,
     model::{ObjectKey, Waiting},
-    preemption::{self, OLD_TAINT, Obstacle},
+    preemption::{self, Obstacle},
     queue::{Outcome, Queue, Settings},
     state::{ClusterState, fixtures::*},
 };

@@ -24,10 +24,10 @@ use crate::{
     budget::{self, ClaimReservation, NewClaim, RESERVATION_SECONDS},
     model::{
         Claim, Destination, IDLE_AFTER_ANNOTATION, MOVED_FROM_ANNOTATION, Now, ObjectKey, OwnerPod,
-        POD_GROUP_ANNOTATION, SCHEDULING_GATE,
+        POD_GROUP_ANNOTATION, SCHEDULING_GATE, WAKE_LABEL,
     },
     placement::{Reorder, release},
-    preemption::{self, Allocation, Guard, WAKE_LABEL},
+    preemption::{self, Allocation, Guard},
     queue::{Queue, Settings, Verdicts, check_turn},
     state::{ClusterState, fixtures::*},
 };
