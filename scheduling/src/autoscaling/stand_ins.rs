@@ -1,7 +1,7 @@
 //! This file packs the waiting pods, first on the nodes that exist and then on new ones. Each new
 //! node that they need becomes a stand-in.
 
-use std::{borrow::Cow, collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -19,7 +19,8 @@ use crate::{
     advertise::is_kept_label,
     allocator::{Against, Allocator, Fit, NodeRoom},
     model::{
-        ConsumedCapacity, Node, NodeConstraints, Resources, Toleration, json::avoid_nodes_with,
+        ConsumedCapacity, ExpectedNode, Node, NodeConstraints, Resources, Toleration,
+        json::avoid_nodes_with,
     },
     state::{ClusterState, UnboundPod},
 };
@@ -31,7 +32,7 @@ const STARTUP_TIME: Duration = Duration::from_secs(15 * 60);
 /// yet. Returns the nodes that would stay idle.
 fn fill_existing_nodes<'a>(
     state: &ClusterState,
-    nodes: &'a [Cow<Node>],
+    nodes: &'a [ExpectedNode],
     groups: &mut [AlikePods],
     now: Timestamp,
 ) -> Vec<&'a Node> {
@@ -41,7 +42,7 @@ fn fill_existing_nodes<'a>(
     };
     let mut nodes: Vec<&Node> = nodes
         .iter()
-        .map(Cow::as_ref)
+        .map(|node| &**node)
         .filter(has_just_come)
         .collect();
     let mut rooms: BTreeMap<&str, NodeRoom> = BTreeMap::new();
@@ -238,7 +239,7 @@ fn toleration(toleration: &Toleration) -> Value {
 /// content, so that any leader arrives at the same pods.
 pub fn stand_ins(
     state: &ClusterState,
-    (pods, nodes): (&[&UnboundPod], &[Cow<Node>]),
+    (pods, nodes): (&[&UnboundPod], &[ExpectedNode]),
     new_nodes: &NewNodes,
     at_most: usize,
     now: Timestamp,

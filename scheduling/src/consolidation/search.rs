@@ -1,7 +1,6 @@
 //! This file finds the fewest moves that make room for a pod, and a place for each pod that moves.
 
 use std::{
-    borrow::Cow,
     cmp::Reverse,
     collections::{BTreeMap, HashMap},
     rc::Rc,
@@ -15,7 +14,7 @@ use super::{
 };
 use crate::{
     allocator::{Against, Allocator, Fit, NodeRoom, PodRequests},
-    model::{CapacityName, GpuStrategy, Node, Strategy},
+    model::{CapacityName, ExpectedNode, GpuStrategy, Node, Strategy},
     placement::{PendingPod, WaitingPods, choose_gpus},
     preemption::BoundPods,
     state::{ClusterState, Nomination, UnboundPod},
@@ -59,7 +58,7 @@ impl<'a> MoveSearch<'a> {
         bound_pods: &BoundPods<'a>,
         pod: &UnboundPod<'a>,
         allowed: &[&'a Node],
-        expected: &[Cow<'a, Node>],
+        expected: &[ExpectedNode<'a>],
     ) -> Option<Moves<'a>> {
         let allocator = Allocator::for_specs(self.state, pod.claims.specs()).ok()?;
         let may_move = |priority: i32| priority <= pod.pod.priority;
@@ -161,7 +160,7 @@ impl<'a> MoveSearch<'a> {
         &mut self,
         leaving: &[&MovablePod<'a>],
         cleared: (usize, Node),
-        expected: &[Cow<'a, Node>],
+        expected: &[ExpectedNode<'a>],
     ) -> Option<Vec<Nomination>> {
         let own_node = cleared.0;
         let mut changed = BTreeMap::from([cleared]);
@@ -227,7 +226,11 @@ impl<'a> MoveSearch<'a> {
     }
 
     /// Nodes that lack CPU come last but still count, because a pod frees that on its own node.
-    fn nodes_with_room(&mut self, pod: &MovablePod<'a>, expected: &[Cow<'a, Node>]) -> Rc<[usize]> {
+    fn nodes_with_room(
+        &mut self,
+        pod: &MovablePod<'a>,
+        expected: &[ExpectedNode<'a>],
+    ) -> Rc<[usize]> {
         let (state, work) = (self.state, &mut self.work);
         let find = || {
             *work += expected.len() / WORK_OF_CLEARING;

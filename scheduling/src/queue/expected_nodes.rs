@@ -1,11 +1,11 @@
 //! This file keeps the nodes as they are expected to be, with the pods that a pass has put on them.
 
-use std::{borrow::Cow, collections::HashMap};
+use std::collections::HashMap;
 
 use crate::{
     allocator::{Against, Allocator, Fit},
     explain::NodeSet,
-    model::{Node, Resources},
+    model::{ExpectedNode, Resources},
     placement::nomination_for,
     state::{ClusterState, Nomination, UnboundPod},
 };
@@ -14,7 +14,7 @@ use crate::{
 pub struct ExpectedNodes<'a> {
     state: &'a ClusterState,
     /// In the order of the state's.
-    pub nodes: Vec<Cow<'a, Node>>,
+    pub nodes: Vec<ExpectedNode<'a>>,
     /// The planner caches scores by version. These count down from the top, to stay apart from the
     /// state's.
     pub last_version: u64,
@@ -26,7 +26,7 @@ impl<'a> ExpectedNodes<'a> {
     pub fn new(state: &'a ClusterState, last_version: u64) -> Self {
         Self {
             state,
-            nodes: state.nodes().iter().map(Cow::Borrowed).collect(),
+            nodes: state.nodes().iter().map(ExpectedNode::unchanged).collect(),
             last_version,
             full: HashMap::new(),
         }
@@ -36,10 +36,7 @@ impl<'a> ExpectedNodes<'a> {
         let Some(position) = self.state.node_position(&nomination.node) else {
             return;
         };
-        if let Cow::Borrowed(node) = self.nodes[position] {
-            self.nodes[position] = Cow::Owned(node.with_nominations());
-        }
-        let node = self.nodes[position].to_mut();
+        let node = self.nodes[position].change();
         nomination.add_to(node);
         self.last_version -= 1;
         node.set_version(self.last_version);

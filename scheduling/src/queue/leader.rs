@@ -101,7 +101,8 @@ impl Queue {
             .start_pass(&mut bound_pods, is_enabled, now);
         self.destinations
             .start_pass(state, &mut self.preemptions, now);
-        let mut pods: Vec<_> = state.unbound_pods().collect();
+        let mut pods = Vec::with_capacity(state.pods().waiting_count());
+        pods.extend(state.unbound_pods());
         let mut decisions = Decisions::default();
         if !pods.is_empty() {
             pods.sort_by_cached_key(|pod| {

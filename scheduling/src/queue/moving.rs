@@ -110,6 +110,6 @@ impl<'a> Pass<'a, '_> {
                 nomination: nomination.clone(),
             });
         }
-        Some(Outcome::GoesTo(nomination))
+        Some(Outcome::GoesTo(Box::new(nomination)))
     }
 }

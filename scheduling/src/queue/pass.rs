@@ -279,7 +279,7 @@ impl<'a> Pass<'a, '_> {
                 match attempt {
                     Attempt::Started => verdict.outcome = self.preempts(pod),
                     Attempt::HasRoomSoon(nomination) => {
-                        verdict.outcome = Outcome::GoesTo(nomination)
+                        verdict.outcome = Outcome::GoesTo(Box::new(nomination))
                     }
                     Attempt::Blocked(obstacle) => verdict.obstacle = Some(obstacle),
                     Attempt::PutOff => verdict.outcome = Outcome::Undecided,
@@ -363,7 +363,7 @@ impl<'a> Pass<'a, '_> {
         if !pod.lacks_claim() && !pod.waiting.held_by_others && takes_room {
             self.preempting.bound_pods.add_coming(&nomination);
         }
-        Some(Outcome::GoesTo(nomination))
+        Some(Outcome::GoesTo(Box::new(nomination)))
     }
 
     fn nominate(&mut self, pod: &UnboundPod<'a>) -> Option<Nomination> {

@@ -34,7 +34,10 @@ pub struct Report {
 impl Report {
     /// It leaves out the pods that have only just come.
     pub fn of(state: &ClusterState, verdicts: &Verdicts, now: Timestamp) -> Self {
-        let mut report = Self::default();
+        let mut report = Self {
+            events: Vec::with_capacity(verdicts.len()),
+            unmet: BTreeMap::new(),
+        };
         for (key, pod, _) in state.waiting_pods() {
             let Some(verdict) = verdicts.get(key) else {
                 continue;

@@ -10,7 +10,7 @@ use crate::{explain::Explanation, model::ObjectKey, preemption::Obstacle, state:
 pub enum Outcome {
     HeldByBudget,
     /// With the GPUs that it is expected to get there.
-    GoesTo(Nomination),
+    GoesTo(Box<Nomination>),
     /// Room is kept for it on this node, while the victims end.
     Preempts(Arc<str>, Box<KeptRoom>),
     /// It fits nowhere until a pod ends or a node comes.

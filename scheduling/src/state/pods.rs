@@ -30,6 +30,10 @@ impl Pods {
         self.waiting.len() + self.others.len()
     }
 
+    pub fn waiting_count(&self) -> usize {
+        self.waiting.len()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = Entry<'_>> {
         merged(self.waiting.iter(), self.others.iter().map(unboxed))
     }
