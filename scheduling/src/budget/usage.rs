@@ -260,9 +260,15 @@ impl<'a> Usage<'a> {
             .sum()
     }
 
-    pub fn of_pod(&self, owner: Option<&OwnerPod>) -> PodUsage {
+    pub(super) fn of_pod(&self, owner: Option<&OwnerPod>) -> PodUsage {
         let usage = owner.and_then(|owner| self.by_pod.get(owner));
         usage.copied().unwrap_or_default()
+    }
+
+    pub fn of_unbound_pod(&self, key: &ObjectKey, pod: &Pod) -> PodUsage {
+        // Usually no pod that waits has a claim yet, which spares copying each one's name and UID.
+        let owner = (!self.by_pod.is_empty()).then(|| OwnerPod::new(key, &pod.uid));
+        self.of_pod(owner.as_ref())
     }
 
     pub fn total(&self) -> Charge {

@@ -61,7 +61,7 @@ impl<'a> BudgetTurns<'a> {
         let usage = Usage::of_claims(charges, namespace);
         let mut applicants = Vec::new();
         for &pod in pods {
-            let own = usage.of_pod(Some(&OwnerPod::new(pod.key, &pod.pod.uid)));
+            let own = usage.of_unbound_pod(pod.key, pod.pod);
             let needs = usage.needed_by(pod.key, pod.pod);
             if !needs.is_zero() && !own.is_allocated {
                 let level = Level {

@@ -8,7 +8,7 @@ use tranche_api::{
     units::Bytes,
 };
 
-use super::verdict::{Outcome, Verdicts};
+use super::verdict::{Outcome, Verdict, Verdicts};
 use crate::{
     explain::{OtherScheduler, Reason},
     model::{ObjectKey, Pod},
@@ -38,74 +38,64 @@ impl Report {
             events: Vec::with_capacity(verdicts.len()),
             unmet: BTreeMap::new(),
         };
-        for (key, pod, _) in state.waiting_pods() {
-            let Some(verdict) = verdicts.get(key) else {
-                continue;
-            };
-            let is_held = matches!(verdict.outcome, Outcome::HeldByBudget);
-            if !pod.is_stuck(is_held || state.pod_claims(key, pod).lacks_any(), now) {
-                continue;
+        for (key, pod, waiting) in state.waiting_pods() {
+            let verdict = verdicts.get(key);
+            if let Some(verdict) = verdict {
+                report.add(state, (key, pod), verdict, now);
             }
-            let subject = InvolvedObject::pod(key.namespace(), key.name(), &pod.uid);
-            if let Some(explanation) = &verdict.explanation {
-                let unmet = report.unmet.entry(explanation.reason).or_default();
-                unmet.pods += 1;
-                unmet.memory = unmet.memory + explanation.memory;
-                // A preemptor gets its Event when it evicts.
-                if !matches!(verdict.outcome, Outcome::Preempts(..)) {
-                    let objects = our_claims(state, key, pod)
-                        .into_iter()
-                        .chain([subject.clone()]);
-                    let reason = explanation.reason.as_str();
-                    report
-                        .events
-                        .extend(objects.map(|object| {
-                            EventSpec::warning(object, reason, &explanation.message)
-                        }));
-                }
-            }
-            if let Some(obstacle) = verdict.obstacle {
+            let has_room =
+                verdict.is_some_and(|verdict| matches!(verdict.outcome, Outcome::GoesTo(_)));
+            // The watch of claims may bring an allocation later than that of pods brings the binding.
+            let since = waiting.start_time.unwrap_or(pod.created);
+            if (pod.node.is_some() || has_room)
+                && since + OTHER_SCHEDULERS_TIME < now
+                && let Some(OtherScheduler { message, remedy }) =
+                    OtherScheduler::of(state, key, pod)
+            {
+                let subject = InvolvedObject::pod(key.namespace(), key.name(), &pod.uid);
                 report.events.push(EventSpec::warning(
                     subject,
-                    "GpuPreemptionBlocked",
-                    obstacle.to_string(),
+                    OtherScheduler::REASON,
+                    format!("{message}; {remedy}"),
                 ));
             }
         }
         report
-            .events
-            .extend(of_other_schedulers(state, verdicts, now));
-        report
     }
-}
 
-fn of_other_schedulers(
-    state: &ClusterState,
-    verdicts: &Verdicts,
-    now: Timestamp,
-) -> Vec<EventSpec> {
-    let mut events = Vec::new();
-    for (key, pod, waiting) in state.waiting_pods() {
-        let has_room = || {
-            verdicts
-                .get(key)
-                .is_some_and(|verdict| matches!(verdict.outcome, Outcome::GoesTo(_)))
-        };
-        // The watch of claims may bring an allocation later than that of pods brings the binding.
-        let since = waiting.start_time.unwrap_or(pod.created);
-        if let Some(OtherScheduler { message, remedy }) = OtherScheduler::of(state, key, pod)
-            && since + OTHER_SCHEDULERS_TIME < now
-            && (pod.node.is_some() || has_room())
-        {
-            let subject = InvolvedObject::pod(key.namespace(), key.name(), &pod.uid);
-            events.push(EventSpec::warning(
-                subject,
-                OtherScheduler::REASON,
-                format!("{message}; {remedy}"),
+    fn add(
+        &mut self,
+        state: &ClusterState,
+        (key, pod): (&ObjectKey, &Pod),
+        verdict: &Verdict,
+        now: Timestamp,
+    ) {
+        let is_held = matches!(verdict.outcome, Outcome::HeldByBudget);
+        if !pod.is_stuck(is_held || state.pod_claims(key, pod).lacks_any(), now) {
+            return;
+        }
+        let subject = || InvolvedObject::pod(key.namespace(), key.name(), &pod.uid);
+        if let Some(explanation) = &verdict.explanation {
+            let unmet = self.unmet.entry(explanation.reason).or_default();
+            unmet.pods += 1;
+            unmet.memory = unmet.memory + explanation.memory;
+            // A preemptor gets its Event when it evicts.
+            if !matches!(verdict.outcome, Outcome::Preempts(..)) {
+                let objects = our_claims(state, key, pod).into_iter().chain([subject()]);
+                let reason = explanation.reason.as_str();
+                self.events.extend(
+                    objects.map(|object| EventSpec::warning(object, reason, &explanation.message)),
+                );
+            }
+        }
+        if let Some(obstacle) = verdict.obstacle {
+            self.events.push(EventSpec::warning(
+                subject(),
+                "GpuPreemptionBlocked",
+                obstacle.to_string(),
             ));
         }
     }
-    events
 }
 
 /// The unallocated claims that get the Event too. A pod's only claim always does, since it may

@@ -52,7 +52,11 @@ impl<'a> PodClaims<'a> {
 
 impl ClusterState {
     pub fn pod_claims<'a>(&'a self, key: &ObjectKey, pod: &'a Pod) -> PodClaims<'a> {
-        let mut claims = PodClaims::default();
+        let mut claims = PodClaims {
+            open: Vec::with_capacity(pod.claims.len()),
+            templates: Vec::with_capacity(pod.claims.len()),
+            ..PodClaims::default()
+        };
         for reference in &pod.claims {
             match self.find_claim(key, reference) {
                 Some((_, claim)) if claim.is_allocated() => {
