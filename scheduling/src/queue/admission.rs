@@ -37,7 +37,6 @@ fn turns_in<'a>(
                 .is_some_and(|(_, pod)| !pod.is_terminating)
         })
     };
-    let pods: Vec<_> = pods.iter().collect();
     // The time matters only for the claims that are taken back.
     BudgetTurns::new(
         (charges, prospects),

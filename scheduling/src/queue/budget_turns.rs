@@ -53,14 +53,14 @@ impl<'a> BudgetTurns<'a> {
     pub fn new(
         (charges, prospects): (&Charges<'a>, &mut Prospects),
         namespace: &str,
-        pods: &[&UnboundPod<'a>],
+        pods: &[UnboundPod<'a>],
         stage_of: impl Fn(&UnboundPod) -> Stage,
         now: Timestamp,
     ) -> Self {
         let state = charges.state;
         let usage = Usage::of_claims(charges, namespace);
         let mut applicants = Vec::new();
-        for &pod in pods {
+        for pod in pods {
             let own = usage.of_unbound_pod(pod.key, pod.pod);
             let needs = usage.needed_by(pod.key, pod.pod);
             if !needs.is_zero() && !own.is_allocated {
@@ -228,7 +228,7 @@ impl<'a> BudgetTurns<'a> {
 
     /// A claim that a user wrote cannot be taken back. If the budget has shrunk below it since, its
     /// allocation is refused.
-    fn hold_named_claims(&mut self, usage: &Usage, pods: &[&UnboundPod<'a>]) {
+    fn hold_named_claims(&mut self, usage: &Usage, pods: &[UnboundPod<'a>]) {
         for pod in pods {
             let existing = pod
                 .claims

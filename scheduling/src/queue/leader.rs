@@ -3,6 +3,7 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    iter,
 };
 
 use tranche_api::kept_room::KeptRoom;
@@ -10,7 +11,7 @@ use tranche_api::kept_room::KeptRoom;
 use super::{
     budget_turns::BudgetTurns,
     expected_nodes::ExpectedNodes,
-    pass::{MAX_NOMINATIONS, NamespaceBudget, Pass},
+    pass::{Budgets, MAX_NOMINATIONS, NamespaceBudget, Pass},
     preempting::{FailedSearches, MAX_WORK, Preempting},
     prospects::Prospects,
     settings::Settings,
@@ -101,18 +102,12 @@ impl Queue {
             .start_pass(&mut bound_pods, is_enabled, now);
         self.destinations
             .start_pass(state, &mut self.preemptions, now);
-        let mut pods = Vec::with_capacity(state.pods().waiting_count());
-        pods.extend(state.unbound_pods());
+        let charges = Charges::new(state);
+        let mut prospects = Prospects::new(state, node_types);
+        let (pods, budgets) = self.line_up(&charges, &mut prospects, now);
         let mut decisions = Decisions::default();
         if !pods.is_empty() {
-            pods.sort_by_cached_key(|pod| {
-                (
-                    Reverse(pod.pod.priority),
-                    self.preemptions.stage_of(state, pod.pod),
-                    pod.pod.created,
-                )
-            });
-            let pass = self.start_pass((state, node_types, now), bound_pods, &pods);
+            let pass = self.start_pass((charges, prospects, budgets), bound_pods, &pods, now);
             let last_node_version;
             (decisions, last_node_version) = run(pass, &pods);
             self.last_node_version = last_node_version;
@@ -130,37 +125,47 @@ impl Queue {
             .release_due(state, self.settings.default_gpu_strategy, now)
     }
 
+    /// The unbound pods in the order of the queue, and the budgets of their namespaces. Each budget is
+    /// handed out while its pods are still in the processor's cache.
+    fn line_up<'a>(
+        &self,
+        charges: &Charges<'a>,
+        prospects: &mut Prospects<'a>,
+        now: Now,
+    ) -> (Vec<UnboundPod<'a>>, Budgets<'a>) {
+        let state = charges.state;
+        let stage_of = |pod: &UnboundPod| self.preemptions.stage_of(state, pod.pod);
+        let mut pods = Vec::with_capacity(state.pods().waiting_count());
+        let mut budgets = Budgets::new();
+        let mut unbound = state.unbound_pods().peekable();
+        while let Some(first) = unbound.peek() {
+            let (namespace, start) = (first.key.namespace(), pods.len());
+            pods.extend(iter::from_fn(|| {
+                unbound.next_if(|pod| pod.key.namespace() == namespace)
+            }));
+            if state.has_budget(namespace) {
+                let turns = BudgetTurns::new(
+                    (charges, prospects),
+                    namespace,
+                    &pods[start..],
+                    stage_of,
+                    now.timestamp,
+                );
+                budgets.insert(namespace, NamespaceBudget::new(turns));
+            }
+        }
+        pods.sort_by_cached_key(|pod| (Reverse(pod.pod.priority), stage_of(pod), pod.pod.created));
+        (pods, budgets)
+    }
+
     fn start_pass<'a>(
         &mut self,
-        (state, node_types, now): (&'a ClusterState, Option<&'a NodeTypes>, Now),
+        (charges, prospects, budgets): (Charges<'a>, Prospects<'a>, Budgets<'a>),
         mut bound_pods: BoundPods<'a>,
         pods: &'a [UnboundPod<'a>],
+        now: Now,
     ) -> Pass<'a, '_> {
-        let charges = Charges::new(state);
-        let mut prospects = Prospects::new(state, node_types);
-        let mut by_namespace: HashMap<&str, Vec<&UnboundPod>> = HashMap::new();
-        for pod in pods {
-            by_namespace
-                .entry(pod.key.namespace())
-                .or_default()
-                .push(pod);
-        }
-        let mut budgets = HashMap::new();
-        for (namespace, pods) in by_namespace
-            .into_iter()
-            .filter(|(namespace, _)| state.has_budget(namespace))
-        {
-            let stage_of = |pod: &UnboundPod| self.preemptions.stage_of(state, pod.pod);
-            let turns = BudgetTurns::new(
-                (&charges, &mut prospects),
-                namespace,
-                &pods,
-                stage_of,
-                now.timestamp,
-            );
-            budgets.insert(namespace, NamespaceBudget::new(turns));
-        }
-
+        let state = charges.state;
         let mut nodes = ExpectedNodes::new(state, self.last_node_version);
         for (node, room) in self.preemptions.rooms() {
             let is_being_freed = room.victims.is_empty()

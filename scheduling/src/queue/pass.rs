@@ -53,6 +53,8 @@ impl<'a> NamespaceBudget<'a> {
     }
 }
 
+pub type Budgets<'a> = HashMap<&'a str, NamespaceBudget<'a>>;
+
 pub struct Pass<'a, 'q> {
     pub state: &'a ClusterState,
     pub now: Now,
@@ -62,7 +64,7 @@ pub struct Pass<'a, 'q> {
     pub charges: Charges<'a>,
     pub prospects: Prospects<'a>,
     pub nodes: ExpectedNodes<'a>,
-    pub budgets: HashMap<&'a str, NamespaceBudget<'a>>,
+    pub budgets: Budgets<'a>,
     pub preempting: Preempting<'a, 'q>,
     pub destinations: &'q mut Destinations,
     pub move_search: MoveSearch<'a>,
