@@ -10,6 +10,8 @@ const KINDS_REMEMBERED: usize = 2048;
 /// A kind's weight halves with every so many arrivals.
 const HALF_LIFE_ARRIVALS: f64 = 10_000.0;
 const MAX_ARRIVALS_BETWEEN_FORECASTS: u64 = 512;
+/// A forecast stays until at least this part of the weight has gone to other kinds.
+const MIN_CHANGE: f64 = 0.02;
 
 /// All pods that have the same claims and the same resource requests.
 #[derive(Clone, Debug)]
@@ -24,8 +26,10 @@ pub struct PodKind {
 pub struct WorkloadHistory {
     /// By a hash of the specs and the resources.
     kinds: HashMap<u64, PodKind>,
+    /// The weights in the last forecast, by the same hash.
+    in_forecast: HashMap<u64, f64>,
     arrivals: u64,
-    arrivals_at_last_forecast: u64,
+    arrivals_at_last_check: u64,
 }
 
 impl WorkloadHistory {
@@ -43,14 +47,14 @@ impl WorkloadHistory {
     }
 
     /// Returns kinds whose weights add up to 1. A new forecast invalidates all cached scores, so
-    /// there is one only when enough pods have arrived since the last.
+    /// there is one only when enough pods have arrived since the last, and their mix has changed.
     pub fn new_forecast(&mut self) -> Option<Vec<PodKind>> {
-        let new_arrivals = self.arrivals - self.arrivals_at_last_forecast;
+        let new_arrivals = self.arrivals - self.arrivals_at_last_check;
         let interval = (self.arrivals / 8).clamp(1, MAX_ARRIVALS_BETWEEN_FORECASTS);
         if new_arrivals < interval {
             return None;
         }
-        self.arrivals_at_last_forecast = self.arrivals;
+        self.arrivals_at_last_check = self.arrivals;
 
         let mut ranked: Vec<(u64, PodKind)> = self.kinds.drain().collect();
         ranked.sort_by(|(left_hash, left), (right_hash, right)| {
@@ -61,11 +65,12 @@ impl WorkloadHistory {
         });
         ranked.truncate(KINDS_REMEMBERED);
 
-        let most_frequent = ranked.iter().take(KINDS_IN_FORECAST);
-        let mut forecast: Vec<PodKind> = most_frequent.map(|(_, kind)| kind.clone()).collect();
-        let total_weight: f64 = forecast.iter().map(|kind| kind.weight).sum();
-        for kind in &mut forecast {
+        let mut forecast: Vec<_> = ranked.iter().take(KINDS_IN_FORECAST).cloned().collect();
+        let total_weight: f64 = forecast.iter().map(|(_, kind)| kind.weight).sum();
+        let mut change = 0.0;
+        for (hash, kind) in &mut forecast {
             kind.weight /= total_weight;
+            change += (kind.weight - self.in_forecast.get(hash).unwrap_or(&0.0)).max(0.0);
         }
 
         let decay = 0.5_f64.powf(new_arrivals as f64 / HALF_LIFE_ARRIVALS);
@@ -73,6 +78,55 @@ impl WorkloadHistory {
             kind.weight *= decay;
             self.kinds.insert(hash, kind);
         }
-        Some(forecast)
+        if change < MIN_CHANGE {
+            return None;
+        }
+        self.in_forecast = forecast
+            .iter()
+            .map(|(hash, kind)| (*hash, kind.weight))
+            .collect();
+        Some(forecast.into_iter().map(|(_, kind)| kind).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Returns the weights of each forecast that was made meanwhile.
+    fn arrive(history: &mut WorkloadHistory, milli_cpus: &[u64], count: usize) -> Vec<Vec<f64>> {
+        let forecasts = milli_cpus
+            .iter()
+            .cycle()
+            .take(count)
+            .filter_map(|&milli_cpu| {
+                history.record(
+                    &[],
+                    Resources {
+                        milli_cpu,
+                        ..Resources::default()
+                    },
+                );
+                Some(
+                    history
+                        .new_forecast()?
+                        .iter()
+                        .map(|kind| kind.weight)
+                        .collect(),
+                )
+            });
+        forecasts.collect()
+    }
+
+    #[test]
+    fn a_steady_mix_keeps_its_forecast_and_a_slow_drift_gets_a_new_one() {
+        let mut history = WorkloadHistory::default();
+        assert!(!arrive(&mut history, &[1, 2], 20_000).is_empty());
+        assert_eq!(arrive(&mut history, &[1, 2], 5000), Vec::<Vec<f64>>::new());
+
+        let drifted = arrive(&mut history, &[1, 2, 1, 2, 3], 5000);
+        let of_new_kind = drifted.last().unwrap()[2];
+        // With the older arrivals faded, its 1,000 are 6% of the weight.
+        assert!((of_new_kind - 0.06).abs() < MIN_CHANGE, "{drifted:?}");
     }
 }
