@@ -21,6 +21,7 @@ pub struct NodeSet<'a> {
     pub nodes: Vec<&'a Node>,
     /// The position of each among the cluster's nodes.
     pub positions: Vec<usize>,
+    state: &'a ClusterState,
     with_withdrawn: OnceCell<Vec<&'a Node>>,
     groups: OnceCell<Vec<GpuGroup<'a>>>,
 }
@@ -36,6 +37,7 @@ impl<'a> NodeSet<'a> {
         Self {
             nodes,
             positions,
+            state,
             with_withdrawn: OnceCell::new(),
             groups: OnceCell::new(),
         }
@@ -57,9 +59,8 @@ impl<'a> NodeSet<'a> {
         self.groups.get_or_init(|| {
             let mut groups: Vec<GpuGroup> = Vec::new();
             let mut positions = HashMap::new();
-            for &node in &self.nodes {
-                for (in_node, likeness) in node.likenesses() {
-                    let gpu = &node.gpus[in_node];
+            for (&node, &in_cluster) in self.nodes.iter().zip(&self.positions) {
+                for (gpu, likeness) in self.state.gpu_likenesses(in_cluster) {
                     let position = *positions.entry(likeness).or_insert(groups.len());
                     match groups.get_mut(position) {
                         Some(group) if node.name < group.node.name => {

@@ -1,14 +1,9 @@
 //! This file keeps one node together with its devices, and counts what is taken of both.
 
-use std::{
-    collections::BTreeMap,
-    ops::Range,
-    sync::{Arc, OnceLock},
-};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
-use smallvec::SmallVec;
 use tranche_api::{
     advertised::Advertised,
     kept_room::KeptRoom,
@@ -20,7 +15,7 @@ use super::{
     capacity::{ConsumedCapacity, parse_quantity},
     destination::Destination,
     device::Gpu,
-    key::{ObjectKey, fingerprint},
+    key::ObjectKey,
     mobility::is_pinned,
     node_constraints::NodeConstraints,
     owner::OwnerId,
@@ -165,8 +160,6 @@ pub struct Node {
     pub lowest_priority: Option<i32>,
     /// Changes whenever any other field does.
     pub version: u64,
-    /// See [`Self::likenesses`].
-    likenesses: OnceLock<SmallVec<[u64; 8]>>,
     slices: BTreeMap<String, Slice>,
     /// By device name. It is kept apart from the slices, which the kubelet deletes when it starts.
     usage: BTreeMap<Box<str>, DeviceUsage>,
@@ -178,28 +171,6 @@ impl Node {
             name,
             ..Self::default()
         }
-    }
-
-    pub(crate) fn set_version(&mut self, version: u64) {
-        self.version = version;
-        self.likenesses.take();
-    }
-
-    /// For the last placeholder, if there is one, and each GPU: its position, and a hash that is the same
-    /// for all of one model that have the same allocations and taints. It is worked out once for each version.
-    pub(crate) fn likenesses(&self) -> impl Iterator<Item = (usize, u64)> {
-        let first = self.leading_placeholders.saturating_sub(1);
-        let likeness = |gpu: &Gpu| {
-            fingerprint((
-                gpu.model.id,
-                gpu.allocated,
-                gpu.tainted.then(|| &gpu.info.taints),
-            ))
-        };
-        let all = self
-            .likenesses
-            .get_or_init(|| self.gpus[first..].iter().map(likeness).collect());
-        (first..).zip(all.iter().copied())
     }
 
     /// A copy that has its daemons and no other pod, and whose devices are healthy.

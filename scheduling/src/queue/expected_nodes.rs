@@ -39,7 +39,7 @@ impl<'a> ExpectedNodes<'a> {
         let node = self.nodes[position].change();
         nomination.add_to(node);
         self.last_version -= 1;
-        node.set_version(self.last_version);
+        node.version = self.last_version;
     }
 
     /// Makes these GPUs look full.

@@ -328,6 +328,11 @@ impl ClusterState {
         self.nodes.marked()
     }
 
+    /// The devices of the node at this position, each with a hash by which they can be grouped.
+    pub(crate) fn gpu_likenesses(&self, position: usize) -> impl Iterator<Item = (&Gpu, u64)> {
+        self.nodes.likenesses(position)
+    }
+
     pub fn nodes_with_gpus_out_of_service(&self) -> impl Iterator<Item = &Node> {
         self.nodes.with_gpus_out_of_service()
     }

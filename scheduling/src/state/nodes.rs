@@ -5,11 +5,15 @@ use std::{
     sync::Arc,
 };
 
-use crate::model::Node;
+use smallvec::SmallVec;
+
+use crate::model::{Gpu, Node, fingerprint};
 
 #[derive(Default)]
 pub(super) struct Nodes {
     all: Vec<Node>,
+    /// For each node. See [`Self::likenesses`].
+    likenesses: Vec<SmallVec<[u64; 8]>>,
     /// These three hold positions in `all`.
     by_name: HashMap<Arc<str>, usize>,
     marked: BTreeSet<usize>,
@@ -35,12 +39,22 @@ impl Nodes {
             .map(|position| &self.all[*position])
     }
 
+    /// The GPUs of a node and one of its placeholders, each with a hash that is the same for all of
+    /// one model that have the same allocations and taints.
+    pub fn likenesses(&self, position: usize) -> impl Iterator<Item = (&Gpu, u64)> {
+        let node = &self.all[position];
+        let gpus = node.gpus[first_distinct(node)..].iter();
+        gpus.zip(self.likenesses[position].iter().copied())
+    }
+
     /// The node is added if it is new, and removed once nothing refers to it.
     pub fn update(&mut self, name: &str, version: u64, update: impl FnOnce(&mut Node)) {
         let position = self.position(name).unwrap_or_else(|| self.add(name.into()));
         let node = &mut self.all[position];
-        node.set_version(version);
+        node.version = version;
         update(node);
+        let gpus = &node.gpus[first_distinct(node)..];
+        self.likenesses[position] = gpus.iter().map(likeness).collect();
         if node.is_unreferenced() {
             self.remove(position);
         }
@@ -50,12 +64,14 @@ impl Nodes {
     fn add(&mut self, name: Arc<str>) -> usize {
         let position = self.all.len();
         self.all.push(Node::named(name.clone()));
+        self.likenesses.push(SmallVec::new());
         self.by_name.insert(name, position);
         position
     }
 
     fn remove(&mut self, position: usize) {
         let removed = self.all.swap_remove(position);
+        self.likenesses.swap_remove(position);
         self.by_name.remove(&removed.name);
         if let Some(moved) = self.all.get(position) {
             self.by_name.insert(moved.name.clone(), position);
@@ -79,6 +95,19 @@ impl Nodes {
             };
         }
     }
+}
+
+/// The placeholders come first, and are all alike.
+fn first_distinct(node: &Node) -> usize {
+    node.real_positions().start.saturating_sub(1)
+}
+
+fn likeness(gpu: &Gpu) -> u64 {
+    fingerprint((
+        gpu.model.id,
+        gpu.allocated,
+        gpu.tainted.then(|| &gpu.info.taints),
+    ))
 }
 
 #[cfg(test)]
