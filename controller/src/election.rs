@@ -245,8 +245,8 @@ mod tests {
             is_cut_off.store(true, Ordering::SeqCst);
             std::future::pending().await
         };
-        first.while_leading(work).await;
-        assert!(started.elapsed() < LEASE_DURATION && !second.is_leading());
+        let stopped = timeout(LEASE_DURATION, first.while_leading(work)).await;
+        assert!(stopped.is_ok() && started.elapsed() < LEASE_DURATION && !second.is_leading());
         second.while_leading(async {}).await;
         assert!(started.elapsed() >= LEASE_DURATION);
     }

@@ -205,4 +205,25 @@ mod tests {
             assert!(refusal.contains("split it"), "{refusal}");
         }
     }
+
+    #[test]
+    fn json_has_the_same_limits_as_yaml() {
+        let nested = |levels: usize| {
+            format!(
+                r#"{{"a": {}{}}}"#,
+                "[".repeat(levels - 1),
+                "]".repeat(levels - 1)
+            )
+        };
+        assert!(parse(nested(MAX_DEPTH).as_bytes()).is_ok());
+        let many_values = format!(r#"{{"a": [{}0]}}"#, "0,".repeat(MAX_VALUES));
+        for text in [
+            nested(MAX_DEPTH + 1),
+            many_values,
+            "{}".repeat(MAX_DOCUMENTS + 1),
+        ] {
+            let refusal = parse(text.as_bytes()).err().unwrap().to_string();
+            assert!(refusal.contains("split it"), "{refusal}");
+        }
+    }
 }
