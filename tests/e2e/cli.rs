@@ -113,3 +113,26 @@ fn plan_does_not_say_that_all_is_well_with_pods_that_it_cannot_see() {
     assert_has(&job_set.out, "There is no plan");
     plan("ClusterQueue", json!({"coveredResources": [GPU_MILLI]})).ok();
 }
+
+#[test]
+fn plan_refuses_an_empty_file_and_a_name_that_the_api_server_would() {
+    let plan = |text: &str| {
+        let mut command = Command::new(built().join("kubectl-tranche"));
+        command.args(["plan", "-f", "-", "--offline", "--add-node", "t4:2"]);
+        CommandOutput::of(&mut command, text)
+    };
+    let job = |name: &str| {
+        let job = workload("Job", 1, pod_with_limits("p", json!({GPU_MILLI: "500"})));
+        with(job, json!({"metadata": {"name": name}})).to_string()
+    };
+    plan(&job("train")).ok();
+    for (text, refusal) in [
+        (String::new(), "there is no object"),
+        (job(""), "no valid name"),
+        (job("My_Job"), "no valid name"),
+    ] {
+        let output = plan(&text);
+        assert_ne!(output.code, Some(0), "{output:?}");
+        assert_has(&output.err, refusal);
+    }
+}

@@ -210,7 +210,7 @@ mod tests {
     fn json_has_the_same_limits_as_yaml() {
         let nested = |levels: usize| {
             format!(
-                r#"{{"a": {}{}}}"#,
+                r#"{{"kind": "Pod", "a": {}0{}}}"#,
                 "[".repeat(levels - 1),
                 "]".repeat(levels - 1)
             )
