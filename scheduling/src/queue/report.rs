@@ -46,9 +46,9 @@ impl Report {
             let has_room =
                 verdict.is_some_and(|verdict| matches!(verdict.outcome, Outcome::GoesTo(_)));
             // The watch of claims may bring an allocation later than that of pods brings the binding.
-            let since = waiting.start_time.unwrap_or(pod.created);
+            let since = || waiting.start_time.unwrap_or(pod.created);
             if (pod.node.is_some() || has_room)
-                && since + OTHER_SCHEDULERS_TIME < now
+                && since() + OTHER_SCHEDULERS_TIME < now
                 && let Some(OtherScheduler { message, remedy }) =
                     OtherScheduler::of(state, key, pod)
             {
