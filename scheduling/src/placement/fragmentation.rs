@@ -148,6 +148,11 @@ impl Forecast {
         fragmentation
     }
 
+    /// For when the classes have changed, and with them the GPUs that each kind of pod can have.
+    pub fn forget_models(&mut self) {
+        self.fractions.clear();
+    }
+
     /// Fills in `fractions` for the node's models.
     fn learn_models(&mut self, state: &ClusterState, node: &Node) {
         // A node's GPUs are usually of one model, which then needs only one lookup.

@@ -9,9 +9,11 @@ const KINDS_IN_FORECAST: usize = 64;
 const KINDS_REMEMBERED: usize = 2048;
 /// A kind's weight halves with every so many arrivals.
 const HALF_LIFE_ARRIVALS: f64 = 10_000.0;
-const MAX_ARRIVALS_BETWEEN_FORECASTS: u64 = 512;
+const MAX_ARRIVALS_BETWEEN_CHECKS: u64 = 512;
 /// A forecast stays until at least this part of the weight has gone to other kinds.
 const MIN_CHANGE: f64 = 0.02;
+/// Or for so many checks, so that a rare kind gets in, and no node keeps an outdated score.
+const MAX_CHECKS_PER_FORECAST: u32 = 8;
 
 /// All pods that have the same claims and the same resource requests.
 #[derive(Clone, Debug)]
@@ -30,6 +32,7 @@ pub struct WorkloadHistory {
     in_forecast: HashMap<u64, f64>,
     arrivals: u64,
     arrivals_at_last_check: u64,
+    checks_since_forecast: u32,
 }
 
 impl WorkloadHistory {
@@ -47,10 +50,10 @@ impl WorkloadHistory {
     }
 
     /// Returns kinds whose weights add up to 1. A new forecast invalidates all cached scores, so
-    /// there is one only when enough pods have arrived since the last, and their mix has changed.
+    /// there is one only when enough pods have arrived since the last, and sooner if their mix has changed.
     pub fn new_forecast(&mut self) -> Option<Vec<PodKind>> {
         let new_arrivals = self.arrivals - self.arrivals_at_last_check;
-        let interval = (self.arrivals / 8).clamp(1, MAX_ARRIVALS_BETWEEN_FORECASTS);
+        let interval = (self.arrivals / 8).clamp(1, MAX_ARRIVALS_BETWEEN_CHECKS);
         if new_arrivals < interval {
             return None;
         }
@@ -78,9 +81,11 @@ impl WorkloadHistory {
             kind.weight *= decay;
             self.kinds.insert(hash, kind);
         }
-        if change < MIN_CHANGE {
+        self.checks_since_forecast += 1;
+        if change < MIN_CHANGE && self.checks_since_forecast < MAX_CHECKS_PER_FORECAST {
             return None;
         }
+        self.checks_since_forecast = 0;
         self.in_forecast = forecast
             .iter()
             .map(|(hash, kind)| (*hash, kind.weight))
@@ -119,14 +124,19 @@ mod tests {
     }
 
     #[test]
-    fn a_steady_mix_keeps_its_forecast_and_a_slow_drift_gets_a_new_one() {
+    fn a_steady_mix_seldom_gets_a_new_forecast_and_a_drift_or_a_rare_kind_gets_in() {
         let mut history = WorkloadHistory::default();
         assert!(!arrive(&mut history, &[1, 2], 20_000).is_empty());
-        assert_eq!(arrive(&mut history, &[1, 2], 5000), Vec::<Vec<f64>>::new());
+        assert_eq!(arrive(&mut history, &[1, 2], 8192).len(), 2);
 
         let drifted = arrive(&mut history, &[1, 2, 1, 2, 3], 5000);
         let of_new_kind = drifted.last().unwrap()[2];
         // With the older arrivals faded, its 1,000 are 6% of the weight.
         assert!((of_new_kind - 0.06).abs() < MIN_CHANGE, "{drifted:?}");
+
+        let mut history = WorkloadHistory::default();
+        arrive(&mut history, &[1], 20_000);
+        arrive(&mut history, &[2], 1);
+        assert_eq!(arrive(&mut history, &[1], 4096).last().unwrap().len(), 2);
     }
 }

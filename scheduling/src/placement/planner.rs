@@ -65,6 +65,8 @@ struct Cached<T> {
 pub struct Planner {
     /// Whether the nodes may get the taint of [`super::free_gpu_taint`].
     has_free_gpu_taint: bool,
+    /// A hash of the classes and of the cluster's version, for which all below was worked out.
+    rules: u64,
     history: WorkloadHistory,
     forecast: Forecast,
     /// The fragmentation of each node under the present forecast, by the node's position.
@@ -77,6 +79,7 @@ impl Planner {
     pub fn new(has_free_gpu_taint: bool) -> Self {
         Self {
             has_free_gpu_taint,
+            rules: 0,
             history: WorkloadHistory::default(),
             forecast: Forecast::default(),
             fragmentation: Vec::new(),
@@ -115,20 +118,10 @@ impl Planner {
         pod: &PendingPod,
         waiting: &WaitingPods,
     ) -> Option<Nomination> {
-        if let Some(kinds) = self.history.new_forecast() {
-            self.forecast = Forecast::new(kinds);
-            self.fragmentation.clear();
-            self.scores.clear();
-        }
-        if self.scores.len() >= MAX_CACHED_POD_KINDS {
-            self.scores.clear();
-        }
+        self.forget_outdated(state);
         let allocator = Allocator::for_specs(state, pod.specs.iter().copied()).ok()?;
         let node_count = nodes.len();
-        let scores = self
-            .scores
-            .entry(cache_key(state, pod, &allocator))
-            .or_default();
+        let scores = self.scores.entry(cache_key(pod)).or_default();
         scores.resize(node_count, Cached::default());
         self.fragmentation.resize(node_count, Cached::default());
 
@@ -147,6 +140,27 @@ impl Planner {
             keeps_nodes_empty || pod.strategy == Strategy::Spread,
         )?;
         choose_gpus(state, node, pod, waiting)
+    }
+
+    fn forget_outdated(&mut self, state: &ClusterState) {
+        let classes = state.classes().iter();
+        let selectors: Vec<_> = classes
+            .map(|(name, class)| (name, &class.selectors, class.ours))
+            .collect();
+        let rules = fingerprint((selectors, state.cluster()));
+        let kinds = self.history.new_forecast();
+        if kinds.is_some() || rules != self.rules {
+            self.rules = rules;
+            self.forecast.forget_models();
+            self.fragmentation.clear();
+            self.scores.clear();
+        }
+        if let Some(kinds) = kinds {
+            self.forecast = Forecast::new(kinds);
+        }
+        if self.scores.len() >= MAX_CACHED_POD_KINDS {
+            self.scores.clear();
+        }
     }
 }
 
@@ -175,22 +189,10 @@ pub fn choose_gpus(
     })
 }
 
-/// Everything but the node that a score depends on. The pod's node constraints are left out,
-/// because they are checked apart from the score. The recent sizes change too often to be included.
-fn cache_key(state: &ClusterState, pod: &PendingPod, allocator: &Allocator) -> u64 {
-    let matchers = allocator
-        .requests
-        .iter()
-        .flat_map(|request| &request.matchers);
-    let classes = matchers.filter_map(|matcher| state.classes().get(&matcher.sub_request.class));
-    let class_selectors: Vec<_> = classes.map(|class| &class.selectors).collect();
-    fingerprint((
-        &pod.specs,
-        pod.resources,
-        pod.strategy,
-        pod.gpu_strategy,
-        class_selectors,
-    ))
+/// What a score depends on of the pod. Its node constraints are left out, because they are checked
+/// apart from the score. The recent sizes change too often to be included, and count from the next forecast on.
+fn cache_key(pod: &PendingPod) -> u64 {
+    fingerprint((&pod.specs, pod.resources, pod.strategy, pod.gpu_strategy))
 }
 
 /// Scores nodes for one pod.
@@ -384,12 +386,15 @@ fn times_that_fit(amounts: Amounts, free: Amounts) -> usize {
 pub(super) mod tests {
     use std::collections::BTreeSet;
 
-    use k8s_openapi::api::resource::v1::ResourceClaim;
+    use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim};
     use serde_json::json;
-    use tranche_api::units::Bytes;
+    use tranche_api::{
+        names::{EXCLUSIVE_CLASS, SHARED_CLASS},
+        units::Bytes,
+    };
 
     use super::*;
-    use crate::state::fixtures::*;
+    use crate::{model::ObjectKey, state::fixtures::*};
 
     /// Nominates pods `0`, `1`, ..., of which a T4 holds four. Returns the nodes of those that fit.
     pub fn nominate_quarters(
@@ -504,5 +509,36 @@ pub(super) mod tests {
         for gpu in state.nodes()[0].real_gpus() {
             assert_eq!(gpu.expected.amounts.memory(), Bytes::gib(12));
         }
+    }
+
+    #[test]
+    fn after_a_class_has_changed_nothing_that_was_worked_out_for_the_old_one_is_used() {
+        let mut state = cluster(&["t4:2"]);
+        state.allocate("n0", "g0", "12Gi", 0);
+        let spec = Arc::new(claim_spec(share_of("6Gi")));
+        let other = Arc::new(claim_spec(
+            json!({"requests": [{"name": "a", "exactly": {"deviceClassName": EXCLUSIVE_CLASS}}]}),
+        ));
+        let fragmentation = |planner: &mut Planner, state: &ClusterState| {
+            let pod = PendingPod {
+                specs: vec![&other],
+                resources: Resources::default(),
+                node_constraints: &NodeConstraints::default(),
+                strategy: Strategy::Pack,
+                gpu_strategy: None,
+                owner: None,
+            };
+            planner.nominate(state, &pod).unwrap();
+            planner.fragmentation[0].value
+        };
+        let [mut planner, mut fresh] = [(); 2].map(|()| Planner::new(true));
+        planner.learn(&[&spec], Resources::default());
+        fresh.learn(&[&spec], Resources::default());
+        let expected = fragmentation(&mut fresh, &state);
+
+        state.delete::<DeviceClass>(ObjectKey::new("", SHARED_CLASS));
+        assert!(fragmentation(&mut planner, &state) > expected);
+        state.add_builtin_classes();
+        assert_eq!(fragmentation(&mut planner, &state), expected);
     }
 }
