@@ -299,4 +299,16 @@ mod tests {
         let whole = state.add_translated_pod(&GpuRequest::new(Amount::Gpus(1), 0));
         assert_eq!(explain_pod(&state, &whole), None);
     }
+
+    #[test]
+    fn of_equally_full_gpus_the_first_by_name_is_given_whatever_the_order_of_the_nodes() {
+        let mut state = cluster(&[]);
+        state.add_gpu_node("n1", "t4");
+        state.add_gpu_node("n0", "t4:2");
+        for (node, gpu, sm_percent) in [("n1", "g0", 10), ("n0", "g0", 20), ("n0", "g1", 10)] {
+            state.allocate(node, gpu, "12Gi", sm_percent);
+        }
+        let explanation = explain_claim(&mut state, share_of("6Gi")).unwrap();
+        assert!(explanation.message.ends_with("(n0/g0)"), "{explanation:?}");
+    }
 }

@@ -1,6 +1,8 @@
 //! This file gathers, in one pass over the devices, how near each comes to serving a subrequest.
 
 use super::node_set::GpuGroup;
+use std::cmp::Ordering;
+
 use crate::{
     allocator::{Allocator, DeviceMatch, Matcher},
     model::{Amounts, CapacityName, Gpu, Node, Taint},
@@ -70,17 +72,23 @@ impl<'a> Candidate<'a> {
             && !self.has_enough(CapacityName::Shares)
     }
 
-    /// Replaces `best` if this has more memory to offer. A tie goes to the node whose name comes
-    /// first, so that the message does not change with the order of the nodes.
+    /// The message must not change with the order in which the devices are looked at.
+    fn order_of_ties(&self, other: &Self) -> Ordering {
+        let in_node = |gpu: &'a Gpu| (gpu.info.index, gpu.name());
+        self.node
+            .name
+            .cmp(&other.node.name)
+            .then_with(|| in_node(self.gpu).cmp(&in_node(other.gpu)))
+    }
+
+    /// Replaces `best` if this has more memory to offer.
     #[inline]
     fn replace_if_better(&self, best: &mut Option<Self>) {
         let memory = CapacityName::Memory;
         let is_better = best.as_ref().is_none_or(|best| {
             let ordering = self.has_enough(memory).cmp(&best.has_enough(memory));
             let ordering = ordering.then(self.free[memory].cmp(&best.free[memory]));
-            ordering
-                .then_with(|| best.node.name.cmp(&self.node.name))
-                .is_gt()
+            ordering.then_with(|| best.order_of_ties(self)).is_gt()
         });
         if is_better {
             *best = Some(*self);
@@ -182,8 +190,13 @@ impl<'a> FitSummary<'a> {
                 Candidate::by_size(node, gpu).replace_if_better(&mut self.largest_too_small);
             }
             DeviceFit::Tainted(taint, has_room) => {
-                if self.tainted.is_none_or(|known| has_room && !known.has_room) {
-                    let candidate = Candidate::by_size(node, gpu);
+                let candidate = Candidate::by_size(node, gpu);
+                if self.tainted.is_none_or(|known| {
+                    has_room
+                        .cmp(&known.has_room)
+                        .then_with(|| known.candidate.order_of_ties(&candidate))
+                        .is_gt()
+                }) {
                     self.tainted = Some(TaintedDevice {
                         candidate,
                         taint,
