@@ -2,7 +2,7 @@
 //!
 //! A large cluster has far fewer such groups than GPUs. So each kind of pod is tried on the groups.
 
-use std::{cell::OnceCell, collections::HashMap};
+use std::cell::OnceCell;
 
 use crate::{
     model::{Gpu, Node},
@@ -58,7 +58,8 @@ impl<'a> NodeSet<'a> {
     pub(super) fn groups(&self) -> &[GpuGroup<'a>] {
         self.groups.get_or_init(|| {
             let mut groups: Vec<GpuGroup> = Vec::new();
-            let mut positions = HashMap::new();
+            // The keys are hashes already, so a quick hasher will do.
+            let mut positions = foldhash::HashMap::default();
             for (&node, &in_cluster) in self.nodes.iter().zip(&self.positions) {
                 for (gpu, likeness) in self.state.gpu_likenesses(in_cluster) {
                     let position = *positions.entry(likeness).or_insert(groups.len());

@@ -143,6 +143,13 @@ pub struct DeviceInfo {
     pub taints: Vec<Taint>,
 }
 
+/// A device as its slice lists it.
+#[derive(Clone, Debug)]
+pub(crate) struct Device {
+    pub model: Arc<GpuModel>,
+    pub info: Arc<DeviceInfo>,
+}
+
 /// A published device, and what is allocated of it.
 #[derive(Clone, Debug)]
 pub struct Gpu {
@@ -197,14 +204,11 @@ impl Gpu {
                 .collect(),
             taints: device.taints.iter().flatten().map(read_taint).collect(),
         };
-        Self {
-            tainted: !info.taints.is_empty(),
-            placeholder: model.text("type") == "placeholder",
-            info: Arc::new(info),
+        Device {
             model: Arc::new(model),
-            allocated: ConsumedCapacity::default(),
-            expected: ConsumedCapacity::default(),
+            info: Arc::new(info),
         }
+        .into()
     }
 
     /// The device's name in its ResourceSlice.
@@ -249,6 +253,19 @@ impl Gpu {
     /// Whether the scheduler has allocated more than the device can serve.
     pub fn is_overbooked(&self) -> bool {
         self.allocated.exceeds(self.model.total)
+    }
+}
+
+impl From<Device> for Gpu {
+    fn from(Device { model, info }: Device) -> Self {
+        Self {
+            tainted: !info.taints.is_empty(),
+            placeholder: model.text("type") == "placeholder",
+            info,
+            model,
+            allocated: ConsumedCapacity::default(),
+            expected: ConsumedCapacity::default(),
+        }
     }
 }
 

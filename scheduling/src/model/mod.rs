@@ -58,6 +58,7 @@ pub use claim_spec::{
 pub use claim_usage::ClaimUsage;
 pub use class::Class;
 pub use destination::Destination;
+pub(crate) use device::Device;
 pub use device::{Attribute, DeviceInfo, Gpu, GpuModel, IDENTITY_ATTRIBUTES};
 pub use disruption_budget::{Disruption, DisruptionBudget};
 pub use eviction::Eviction;

@@ -14,7 +14,7 @@ use super::{
     annotations::{FREE_GPU_TAINT, OLD_TAINT, WAKE_LABEL},
     capacity::{ConsumedCapacity, parse_quantity},
     destination::Destination,
-    device::Gpu,
+    device::{Device, Gpu},
     key::ObjectKey,
     mobility::is_pinned,
     node_constraints::NodeConstraints,
@@ -100,10 +100,11 @@ fn read_taints(spec: &core::NodeSpec) -> Vec<Taint> {
 /// One ResourceSlice of a node's pool.
 #[derive(Clone, Debug)]
 pub(crate) struct Slice {
+    pub name: String,
     pub generation: i64,
     /// How many slices the pool has in this generation.
     pub slice_count: i64,
-    pub gpus: Vec<Gpu>,
+    pub devices: Vec<Device>,
     pub withdrawn: Option<String>,
 }
 
@@ -160,7 +161,8 @@ pub struct Node {
     pub lowest_priority: Option<i32>,
     /// Changes whenever any other field does.
     pub version: u64,
-    slices: BTreeMap<String, Slice>,
+    /// In the order of their names. There is usually one, for which a map would take a kilobyte.
+    slices: Vec<Slice>,
     /// By device name. It is kept apart from the slices, which the kubelet deletes when it starts.
     usage: BTreeMap<Box<str>, DeviceUsage>,
 }
@@ -219,23 +221,29 @@ impl Node {
         }
     }
 
-    pub(crate) fn insert_slice(&mut self, name: &str, slice: Slice) {
-        self.slices.insert(name.into(), slice);
+    /// It must have no slice of that name yet.
+    pub(crate) fn insert_slice(&mut self, slice: Slice) {
+        let position = self.slices.partition_point(|other| other.name < slice.name);
+        self.slices.reserve_exact(1);
+        self.slices.insert(position, slice);
         self.rebuild_devices();
     }
 
     /// Returns the slice's devices.
-    pub(crate) fn remove_slice(&mut self, name: &str) -> Vec<Gpu> {
-        let removed = self.slices.remove(name);
+    pub(crate) fn remove_slice(&mut self, name: &str) -> Vec<Device> {
+        let removed = self
+            .slices
+            .extract_if(.., |slice| slice.name == name)
+            .next();
         self.rebuild_devices();
-        removed.map(|slice| slice.gpus).unwrap_or_default()
+        removed.map(|slice| slice.devices).unwrap_or_default()
     }
 
     fn rebuild_devices(&mut self) {
-        let newest = self.slices.values().map(|slice| slice.generation).max();
+        let newest = self.slices.iter().map(|slice| slice.generation).max();
         let current: Vec<&Slice> = self
             .slices
-            .values()
+            .iter()
             .filter(|slice| Some(slice.generation) == newest)
             .collect();
         self.complete = current
@@ -244,23 +252,21 @@ impl Node {
         self.withdrawn = current.iter().find_map(|slice| slice.withdrawn.clone());
         let mut listed: Vec<_> = current
             .iter()
-            .flat_map(|slice| &slice.gpus)
+            .flat_map(|slice| &slice.devices)
+            .cloned()
+            .map(Gpu::from)
             .enumerate()
             .collect();
-        listed.sort_by_key(|(_, gpu)| {
-            (
-                !gpu.placeholder,
-                gpu.info.index,
-                gpu.model.total.memory(),
-                gpu.name(),
-            )
+        let rank = |gpu: &Gpu| (!gpu.placeholder, gpu.info.index, gpu.model.total.memory());
+        listed.sort_by(|(_, left), (_, right)| {
+            (rank(left), left.name()).cmp(&(rank(right), right.name()))
         });
         let mut order = vec![0; listed.len()];
         for (position, (in_slices, _)) in listed.iter().enumerate() {
             order[*in_slices] = position;
         }
         self.order = order.into();
-        self.gpus = listed.into_iter().map(|(_, gpu)| gpu.clone()).collect();
+        self.gpus = listed.iter().map(|(_, gpu)| gpu.clone()).collect();
         self.leading_placeholders = self.gpus.iter().take_while(|gpu| gpu.placeholder).count();
         for gpu in &mut self.gpus {
             let usage = self.usage.get(gpu.name()).copied().unwrap_or_default();
@@ -271,8 +277,8 @@ impl Node {
     /// The name and the generation of its slice, if all its devices are in one. The order of several
     /// slices is not ours to choose.
     pub fn only_slice(&self) -> Option<(&str, i64)> {
-        let (name, slice) = self.slices.first_key_value()?;
-        (self.slices.len() == 1 && self.complete).then_some((name, slice.generation))
+        let slice = self.slices.first()?;
+        (self.slices.len() == 1 && self.complete).then_some((&slice.name, slice.generation))
     }
 
     /// Replaces the taints that DeviceTaintRules give its devices. There is a list for each device.

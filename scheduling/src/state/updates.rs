@@ -19,9 +19,9 @@ use super::{
     namespace_claims::claims_named_by,
 };
 use crate::model::{
-    AllocatedDevice, Budget, Claim, ClaimUsage, Class, Disruption, DisruptionBudget, Gpu, GpuLimit,
-    GpuQuota, LearnedSize, Namespace, Node, NodeInfo, ObjectKey, Pod, PodRole, PodWithClaims,
-    Resources, Slice, Template, ignored_lines,
+    AllocatedDevice, Budget, Claim, ClaimUsage, Class, Device, Disruption, DisruptionBudget, Gpu,
+    GpuLimit, GpuQuota, LearnedSize, Namespace, Node, NodeInfo, ObjectKey, Pod, PodRole,
+    PodWithClaims, Resources, Slice, Template, ignored_lines,
 };
 
 /// A kind of API object that the state keeps track of.
@@ -230,9 +230,9 @@ impl ClusterState {
             let mut removed = Vec::new();
             self.update_node(&node_name, |node| removed = node.remove_slice(key.name()));
             self.restore_rule_taints(&node_name);
-            for gpu in removed {
+            for device in removed {
                 self.models
-                    .entry(gpu.model.id)
+                    .entry(device.model.id)
                     .and_modify(|(_, count)| *count -= 1);
             }
             self.models.retain(|_, (_, count)| *count > 0);
@@ -240,7 +240,7 @@ impl ClusterState {
     }
 
     fn add_slice(&mut self, key: ObjectKey, object: &api::ResourceSlice) {
-        let mut gpus = Vec::new();
+        let mut devices = Vec::new();
         for device in object.spec.devices.iter().flatten() {
             let mut gpu = Gpu::read(device);
             for (name, _) in &mut Arc::make_mut(&mut gpu.info).identity {
@@ -256,19 +256,23 @@ impl ClusterState {
                 self.expected_gpu_sizes
                     .insert(gpu.model.total.memory().floor_mib());
             }
-            gpus.push(gpu);
+            devices.push(Device {
+                model: gpu.model,
+                info: gpu.info,
+            });
         }
         let annotations = object.metadata.annotations.as_ref();
         let pool = &object.spec.pool;
         let slice = Slice {
             generation: pool.generation,
             slice_count: pool.resource_slice_count,
-            gpus,
+            name: key.name().into(),
+            devices,
             withdrawn: annotations
                 .and_then(|all| all.get(WITHDRAWN_ANNOTATION))
                 .cloned(),
         };
-        self.update_node(&pool.name, |node| node.insert_slice(key.name(), slice));
+        self.update_node(&pool.name, |node| node.insert_slice(slice));
         self.restore_rule_taints(&pool.name);
         self.slice_nodes.insert(key, pool.name.as_str().into());
     }
