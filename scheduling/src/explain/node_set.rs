@@ -5,7 +5,7 @@
 use std::cell::OnceCell;
 
 use crate::{
-    model::{Gpu, Node},
+    model::{Gpu, Node, read_ahead, touch_text},
     state::{ClusterState, UnboundPod},
 };
 
@@ -60,7 +60,8 @@ impl<'a> NodeSet<'a> {
             let mut groups: Vec<GpuGroup> = Vec::new();
             // The keys are hashes already, so a quick hasher will do.
             let mut positions = foldhash::HashMap::default();
-            for (&node, &in_cluster) in self.nodes.iter().zip(&self.positions) {
+            let nodes = read_ahead(self.nodes.iter(), |node| touch_text(&node.name));
+            for (&node, &in_cluster) in nodes.zip(&self.positions) {
                 for (gpu, likeness) in self.state.gpu_likenesses(in_cluster) {
                     let position = *positions.entry(likeness).or_insert(groups.len());
                     match groups.get_mut(position) {

@@ -25,6 +25,10 @@ impl ObjectKey {
         Self::new(namespace, name)
     }
 
+    pub(crate) fn as_str(&self) -> &str {
+        &self.0
+    }
+
     pub fn namespace(&self) -> &str {
         self.0
             .split_once('/')

@@ -21,7 +21,7 @@ use crate::{
     autoscaling::{NodeTypes, StandIn, stand_ins},
     budget::Charges,
     consolidation::{Destinations, MoveSearch, Rules},
-    model::{Now, ObjectKey},
+    model::{Now, ObjectKey, read_ahead, touch_waiting_pod},
     placement::{
         Planner,
         release::{self, GatedPods},
@@ -220,7 +220,7 @@ impl Queue {
 fn run<'a>(mut pass: Pass<'a, '_>, pods: &[UnboundPod<'a>]) -> (Decisions, u64) {
     let mut verdicts = Verdicts::with_capacity(pods.len());
     let mut needing_nodes = Vec::new();
-    for pod in pods {
+    for pod in read_ahead(pods.iter(), |pod| touch_waiting_pod(pod.key, pod.pod)) {
         let verdict = pass.decide(pod);
         if matches!(verdict.outcome, Outcome::NeedsNode)
             && pod.is_turned_down()

@@ -11,7 +11,7 @@ use tranche_api::{
 use super::verdict::{Outcome, Verdict, Verdicts};
 use crate::{
     explain::{OtherScheduler, Reason},
-    model::{ObjectKey, Pod},
+    model::{ObjectKey, Pod, read_ahead, touch_text, touch_waiting_pod},
     state::ClusterState,
 };
 
@@ -38,7 +38,11 @@ impl Report {
             events: Vec::with_capacity(verdicts.len()),
             unmet: BTreeMap::new(),
         };
-        for (key, pod, waiting) in state.waiting_pods() {
+        let pods = read_ahead(state.waiting_pods(), |(key, pod, _)| {
+            touch_waiting_pod(key, pod);
+            touch_text(&pod.uid);
+        });
+        for (key, pod, waiting) in pods {
             let verdict = verdicts.get(key);
             if let Some(verdict) = verdict {
                 report.add(state, (key, pod), verdict, now);

@@ -436,7 +436,7 @@ impl ClusterState {
         ranges.flat_map(|(_, limits)| limits.clone()).collect()
     }
 
-    pub fn waiting_pods(&self) -> impl Iterator<Item = (&ObjectKey, &Pod, &Waiting)> {
+    pub fn waiting_pods(&self) -> impl Iterator<Item = (&ObjectKey, &Pod, &Waiting)> + Clone {
         let pods = self.pods.waiting().iter();
         pods.filter_map(|(key, pod)| Some((key, pod, pod.waiting.as_deref()?)))
     }

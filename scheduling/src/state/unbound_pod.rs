@@ -1,9 +1,11 @@
 //! This file gathers what decides where a pod that has no node yet can run.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, hint::black_box};
 
 use super::{cluster::ClusterState, pod_claims::PodClaims, volumes::Volumes};
-use crate::model::{NodeConstraints, ObjectKey, Pod, Waiting, fingerprint};
+use crate::model::{
+    NodeConstraints, ObjectKey, Pod, Waiting, fingerprint, read_ahead, touch_waiting_pod,
+};
 
 pub struct UnboundPod<'a> {
     pub key: &'a ObjectKey,
@@ -60,10 +62,18 @@ impl ClusterState {
 
     /// In the order of their keys.
     pub fn unbound_pods(&self) -> impl Iterator<Item = UnboundPod<'_>> {
-        self.pods
-            .waiting()
-            .iter()
-            .filter_map(|pod| self.as_unbound(pod))
+        let pods = read_ahead(self.pods.waiting().iter(), |(key, pod)| {
+            touch_waiting_pod(key, pod);
+            let waiting = pod.waiting.as_ref();
+            black_box(waiting.map(|waiting| {
+                (
+                    waiting.node_constraints.labels.len(),
+                    waiting.node_constraints.terms.len(),
+                    waiting.volume_claims.len(),
+                )
+            }));
+        });
+        pods.filter_map(|pod| self.as_unbound(pod))
     }
 
     pub fn unbound_pods_in<'a>(
