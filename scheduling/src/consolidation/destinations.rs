@@ -50,7 +50,7 @@ impl Destinations {
                 .as_ref()
                 .and_then(|pod| state.pod(pod))
             {
-                Some((_, pod)) => pod.node.is_none() || pod.moved_from.is_none(),
+                Some((_, pod)) => pod.node.is_none() || pod.moved_from().is_none(),
                 None if preemptions.is_untouched(state, &destination.pod) => {
                     preemptions
                         .rooms()
@@ -217,7 +217,7 @@ impl Destinations {
                 .replacement
                 .as_ref()
                 .and_then(|pod| state.pod(pod));
-            if let Some((key, _)) = replacement.filter(|(_, pod)| pod.moved_from.is_none()) {
+            if let Some((key, _)) = replacement.filter(|(_, pod)| pod.moved_from().is_none()) {
                 let (pod, from) = (ObjectKey::clone(key), destination.from.clone());
                 preemptions.ask(Action::MarkMoved { pod, from }, now.instant);
             }

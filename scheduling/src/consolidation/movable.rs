@@ -133,9 +133,9 @@ impl<'a> MovablePods<'a> {
             && is_renewed
             && takes_advice
             && volumes == Volumes::Known
-            && pod.group.is_none()
+            && pod.group().is_none()
             && pod.grace_seconds <= rules.max_grace_seconds
-            && (pod.moved_from.is_none() || pod.age(rules.now) > REST_AFTER_MOVE)
+            && (pod.moved_from().is_none() || pod.age(rules.now) > REST_AFTER_MOVE)
             && self.may_be_replaced_in(key.namespace());
         if !may_move {
             return None;
@@ -145,7 +145,7 @@ impl<'a> MovablePods<'a> {
                 .pods()
                 .iter()
                 .map(|(_, pod)| pod)
-                .flat_map(|pod| &pod.avoids);
+                .flat_map(|pod| pod.avoids());
             let distinct: HashMap<_, _> = all
                 .map(|each| (serde_json::json!(each).to_string(), each))
                 .collect();

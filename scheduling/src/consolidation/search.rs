@@ -222,7 +222,7 @@ impl<'a> MoveSearch<'a> {
             .positions(node)
             .iter()
             .any(|each| node.gpus[*each].tainted);
-        (!is_tainted && pod.pod.moved_from.as_deref() != Some(&place)).then_some(nomination)
+        (!is_tainted && pod.pod.moved_from() != Some(&place)).then_some(nomination)
     }
 
     /// Nodes that lack CPU come last but still count, because a pod frees that on its own node.

@@ -49,8 +49,6 @@ pub struct Pod {
     /// The controller that will replace it if it is deleted.
     pub owner: Option<OwnerId>,
     pub is_terminating: bool,
-    /// When its grace period ends, if it is being deleted.
-    pub deadline: Option<Timestamp>,
     pub created: Timestamp,
     /// Its `terminationGracePeriodSeconds`.
     pub grace_seconds: u32,
@@ -59,25 +57,42 @@ pub struct Pod {
     /// It has no labels for a pod without claims.
     pub disruption: Disruption,
     pub role: PodRole,
-    /// The name of its PodGroup.
-    pub group: Option<Box<str>>,
     /// Present until the pod starts or is deleted, if it has claims or our scheduling gate.
     pub waiting: Option<Box<Waiting>>,
     /// Present if it runs with claims, and may be moved.
     pub mobility: Option<Arc<Mobility>>,
-    /// Where the pod ran that it has replaced in a move.
-    pub moved_from: Option<Box<str>>,
-    /// The pods that its required anti-affinity keeps away.
-    pub avoids: Box<[LabelSelector]>,
     /// What it counts for in quotas on GPU resources.
     pub quota_usage: Option<Arc<QuotaUsage>>,
     /// Whether it waits for a device plugin's resource, and could be bound to a node of ours.
     pub waits_for_device_plugin: bool,
-    /// Its own value. An error is the message for the user.
-    pub idle_after: Option<Box<Result<IdleAfter, String>>>,
-    /// The value of its [`IDLE_CHECK_ANNOTATION`].
-    pub idle_check: Option<Box<str>>,
     pub autosized: Option<Arc<Autosized>>,
+    rare: Option<Box<RareFields>>,
+}
+
+/// Most pods have none of these, and so need no memory for them.
+#[derive(Clone, Debug, Default, PartialEq)]
+struct RareFields {
+    deadline: Option<Timestamp>,
+    group: Option<Box<str>>,
+    moved_from: Option<Box<str>>,
+    avoids: Box<[LabelSelector]>,
+    idle_after: Option<Result<IdleAfter, String>>,
+    idle_check: Option<Box<str>>,
+}
+
+impl RareFields {
+    fn read(metadata: &ObjectMeta, spec: &core::PodSpec) -> Option<Box<Self>> {
+        let annotation = |name| Some(metadata.annotations.as_ref()?.get(name)?.as_str());
+        let fields = Self {
+            deadline: metadata.deletion_timestamp.as_ref().map(|time| time.0),
+            group: annotation(POD_GROUP_ANNOTATION).map(Into::into),
+            moved_from: annotation(MOVED_FROM_ANNOTATION).map(Into::into),
+            avoids: avoided_pods(spec).cloned().collect(),
+            idle_after: IdleAfter::read(metadata),
+            idle_check: annotation(IDLE_CHECK_ANNOTATION).map(|text| clip(text, 64).into()),
+        };
+        (fields != Self::default()).then(|| Box::new(fields))
+    }
 }
 
 /// What a pod means for the use of its node.
@@ -127,7 +142,6 @@ impl Pod {
             owner: OwnerId::read(&pod.metadata),
             is_terminating: pod.metadata.deletion_timestamp.is_some(),
             waiting: is_waiting.then(|| Box::new(Waiting::read(&pod.metadata, spec, status))),
-            deadline: pod.metadata.deletion_timestamp.as_ref().map(|time| time.0),
             created: pod
                 .metadata
                 .creation_timestamp
@@ -145,30 +159,12 @@ impl Pod {
                 PodLabels::new(pod.metadata.labels.as_ref().filter(|_| !claims.is_empty())),
                 status,
             ),
-            group: pod
-                .metadata
-                .annotations
-                .as_ref()
-                .and_then(|all| all.get(POD_GROUP_ANNOTATION))
-                .map(|name| name.as_str().into()),
             role: PodRole::read(&pod.metadata, spec, &claims),
             mobility: (has_started(status) && !claims.is_empty())
                 .then(|| Mobility::read(&pod.metadata, spec).map(Arc::new))
                 .flatten(),
-            moved_from: pod
-                .metadata
-                .annotations
-                .as_ref()
-                .and_then(|all| all.get(MOVED_FROM_ANNOTATION))
-                .map(|place| place.as_str().into()),
-            idle_after: IdleAfter::read(&pod.metadata).map(Box::new),
-            idle_check: pod
-                .metadata
-                .annotations
-                .as_ref()
-                .and_then(|all| Some(clip(all.get(IDLE_CHECK_ANNOTATION)?, 64).into())),
             autosized: Autosized::read(&pod.metadata, spec).map(Arc::new),
-            avoids: avoided_pods(spec).cloned().collect(),
+            rare: RareFields::read(&pod.metadata, spec),
             claims,
             quota_usage: QuotaUsage::read(pod).map(Arc::new),
             waits_for_device_plugin: node.is_none()
@@ -176,6 +172,36 @@ impl Pod {
                 && untranslated_resource(spec).is_some()
                 && !NodeConstraints::read(spec).forbids_label(GPU_NODE_LABEL),
         })
+    }
+
+    /// When its grace period ends, if it is being deleted.
+    pub fn deadline(&self) -> Option<Timestamp> {
+        self.rare.as_ref()?.deadline
+    }
+
+    /// The name of its PodGroup.
+    pub fn group(&self) -> Option<&str> {
+        self.rare.as_ref()?.group.as_deref()
+    }
+
+    /// Where the pod ran that it has replaced in a move.
+    pub fn moved_from(&self) -> Option<&str> {
+        self.rare.as_ref()?.moved_from.as_deref()
+    }
+
+    /// The pods that its required anti-affinity keeps away.
+    pub fn avoids(&self) -> &[LabelSelector] {
+        self.rare.as_ref().map_or(&[], |rare| &rare.avoids)
+    }
+
+    /// Its own value. An error is the message for the user.
+    pub fn idle_after(&self) -> Option<&Result<IdleAfter, String>> {
+        self.rare.as_ref()?.idle_after.as_ref()
+    }
+
+    /// The value of its [`IDLE_CHECK_ANNOTATION`].
+    pub fn idle_check(&self) -> Option<&str> {
+        self.rare.as_ref()?.idle_check.as_deref()
     }
 
     /// The texts that its replicas, or the other pods of its node, have too.

@@ -210,7 +210,7 @@ impl<'a> BoundPods<'a> {
         let latest = SignedDuration::from_secs(self.max_grace.into()) + OVERDUE;
         pod.is_terminating
             && pod
-                .deadline
+                .deadline()
                 .is_none_or(|end| end.duration_since(self.now) <= latest)
     }
 
@@ -219,12 +219,12 @@ impl<'a> BoundPods<'a> {
     }
 
     pub fn is_overdue(&self, pod: &Pod) -> bool {
-        pod.deadline
+        pod.deadline()
             .is_some_and(|end| self.now.duration_since(end) > OVERDUE)
     }
 
     pub(super) fn is_slow(&self, pod: &Pod) -> bool {
-        pod.deadline
+        pod.deadline()
             .is_some_and(|end| end.duration_since(self.now) > LONG_GRACE)
             && !self.awaited.contains(&*pod.uid)
     }

@@ -383,7 +383,7 @@ impl Preemptions {
         let ending = victims
             .iter()
             .filter(|(_, victim)| bound_pods.is_terminating_soon(victim));
-        if let Some(last) = ending.filter_map(|(_, victim)| victim.deadline).max() {
+        if let Some(last) = ending.filter_map(|(_, victim)| victim.deadline()).max() {
             room.until = room.until.max(in_whole_seconds(
                 last + OVERDUE + SignedDuration::from_secs(1),
             ));

@@ -71,7 +71,7 @@ pub fn line_up<'p, 'a>(
         let mut served_by_kind = HashMap::new();
         for single in line
             .iter()
-            .filter(|each| each.pod.pod.group.is_none() && !each.has.is_zero())
+            .filter(|each| each.pod.pod.group().is_none() && !each.has.is_zero())
         {
             *served_by_kind.entry(single.pod.kind).or_default() += 1;
         }

@@ -160,7 +160,7 @@ impl<'a> BudgetTurns<'a> {
                 }
                 let ahead = taken + kept + kept_for_preemptors;
                 if let Err(exceeded) = self.limits.check_behind(ahead, self.used - has, needs) {
-                    if applicant.pod.pod.group.is_some() {
+                    if applicant.pod.pod.group().is_some() {
                         refused_gangs.insert(key, exceeded.clone());
                     }
                     waiting.push((applicant, exceeded));

@@ -30,7 +30,7 @@ impl ClusterState {
 
     /// A group that is not known is taken to need all the pods that it has.
     pub fn gang_of<'a>(&self, key: &ObjectKey, pod: &'a Pod) -> Option<Gang<'a>> {
-        let name = pod.group.as_deref()?;
+        let name = pod.group()?;
         let group = key.sibling(name);
         let members = self.group_members.get(&group)?;
         let min_count = self
@@ -48,7 +48,7 @@ impl ClusterState {
         for (pod, change) in [(old, -1), (new, 1)] {
             let Some((pod, name)) = pod
                 .filter(|pod| !pod.is_terminating)
-                .and_then(|pod| Some((pod, pod.group.as_deref()?)))
+                .and_then(|pod| Some((pod, pod.group()?)))
             else {
                 continue;
             };

@@ -35,7 +35,7 @@ impl ClusterState {
     ) -> [Option<&'a Result<IdleAfter, String>>; 2] {
         let namespace = self.namespaces.get(&ObjectKey::new("", key.namespace()));
         [
-            pod.idle_after.as_deref(),
+            pod.idle_after(),
             namespace.and_then(|namespace| namespace.idle_after.as_ref()),
         ]
     }
@@ -52,7 +52,7 @@ impl ClusterState {
             .iter()
             .filter_map(|key| self.pods.get_key_value(key));
         by_namespace
-            .filter(|(_, pod)| pod.idle_after.is_none())
+            .filter(|(_, pod)| pod.idle_after().is_none())
             .chain(by_own)
             .filter(|(_, pod)| !pod.claims.is_empty())
     }
@@ -76,7 +76,7 @@ impl ClusterState {
                 let usage = claim
                     .usage
                     .as_ref()
-                    .filter(|usage| usage.idle_check >= pod.idle_check)?;
+                    .filter(|usage| usage.idle_check.as_deref() >= pod.idle_check())?;
                 latest = latest.max(Some(usage.idle_since?));
             }
         }

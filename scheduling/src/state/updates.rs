@@ -486,7 +486,7 @@ impl WatchedResource for core::Pod {
         set_membership(
             &mut state.with_idle_after,
             &key,
-            has(|pod| pod.idle_after.is_some()),
+            has(|pod| pod.idle_after().is_some()),
         );
         set_membership(
             &mut state.autosized,
