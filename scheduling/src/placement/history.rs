@@ -50,7 +50,8 @@ impl WorkloadHistory {
     }
 
     /// Returns kinds whose weights add up to 1. A new forecast invalidates all cached scores, so
-    /// there is one only when enough pods have arrived since the last, and sooner if their mix has changed.
+    /// there is one only when enough pods have arrived since the last, and sooner if their mix has
+    /// changed.
     pub fn new_forecast(&mut self) -> Option<Vec<PodKind>> {
         let new_arrivals = self.arrivals - self.arrivals_at_last_check;
         let interval = (self.arrivals / 8).clamp(1, MAX_ARRIVALS_BETWEEN_CHECKS);
