@@ -155,7 +155,7 @@ impl Model {
         Ok(took)
     }
 
-    /// Times the least that any decision has to do, which is to look at each GPU once.
+    /// Times one look at each GPU, which is the least that a decision without caches has to do.
     fn time_pass_over_gpus(&self) -> Duration {
         let (took, _) = timed(|| {
             let gpus = self.state.nodes().iter().flat_map(|node| node.real_gpus());
