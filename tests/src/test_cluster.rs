@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tranche_api::products;
 
 use crate::{
-    Cluster, CommandOutput, Pod,
+    Cluster, CommandOutput, LEDGER, Pod,
     api::object_path,
     items,
     json::is_terminating,
@@ -233,7 +233,8 @@ impl TestCluster {
     /// Removes the test's objects, and waits until nothing of them is left on the node.
     #[track_caller]
     pub fn clear(&self) {
-        for namespace in self.namespaces.lock().iter() {
+        let namespaces = self.namespaces.lock();
+        for namespace in namespaces.iter() {
             for kind in KINDS {
                 self.delete(
                     kind,
@@ -242,6 +243,8 @@ impl TestCluster {
                     json!({"propagationPolicy": "Background"}),
                 );
             }
+        }
+        for namespace in namespaces.iter() {
             self.wait_no_pods(namespace);
             self.force_delete_claims(namespace);
         }
@@ -256,8 +259,28 @@ impl TestCluster {
             for pod in left.iter().filter(|pod| !is_terminating(pod)) {
                 self.delete("Pod", namespace, text(&pod["metadata"]["name"]), json!({}));
             }
+            self.force_delete_unprepared_pods(namespace, &left);
             left.len()
         });
+    }
+
+    /// Once a pod that ran has been unprepared, Tranche has done its part. The kubelet would take
+    /// another second to remove it.
+    fn force_delete_unprepared_pods(&self, namespace: &str, pods: &[Value]) {
+        let was_prepared = |pod: &&Value| {
+            is_terminating(pod)
+                && pod["status"]["phase"] == "Running"
+                && pod["spec"]["nodeName"] == "node-a"
+                && pod["spec"]["resourceClaims"].is_array()
+        };
+        let ended: Vec<&Value> = pods.iter().filter(was_prepared).collect();
+        if ended.is_empty() || !self.list_dir(LEDGER).is_empty() {
+            return;
+        }
+        for pod in ended {
+            let at_once = json!({"gracePeriodSeconds": 0});
+            self.delete("Pod", namespace, text(&pod["metadata"]["name"]), at_once);
+        }
     }
 
     /// Kubernetes frees only the claims that the scheduler has allocated, and some tests write an
