@@ -5,8 +5,9 @@ use std::{
     env,
     fs::File,
     io::Write,
+    sync::Once,
     thread::{self, ThreadId},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use parking_lot::{Condvar, Mutex};
@@ -16,6 +17,7 @@ use crate::Cluster;
 
 /// This counts idle clusters too. More would starve each other on two cores.
 const MAX_CLUSTERS: usize = 2;
+const TIME_TO_QUEUE: Duration = Duration::from_millis(300);
 
 pub struct PooledCluster {
     pub cluster: Cluster,
@@ -155,8 +157,11 @@ fn wait_for_turn(
     let thread = thread::current().id();
     let is_dedicated = values.is_none();
     let values = values.cloned();
+    POOL.lock().waiting.push(WaitingTest { thread, values });
+    // The first two tests would otherwise start shared clusters, of which one has to go at once.
+    static OTHERS_HAVE_QUEUED: Once = Once::new();
+    OTHERS_HAVE_QUEUED.call_once(|| thread::sleep(TIME_TO_QUEUE));
     let mut pool = POOL.lock();
-    pool.waiting.push(WaitingTest { thread, values });
     POOL_CHANGED.wait_while(&mut pool, |pool| pool.next_test() != Some(thread));
     pool.waiting.retain(|test| test.thread != thread);
     pool.in_use += 1;
