@@ -67,27 +67,51 @@ fn every_syntax_works_in_every_kind() {
         ),
         (kai(json!({"gpu-memory": "700"})), mib_and_percent(700, 0)),
     ];
-    let mut expected = Vec::new();
-    for (number, (pod, amounts)) in cases.iter().enumerate() {
+    // Each syntax and each kind runs. The other pairs are held at a gate, because starting them all
+    // takes long, and have to be translated exactly like the pod that runs.
+    let running_kind = |number: usize| KINDS[number % KINDS.len()];
+    let name = |kind: &str, number: usize| format!("{}-{number}", kind.to_lowercase());
+    let gate = json!({"spec": {"schedulingGates": [{"name": "example.com/held"}]}});
+    for (number, (pod, _)) in cases.iter().enumerate() {
         for kind in KINDS {
-            let name = format!("{}-{number}", kind.to_lowercase());
-            let pod = with(pod.clone(), json!({"metadata": {"name": name}}));
+            let name = name(kind, number);
+            let mut pod = with(pod.clone(), json!({"metadata": {"name": name}}));
+            if kind != running_kind(number) {
+                pod = with(pod, gate.clone());
+            }
             cluster.add(workload(kind, 1, pod));
             if kind == "CronJob" {
                 let run_now = format!("create job {name} --from cronjob/{name}");
                 cluster.kubectl(&run_now, "").ok();
             }
-            expected.push((name, *amounts));
         }
     }
-    cluster.wait_pods(expected.len(), 0);
-    for (name, amounts) in expected {
-        let query = format!("labelSelector=app={name}&fieldSelector=status.phase=Running");
-        let pod = cluster.pods_in(&cluster.ns, &query).remove(0);
-        assert_eq!(consumed(&pod), amounts, "{name}");
-        let tolerations = &pod.get()["spec"]["tolerations"];
+    cluster.wait_pods(cases.len(), 0);
+    let pod_of = |app: &str| wait_for(app, || cluster.pods(app).pop().ok_or("no pod".into()));
+    let translation = |pod: &Pod| {
+        let spec = &pod.get()["spec"];
         let is_for_gpus = |toleration: &Value| toleration["key"] == NVIDIA_GPU;
-        assert!(items(tolerations).iter().any(is_for_gpus), "{name}");
+        assert!(
+            items(&spec["tolerations"]).iter().any(is_for_gpus),
+            "{}",
+            pod.name
+        );
+        let container = &spec["containers"][0];
+        json!([
+            spec["resourceClaims"],
+            spec["schedulerName"],
+            container["resources"],
+            container["env"]
+        ])
+    };
+    for (number, (_, amounts)) in cases.iter().enumerate() {
+        let running = pod_of(&name(running_kind(number), number));
+        assert_eq!(consumed(&running), *amounts, "{}", running.name);
+        let expected = translation(&running);
+        for kind in KINDS {
+            let pod = pod_of(&name(kind, number));
+            assert_eq!(translation(&pod), expected, "{}", pod.name);
+        }
     }
     // Pods that ask for the same have one template in common.
     let templates = cluster.list("ResourceClaimTemplate", &cluster.ns, "");
