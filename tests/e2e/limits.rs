@@ -22,10 +22,11 @@ fn gpu_processes(pod: &Pod) -> usize {
 fn without_the_shim_a_claim_over_its_total_loses_a_process_and_its_neighbours_run_on() {
     let cluster =
         TestCluster::with_values("t4,m4000", json!({"driver": {"config": {"shim": "off"}}}));
-    for (model, held_by) in [
+    let cases = [
         ("T4", json!(["mps-environment", "watchdog"])),
         ("M4000", json!(["watchdog"])),
-    ] {
+    ];
+    side_by_side(cases, |(model, held_by)| {
         let selector = format!("@.productName.contains('{model}')");
         let request = |memory| selecting(share(memory, 25), &selector);
         let name = |what: &str| format!("{what}-{}", model.to_lowercase());
@@ -54,7 +55,7 @@ fn without_the_shim_a_claim_over_its_total_loses_a_process_and_its_neighbours_ru
             neighbour.limits()["memory"],
             json!({"request": "1Gi", "limit": "1Gi", "heldBy": held_by})
         );
-    }
+    });
 }
 
 #[test]

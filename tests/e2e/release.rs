@@ -190,8 +190,11 @@ fn a_published_release_installs_on_a_bare_cluster_with_helm_and_with_kubectl() {
     assert_has(&image, "@sha256:");
 
     check_attachments(dist.path());
-    install_with_helm(&dist);
-    install_with_kubectl(&dist, image.trim());
+    // Both wait for a cluster from the start, so that no shared one is started between them.
+    let with_helm = || install_with_helm(&dist);
+    let with_kubectl = || install_with_kubectl(&dist, image.trim());
+    let installs: [&(dyn Fn() + Sync); 2] = [&with_helm, &with_kubectl];
+    side_by_side(installs, |install| install());
 }
 
 #[test]

@@ -19,6 +19,7 @@ mod pods;
 mod pool;
 mod sim_root;
 mod test_cluster;
+mod threads;
 mod wait;
 
 pub use api::object_path;
@@ -30,4 +31,5 @@ pub use paths::{built, checkout, kubernetes_minor, say_not_run, tool, tools, was
 pub use pods::{Pod, PodCounts};
 pub use sim_root::SimRoot;
 pub use test_cluster::TestCluster;
+pub use threads::side_by_side;
 pub use wait::{wait_eq, wait_for, wait_text};

@@ -89,7 +89,7 @@ fn a_container_gets_what_nvidias_toolkit_would_give_it() {
 
 #[test]
 fn an_image_finds_the_right_libcuda_with_and_without_nvidias_hook() {
-    let cluster = TestCluster::dedicated(&["--gpus=t4:2"]);
+    let cluster = TestCluster::dedicated(&["--gpus=t4:4"]);
     let base = built().join("images/tranche-sim.tar");
     run_script(
         &cluster,
@@ -111,21 +111,30 @@ fn an_image_finds_the_right_libcuda_with_and_without_nvidias_hook() {
     let through_shim = "a total of 2968Mi";
     let from_host = "a total of 14912Mi";
     let check_all = |whole_gpu_with_compat: &str| {
-        assert_has(&output_of(IMAGE, share("3Gi", 0), ""), through_shim);
-        assert_has(&output_of(IMAGE, whole(1), ""), from_host);
-        for environment in ["", "LD_LIBRARY_PATH=/usr/local/cuda/compat/lib"] {
-            assert_has(
-                &output_of(COMPAT_IMAGE, share("3Gi", 0), environment),
-                through_shim,
-            );
-        }
+        let shares = [
+            (IMAGE, ""),
+            (COMPAT_IMAGE, ""),
+            (COMPAT_IMAGE, "LD_LIBRARY_PATH=/usr/local/cuda/compat/lib"),
+        ]
+        .map(|(image, environment)| (image, on_gpu(0, share("3Gi", 0)), environment, through_shim));
         // NVIDIA's CUDA images set this variable.
-        for environment in ["", "LD_LIBRARY_PATH=/usr/local/nvidia/lib64"] {
-            assert_has(
-                &output_of(COMPAT_IMAGE, whole(1), environment),
+        let of_nvidia = "LD_LIBRARY_PATH=/usr/local/nvidia/lib64";
+        let whole_gpus = [
+            (IMAGE, on_gpu(1, whole(1)), "", from_host),
+            (COMPAT_IMAGE, on_gpu(2, whole(1)), "", whole_gpu_with_compat),
+            (
+                COMPAT_IMAGE,
+                on_gpu(3, whole(1)),
+                of_nvidia,
                 whole_gpu_with_compat,
-            );
-        }
+            ),
+        ];
+        side_by_side(
+            shares.into_iter().chain(whole_gpus),
+            |(image, request, environment, expected)| {
+                assert_has(&output_of(image, request, environment), expected);
+            },
+        );
     };
     check_all(from_host);
 
