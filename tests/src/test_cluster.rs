@@ -269,7 +269,7 @@ impl TestCluster {
     fn force_delete_unprepared_pods(&self, namespace: &str, pods: &[Value]) {
         let was_prepared = |pod: &&Value| {
             is_terminating(pod)
-                && pod["status"]["phase"] == "Running"
+                && pod["status"]["phase"] != "Pending"
                 && pod["spec"]["nodeName"] == "node-a"
                 && pod["spec"]["resourceClaims"].is_array()
         };
