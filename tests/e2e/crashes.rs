@@ -5,9 +5,6 @@ use std::fs;
 
 use crate::prelude::*;
 
-/// A debug build of the driver kills itself at the step that a file in here names.
-const FAIL_POINTS: &str = "/run/tranche/fail";
-
 fn ledger_file(pod: &Pod) -> String {
     format!("{LEDGER}/{}", text(&pod.claim()["metadata"]["uid"]))
 }
@@ -27,13 +24,11 @@ fn a_driver_killed_at_any_step_of_prepare_or_unprepare_loses_and_leaks_nothing()
     let cluster = TestCluster::new("t4");
     let bystander = cluster.tenant("bystander");
     let artifacts = cluster.claim_artifacts();
-    fs::create_dir_all(cluster.file(FAIL_POINTS)).unwrap();
     let crash_at = |name: String, action: &dyn Fn()| {
         let old = cluster.driver_pids();
-        fs::write(cluster.file(FAIL_POINTS).join(name), "").unwrap();
+        cluster.arm_fail_point(&name);
         action();
-        // The driver removes the file when it reaches the fail point.
-        wait_eq("fail points", [""; 0], || cluster.list_dir(FAIL_POINTS));
+        cluster.wait_fail_points_reached();
         cluster.wait_new_driver(&old);
     };
     for (prepare_step, unprepare_step) in [
@@ -198,8 +193,7 @@ fn a_damaged_ledger_file_of_a_gpu_that_does_not_answer_is_rebuilt_when_the_gpu_r
 fn a_driver_whose_nvml_thread_panics_exits_and_is_restarted() {
     let cluster = TestCluster::new("t4");
     let old = cluster.driver_pids();
-    fs::create_dir_all(cluster.file(FAIL_POINTS)).unwrap();
-    fs::write(cluster.file(FAIL_POINTS).join("monitor-panics"), "").unwrap();
+    cluster.arm_fail_point("monitor-panics");
     cluster.wait_new_driver(&old);
     cluster.tenant("afterwards");
 }

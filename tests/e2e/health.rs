@@ -59,6 +59,23 @@ fn an_xid_that_comes_while_the_driver_is_down_is_not_missed() {
 }
 
 #[test]
+fn a_gpu_is_not_taken_for_lost_when_nvidias_driver_is_replaced_during_a_snapshot() {
+    let config = json!({"health": {"recoverSeconds": 3600}});
+    let mut cluster = TestCluster::with_values("t4:2", json!({"driver": {"config": config}}));
+    let driver = cluster.driver_pids();
+    cluster.arm_fail_point("monitor-stops-before-snapshot");
+    let status = format!("cat /proc/{}/status", driver[0]);
+    wait_text("T (stopped)", || cluster.sh(&status).ok());
+    // The snapshot then waits for its first GPU until the simulator has gone.
+    cluster.inject("hang");
+    cluster.signal("CONT", &driver);
+
+    let one_gpu = json!({"default": {"gpus": [{"model": "t4"}]}});
+    cluster.reconfigure(json!({"simulator": {"pools": one_gpu}}));
+    cluster.wait_in_service(1);
+}
+
+#[test]
 fn without_nvml_the_driver_registers_unprepares_and_says_why() {
     let cluster = TestCluster::new("t4");
     let pod = cluster.launch("p", whole(1), IDLE).running();

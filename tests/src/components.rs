@@ -1,12 +1,17 @@
 //! These methods watch and disturb Tranche's own pods. A `component` is the value of their label
 //! `app.kubernetes.io/component`: `driver`, `controller`, or `mps` for the keeper.
 
+use std::fs;
+
 use serde_json::{Value, json};
 
 use crate::{
     Cluster, SYSTEM_NAMESPACE, items, json::is_terminating, manifest, text, wait_eq, wait_for,
     wait_text,
 };
+
+/// A debug build of the driver fails at the step that a file in here names, and removes the file.
+const FAIL_POINTS: &str = "/run/tranche/fail";
 
 impl Cluster {
     /// Returns a component's pods, without those that are terminating.
@@ -154,6 +159,16 @@ impl Cluster {
                 && deployment["status"]["updatedReplicas"] == deployment["status"]["replicas"]
         });
         set_strategy(rolling);
+    }
+
+    pub fn arm_fail_point(&self, name: &str) {
+        fs::create_dir_all(self.file(FAIL_POINTS)).unwrap();
+        fs::write(self.file(FAIL_POINTS).join(name), "").unwrap();
+    }
+
+    #[track_caller]
+    pub fn wait_fail_points_reached(&self) {
+        wait_eq("fail points", [""; 0], || self.list_dir(FAIL_POINTS));
     }
 
     /// Runs `work` while the driver's process is stopped.

@@ -18,6 +18,13 @@ pub fn kill_at(paths: &Paths, name: &str) {
     }
 }
 
+/// Stops the whole process if the fail point is armed, until it gets SIGCONT.
+pub fn stop_at(paths: &Paths, name: &str) {
+    if is_armed(paths, name) {
+        let _ = raise(Signal::SIGSTOP);
+    }
+}
+
 /// Makes the calling thread panic if the fail point is armed.
 pub fn panic_at(paths: &Paths, name: &str) {
     assert!(!is_armed(paths, name), "fail point {name}");

@@ -213,6 +213,7 @@ impl MonitorThread {
             was_outdated = is_outdated;
 
             if has_changed || self.tracker.is_snapshot_due(Instant::now()) {
+                failpoint::stop_at(&self.monitor.paths, "monitor-stops-before-snapshot");
                 let daemons_dir = self.monitor.paths.daemons_dir();
                 let snapshot = library
                     .map(|library| {
@@ -220,6 +221,11 @@ impl MonitorThread {
                     })
                     .transpose()
                     .map_err(Unavailable::Nvml)?;
+                // A GPU does not answer while NVIDIA's driver is removed, and is not lost for that.
+                if snapshot.is_some() && matches!(installation.files(), Files::Replaced) {
+                    self.read_queued_xids(&xids);
+                    return Ok(Next::FindInstallation);
+                }
                 // The probe runs beside the first snapshot, which a long wait would make stale.
                 self.monitor.outputs.beat();
                 if probe.wait_for_first_outcome() > TICK {
