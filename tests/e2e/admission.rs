@@ -63,7 +63,7 @@ fn claims_and_templates_are_refused_with_the_corrected_form() {
 
 #[test]
 fn doubtful_objects_are_accepted_with_a_warning() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let warnings = |object: Value| {
         let output = cluster.kubectl("create --dry-run=server -f -", &object.to_string());
         assert_eq!(output.code, Some(0), "{output:?}");
@@ -192,7 +192,7 @@ fn the_driver_may_write_only_for_its_own_node() {
 
 #[test]
 fn a_claim_gets_its_status_however_its_client_spells_the_parameters() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let mut devices = one(share("2Gi", 0));
     devices["config"] = json!([{"opaque": {"driver": "gpu.tranche.dev", "parameters": "HERE"}}]);
     let as_python_sends = |claim: &Value| {
@@ -210,7 +210,7 @@ fn a_claim_gets_its_status_however_its_client_spells_the_parameters() {
     };
     let mut stored = send(
         format!("create --raw {path} -f -"),
-        &claim("spaced", devices),
+        &cluster.restrict(claim("spaced", devices)),
     );
     stored["spec"]["devices"]["config"][0]["opaque"]["parameters"] = "HERE".into();
     stored["metadata"]["labels"] = json!({"edited": "true"});

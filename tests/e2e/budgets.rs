@@ -5,9 +5,10 @@ use crate::prelude::*;
 /// Gives a namespace a budget, and waits until the controller knows of it.
 fn set_budget(cluster: &TestCluster, namespace: &str, limit: &str) {
     cluster.create(namespace, &budget(limit));
+    let label = format!("namespace=\"{namespace}\"");
     wait_eq("budgets seen", 1, || {
         cluster
-            .metric("controller", &["budget_limit_bytes", namespace])
+            .metric("controller", &["budget_limit_bytes", &label])
             .len()
     });
 }
@@ -42,7 +43,7 @@ fn a_burst_of_50_pods_stays_within_the_budget() {
 
 #[test]
 fn claims_written_at_once_never_exceed_it_and_dry_runs_take_nothing() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     set_budget(&cluster, &cluster.ns, "10Gi");
     let one_gib = |n: u32| claim(&format!("c{n}"), one(share("1Gi", 0)));
     for n in 0..12 {
@@ -115,7 +116,7 @@ fn a_claim_is_refused_when_the_webhook_times_out() {
 
 #[test]
 fn the_claims_of_a_pod_are_admitted_together() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let hard = json!({MEMORY_BUDGET_KEY: "5Gi", "requests.tranche.dev/sm-percent": "50", "requests.tranche.dev/whole-gpus": "0"});
     cluster.add(quota(hard));
     let containers = [("a", "2Gi"), ("b", "1Gi")]
@@ -157,7 +158,7 @@ fn the_claims_of_a_pod_are_admitted_together() {
 
 #[test]
 fn a_quota_that_would_limit_nothing_is_refused_with_the_right_line() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let refusal = |quota| cluster.try_create(&cluster.ns, &quota).unwrap_err();
     assert_has(
         &refusal(quota(json!({GPU_MEMORY: "10Gi"}))),
@@ -174,7 +175,7 @@ fn a_quota_that_would_limit_nothing_is_refused_with_the_right_line() {
 
 #[test]
 fn claims_that_no_pod_can_use_give_their_budget_to_a_pod_that_can_run() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     cluster.add(template("three", one(share("3Gi", 0))));
     let nowhere = json!({"spec": {"nodeSelector": {"pool": "none"}}});
     let stranded = cluster.add_pod(with(pod_from("stranded", IDLE, "three"), nowhere));

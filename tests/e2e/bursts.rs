@@ -66,7 +66,7 @@ fn check_that_a_burst_ends_when_its_memory_is_needed(cluster: &TestCluster) {
 
 #[test]
 fn under_mps_a_burst_ends_when_its_memory_is_needed() {
-    check_that_a_burst_ends_when_its_memory_is_needed(&TestCluster::new("t4"));
+    check_that_a_burst_ends_when_its_memory_is_needed(&TestCluster::beside_others());
 }
 
 #[test]
@@ -77,7 +77,7 @@ fn without_mps_a_burst_ends_when_its_memory_is_needed() {
 
 #[test]
 fn an_sm_limit_books_nothing_and_a_limit_that_cannot_be_kept_says_why() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let limits = json!({GPU_MILLI: "250", GPU_SM_LIMIT: "100", GPU_MEMORY_LIMIT: "12Gi"});
     let pod = cluster
         .add_pod(without_shim(pod_with_limits("p", limits)))

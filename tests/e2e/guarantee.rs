@@ -15,14 +15,13 @@ fn tenant(cluster: &TestCluster) -> Pod<'_> {
     idle(cluster, "tenant", json!({GPU_MEMORY: "8Gi"}))
 }
 
-fn used(cluster: &Cluster, pod: &Pod) -> Vec<u64> {
-    let label = format!("pod=\"{}\"", pod.name);
-    cluster.metric("driver", &["claim_memory_used_bytes", &label])
+fn used(pod: &Pod) -> Vec<u64> {
+    pod.metric("claim_memory_used_bytes")
 }
 
 #[test]
 fn a_burst_that_restarts_at_once_takes_nothing_that_is_booked() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let burster = burster(&cluster);
     let supervisor = "while true; do gpu-load --memory 12Gi; sleep 0.1; done";
     assert_has(&burster.start(supervisor), "allocated");
@@ -50,7 +49,7 @@ fn a_request_holds_beside_a_burst_with_the_driver_paused() {
 
 #[test]
 fn a_request_holds_beside_a_burst_that_loads_code() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let (burster, tenant) = (burster(&cluster), tenant(&cluster));
     for load in [
         "5Gi --module 2Gi",
@@ -60,13 +59,13 @@ fn a_request_holds_beside_a_burst_that_loads_code() {
         burster.start(&format!("gpu-load --memory {load}"));
         tenant.try_allocate("7800Mi").ok();
         burster.exec("killall gpu-load");
-        wait_eq("the burster's memory", [0], || used(&cluster, &burster));
+        wait_eq("the burster's memory", [0], || used(&burster));
     }
 }
 
 #[test]
 fn a_request_holds_for_a_program_that_draws_beside_a_burst() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let (burster, tenant) = (burster(&cluster), tenant(&cluster));
     burster.start("gpu-load --memory 12Gi");
     burster.start("gpu-load --memory 5Gi");
@@ -92,12 +91,12 @@ fn sit_in_the_margin<'a>(cluster: &'a TestCluster, last: Value) -> (Vec<Pod<'a>>
 
 #[test]
 fn the_margin_is_taken_back_when_a_neighbour_needs_it_and_not_before() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let (neighbours, last) = sit_in_the_margin(&cluster, json!({}));
     last.try_allocate("1Gi").ok();
     for neighbour in &neighbours {
         wait_eq("more than 4Gi in use", true, || {
-            used(&cluster, neighbour) > vec![4 << 30]
+            used(neighbour) > vec![4 << 30]
         });
     }
     wait_text("3608 MiB", || {
@@ -112,7 +111,7 @@ fn the_margin_is_taken_back_when_a_neighbour_needs_it_and_not_before() {
 
 #[test]
 fn no_margin_is_taken_from_a_tenant_that_has_no_shim_to_ask_for_it() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let (_, last) = sit_in_the_margin(&cluster, without_shim(json!({})));
     wait_eq("room for the whole request", Some(0), || {
         last.try_allocate("3600Mi").code
@@ -137,26 +136,22 @@ fn a_limit_costs_no_pod_the_margin_that_it_would_have_without_one() {
     });
     // A later sample shows this process, so the driver has decided about the other by then.
     rest.start("tranche-sim draw --memory 12Gi");
-    wait_eq("the neighbour's memory", [12 << 30], || {
-        used(&cluster, &rest)
-    });
-    assert_eq!(used(&cluster, &burster), [2068 << 20]);
+    wait_eq("the neighbour's memory", [12 << 30], || used(&rest));
+    assert_eq!(used(&burster), [2068 << 20]);
 }
 
 #[test]
 fn memory_that_a_dead_parents_child_keeps_stays_charged_and_can_be_taken_back() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let burster = burster(&cluster);
     assert_has(&burster.start("gpu-load --memory 12Gi --fork"), "forked");
-    wait_eq("its memory", true, || {
-        used(&cluster, &burster) > vec![12 << 30]
-    });
+    wait_eq("its memory", true, || used(&burster) > vec![12 << 30]);
     burster
         .exec("kill -9 $(pidof gpu-load | tr ' ' '\\n' | sort -n | head -1)")
         .ok();
     let query = "nvidia-smi --query-gpu=memory.used --format=csv,noheader";
     wait_text("12392 MiB", || burster.exec(query).out);
-    assert_eq!(used(&cluster, &burster), [12392 << 20]);
+    assert_eq!(used(&burster), [12392 << 20]);
 
     tenant(&cluster).try_allocate("7800Mi").ok();
     burster.wait_event("GpuBurstEnded");

@@ -128,7 +128,7 @@ fn the_keeper_restarts_nothing_while_another_control_tool_holds_the_daemon() {
 
 #[test]
 fn a_process_gets_its_share_whatever_its_environment_says() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let pod = cluster.add_pod(quarter("login")).loaded().running();
     for (environment, sms) in [
         ("-i", 10),
@@ -145,7 +145,7 @@ fn a_process_gets_its_share_whatever_its_environment_says() {
 
 #[test]
 fn a_pod_learns_nothing_from_the_ports_of_the_driver_and_the_controller() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     cluster.tenant("fraud-model");
     let stranger = in_another_namespace(&cluster, &pod("stranger", IDLE, json!({}))).running();
     for (component, path) in [
@@ -162,7 +162,7 @@ fn a_pod_learns_nothing_from_the_ports_of_the_driver_and_the_controller() {
 
 #[test]
 fn the_https_port_answers_only_a_token_that_kubernetes_allows() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let stranger = cluster.token_with_role("stranger", None);
     let scraper = cluster.token_with_role("scraper", Some("tranche-metrics"));
     for component in ["driver", "controller"] {
@@ -200,7 +200,7 @@ fn where_clients_need_the_servers_dev_shm_only_trusted_tenants_get_mps() {
 
 #[test]
 fn a_pod_gets_two_connections_to_the_server_unless_it_says_otherwise() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let own = json!([{"name": "CUDA_DEVICE_MAX_CONNECTIONS", "value": "8"}]);
     let own = json!({"spec": {"containers": {"0": {"env": own}}}});
     for (manifest, count) in [(quarter("plain"), "2"), (with(quarter("own"), own), "8")] {

@@ -13,10 +13,11 @@ fn urgent(name: &str, limits: Value) -> Value {
     )
 }
 
-fn cluster_with_class(gpus: &str) -> TestCluster {
-    let cluster = TestCluster::new(gpus);
-    cluster.delete("PriorityClass", "", "urgent", json!({}));
-    cluster.create("", &urgent_class());
+/// The class stays when a test ends, and another test may be using it.
+fn with_class(cluster: TestCluster) -> TestCluster {
+    if let Err(error) = cluster.try_create("", &urgent_class()) {
+        assert_has(&error, "already exists");
+    }
     cluster
 }
 
@@ -42,12 +43,12 @@ fn victims(cluster: &TestCluster) -> usize {
 
 #[test]
 fn the_room_goes_to_the_preemptor_and_only_as_many_go_as_it_needs() {
-    let cluster = cluster_with_class("t4");
+    let cluster = with_class(TestCluster::beside_others());
     let filler = pod_with_limits("filler", json!({GPU_MEMORY: "3500Mi"}));
     let tolerates_all = json!({"spec": {"tolerations": [{"operator": "Exists"}]}});
     cluster.add(workload("Deployment", 6, with(filler, tolerates_all)));
     cluster.wait_pods(4, 2);
-    let small = urgent("small", json!({GPU_MEMORY: "3Gi"}));
+    let small = cluster.restrict(urgent("small", json!({GPU_MEMORY: "3Gi"})));
     let plan = cluster
         .kubectl("tranche plan -f - -o json", &small.to_string())
         .ok();
@@ -97,7 +98,7 @@ fn the_room_goes_to_the_preemptor_and_only_as_many_go_as_it_needs() {
 
 #[test]
 fn a_new_leader_keeps_the_room_for_a_pod_with_a_host_port_and_then_frees_the_node() {
-    let cluster = cluster_with_class("t4");
+    let cluster = with_class(TestCluster::new("t4"));
     let slow = cluster.add_pod(slow("slow", "10Gi")).running();
     cluster.add(pod_with_limits("rival", json!({GPU_MEMORY: "10Gi"})));
     let port = json!({"spec": {"containers": {"0": {"ports": [{"containerPort": 80, "hostPort": 8099}]}}}});
@@ -158,7 +159,7 @@ fn a_job_loses_no_try_when_its_node_refuses_its_pod() {
 
 #[test]
 fn while_a_victim_ends_its_nodes_other_gpu_and_cpu_stay_open_and_its_grace_is_bounded() {
-    let cluster = cluster_with_class("t4:2");
+    let cluster = with_class(TestCluster::new("t4:2"));
     let victim = cluster.add_pod(slow("victim", "10Gi")).running();
     let neighbour = cluster
         .add_pod(urgent("neighbour", json!({GPU_MEMORY: "10Gi"})))
@@ -178,7 +179,7 @@ fn while_a_victim_ends_its_nodes_other_gpu_and_cpu_stay_open_and_its_grace_is_bo
 
 #[test]
 fn the_scheduler_is_refused_the_kept_room_for_a_rival_and_comes_back_for_the_preemptor() {
-    let cluster = cluster_with_class("t4");
+    let cluster = with_class(TestCluster::beside_others());
     let victim = cluster.add_pod(slow("victim", "10Gi")).running();
     let rival = pod_with_limits("rival", json!({GPU_MEMORY: "4Gi"}));
     let whole = cluster.add_pod(urgent("whole", json!({GPU_MILLI: "1000"})));
@@ -200,7 +201,7 @@ fn the_scheduler_is_refused_the_kept_room_for_a_rival_and_comes_back_for_the_pre
 
 #[test]
 fn a_preempted_pod_costs_its_job_no_try() {
-    let cluster = cluster_with_class("t4");
+    let cluster = with_class(TestCluster::beside_others());
     let job = workload(
         "Job",
         2,
@@ -225,7 +226,7 @@ fn a_preempted_pod_costs_its_job_no_try() {
 
 #[test]
 fn a_pod_that_its_budget_holds_back_preempts_its_own_teams_sweep_and_gets_the_budget() {
-    let cluster = cluster_with_class("t4");
+    let cluster = with_class(TestCluster::beside_others());
     cluster.add(budget("4Gi"));
     cluster.add(pod_with_limits("too-large", json!({GPU_MEMORY: "60Gi"})));
     cluster.add(workload(

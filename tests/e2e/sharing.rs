@@ -30,7 +30,7 @@ fn root_and_another_uid_are_each_held_to_their_share() {
 
 #[test]
 fn unequal_pods_of_two_namespaces_share_a_gpu_and_containers_share_a_claim_or_have_their_own() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let elsewhere = cluster.another_namespace(json!({}));
     cluster.create(&elsewhere, &template("large", one(share("7Gi", 50))));
     let large = pod_from("large", "exec gpu-load --memory 6Gi", "large");
@@ -68,7 +68,7 @@ fn unequal_pods_of_two_namespaces_share_a_gpu_and_containers_share_a_claim_or_ha
 
 #[test]
 fn two_requests_on_one_gpu_add_up() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let on_one_gpu = json!({
         "requests": [
             {"name": "a", "exactly": share("1Gi", 10)},

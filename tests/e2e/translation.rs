@@ -150,7 +150,7 @@ fn a_fraction_is_of_whichever_gpu_it_lands_on_and_hamis_filters_choose_it() {
 
 #[test]
 fn applying_the_same_file_again_causes_no_rollout_and_an_edit_takes_effect() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     for (name, apply) in [
         ("client", "apply -f -"),
         ("server", "apply --server-side -f -"),
@@ -182,7 +182,7 @@ fn applying_the_same_file_again_causes_no_rollout_and_an_edit_takes_effect() {
 
 #[test]
 fn an_init_container_books_nothing_twice_and_templates_come_and_go_with_their_pods() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let init = container(
         "init",
         "gpu-load --memory 9Gi --seconds 0",
@@ -324,7 +324,7 @@ fn a_pod_can_be_applied_again_and_shows_no_difference() {
 
 #[test]
 fn helm_changes_and_removes_a_fraction_with_either_kind_of_apply() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let chart = tempfile::tempdir().unwrap();
     let write = |name: &str, content: Value| {
         std::fs::write(chart.path().join(name), content.to_string()).unwrap()
@@ -378,7 +378,7 @@ fn helm_changes_and_removes_a_fraction_with_either_kind_of_apply() {
 
 #[test]
 fn a_resize_that_kubernetes_refuses_is_explained() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let pod = pod_with_limits("p", json!({GPU_MEMORY: "1Gi", "cpu": "1"}));
     cluster.add(with(pod, json!({"spec": {"nodeSelector": {"no": "node"}}})));
     let patch = json!({"spec": {"containers": [{"name": "main", "resources": {"requests": {"cpu": "30m"}}}]}});

@@ -46,7 +46,7 @@ fn a_process_whose_pod_is_known_late_is_not_reported_as_unclaimed_and_is_still_s
 
 #[test]
 fn a_process_whose_name_the_kernel_cuts_within_a_character_is_stopped() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let pod = unguarded_pod(&cluster);
     exceed_limit(&pod, "обучениемодели");
     pod.wait_event("was stopped");

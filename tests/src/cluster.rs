@@ -134,7 +134,7 @@ impl Cluster {
         CommandOutput::of(&mut helm, "")
     }
 
-    fn print_diagnostics(&self) {
+    pub(crate) fn print_diagnostics(&self) {
         let script = "kubectl get pods -A | head -40; kubectl events -A --types Warning | tail \
                       -25; kubectl -n tranche-system logs -l app.kubernetes.io/name=tranche \
                       --prefix --tail 25 --max-log-requests 20";

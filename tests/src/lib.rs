@@ -14,12 +14,14 @@ mod json;
 mod maintenance;
 pub mod manifest;
 mod node;
+mod own_gpu;
 mod paths;
 mod pods;
 mod pool;
 mod sim_root;
 mod test_cluster;
 mod threads;
+mod turn;
 mod wait;
 
 pub use api::object_path;

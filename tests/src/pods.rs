@@ -91,6 +91,13 @@ impl Pod<'_> {
         self.cluster.get("Pod", &self.namespace, &self.name)
     }
 
+    /// Returns the values of one of the driver's metrics for this pod.
+    pub fn metric(&self, name: &str) -> Vec<u64> {
+        let namespace = format!("namespace=\"{}\"", self.namespace);
+        let pod = format!("pod=\"{}\"", self.name);
+        self.cluster.metric("driver", &[name, &namespace, &pod])
+    }
+
     /// Waits until the pod is in this phase.
     #[track_caller]
     pub fn phase(self, phase: &str) -> Self {

@@ -98,6 +98,8 @@ impl Change {
 
 /// The right to use one cluster. Dropping it lets the next test start, even after a panic.
 pub struct Permit {
+    /// What the list of times calls it, which is the test's name unless this is changed.
+    pub holder: String,
     since: Instant,
     is_dedicated: bool,
 }
@@ -111,10 +113,7 @@ impl Drop for Permit {
         // The test runner's own times would be mostly the wait for a turn.
         if let Some(path) = env::var_os("TRANCHE_TEST_TIMES") {
             let seconds = self.since.elapsed().as_secs_f32();
-            let line = format!(
-                "{seconds:5.1} s  {}\n",
-                thread::current().name().unwrap_or_default()
-            );
+            let line = format!("{seconds:5.1} s  {}\n", self.holder);
             let mut file = File::options()
                 .create(true)
                 .append(true)
@@ -169,6 +168,7 @@ fn wait_for_turn(
     POOL_CHANGED.notify_all();
     (
         Permit {
+            holder: thread::current().name().unwrap_or_default().into(),
             since: Instant::now(),
             is_dedicated,
         },

@@ -1,25 +1,16 @@
-//! This module gives one test a cluster and a namespace in it. Tests take turns on a few clusters,
-//! so a test fails if it leaves anything on the node.
+//! This module gives one test a cluster and a namespace in it, and empties the namespace afterwards.
 
 use std::{
-    fs,
     ops::Deref,
     sync::atomic::{AtomicU32, Ordering},
-    thread,
 };
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tranche_api::products;
 
 use crate::{
-    Cluster, CommandOutput, LEDGER, Pod,
-    api::object_path,
-    items,
-    json::is_terminating,
-    manifest,
-    pool::{self, Permit, PooledCluster},
-    text, wait_eq, wait_for,
+    Cluster, CommandOutput, LEDGER, Pod, api::object_path, json::is_terminating, manifest,
+    own_gpu::OwnGpu, text, turn::Turn, wait_eq,
 };
 
 /// The kinds that tests create in their namespaces. Owners come before what they own, so that
@@ -39,21 +30,18 @@ const KINDS: [&str; 12] = [
     "PodDisruptionBudget",
 ];
 
-/// A pod costs a third less with crun. The clusters that one test has to itself use runc.
-const SHARED_CLUSTER: [&str; 2] = ["--no-install", "--runtime=crun"];
-
-/// A [`Cluster`] that one test has to itself until it drops this.
+/// A [`Cluster`] with a namespace for one test, until the test drops this.
 pub struct TestCluster {
     /// The test's namespace.
     pub ns: String,
     /// Every namespace that the test has created, which includes `ns`.
     namespaces: Mutex<Vec<String>>,
-    /// Whether the next test may use the cluster.
-    reusable: bool,
-    /// This is `None` only once `drop` has returned the cluster to the pool.
-    pooled: Option<PooledCluster>,
-    /// Fields are dropped in order, so the next test starts only after the cluster has stopped.
-    _permit: Permit,
+    access: Access,
+}
+
+enum Access {
+    Alone(Box<Turn>),
+    BesideOthers(OwnGpu),
 }
 
 impl TestCluster {
@@ -65,44 +53,44 @@ impl TestCluster {
     /// Like [`Self::new`], with more chart values. `gpus` may also be a list, as in the chart's
     /// `simulator.pools`.
     pub fn with_values(gpus: impl Into<Value>, values: Value) -> Self {
-        let values = manifest::with(simulator_values(gpus.into()), values);
-        let (permit, idle) = pool::acquire(&values);
-        let pooled = idle.unwrap_or_else(|| start(&SHARED_CLUSTER));
-        let mut cluster = Self::without_namespace(pooled, permit);
-        cluster.reusable = true;
-        cluster.install(values);
-        cluster.ns = cluster.another_namespace(json!({}));
-        cluster
+        Self::with_namespace(Access::Alone(Turn::reusing(gpus.into(), values).into()))
     }
 
     /// Starts a new cluster with options of `hack/cluster up`. It stops when the test ends, so the
     /// test may leave it in any state.
     pub fn dedicated(options: &[&str]) -> Self {
-        let permit = pool::acquire_dedicated();
-        let mut cluster = Self::without_namespace(start(options), permit);
-        if !options.contains(&"--no-install") {
-            cluster.wait_ready();
-        }
+        Self::with_namespace(Access::Alone(Turn::dedicated(options).into()))
+    }
+
+    /// Returns a cluster in which the test has one T4, while other tests run on the node's other
+    /// GPUs. The test must disturb nothing outside its namespaces, and must create its pods with
+    /// the methods of this type, which keep them on that GPU.
+    pub fn beside_others() -> Self {
+        Self::with_namespace(Access::BesideOthers(OwnGpu::acquire()))
+    }
+
+    fn with_namespace(access: Access) -> Self {
+        let mut cluster = Self {
+            ns: String::new(),
+            namespaces: Mutex::default(),
+            access,
+        };
         cluster.ns = cluster.another_namespace(json!({}));
         cluster
     }
 
-    fn without_namespace(pooled: PooledCluster, permit: Permit) -> Self {
-        Self {
-            ns: String::new(),
-            namespaces: Mutex::default(),
-            reusable: false,
-            pooled: Some(pooled),
-            _permit: permit,
+    fn turn(&self) -> &Turn {
+        match &self.access {
+            Access::Alone(turn) => turn,
+            Access::BesideOthers(gpu) => &gpu.turn,
         }
     }
 
-    fn values(&self) -> &Value {
-        &self.pooled.as_ref().unwrap().values
-    }
-
-    fn set_values(&mut self, values: Value) {
-        self.pooled.as_mut().unwrap().values = values;
+    fn turn_alone(&mut self) -> &mut Turn {
+        match &mut self.access {
+            Access::Alone(turn) => turn,
+            Access::BesideOthers(_) => panic!("other tests are using this chart"),
+        }
     }
 
     /// Creates one more namespace for this test, and returns its name.
@@ -116,47 +104,25 @@ impl TestCluster {
 
     /// Upgrades the chart to its present values with `changes` on top.
     pub fn reconfigure(&mut self, changes: Value) {
-        self.install(manifest::with(self.values().clone(), changes));
+        self.turn_alone().reconfigure(changes);
     }
 
     /// Makes the next test install the chart anew. A test that runs Helm itself has to call this.
     pub fn forget_values(&mut self) {
-        self.set_values(Value::Null);
+        self.turn_alone().forget_values();
     }
 
-    fn install(&mut self, values: Value) {
-        if *self.values() != values {
-            let file = self.dir.join("test-values.json");
-            fs::write(&file, values.to_string()).unwrap();
-            // Validation is half of Helm's time, and `hack/cluster up` does it in other tests.
-            let no_validation = "--disable-openapi-validation";
-            let upgrade = || {
-                self.helm(&[no_validation, "--values", file.to_str().unwrap()])
-                    .ok();
-            };
-            let has_test_begun = !self.ns.is_empty();
-            if has_test_begun {
-                upgrade()
-            } else {
-                self.without_rolling_update(upgrade)
-            }
-            self.set_values(values);
+    /// Restricts a manifest to the test's own GPU, if other tests have the node's other GPUs.
+    pub fn restrict(&self, object: Value) -> Value {
+        match &self.access {
+            Access::Alone(_) => object,
+            Access::BesideOthers(own) => own.gpu.restrict(object),
         }
-        self.wait_ready();
-        // The ResourceSlice may still show the GPUs of the test before.
-        if let Some(products) = expected_products(self.values()) {
-            wait_eq("the published GPUs", products, || self.healthy_products());
-        }
-        wait_for("the trials", || self.check_trials_are_over());
-        self.wait_webhook();
     }
 
-    fn healthy_products(&self) -> Vec<Value> {
-        self.devices("node-a")
-            .iter()
-            .filter(|device| device["taints"].is_null())
-            .map(|device| device["attributes"]["productName"]["string"].clone())
-            .collect()
+    #[track_caller]
+    pub fn create(&self, namespace: &str, object: &Value) -> Value {
+        Cluster::create(self, namespace, &self.restrict(object.clone()))
     }
 
     /// Creates an object in the test's namespace.
@@ -233,6 +199,12 @@ impl TestCluster {
     /// Removes the test's objects, and waits until nothing of them is left on the node.
     #[track_caller]
     pub fn clear(&self) {
+        self.empty_namespaces();
+        self.wait_clean();
+    }
+
+    #[track_caller]
+    fn empty_namespaces(&self) {
         let namespaces = self.namespaces.lock();
         for namespace in namespaces.iter() {
             for kind in KINDS {
@@ -248,7 +220,6 @@ impl TestCluster {
             self.wait_no_pods(namespace);
             self.force_delete_claims(namespace);
         }
-        self.wait_clean();
     }
 
     #[track_caller]
@@ -300,58 +271,20 @@ impl Deref for TestCluster {
     type Target = Cluster;
 
     fn deref(&self) -> &Cluster {
-        &self.pooled.as_ref().unwrap().cluster
+        self.turn()
     }
 }
 
 impl Drop for TestCluster {
     fn drop(&mut self) {
-        // A test that has failed may have left its cluster in any state, so that cluster stops.
-        if self.reusable && !thread::panicking() {
-            self.clear();
-            self.delete("Event", "default", "", json!({}));
-            pool::put_idle(self.pooled.take().unwrap());
+        if self.turn().is_reusable() {
+            if let Access::BesideOthers(own) = &self.access {
+                for namespace in self.namespaces.lock().iter() {
+                    own.gpu
+                        .assert_selected_by(&self.list("ResourceClaim", namespace, ""));
+                }
+            }
+            self.empty_namespaces();
         }
     }
-}
-
-fn start(options: &[&str]) -> PooledCluster {
-    PooledCluster {
-        cluster: Cluster::up(options),
-        values: Value::Null,
-    }
-}
-
-/// Returns the chart values that give the node these GPUs.
-fn simulator_values(gpus: Value) -> Value {
-    let gpus = match gpus {
-        Value::String(list) => {
-            let cards = products::parse_list(&list).unwrap();
-            cards
-                .iter()
-                .map(|card| json!({"model": card.model}))
-                .collect()
-        }
-        list => list,
-    };
-    json!({"simulator": {"pools": {"default": {"gpus": gpus}}}})
-}
-
-/// Returns the product names that the node will publish with these chart values. It returns `None`
-/// if a GPU has settings of its own, and then the test has to wait for what it expects.
-fn expected_products(values: &Value) -> Option<Vec<Value>> {
-    if !values["driver"]["config"]["gpus"].is_null() {
-        return None;
-    }
-    let product = |gpu: &Value| {
-        let has_only_a_model = gpu.as_object()?.len() == 1;
-        // A GB10 reports no memory size, so it is published only if the values give it one.
-        if !has_only_a_model || gpu["model"] == "gb10" {
-            return None;
-        }
-        let card = products::find(text(&gpu["model"])).unwrap();
-        Some(card.product_name.into())
-    };
-    let gpus = items(&values["simulator"]["pools"]["default"]["gpus"]);
-    gpus.iter().map(product).collect()
 }

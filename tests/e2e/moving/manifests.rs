@@ -161,8 +161,8 @@ fn a_near_miss_gets_a_warning_or_a_refusal_with_the_right_line() {
 
 #[test]
 fn a_users_template_is_not_taken_for_a_generated_one() {
-    let cluster = in_place_of_the_plugin();
-    let small = pod_with_limits("small", json!({GPU_MEMORY: "1Gi"}));
+    let cluster = TestCluster::beside_others();
+    let small = cluster.restrict(pod_with_limits("small", json!({GPU_MEMORY: "1Gi"})));
     let admitted = cluster.dry_run(&cluster.ns, &small).unwrap();
     let name = text(&admitted["spec"]["resourceClaims"][0]["resourceClaimTemplateName"]);
     let label = json!({"metadata": {"labels": {MANAGED_BY_LABEL: "tranche"}}});
