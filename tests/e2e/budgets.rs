@@ -197,19 +197,20 @@ fn claims_that_no_pod_can_use_give_their_budget_to_a_pod_that_can_run() {
 
 #[test]
 fn plan_and_why_name_the_budget_that_a_rollout_is_stuck_on() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     cluster.add(budget("2Gi"));
     let version = |seconds| {
-        workload(
-            "Deployment",
-            1,
-            pod(
-                "model",
-                &format!("exec gpu-load --memory 1Gi --seconds {seconds}"),
-                json!({"limits": {GPU_MEMORY: "2Gi"}}),
-            ),
-        )
-        .to_string()
+        cluster
+            .restrict(workload(
+                "Deployment",
+                1,
+                pod(
+                    "model",
+                    &format!("exec gpu-load --memory 1Gi --seconds {seconds}"),
+                    json!({"limits": {GPU_MEMORY: "2Gi"}}),
+                ),
+            ))
+            .to_string()
     };
     cluster.kubectl("apply -f -", &version(1000)).ok();
     cluster.wait_pods(1, 0);

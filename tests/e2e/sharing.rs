@@ -5,7 +5,7 @@ use crate::prelude::*;
 
 #[test]
 fn root_and_another_uid_are_each_held_to_their_share() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     cluster.add(template("share", one(share("3Gi", 25))));
     let pods = [0, 1000].map(|uid| {
         let user = json!({"spec": {"securityContext": {"runAsUser": uid}}});
@@ -13,7 +13,7 @@ fn root_and_another_uid_are_each_held_to_their_share() {
         cluster.add_pod(with(pod_from(&format!("uid-{uid}"), script, "share"), user))
     });
     let [root, user] = pods.map(|pod| pod.loaded().running());
-    assert_eq!(cluster.compute_modes(), ["Exclusive_Process"]);
+    assert_eq!(root.compute_mode(), "Exclusive_Process");
     for pod in [&root, &user] {
         assert_has(
             &pod.try_allocate("2Gi").ok(),

@@ -16,9 +16,9 @@ fn create_with_warnings(cluster: &TestCluster, object: &Value) -> String {
 
 #[test]
 fn a_time_sliced_claim_runs_beside_a_tenant_of_mps() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let other = cluster.tenant("other");
-    assert_eq!(cluster.compute_modes(), ["Exclusive_Process"]);
+    assert_eq!(other.compute_mode(), "Exclusive_Process");
 
     let devices = with_config(one(share("2Gi", 25)), json!({"sharing": "timeslice"}));
     cluster.add(template("plain", devices));
@@ -26,11 +26,11 @@ fn a_time_sliced_claim_runs_beside_a_tenant_of_mps() {
     assert_has(&plain.try_allocate("1Gi").ok(), "40 SMs");
     assert_has(&plain.try_allocate("2Gi").failed(), "out of memory");
     assert_has(&other.try_allocate("1Gi").ok(), "10 SMs");
-    assert_eq!(cluster.compute_modes(), ["Default"]);
+    assert_eq!(other.compute_mode(), "Default");
 
     plain.delete();
-    wait_eq("the compute mode", ["Exclusive_Process"], || {
-        cluster.compute_modes()
+    wait_eq("the compute mode", "Exclusive_Process", || {
+        other.compute_mode()
     });
     other.assert_undisturbed();
 }

@@ -222,6 +222,14 @@ impl Pod<'_> {
         text(&self.results()[0]["device"]).into()
     }
 
+    /// Returns the compute mode of the pod's first GPU, which has to be on the real node.
+    pub fn compute_mode(&self) -> String {
+        let name = self.device();
+        let devices = self.cluster.devices("node-a");
+        let index = devices.iter().position(|device| device["name"] == name);
+        self.cluster.compute_modes().remove(index.unwrap())
+    }
+
     /// Changes an annotation of the pod, and returns the pod, or null if it has gone. After a
     /// failure, this makes the kubelet try again at once.
     pub fn nudge(&self) -> Value {

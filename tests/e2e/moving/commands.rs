@@ -74,13 +74,13 @@ fn why_names_another_scheduler_a_taint_rule_and_a_crash_at_the_limit() {
 
 #[test]
 fn plan_sees_a_rollout_that_cannot_finish_and_a_resource_that_no_node_has() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::beside_others();
     let plan = |manifest: &Value| cluster.kubectl("tranche plan -f -", &manifest.to_string());
-    let server = workload(
+    let server = cluster.restrict(workload(
         "Deployment",
         1,
         pod_with_limits("server", json!({GPU_MEMORY: "10Gi"})),
-    );
+    ));
     cluster.kubectl("apply -f -", &server.to_string()).ok();
     cluster.wait_pods(1, 0);
     plan(&server).ok();
