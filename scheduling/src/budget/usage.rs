@@ -151,21 +151,35 @@ impl<'a> Usage<'a> {
         usage
     }
 
-    fn add_claim(&mut self, key: &'a ObjectKey, claim: &'a Claim) {
+    /// What a claim counts for, and so what its deletion frees.
+    pub fn of_claim(&self, claim: &Claim) -> Charge {
         let held = self.charges.held_by(claim);
-        self.allocated = self.allocated + held;
-        let owner = claim.owner.as_ref();
+        match self.is_settled(claim, held) {
+            true => held,
+            false => held.max(self.charge_of(&claim.spec, claim.owner.as_ref())),
+        }
+    }
+
+    /// Whether a claim can never take more than it holds.
+    fn is_settled(&self, claim: &Claim, held: Charge) -> bool {
         let could_grow = || !(self.charges.of_spec(&claim.spec).charge - held).is_zero();
         let is_settled = |owner: &OwnerPod| match find_pod(self.state, self.namespace, owner) {
             Some((_, pod)) if pod.node.is_some() => true,
             Some((_, pod)) if pod.waiting.is_some() => false,
             _ => !could_grow(),
         };
-        if claim.is_allocated() && owner.is_some_and(is_settled) {
+        claim.is_allocated() && claim.owner.as_ref().is_some_and(is_settled)
+    }
+
+    fn add_claim(&mut self, key: &'a ObjectKey, claim: &'a Claim) {
+        let held = self.charges.held_by(claim);
+        self.allocated = self.allocated + held;
+        let owner = claim.owner.as_ref();
+        if self.is_settled(claim, held) {
             self.others = self.others + held;
             return;
         }
-        let charge = held.max(self.charge_of(&claim.spec, owner));
+        let charge = self.of_claim(claim);
         if claim.generated_at.is_some() && !charge.is_zero() {
             self.generated.push((key, claim));
         }

@@ -7,7 +7,7 @@ use super::{
     choice::Obstacle,
 };
 use crate::{
-    budget::{Charge, Charges},
+    budget::{Charge, Charges, Usage},
     model::Pod,
 };
 
@@ -16,7 +16,7 @@ pub struct BudgetVictims<'a> {
     /// Each with what its end frees. The longest idle come first, then the lowest priority, and then
     /// the largest pod.
     pods: Vec<(KeyedPod<'a>, Charge)>,
-    /// What the claims hold whose pods have just gone.
+    /// What the claims count for whose pods have just gone.
     released: Charge,
 }
 
@@ -30,6 +30,7 @@ impl<'a> BudgetVictims<'a> {
         highest: i32,
     ) -> Self {
         let state = charges.state;
+        let usage = Usage::of_claims(charges, namespace);
         let mut pods = Vec::new();
         for (key, pod) in state.pods().in_namespace(namespace) {
             if pod.node.is_some()
@@ -43,7 +44,7 @@ impl<'a> BudgetVictims<'a> {
                         .as_ref()
                         .is_some_and(|owner| owner.uid == pod.uid)
                 });
-                let charge: Charge = own.map(|claim| charges.held_by(claim)).sum();
+                let charge: Charge = own.map(|claim| usage.of_claim(claim)).sum();
                 pods.extend((!charge.is_zero()).then_some(((key, pod), charge)));
             }
         }
@@ -61,7 +62,7 @@ impl<'a> BudgetVictims<'a> {
             .filter(|(key, claim)| key.namespace() == namespace && claim.owner.is_some());
         Self {
             pods,
-            released: released.map(|(_, claim)| charges.held_by(claim)).sum(),
+            released: released.map(|(_, claim)| usage.of_claim(claim)).sum(),
         }
     }
 
@@ -78,6 +79,12 @@ impl<'a> BudgetVictims<'a> {
             leaving.map(|(pod, _)| *pod).collect(),
             self.released + freed,
         )
+    }
+
+    pub fn freed_by(&self, victims: &[KeyedPod]) -> Charge {
+        let is_victim = |key| victims.iter().any(|(victim, _)| *victim == key);
+        let pods = self.pods.iter().filter(|((key, _), _)| is_victim(*key));
+        pods.map(|(_, charge)| *charge).sum()
     }
 
     /// Adds to `victims` until `is_enough` holds for what they free. None that it adds could be

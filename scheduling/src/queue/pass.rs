@@ -211,6 +211,13 @@ impl<'a> Pass<'a, '_> {
         };
         let is_next = budget.first_unserved.is_none_or(|first| first == priority);
 
+        if self.is_preempting_for_nothing(pod, prospect)
+            && self
+                .preempting
+                .gets_budget_without_victims(&self.charges, pod, &need)
+        {
+            self.preempting.give_up_room(pod);
+        }
         let mut is_served = is_next && self.preempting.gets_budget(&self.charges, pod, &need);
         let had_room = self.preempting.preemptions.room_of(pod.pod).is_some();
         // Without new room in place of one that is lost, the budget of its victims would go to another.

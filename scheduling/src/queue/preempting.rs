@@ -161,6 +161,18 @@ impl<'a, 'q> Preempting<'a, 'q> {
         need.is_met_by(self.leaving(charges, pod).1)
     }
 
+    /// Like [`Self::gets_budget`], if the pod spared those that it is yet to evict.
+    pub fn gets_budget_without_victims(
+        &mut self,
+        charges: &Charges<'a>,
+        pod: &UnboundPod<'a>,
+        need: &BudgetNeed,
+    ) -> bool {
+        let (_, freed) = self.leaving(charges, pod);
+        let of_victims = self.budget_victims[pod.key.namespace()].freed_by(&self.yet_to_evict);
+        need.is_met_by(freed - of_victims)
+    }
+
     pub fn may_keep_room(&self, pod: &UnboundPod) -> bool {
         let mut sub_requests = pod.claims.specs().flat_map(|spec| spec.sub_requests());
         // Another scheduler has its own order and its own preemption.

@@ -271,7 +271,7 @@ impl ClusterState {
         &self.ignored_quotas
     }
 
-    /// The claims that Kubernetes is about to free, unless another pod uses them too.
+    /// The claims that Kubernetes is about to free or to delete, unless another pod uses them too.
     pub fn released_claims(&self) -> impl Iterator<Item = (&ObjectKey, &Claim)> {
         let keys = self.released_claims.iter().flatten();
         keys.filter_map(|key| self.claim(key))

@@ -95,6 +95,12 @@ impl ClusterState {
         let after = claim.as_ref().map_or(&[][..], Claim::allocated_devices);
         if before != after {
             self.replace_allocation(before, after);
+        }
+        // Kubernetes frees a generated claim first, and its budget only later, by deleting it.
+        let stays_released = old.as_ref().zip(claim.as_ref()).is_some_and(|(old, new)| {
+            old.uid == new.uid && (before == after || (after.is_empty() && new.owner.is_some()))
+        });
+        if !stays_released {
             for released in &mut self.released_claims {
                 released.remove(&key);
             }
@@ -137,11 +143,14 @@ impl ClusterState {
             }
         }
         for claim in claims_named_by(key, pod) {
-            if self
-                .claims
-                .get(&claim)
-                .is_some_and(|claim| !claim.allocated_devices().is_empty())
-            {
+            let is_released = self.claims.get(&claim).is_some_and(|claim| {
+                let is_own = claim
+                    .owner
+                    .as_ref()
+                    .is_some_and(|owner| owner.uid == pod.uid);
+                is_own || !claim.allocated_devices().is_empty()
+            });
+            if is_released {
                 self.released_claims[1].remove(&claim);
                 self.released_claims[0].insert(claim);
             }

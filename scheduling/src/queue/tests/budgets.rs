@@ -57,6 +57,38 @@ fn a_pod_that_its_budget_holds_back_preempts_only_what_it_needs_of_its_own_names
 }
 
 #[test]
+fn no_second_pod_is_evicted_while_the_first_victims_claim_waits_for_its_deletion() {
+    for seed in 0..20 {
+        let mut world = with_budget(4);
+        world.start([sweep(2), sweep(2)]);
+        world.rng.seed(seed);
+        world.max_delay = seed % 3;
+        world.claim_deletion_delay = 6;
+        world.add(sweep(2));
+        let urgent = world.add(pod("team", 10, 2));
+        world.run(50);
+        assert!(world.is_running(&urgent), "seed {seed}");
+        assert_eq!(world.victims(), 1, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_victim_is_spared_if_the_budget_comes_free_before_its_eviction() {
+    for claim_deletion_delay in [0, 6] {
+        let mut world = with_budget(4);
+        world.claim_deletion_delay = claim_deletion_delay;
+        let [_, finishes] = world.start([sweep(2), pod("team", 99, 2)]);
+        world.add(sweep(2));
+        let urgent = world.add(pod("team", 10, 2));
+        world.run_until_room_is_kept();
+        world.remove(&finishes);
+        world.run(30);
+        assert!(world.is_running(&urgent));
+        assert_eq!(world.victims(), 0, "{claim_deletion_delay}");
+    }
+}
+
+#[test]
 fn nobody_is_evicted_for_budget_if_the_pod_would_then_find_no_room() {
     let mut world = World::new(1, 1, Settings::default());
     world.set_budget("team", 10);

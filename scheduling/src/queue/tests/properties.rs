@@ -274,6 +274,7 @@ fn run_one(seed: u64) -> World {
     let mut world = World::new(2, rng.usize(1..=2), settings);
     world.rng = rng.fork();
     world.max_delay = rng.u64(..=MAX_DELAY);
+    world.claim_deletion_delay = seed % 3;
     world.set_budget("a", rng.u64(10..30));
     world.set_budget("b", rng.u64(10..30));
     let mut watcher = Watcher::default();

@@ -117,6 +117,8 @@ pub struct World {
     pub rng: Rng,
     pub second: u64,
     pub max_delay: u64,
+    /// How long the claim of a pod that has gone stays, unallocated, before it is deleted.
+    pub claim_deletion_delay: u64,
     /// By name, which is also the UID.
     pub pods: BTreeMap<String, Pod>,
     pub nodes: BTreeMap<String, Node>,
@@ -131,6 +133,8 @@ pub struct World {
     /// The pods that got their claim, and those that were bound, in the last second.
     pub admitted: Vec<String>,
     pub bound: Vec<String>,
+    /// Each with the second at which it is deleted.
+    claims_to_delete: VecDeque<(u64, ObjectKey)>,
     gpus_per_node: usize,
     leader: usize,
     queue: Queue,
@@ -151,6 +155,7 @@ impl World {
             rng: Rng::with_seed(0),
             second: 0,
             max_delay: 0,
+            claim_deletion_delay: 0,
             pods: BTreeMap::new(),
             nodes: BTreeMap::new(),
             budgets: BTreeMap::new(),
@@ -162,6 +167,7 @@ impl World {
             reclaimed_owners: Vec::new(),
             admitted: Vec::new(),
             bound: Vec::new(),
+            claims_to_delete: VecDeque::new(),
             gpus_per_node,
             leader: 0,
             queue: Queue::new(settings),
@@ -235,9 +241,18 @@ impl World {
         })
     }
 
-    /// Removes a pod and its claim at once.
+    /// Removes a pod at once.
     pub fn remove(&mut self, name: &str) {
-        self.delete_claim(name);
+        match self.pods[name].claim.clone() {
+            Some(claim) if self.claim_deletion_delay > 0 => {
+                let key = self.key(name).sibling(&claim);
+                let unallocated = self.claim_object(name, &claim, None);
+                self.publish(1, Change::Claim(key.clone(), Some(unallocated)));
+                self.claims_to_delete
+                    .push_back((self.second + self.claim_deletion_delay, key));
+            }
+            _ => self.delete_claim(name),
+        }
         let pod = self.pods.remove(name).unwrap();
         self.publish(0, Change::Pod(ObjectKey::new(pod.namespace, name), None));
     }
@@ -427,6 +442,12 @@ impl World {
 
     fn end_pods(&mut self) {
         let second = self.second;
+        while let Some((_, key)) = self
+            .claims_to_delete
+            .pop_front_if(|(due, _)| *due <= second)
+        {
+            self.publish(1, Change::Claim(key, None));
+        }
         for name in
             self.shuffled(|pod| !pod.never_ends && pod.deadline.is_some_and(|end| end <= second))
         {
