@@ -32,7 +32,8 @@ fn wait_near(cluster: &TestCluster, expression: &str, expected: f64) {
 
 #[test]
 fn under_mps_prometheus_has_each_pods_activity_and_usage_is_fair_and_safe() {
-    let cluster = TestCluster::beside_others();
+    // Beside other tests, its programs would lack the processor time to be as busy as they are told.
+    let cluster = TestCluster::new("t4");
     cluster.patch(
         "Namespace",
         "",
@@ -63,30 +64,31 @@ fn under_mps_prometheus_has_each_pods_activity_and_usage_is_fair_and_safe() {
     cluster.add(pod("spiky", spike, json!({"limits": {GPU_MEMORY: "2Gi"}})));
     cluster.wait_pods(6, 0);
 
-    let namespace = &cluster.ns;
-    let hog = cluster.pod("hog");
     for (name, part) in [("hog", 0.9), ("web-.*", 0.3), ("notebook", 0.0)] {
-        let labels = format!("namespace='{namespace}',pod=~'{name}'");
         wait_near(
             &cluster,
-            &format!("rate(tranche_claim_active_seconds_total{{{labels}}}[10s])"),
+            &format!("rate(tranche_claim_active_seconds_total{{pod=~'{name}'}}[10s])"),
             part,
         );
     }
     wait_near(&cluster, &keda_query(&cluster.ns), 0.3);
-    assert!(cluster.metric("driver", &["gpu_sm_used_percent", &hog.device()]) > vec![0]);
-    assert_eq!(hog.metric("claim_sm_used_percent"), [0; 0]);
-    let idle = format!("tranche_claim_idle_seconds{{namespace='{namespace}',pod='notebook'}}");
+    assert!(cluster.metric("driver", &["gpu_sm_used_percent"]) > vec![0]);
+    assert_eq!(
+        cluster.metric("driver", &["claim_sm_used_percent", "pod=\"hog\""]),
+        [0; 0]
+    );
     wait_near(
         &cluster,
-        &format!("min_over_time({idle}[6s]) >= bool 10"),
+        "min_over_time(tranche_claim_idle_seconds{pod='notebook'}[6s]) >= bool 10",
         1.0,
     );
-    assert_eq!(hog.metric("claim_idle_seconds"), [0]);
+    assert_eq!(
+        cluster.metric("driver", &["claim_idle_seconds", "pod=\"hog\""]),
+        [0]
+    );
     let top = cluster.kubectl("tranche top", "").ok();
-    let notebook = format!("{namespace}/notebook");
     assert_has(
-        top.lines().find(|line| line.contains(&notebook)).unwrap(),
+        top.lines().find(|line| line.contains("/notebook")).unwrap(),
         " idle ",
     );
 
@@ -104,7 +106,6 @@ fn under_mps_prometheus_has_each_pods_activity_and_usage_is_fair_and_safe() {
     let row = |name: &str| {
         items(&by_workload["rows"])
             .iter()
-            .filter(|row| text(&row["name"]).starts_with(&format!("{namespace}/")))
             .find(|row| text(&row["name"]).ends_with(name))
             .unwrap()
     };
@@ -133,9 +134,7 @@ fn under_mps_prometheus_has_each_pods_activity_and_usage_is_fair_and_safe() {
         ),
         (&json!(2_u64 << 30), &json!(true))
     );
-    let by_team = usage("label=team");
-    let is_vision = |row: &Value| row["name"] == "vision";
-    assert!(items(&by_team["rows"]).iter().any(is_vision), "{by_team}");
+    assert_eq!(usage("label=team")["rows"][0]["name"], "vision");
     stop_prometheus(&cluster, prometheus);
 
     let why = wait_text("GpuCrowded", || {
