@@ -129,7 +129,8 @@ fn where_protocol_3_is_missing_the_status_gives_the_reason() {
 
 #[test]
 fn a_deleted_pods_clients_are_terminated_before_the_kubelet_kills_them() {
-    let cluster = TestCluster::beside_others();
+    // The driver has two seconds for this, which it could miss beside other tests.
+    let cluster = TestCluster::new("t4");
     let neighbour = cluster.tenant("neighbour");
     // The shell ignores SIGTERM, and does not pass it on to gpu-load.
     let script = "gpu-load --memory 1Gi; sleep inf";

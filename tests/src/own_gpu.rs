@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use crate::{items, manifest, text, turn::Turn};
 
-/// One test runs on each of them.
-const GPUS: &str = "t4:6";
+/// One test runs on each of them. More would starve each other on two cores.
+const GPUS: &str = "t4:4";
 
 struct Node {
     /// It lasts for as long as a test waits for a GPU or has one.
