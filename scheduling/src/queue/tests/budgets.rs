@@ -89,6 +89,40 @@ fn a_victim_is_spared_if_the_budget_comes_free_before_its_eviction() {
 }
 
 #[test]
+fn a_pod_that_has_spared_its_victims_leaves_no_budget_for_a_lower_one_to_preempt_for() {
+    let mut world = World::new(1, 1, Settings::default());
+    world.set_budget("team", 8);
+    world.start([sweep(3), sweep(3)]);
+    world.add(sweep(3));
+    world.add(pod("team", 10, 7));
+    world.run_until_room_is_kept();
+    // Beside this pod, the one that has room kept can no longer fit.
+    let intruder = world.add(pod("other", 99, 8));
+    let lower = world.add(pod("team", 5, 1));
+    world.run_until(|world| world.is_running(&intruder));
+    for _ in 0..20 {
+        assert!(world.nodes["n0"].rooms.is_empty(), "{:?}", world.verdicts);
+        world.run(1);
+    }
+    assert!(!world.is_running(&lower) && world.victims() == 0);
+}
+
+#[test]
+fn the_budget_of_a_victim_goes_to_its_preemptor_and_not_to_an_older_pod_of_that_priority() {
+    let mut world = with_budget(4);
+    world.start([sweep(4)]);
+    let older = world.add(Pod {
+        never_preempts: true,
+        ..pod("team", 10, 4)
+    });
+    world.run(5);
+    let preemptor = world.add(pod("team", 10, 4));
+    world.run(30);
+    assert!(world.is_running(&preemptor) && !world.is_running(&older));
+    assert_eq!(world.victims(), 1);
+}
+
+#[test]
 fn nobody_is_evicted_for_budget_if_the_pod_would_then_find_no_room() {
     let mut world = World::new(1, 1, Settings::default());
     world.set_budget("team", 10);

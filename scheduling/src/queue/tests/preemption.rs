@@ -263,6 +263,40 @@ fn a_preemptor_with_rivals_evicts_only_once_late_watches_would_show_one_in_its_r
 }
 
 #[test]
+fn the_wait_for_rivals_starts_when_the_leader_sees_the_record() {
+    for seed in 0..10 {
+        let mut world = World::new(1, 1, Settings::default());
+        world.start([low(10)]);
+        (world.rng, world.max_delay) = (fastrand::Rng::with_seed(seed), 2);
+        world.add(low(10));
+        world.add(urgent(14));
+        world.run_until_room_is_kept();
+        let seen = world.run_until(|world| world.replicas[0].state.marked_nodes().next().is_some());
+        world.run(20);
+        assert!(world.evictions[0].second >= seen + 4, "seed {seed}");
+    }
+}
+
+#[test]
+fn the_wait_for_rivals_starts_again_when_the_room_moves_to_another_gpu() {
+    let mut world = World::new(1, 2, Settings::default());
+    world.start([low(10), pod("team", 1, 11)]);
+    world.add(low(14));
+    world.add(urgent(14));
+    world.run_until_room_is_kept();
+    let kept_gpus = |world: &World| {
+        let room = world.nodes["n0"].rooms.values().next();
+        room.map(|room| room.gpus.clone())
+    };
+    let first = kept_gpus(&world);
+    world.add(pod("other", 99, 4));
+    let moved = world.run_until(|world| kept_gpus(world) != first);
+    world.run(20);
+    assert_eq!(world.evictions[0].second - moved, 5);
+    assert_eq!(world.evictions[0].victims[0].gib, 11);
+}
+
+#[test]
 fn a_preemptor_that_has_evicted_nobody_does_not_wait_for_a_pod_that_is_stuck() {
     let mut world = World::new(2, 1, Settings::default());
     let [stuck, _, _] = world.start([

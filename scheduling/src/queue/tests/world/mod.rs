@@ -375,12 +375,18 @@ impl World {
         }
     }
 
-    pub fn run_until_room_is_kept(&mut self) {
+    /// Returns the second in which the condition came to hold.
+    pub fn run_until(&mut self, condition: impl Fn(&Self) -> bool) -> u64 {
         let deadline = self.second + 20;
-        while self.nodes.values().all(|node| node.rooms.is_empty()) {
+        while !condition(self) {
             assert!(self.second < deadline, "{:?}", self.verdicts);
             self.run(1);
         }
+        self.second
+    }
+
+    pub fn run_until_room_is_kept(&mut self) {
+        self.run_until(|world| world.nodes.values().any(|node| !node.rooms.is_empty()));
     }
 
     fn now(&self) -> Now {
