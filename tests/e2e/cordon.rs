@@ -35,10 +35,11 @@ fn set_min_available(cluster: &TestCluster, app: &str, pods: u32) {
 
 #[test]
 fn drain_has_the_habits_of_kubectl_drain_and_leaves_a_gpu_that_can_be_reset() {
-    let cluster = TestCluster::new("t4:2");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4:2"));
+    let node = &cluster.node;
     let web = deployment(&cluster, "web");
     let device = web.device();
-    let target = format!("node-a/{device}");
+    let target = format!("{node}/{device}");
     let bare = cluster
         .launch("bare", on_gpu(0, share("1Gi", 0)), IDLE)
         .running();
@@ -48,9 +49,9 @@ fn drain_has_the_habits_of_kubectl_drain_and_leaves_a_gpu_that_can_be_reset() {
         .loaded();
 
     for (words, hint) in [
-        ("cordon node-a", "NODE/DEVICE"),
+        (format!("cordon {node}").as_str(), "NODE/DEVICE"),
         ("cordon nowhere/0", "there is no node nowhere"),
-        ("cordon node-a/7", &device),
+        (&format!("cordon {node}/7"), &device),
         (&format!("drain {target} --timeout=soon"), "90s"),
     ] {
         assert_has(&tranche(&cluster, words).failed(), hint);
@@ -94,7 +95,9 @@ fn drain_has_the_habits_of_kubectl_drain_and_leaves_a_gpu_that_can_be_reset() {
 
     cluster.restart_driver();
     cluster.inject_when_unused("reset 0");
-    assert_has(&tranche(&cluster, "top").ok(), "cordoned");
+    let top = tranche(&cluster, "top").ok();
+    let row = top.lines().find(|line| line.starts_with(&target));
+    assert_has(row.unwrap_or_else(|| panic!("{top}")), "cordoned");
     let waiter = cluster.launch("waiter", on_gpu(0, share("1Gi", 0)), IDLE);
     waiter.wait_event("is cordoned");
     assert_has(
@@ -104,7 +107,7 @@ fn drain_has_the_habits_of_kubectl_drain_and_leaves_a_gpu_that_can_be_reset() {
     assert_eq!(cluster.metric("driver", &["gpu_cordoned", &device]), [1]);
 
     assert_has(
-        &tranche(&cluster, "uncordon node-a/0").ok(),
+        &tranche(&cluster, &format!("uncordon {node}/0")).ok(),
         &format!("{target} uncordoned"),
     );
     waiter.running();
@@ -155,7 +158,8 @@ fn without_device_taints_a_cordon_works_and_pods_with_an_owner_leave_a_lost_gpu(
 
 #[test]
 fn drain_says_when_a_claim_brings_replacements_back_to_the_gpu() {
-    let cluster = TestCluster::new("t4:2");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4:2"));
+    let node = &cluster.node;
     cluster.add(claim("common", one(share("3Gi", 0))));
     cluster.add(workload(
         "Deployment",
@@ -167,8 +171,8 @@ fn drain_says_when_a_claim_brings_replacements_back_to_the_gpu() {
     set_min_available(&cluster, "web", 1);
 
     assert_has(
-        &tranche(&cluster, "drain node-a/0").failed(),
+        &tranche(&cluster, &format!("drain {node}/0")).failed(),
         &format!("claim {}/common", cluster.ns),
     );
-    tranche(&cluster, "uncordon node-a/0").ok();
+    tranche(&cluster, &format!("uncordon {node}/0")).ok();
 }

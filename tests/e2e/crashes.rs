@@ -12,7 +12,7 @@ fn ledger_file(pod: &Pod) -> String {
 /// Writes an allocation that the scheduler would not have made, and expects the node to refuse it.
 fn assert_surplus_is_refused(cluster: &TestCluster, device: &str) {
     cluster.add(claim("surplus", one(share("12Gi", 0))));
-    let status = allocation("node-a", device, "12Gi", 0);
+    let status = allocation(&cluster.node, device, "12Gi", 0);
     cluster.patch("ResourceClaim", &cluster.ns, "surplus/status", status);
     cluster
         .add_pod(pod_using("surplus", IDLE, "resourceClaimName", "surplus"))
@@ -21,7 +21,7 @@ fn assert_surplus_is_refused(cluster: &TestCluster, device: &str) {
 
 #[test]
 fn a_driver_killed_at_any_step_of_prepare_or_unprepare_loses_and_leaks_nothing() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4"));
     let bystander = cluster.tenant("bystander");
     let artifacts = cluster.claim_artifacts();
     let crash_at = |name: String, action: &dyn Fn()| {
@@ -60,7 +60,7 @@ fn a_driver_killed_at_any_step_of_prepare_or_unprepare_loses_and_leaks_nothing()
 
 #[test]
 fn damaged_ledger_files_are_kept_and_rebuilt_and_the_room_stays_booked() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4"));
     let pods = ["truncated", "corrupt", "newer", "missing"].map(|name| cluster.tenant(name));
     let files = pods.each_ref().map(|pod| cluster.file(&ledger_file(pod)));
     let good = fs::read_to_string(&files[0]).unwrap();
@@ -104,7 +104,7 @@ fn damaged_ledger_files_are_kept_and_rebuilt_and_the_room_stays_booked() {
 
 #[test]
 fn on_a_full_disk_prepare_fails_cleanly_and_unprepare_works() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4"));
     let mount = format!("mkdir -p {LEDGER}; mount -t tmpfs -o size=64k small {LEDGER}");
     cluster.sh(&mount).ok();
     let [stays, leaves] = ["stays", "leaves"].map(|name| cluster.tenant(name));
@@ -113,8 +113,9 @@ fn on_a_full_disk_prepare_fails_cleanly_and_unprepare_works() {
         .failed();
     let blocked = cluster.launch("blocked", share("3Gi", 25), IDLE);
     blocked.wait_event("No space left on device");
+    let doctor = format!("tranche doctor --no-probe --node {}", cluster.node);
     assert_has(
-        &cluster.kubectl("tranche doctor --no-probe", "").failed(),
+        &cluster.kubectl(&doctor, "").failed(),
         "is full, so no new pod gets its GPU",
     );
     assert_eq!(cluster.list_dir("/run/cdi").len(), 2);
@@ -163,10 +164,7 @@ fn a_pod_force_deleted_while_the_driver_is_down_leaves_nothing() {
 
 #[test]
 fn a_damaged_ledger_file_of_a_gpu_that_does_not_answer_is_rebuilt_when_the_gpu_returns() {
-    let cluster = TestCluster::with_values(
-        "t4:2",
-        json!({"driver": {"config": {"health": {"recoverSeconds": 1}}}}),
-    );
+    let cluster = with_quick_recovery(Node::Reused("t4:2"));
     let tenant = cluster
         .launch("tenant", on_gpu(1, share("3Gi", 25)), IDLE)
         .running();
@@ -176,7 +174,7 @@ fn a_damaged_ledger_file_of_a_gpu_that_does_not_answer_is_rebuilt_when_the_gpu_r
     cluster.restart_driver();
 
     // The other GPU goes on taking pods, and a prepare begins with a look at the damaged files.
-    wait_eq("published GPUs", 1, || cluster.devices("node-a").len());
+    wait_eq("published GPUs", 1, || cluster.devices(&cluster.node).len());
     cluster
         .launch("elsewhere", on_gpu(0, share("3Gi", 25)), IDLE)
         .running()
@@ -191,7 +189,7 @@ fn a_damaged_ledger_file_of_a_gpu_that_does_not_answer_is_rebuilt_when_the_gpu_r
 
 #[test]
 fn a_driver_whose_nvml_thread_panics_exits_and_is_restarted() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4"));
     let old = cluster.driver_pids();
     cluster.arm_fail_point("monitor-panics");
     cluster.wait_new_driver(&old);

@@ -24,7 +24,7 @@ fn wait_server(cluster: &TestCluster) -> Vec<u32> {
 
 #[test]
 fn mps_starts_before_the_prepare_and_stops_if_none_follows() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4"));
     let never_started = add_pod_that_waits_for_a_volume(&cluster, "never");
     wait_server(&cluster);
     assert_eq!(cluster.list_dir(LEDGER), [""; 0]);
@@ -41,7 +41,7 @@ fn mps_starts_before_the_prepare_and_stops_if_none_follows() {
 
 #[test]
 fn a_server_that_was_started_for_a_deleted_pod_does_not_outlive_a_restart_of_the_driver() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4"));
     let pod = add_pod_that_waits_for_a_volume(&cluster, "never");
     wait_server(&cluster);
     cluster.signal("STOP", &cluster.driver_pids());

@@ -36,7 +36,7 @@ fn a_burst_that_restarts_at_once_takes_nothing_that_is_booked() {
 
 #[test]
 fn a_request_holds_beside_a_burst_with_the_driver_paused() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4"));
     let (burster, tenant) = (burster(&cluster), tenant(&cluster));
     burster.start("gpu-load --memory 12Gi");
     burster.start("gpu-load --memory 5Gi");

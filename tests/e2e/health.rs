@@ -5,7 +5,7 @@ use crate::prelude::*;
 /// Returns the value of each GPU's first taint, which is empty for a healthy GPU.
 fn taints(cluster: &TestCluster) -> Vec<String> {
     cluster
-        .devices("node-a")
+        .devices(&cluster.node)
         .iter()
         .map(|gpu| text(&gpu["taints"][0]["value"]).into())
         .collect()
@@ -77,7 +77,7 @@ fn a_gpu_is_not_taken_for_lost_when_nvidias_driver_is_replaced_during_a_snapshot
 
 #[test]
 fn without_nvml_the_driver_registers_unprepares_and_says_why() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4"));
     let pod = cluster.launch("p", whole(1), IDLE).running();
     cluster.inject("hang");
     cluster.restart_driver();
@@ -101,7 +101,7 @@ fn without_nvml_the_driver_registers_unprepares_and_says_why() {
 
 #[test]
 fn a_gpu_whose_optional_fields_are_all_missing_still_works() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4"));
     for field in ["brand", "cores", "minor", "pci", "utilization"] {
         cluster.inject(&format!("unsupported {field}"));
     }
@@ -114,10 +114,7 @@ fn a_gpu_whose_optional_fields_are_all_missing_still_works() {
 
 #[test]
 fn an_xid_is_noticed_while_sampling_takes_longer_than_its_interval() {
-    let cluster = TestCluster::with_values(
-        "t4:2",
-        json!({"driver": {"config": {"health": {"recoverSeconds": 1}}}}),
-    );
+    let cluster = with_quick_recovery(Node::Reused("t4:2"));
     let pod = cluster.launch("p", on_gpu(0, whole(1)), IDLE).running();
     cluster.inject("slow 150");
     // The sample that shows this process was taken after NVML became slow.
@@ -134,7 +131,7 @@ fn an_xid_is_noticed_while_sampling_takes_longer_than_its_interval() {
 
 #[test]
 fn an_mps_daemon_that_fails_to_start_once_is_tried_again() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4"));
     let tool = format!("{SIM_ROOT}/usr/bin/nvidia-cuda-mps-control");
     let gpu = || cluster.driver_status()["devices"][0].clone();
     cluster

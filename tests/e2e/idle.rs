@@ -12,7 +12,7 @@ fn notebook(name: &str, options: &str) -> Value {
 
 #[test]
 fn on_a_full_gpu_a_newcomer_starts_in_place_of_the_one_idle_notebook() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4"));
     let idle_after = |time: &str| json!({"tranche.dev/idle-after": time});
     cluster.patch(
         "Namespace",
@@ -44,7 +44,9 @@ fn on_a_full_gpu_a_newcomer_starts_in_place_of_the_one_idle_notebook() {
             .ok(),
         "it can be evicted now for a pod that waits",
     );
-    let newcomer = notebook("newcomer", "");
+    // The plan does not know what the API server would add to the pod.
+    let on_node = json!({"spec": {"nodeSelector": {"kubernetes.io/hostname": cluster.node}}});
+    let newcomer = with(notebook("newcomer", ""), on_node);
     let plan = cluster
         .kubectl("tranche plan -f - -o json", &newcomer.to_string())
         .json();
@@ -60,7 +62,9 @@ fn on_a_full_gpu_a_newcomer_starts_in_place_of_the_one_idle_notebook() {
         wait_eq("the pod being asked about", true, || {
             idle.get()["metadata"]["annotations"][IDLE_CHECK_ANNOTATION].is_string()
         });
-        wait_eq("room being kept", false, || cluster.keeps_room("node-a"));
+        wait_eq("room being kept", false, || {
+            cluster.keeps_room(&cluster.node)
+        });
         idle.assert_undisturbed();
         early.delete();
     });

@@ -26,13 +26,13 @@ fn server_pid(cluster: &Cluster) -> u32 {
 
 #[test]
 fn each_pod_has_its_own_dev_shm_and_none_has_the_servers_with_crun() {
-    check_that_each_pod_has_its_own_dev_shm(&TestCluster::new("t4"));
+    check_that_each_pod_has_its_own_dev_shm(&TestCluster::on_own_node(Node::Reused("t4")));
 }
 
 /// A hook mounts `/dev/shm`, and each runtime runs hooks in its own way.
 #[test]
 fn each_pod_has_its_own_dev_shm_and_none_has_the_servers_with_runc() {
-    check_that_each_pod_has_its_own_dev_shm(&TestCluster::dedicated(&["--runtime=runc"]));
+    check_that_each_pod_has_its_own_dev_shm(&TestCluster::on_own_node(Node::Fresh("t4")));
 }
 
 fn check_that_each_pod_has_its_own_dev_shm(cluster: &TestCluster) {
@@ -73,7 +73,7 @@ fn check_that_each_pod_has_its_own_dev_shm(cluster: &TestCluster) {
 
 #[test]
 fn a_root_tenant_can_neither_command_mps_nor_replace_its_socket() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4"));
     let root = cluster.add_pod(quarter("root")).loaded().running();
     let other = in_another_namespace(&cluster, &quarter("other"));
     let other = other.loaded().running();
@@ -102,7 +102,7 @@ fn a_root_tenant_can_neither_command_mps_nor_replace_its_socket() {
 
 #[test]
 fn the_keeper_restarts_nothing_while_another_control_tool_holds_the_daemon() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4"));
     let tenant = cluster.tenant("tenant");
     let mps = cluster.mps_pids();
     let environment = fs::read(cluster.file(&format!("/proc/{}/environ", mps[0]))).unwrap();
@@ -115,8 +115,9 @@ fn the_keeper_restarts_nothing_while_another_control_tool_holds_the_daemon() {
     let mut holder = holder.stdin(Stdio::piped()).spawn().unwrap();
 
     let warning = "the MPS control daemon does not answer";
-    let logs = "kubectl logs -n tranche-system -l app.kubernetes.io/component=mps --tail=-1";
-    let warnings = || cluster.sh(logs).out.matches(warning).count();
+    let keeper = &cluster.component_pods("mps")[0]["metadata"]["name"];
+    let logs = format!("kubectl logs -n tranche-system {}", text(keeper));
+    let warnings = || cluster.sh(&logs).out.matches(warning).count();
     let before = warnings();
     wait_eq("a restart, or three checks", true, || {
         cluster.mps_pids() != mps || warnings() >= before + 3

@@ -60,7 +60,7 @@ fn without_the_shim_a_claim_over_its_total_loses_a_process_and_its_neighbours_ru
 
 #[test]
 fn the_watchdog_stops_a_process_that_goes_around_the_shim() {
-    let cluster = TestCluster::new("m4000");
+    let cluster = TestCluster::on_own_node(Node::Reused("m4000"));
     let script = format!("{AROUND_THE_SHIM} exec gpu-load --memory 5Gi");
     cluster
         .launch("p", share("3Gi", 0), &script)
@@ -154,7 +154,7 @@ fn a_deleted_pods_clients_are_terminated_before_the_kubelet_kills_them() {
 #[test]
 fn so_are_the_clients_of_a_pod_that_is_deleted_by_force() {
     // The kubelet would take a minute to unprepare such a pod's claim for the next test.
-    let cluster = TestCluster::dedicated(&["--gpus=t4"]);
+    let cluster = TestCluster::on_own_node(Node::Fresh("t4"));
     let neighbour = cluster.tenant("neighbour");
     let load = "gpu-load --memory 999Mi";
     let script = format!("{load}; sleep inf");
@@ -170,7 +170,7 @@ fn so_are_the_clients_of_a_pod_that_is_deleted_by_force() {
 
 #[test]
 fn a_dead_daemon_a_stuck_server_and_a_killed_keeper_come_back_and_the_pods_are_told() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4"));
     let pod = cluster.launch("p", share("3Gi", 25), IDLE).running();
     let assert_share_works = || {
         wait_text("10 SMs", || pod.try_allocate("2Gi").out);

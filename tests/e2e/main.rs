@@ -53,4 +53,13 @@ mod prelude {
     pub use serde_json::{Value, json};
     pub use tranche_api::names::*;
     pub use tranche_tests::{manifest::*, *};
+
+    /// Gives a test a node whose GPUs return to service a second after a fault has ended.
+    pub fn with_quick_recovery(node: Node) -> TestCluster {
+        let health = json!({"recoverSeconds": 1});
+        TestCluster::on_own_node_with_values(
+            node,
+            json!({"driver": {"config": {"health": health}}}),
+        )
+    }
 }

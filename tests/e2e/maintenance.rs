@@ -7,13 +7,6 @@ use crate::prelude::*;
 const OLD_DRIVER: &str = "580.65.06";
 const NEW_DRIVER: &str = "595.45.04";
 
-fn with_quick_recovery(gpus: &str) -> TestCluster {
-    TestCluster::with_values(
-        gpus,
-        json!({"driver": {"config": {"health": {"recoverSeconds": 1}}}}),
-    )
-}
-
 fn problem_reasons(cluster: &Cluster) -> Vec<String> {
     let status = cluster.driver_status();
     items(&status["problems"])
@@ -33,7 +26,7 @@ fn wait_until_share_works(pod: &Pod, version: &str) {
 
 #[test]
 fn after_a_reboot_the_driver_loads_nvidia_uvm_and_makes_the_device_nodes() {
-    let cluster = TestCluster::dedicated(&["--gpus=t4:2"]);
+    let cluster = TestCluster::on_own_node(Node::Fresh("t4:2"));
     cluster.add(template("share", one(on_gpu(0, share("3Gi", 25)))));
     let restarts = json!({"spec": {"restartPolicy": "Always"}});
     let pod = cluster
@@ -79,7 +72,7 @@ fn after_a_reboot_the_driver_loads_nvidia_uvm_and_makes_the_device_nodes() {
 
 #[test]
 fn after_a_package_upgrade_tenants_run_on_and_are_watched_and_the_node_asks_for_a_reboot() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4"));
     let tenant = cluster.tenant("tenant");
     let daemons = cluster.mps_pids();
 
@@ -115,7 +108,7 @@ fn after_a_package_upgrade_tenants_run_on_and_are_watched_and_the_node_asks_for_
 
 #[test]
 fn the_driver_lets_go_of_nvml_while_the_gpu_operator_pauses_its_clients() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4"));
     assert_has(&cluster.try_inject("uninstall").failed(), "in use");
     let tenant = cluster.tenant("tenant");
 
@@ -139,7 +132,8 @@ fn the_driver_lets_go_of_nvml_while_the_gpu_operator_pauses_its_clients() {
 
 #[test]
 fn a_failing_card_stays_out_across_restarts_and_one_that_asks_for_a_reset_can_be_reset() {
-    let cluster = with_quick_recovery("t4:3");
+    let cluster = with_quick_recovery(Node::Reused("t4:3"));
+    let node = &cluster.node;
     cluster.inject("remap-pending 0");
     cluster.inject("recovery-action 1 1");
     cluster.inject("remap-failure 2");
@@ -158,9 +152,11 @@ fn a_failing_card_stays_out_across_restarts_and_one_that_asks_for_a_reset_can_be
     });
     both_are_out();
 
-    cluster.kubectl("tranche drain node-a/2", "").ok();
+    cluster.kubectl(&format!("tranche drain {node}/2"), "").ok();
     cluster.inject_when_unused("reset 2");
-    cluster.kubectl("tranche uncordon node-a/2", "").ok();
+    cluster
+        .kubectl(&format!("tranche uncordon {node}/2"), "")
+        .ok();
     cluster.inject_when_unused("reset 1");
     wait_eq("why GPUs are out", ["remap-failed"], || {
         cluster.out_of_service()
@@ -196,8 +192,8 @@ fn a_restart_of_the_driver_does_not_end_the_quiet_period_after_an_xid() {
 
 #[test]
 fn a_node_with_tenants_lives_through_an_upgrade_a_drain_a_reboot_the_operator_and_a_failed_card() {
-    let cluster =
-        TestCluster::dedicated(&["--gpus=t4:2", "--set=driver.config.health.recoverSeconds=1"]);
+    let cluster = with_quick_recovery(Node::Fresh("t4:2"));
+    let node = &cluster.node;
     let modes_at_start = cluster.compute_modes();
     for (name, gpu) in [("first", 0), ("second", 1)] {
         cluster.add(template(name, one(on_gpu(gpu, share("3Gi", 25)))));
@@ -213,7 +209,7 @@ fn a_node_with_tenants_lives_through_an_upgrade_a_drain_a_reboot_the_operator_an
     };
     let on_both_gpus = |command: &str| {
         cluster
-            .kubectl(&format!("tranche {command} node-a/0 node-a/1"), "")
+            .kubectl(&format!("tranche {command} {node}/0 {node}/1"), "")
             .ok()
     };
     let [first, second] = wait_for_tenants(OLD_DRIVER);
@@ -223,11 +219,11 @@ fn a_node_with_tenants_lives_through_an_upgrade_a_drain_a_reboot_the_operator_an
         cluster.out_of_service()
     });
     first.assert_undisturbed();
-    cluster.kubectl("tranche drain node-a/0", "").ok();
+    cluster.kubectl(&format!("tranche drain {node}/0"), "").ok();
     wait_until_share_works(&second, OLD_DRIVER);
     second.assert_undisturbed();
     assert_eq!(cluster.compute_modes(), ["Default", "Exclusive_Process"]);
-    cluster.kubectl("tranche drain node-a/1", "").ok();
+    cluster.kubectl(&format!("tranche drain {node}/1"), "").ok();
     assert_eq!(cluster.compute_modes(), modes_at_start);
 
     cluster.reboot();
@@ -260,9 +256,11 @@ fn a_node_with_tenants_lives_through_an_upgrade_a_drain_a_reboot_the_operator_an
         cluster.out_of_service()
     });
     second.assert_undisturbed();
-    cluster.kubectl("tranche drain node-a/1", "").ok();
+    cluster.kubectl(&format!("tranche drain {node}/1"), "").ok();
     cluster.inject("reset 1");
-    cluster.kubectl("tranche uncordon node-a/1", "").ok();
+    cluster
+        .kubectl(&format!("tranche uncordon {node}/1"), "")
+        .ok();
     wait_eq("why GPUs are out", ["remap-failed"], || {
         cluster.out_of_service()
     });

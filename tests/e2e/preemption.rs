@@ -134,10 +134,10 @@ fn a_new_leader_keeps_the_room_for_a_pod_with_a_host_port_and_then_frees_the_nod
 
 #[test]
 fn a_job_loses_no_try_when_its_node_refuses_its_pod() {
-    let cluster = TestCluster::new("t4:2");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4:2"));
     let tenant = cluster.tenant("tenant");
     cluster.add(claim("surplus", one(share("14Gi", 0))));
-    let status = allocation("node-a", &tenant.device(), "14Gi", 0);
+    let status = allocation(&cluster.node, &tenant.device(), "14Gi", 0);
     cluster.patch("ResourceClaim", &cluster.ns, "surplus/status", status);
     let job = workload(
         "Job",
@@ -159,7 +159,7 @@ fn a_job_loses_no_try_when_its_node_refuses_its_pod() {
 
 #[test]
 fn while_a_victim_ends_its_nodes_other_gpu_and_cpu_stay_open_and_its_grace_is_bounded() {
-    let cluster = with_class(TestCluster::new("t4:2"));
+    let cluster = with_class(TestCluster::on_own_node(Node::Reused("t4:2")));
     let victim = cluster.add_pod(slow("victim", "10Gi")).running();
     let neighbour = cluster
         .add_pod(urgent("neighbour", json!({GPU_MEMORY: "10Gi"})))

@@ -186,7 +186,7 @@ fn no_accepted_claim_crashes_the_scheduler_or_defeats_the_accounting() {
 
 #[test]
 fn selectors_pick_the_card_on_a_mixed_node_and_an_m4000_is_time_sliced() {
-    let cluster = TestCluster::new("m4000,t4,a100,h100");
+    let cluster = TestCluster::on_own_node(Node::Reused("m4000,t4,a100,h100"));
     let cases = [
         ("name", "@.productName.contains('T4')", "Tesla T4"),
         (

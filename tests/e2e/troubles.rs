@@ -8,7 +8,7 @@ fn with_2gi(name: &str, script: &str) -> Value {
 
 #[test]
 fn a_refused_allocation_is_told_once_although_the_program_survives_and_tries_again() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4"));
     let pod = cluster.add_pod(with_2gi(
         "survivor",
         &format!("for try in 1 2 3; do gpu-load --memory 3Gi; done; {IDLE}"),
@@ -31,10 +31,8 @@ fn a_refused_allocation_is_told_once_although_the_program_survives_and_tries_aga
 
 #[test]
 fn why_names_a_lost_gpu_and_its_service_moves_to_one_that_has_room() {
-    let cluster = TestCluster::with_values(
-        "t4:2",
-        json!({"driver": {"config": {"health": {"recoverSeconds": 1}}}}),
-    );
+    let cluster = with_quick_recovery(Node::Reused("t4:2"));
+    let node = &cluster.node;
     cluster.add(workload(
         "Deployment",
         1,
@@ -46,7 +44,7 @@ fn why_names_a_lost_gpu_and_its_service_moves_to_one_that_has_room() {
     cluster.wait_pods(1, 0);
     let first = cluster.pods("critical").remove(0).loaded();
     let device = first.device();
-    let devices = cluster.devices("node-a");
+    let devices = cluster.devices(&cluster.node);
     let index = devices
         .iter()
         .position(|gpu| gpu["name"] == *device)
@@ -54,12 +52,14 @@ fn why_names_a_lost_gpu_and_its_service_moves_to_one_that_has_room() {
     cluster.inject(&format!("xid {index} 79"));
     first.wait_event("or 30 s if another GPU has room");
     let why = cluster.kubectl("tranche why deploy/critical", "").out;
-    assert_has(&why, &format!("its GPU node-a/{device} no longer answers"));
+    assert_has(&why, &format!("its GPU {node}/{device} no longer answers"));
     assert!(!why.contains("blame"), "{why}");
     wait_eq("the charge", [0], || {
         cluster.metric("driver", &["claim_charged_bytes"])
     });
-    let doctor = cluster.kubectl("tranche doctor --no-probe", "").failed();
+    let doctor = cluster
+        .kubectl(&format!("tranche doctor --no-probe --node {node}"), "")
+        .failed();
     assert_has(&doctor, "Fix for GPUs: it does not come back by itself");
 
     let second = wait_for("a replacement", || {

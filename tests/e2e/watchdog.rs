@@ -54,7 +54,7 @@ fn a_process_whose_name_the_kernel_cuts_within_a_character_is_stopped() {
 
 #[test]
 fn a_write_that_holds_the_ledger_lock_stalls_neither_the_watchdog_nor_the_metrics() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4"));
     let pod = unguarded_pod(&cluster);
     let lock = File::open(cluster.file("/run/tranche/ledger.lock")).unwrap();
     lock.lock().unwrap();
@@ -76,7 +76,7 @@ fn an_excluded_gpu_takes_no_new_pod_and_its_tenants_are_still_watched() {
 
 #[test]
 fn a_process_that_nvml_shows_a_little_over_its_limit_is_left_alone_and_one_that_draws_is_not() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4"));
     cluster.inject("skew 16Mi");
     // With its context of 104Mi, this fills the MPS limit exactly.
     let manifest = pod(
@@ -99,7 +99,7 @@ fn a_process_that_nvml_shows_a_little_over_its_limit_is_left_alone_and_one_that_
 
 #[test]
 fn where_nvml_gives_no_figures_the_node_and_the_claim_say_that_the_watchdog_is_blind() {
-    let cluster = TestCluster::new("t4");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4"));
     let pod = cluster.tenant("p");
     let held_by = || pod.limits()["memory"]["heldBy"].clone();
     let used = || cluster.metric("driver", &["claim_memory_used_bytes"]);

@@ -178,7 +178,13 @@ impl Cluster {
 
     /// Returns the Events about the real node, as [`Self::events`] does.
     pub fn node_events(&self) -> String {
-        self.events("default", "node-a")
+        self.events("default", &self.node)
+    }
+
+    pub(crate) fn delete_node_events(&self) {
+        let path = collection_path("Event", "default");
+        let path = format!("{path}?fieldSelector=involvedObject.name={}", self.node);
+        wait_for(&path, || self.request("DELETE", &path, &json!({})));
     }
 
     /// Returns the devices in a node's ResourceSlices, without the placeholders.
@@ -200,6 +206,6 @@ impl Cluster {
     /// `pointer` is a JSON pointer, such as `/capacity/memory/value`.
     pub fn device_fields(&self, pointer: &str) -> Vec<Value> {
         let field = |device: &Value| device.pointer(pointer).cloned().unwrap_or_default();
-        self.devices("node-a").iter().map(field).collect()
+        self.devices(&self.node).iter().map(field).collect()
     }
 }

@@ -21,14 +21,16 @@ use crate::{CommandOutput, built, checkout, tool};
 pub const SYSTEM_NAMESPACE: &str = "tranche-system";
 const POD_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A Kubernetes cluster with one real node, `node-a`, that runs in Linux namespaces of its own.
-/// Dropping it stops the cluster.
+/// A Kubernetes cluster, as seen from one real node, which runs in Linux namespaces of its own.
+/// Dropping it stops that node. Dropping the first, `node-a`, stops the cluster.
 pub struct Cluster {
-    /// The directory with the cluster's kubeconfig, logs and other state.
+    /// The name of the node that the methods mean by "the node".
+    pub node: String,
+    /// The directory with the node's kubeconfig, logs and other state.
     pub dir: PathBuf,
-    /// The PID that the cluster's first process has on the host.
+    /// The PID that the node's first process has on the host.
     pub(crate) init_pid: u32,
-    /// The runtime's threads are in the cluster's network namespace.
+    /// The runtime's threads are in the node's network namespace.
     runtime: Runtime,
     pub client: Client,
     cleanup: Child,
@@ -48,12 +50,25 @@ impl Cluster {
         let mut up = hack_cluster(&dir, "up");
         up.args(options).envs(environment.iter().copied());
         CommandOutput::of(&mut up, "").ok();
+        Self::connect("node-a", dir, cleanup)
+    }
 
+    /// Adds a real node, with the given options of `hack/cluster join`.
+    pub(crate) fn join(&self, node: &str, options: &[&str]) -> Self {
+        let dir = self.dir.join("nodes").join(node);
+        let mut join = hack_cluster(&self.dir, "join");
+        CommandOutput::of(join.arg(node).args(options), "").ok();
+        let cleanup = spawn_cleanup(&dir);
+        Self::connect(node, dir, cleanup)
+    }
+
+    fn connect(node: &str, dir: PathBuf, cleanup: Child) -> Self {
         let init_pid = read_init_pid(&dir);
         let runtime = runtime_in_network_of(init_pid);
         let client =
             runtime.block_on(async { Client::try_from(config(&dir, None).await).unwrap() });
         Self {
+            node: node.into(),
             dir,
             init_pid,
             runtime,

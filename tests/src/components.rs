@@ -6,8 +6,8 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::{
-    Cluster, SYSTEM_NAMESPACE, items, json::is_terminating, manifest, text, wait_eq, wait_for,
-    wait_text,
+    Cluster, SYSTEM_NAMESPACE, gpus::POOL_LABEL, items, json::is_terminating, manifest, text,
+    wait_eq, wait_for, wait_text,
 };
 
 /// A debug build of the driver fails at the step that a file in here names, and removes the file.
@@ -21,10 +21,20 @@ impl Cluster {
         pods
     }
 
-    /// Returns a component's pods, with those that are terminating.
+    /// Returns a component's pods, with those that are terminating. Of a component that every node
+    /// runs, it leaves out the other nodes' pods.
     pub fn all_component_pods(&self, component: &str) -> Vec<Value> {
         let query = format!("labelSelector=app.kubernetes.io/component={component}");
-        self.list("Pod", SYSTEM_NAMESPACE, &query)
+        let mut pods = self.list("Pod", SYSTEM_NAMESPACE, &query);
+        if component != "controller" {
+            pods.retain(|pod| !self.is_on_another_node(pod));
+        }
+        pods
+    }
+
+    fn is_on_another_node(&self, pod: &Value) -> bool {
+        let node = pod["spec"]["nodeName"].as_str();
+        node.is_some_and(|node| node != self.node)
     }
 
     /// Gets an HTTP path from each of a component's pods, and joins the answers.
@@ -276,10 +286,7 @@ impl Cluster {
             let pods = self.list("Pod", SYSTEM_NAMESPACE, query);
             pods.iter().try_for_each(check_pod_ready)?;
 
-            if self.driver_pids().len() != 1 || self.driver_status()["registered"] != true {
-                return Err("there is not exactly one registered driver".into());
-            }
-            self.check_trials_are_over()?;
+            self.check_driver_is_ready()?;
             // There is no series if the controller has been scaled to zero.
             let leaders = self.metric("controller", &["tranche_controller_leader"]);
             if !leaders.is_empty() && !leaders.contains(&1) {
@@ -287,6 +294,47 @@ impl Cluster {
             }
             Ok(())
         });
+    }
+
+    /// Like [`Self::wait_ready`], but only for the node, which has to have this pool's simulator.
+    #[track_caller]
+    pub(crate) fn wait_node_ready(&self, pool: &str) {
+        wait_for("the node to be ready", || {
+            self.hurry_probe_of_keeper();
+            for component in ["sim", "mps", "driver"] {
+                let [pod] = &self.all_component_pods(component)[..] else {
+                    return Err(format!("there is not exactly one pod of {component}"));
+                };
+                check_pod_ready(pod)?;
+                if component == "sim" && pod["metadata"]["labels"][POOL_LABEL] != pool {
+                    return Err("the simulator is that of another pool".into());
+                }
+            }
+            self.check_driver_is_ready()
+        });
+    }
+
+    fn check_driver_is_ready(&self) -> Result<(), String> {
+        if self.driver_pids().len() != 1 || self.driver_status()["registered"] != true {
+            return Err("there is not exactly one registered driver".into());
+        }
+        self.check_trials_are_over()
+    }
+
+    /// Waits until the node offers these products, and has tried them out.
+    #[track_caller]
+    pub(crate) fn wait_products(&self, products: Option<Vec<Value>>) {
+        // The ResourceSlice may still show the GPUs of the test before.
+        if let Some(products) = products {
+            wait_eq("the published GPUs", products, || {
+                self.devices(&self.node)
+                    .iter()
+                    .filter(|device| device["taints"].is_null())
+                    .map(|device| device["attributes"]["productName"]["string"].clone())
+                    .collect::<Vec<_>>()
+            });
+        }
+        wait_for("the trials", || self.check_trials_are_over());
     }
 }
 

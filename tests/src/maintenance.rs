@@ -39,7 +39,7 @@ impl Cluster {
     pub fn while_operator_pauses(&self, work: impl FnOnce()) {
         let set_label = |value: Value| {
             let patch = json!({"metadata": {"labels": {OPERATOR_LABEL: value}}});
-            self.patch("Node", "", "node-a", patch);
+            self.patch("Node", "", &self.node, patch);
         };
         set_label("paused-for-driver-upgrade".into());
         work();
@@ -50,7 +50,8 @@ impl Cluster {
     /// whether they are tainted or withdrawn.
     pub fn out_of_service(&self) -> Vec<String> {
         let mut reasons = Vec::new();
-        for slice in self.list("ResourceSlice", "", "fieldSelector=spec.nodeName=node-a") {
+        let query = format!("fieldSelector=spec.nodeName={}", self.node);
+        for slice in self.list("ResourceSlice", "", &query) {
             for device in items(&slice["spec"]["devices"]) {
                 for taint in items(&device["taints"]) {
                     let kind = text(&taint["key"]).rsplit('/').next();
@@ -72,7 +73,7 @@ impl Cluster {
         wait_eq(
             "the devices, and why some are out",
             (count, Vec::new()),
-            || (self.devices("node-a").len(), self.out_of_service()),
+            || (self.devices(&self.node).len(), self.out_of_service()),
         );
     }
 }

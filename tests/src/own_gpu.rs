@@ -6,7 +6,7 @@ use std::{sync::Arc, thread};
 use parking_lot::{Condvar, Mutex};
 use serde_json::{Value, json};
 
-use crate::{items, manifest, text, turn::Turn};
+use crate::{items, manifest, pool::Tests, text, turn::Turn};
 
 /// One test runs on each of them. More would starve each other on two cores.
 const GPUS: &str = "t4:4";
@@ -40,7 +40,7 @@ impl OwnGpu {
         });
         node.waiting -= 1;
         if node.turn.is_none() {
-            let mut turn = Turn::reusing(GPUS.into(), json!({}));
+            let mut turn = Turn::reusing(Tests::Several, GPUS.into(), json!({}));
             turn.permit.holder = "all the tests that run beside others".into();
             let uuids = turn.device_fields("/attributes/uuid/string");
             node.free = uuids.iter().map(|uuid| Gpu(text(uuid).into())).collect();

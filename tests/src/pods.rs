@@ -225,7 +225,7 @@ impl Pod<'_> {
     /// Returns the compute mode of the pod's first GPU, which has to be on the real node.
     pub fn compute_mode(&self) -> String {
         let name = self.device();
-        let devices = self.cluster.devices("node-a");
+        let devices = self.cluster.devices(&self.cluster.node);
         let index = devices.iter().position(|device| device["name"] == name);
         self.cluster.compute_modes().remove(index.unwrap())
     }

@@ -25,8 +25,17 @@ pub struct PooledCluster {
     pub values: Value,
 }
 
+/// How many tests run at once during a turn.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tests {
+    One,
+    /// Only one such turn is under way at a time, because two would starve each other.
+    Several,
+}
+
 struct WaitingTest {
     thread: ThreadId,
+    tests: Tests,
     /// The chart values that the test needs, or `None` if it starts a cluster of its own.
     values: Option<Value>,
 }
@@ -36,6 +45,7 @@ struct Pool {
     in_use: usize,
     /// How many of those in use are a test's own.
     dedicated: usize,
+    runs_several: bool,
     waiting: Vec<WaitingTest>,
 }
 
@@ -43,6 +53,7 @@ static POOL: Mutex<Pool> = Mutex::new(Pool {
     idle: Vec::new(),
     in_use: 0,
     dedicated: 0,
+    runs_several: false,
     waiting: Vec::new(),
 });
 static POOL_CHANGED: Condvar = Condvar::new();
@@ -55,11 +66,16 @@ impl Pool {
         if self.in_use >= MAX_CLUSTERS {
             return None;
         }
-        let next = self.waiting.iter().min_by_key(|test| match &test.values {
-            None if self.dedicated == 0 => (0, None),
-            Some(values) => (1, self.nearest_idle(values).map(|(change, _)| change)),
-            None => (2, None),
-        });
+        let may_start = |test: &&WaitingTest| test.tests == Tests::One || !self.runs_several;
+        let next = self
+            .waiting
+            .iter()
+            .filter(may_start)
+            .min_by_key(|test| match &test.values {
+                None if self.dedicated == 0 => (0, None),
+                Some(values) => (1, self.nearest_idle(values).map(|(change, _)| change)),
+                None => (2, None),
+            });
         next.map(|test| test.thread)
     }
 
@@ -102,6 +118,7 @@ pub struct Permit {
     pub holder: String,
     since: Instant,
     is_dedicated: bool,
+    tests: Tests,
 }
 
 impl Drop for Permit {
@@ -109,6 +126,7 @@ impl Drop for Permit {
         let mut pool = POOL.lock();
         pool.in_use -= 1;
         pool.dedicated -= usize::from(self.is_dedicated);
+        pool.runs_several &= self.tests == Tests::One;
         POOL_CHANGED.notify_all();
         // The test runner's own times would be mostly the wait for a turn.
         if let Some(path) = env::var_os("TRANCHE_TEST_TIMES") {
@@ -126,16 +144,16 @@ impl Drop for Permit {
 
 /// Waits for this test's turn, and takes an idle cluster if there is one. It prefers one that
 /// already has `values`.
-pub fn acquire(values: &Value) -> (Permit, Option<PooledCluster>) {
-    wait_for_turn(Some(values), |pool| {
+pub fn acquire(tests: Tests, values: &Value) -> (Permit, Option<PooledCluster>) {
+    wait_for_turn(tests, Some(values), |pool| {
         let (_, index) = pool.nearest_idle(values)?;
         Some(pool.idle.remove(index))
     })
 }
 
 /// Waits for the turn of a test that starts its own cluster, and makes room for that cluster.
-pub fn acquire_dedicated() -> Permit {
-    let (permit, surplus) = wait_for_turn(None, |pool| {
+pub fn acquire_dedicated(tests: Tests) -> Permit {
+    let (permit, surplus) = wait_for_turn(tests, None, |pool| {
         let is_full = pool.in_use + pool.idle.len() > MAX_CLUSTERS;
         if is_full { pool.idle.pop() } else { None }
     });
@@ -150,13 +168,18 @@ pub fn put_idle(cluster: PooledCluster) {
 
 /// Once it is this test's turn, `take` picks from the idle clusters under the same lock.
 fn wait_for_turn(
+    tests: Tests,
     values: Option<&Value>,
     take: impl FnOnce(&mut Pool) -> Option<PooledCluster>,
 ) -> (Permit, Option<PooledCluster>) {
     let thread = thread::current().id();
     let is_dedicated = values.is_none();
     let values = values.cloned();
-    POOL.lock().waiting.push(WaitingTest { thread, values });
+    POOL.lock().waiting.push(WaitingTest {
+        thread,
+        tests,
+        values,
+    });
     // The first two tests would otherwise start shared clusters, of which one has to go at once.
     static OTHERS_HAVE_QUEUED: Once = Once::new();
     OTHERS_HAVE_QUEUED.call_once(|| thread::sleep(TIME_TO_QUEUE));
@@ -165,12 +188,14 @@ fn wait_for_turn(
     pool.waiting.retain(|test| test.thread != thread);
     pool.in_use += 1;
     pool.dedicated += usize::from(is_dedicated);
+    pool.runs_several |= tests == Tests::Several;
     POOL_CHANGED.notify_all();
     (
         Permit {
             holder: thread::current().name().unwrap_or_default().into(),
             since: Instant::now(),
             is_dedicated,
+            tests,
         },
         take(&mut pool),
     )

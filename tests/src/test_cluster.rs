@@ -9,8 +9,16 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::{
-    Cluster, CommandOutput, LEDGER, Pod, api::object_path, json::is_terminating, manifest,
-    own_gpu::OwnGpu, text, turn::Turn, wait_eq,
+    Cluster, CommandOutput, LEDGER, Pod,
+    api::object_path,
+    json::is_terminating,
+    manifest,
+    own_gpu::OwnGpu,
+    own_node::{Node, OwnNode},
+    pool::Tests,
+    text,
+    turn::Turn,
+    wait_eq,
 };
 
 /// The kinds that tests create in their namespaces. Owners come before what they own, so that
@@ -30,6 +38,10 @@ const KINDS: [&str; 12] = [
     "PodDisruptionBudget",
 ];
 
+/// The API server adds a namespace's value of this to the node selector of each pod in it.
+const NODE_SELECTOR_ANNOTATION: &str = "scheduler.alpha.kubernetes.io/node-selector";
+const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
+
 /// A [`Cluster`] with a namespace for one test, until the test drops this.
 pub struct TestCluster {
     /// The test's namespace.
@@ -42,6 +54,7 @@ pub struct TestCluster {
 enum Access {
     Alone(Box<Turn>),
     BesideOthers(OwnGpu),
+    OnOwnNode(Box<OwnNode>),
 }
 
 impl TestCluster {
@@ -53,13 +66,15 @@ impl TestCluster {
     /// Like [`Self::new`], with more chart values. `gpus` may also be a list, as in the chart's
     /// `simulator.pools`.
     pub fn with_values(gpus: impl Into<Value>, values: Value) -> Self {
-        Self::with_namespace(Access::Alone(Turn::reusing(gpus.into(), values).into()))
+        Self::with_namespace(Access::Alone(
+            Turn::reusing(Tests::One, gpus.into(), values).into(),
+        ))
     }
 
     /// Starts a new cluster with options of `hack/cluster up`. It stops when the test ends, so the
     /// test may leave it in any state.
     pub fn dedicated(options: &[&str]) -> Self {
-        Self::with_namespace(Access::Alone(Turn::dedicated(options).into()))
+        Self::with_namespace(Access::Alone(Turn::dedicated(Tests::One, options).into()))
     }
 
     /// Returns a cluster in which the test has one T4, while other tests run on the node's other
@@ -67,6 +82,19 @@ impl TestCluster {
     /// the methods of this type, which keep them on that GPU.
     pub fn beside_others() -> Self {
         Self::with_namespace(Access::BesideOthers(OwnGpu::acquire()))
+    }
+
+    /// Returns a cluster in which the test has a real node, [`Cluster::node`], while other tests run
+    /// on other nodes. Its pods run only there. It must disturb nothing else, and must not depend on
+    /// what the other nodes report.
+    pub fn on_own_node(node: Node) -> Self {
+        Self::on_own_node_with_values(node, json!({}))
+    }
+
+    /// Like [`Self::on_own_node`], with more chart values. Each set of values takes a new cluster,
+    /// which pays only if several tests have the same.
+    pub fn on_own_node_with_values(node: Node, values: Value) -> Self {
+        Self::with_namespace(Access::OnOwnNode(OwnNode::acquire(node, values).into()))
     }
 
     fn with_namespace(access: Access) -> Self {
@@ -79,17 +107,20 @@ impl TestCluster {
         cluster
     }
 
-    fn turn(&self) -> &Turn {
+    fn is_reusable(&self) -> bool {
         match &self.access {
-            Access::Alone(turn) => turn,
-            Access::BesideOthers(gpu) => &gpu.turn,
+            Access::Alone(turn) => turn.is_reusable(),
+            Access::BesideOthers(gpu) => gpu.turn.is_reusable(),
+            Access::OnOwnNode(node) => node.is_reusable(),
         }
     }
 
     fn turn_alone(&mut self) -> &mut Turn {
         match &mut self.access {
             Access::Alone(turn) => turn,
-            Access::BesideOthers(_) => panic!("other tests are using this chart"),
+            Access::BesideOthers(_) | Access::OnOwnNode(_) => {
+                panic!("other tests are using this chart")
+            }
         }
     }
 
@@ -98,6 +129,17 @@ impl TestCluster {
         static CREATED: AtomicU32 = AtomicU32::new(0);
         let name = format!("test-{}", CREATED.fetch_add(1, Ordering::Relaxed));
         self.namespace(&name, labels);
+        if let Access::OnOwnNode(_) = self.access {
+            let selector = format!("{HOSTNAME_LABEL}={}", self.node);
+            let patch = json!({"metadata": {"annotations": {NODE_SELECTOR_ANNOTATION: selector}}});
+            self.patch("Namespace", "", &name, patch);
+            // The API server reads namespaces from a cache.
+            let probe = manifest::pod("probe", manifest::IDLE, json!({}));
+            wait_eq("a pod's node", self.node.as_str(), || {
+                let admitted = self.dry_run(&name, &probe).unwrap_or_default();
+                admitted["spec"]["nodeSelector"][HOSTNAME_LABEL].clone()
+            });
+        }
         self.namespaces.lock().push(name.clone());
         name
     }
@@ -115,7 +157,7 @@ impl TestCluster {
     /// Restricts a manifest to the test's own GPU, if other tests have the node's other GPUs.
     pub fn restrict(&self, object: Value) -> Value {
         match &self.access {
-            Access::Alone(_) => object,
+            Access::Alone(_) | Access::OnOwnNode(_) => object,
             Access::BesideOthers(own) => own.gpu.restrict(object),
         }
     }
@@ -241,7 +283,7 @@ impl TestCluster {
         let was_prepared = |pod: &&Value| {
             is_terminating(pod)
                 && pod["status"]["phase"] != "Pending"
-                && pod["spec"]["nodeName"] == "node-a"
+                && pod["spec"]["nodeName"] == self.node
                 && pod["spec"]["resourceClaims"].is_array()
         };
         let ended: Vec<&Value> = pods.iter().filter(was_prepared).collect();
@@ -271,13 +313,17 @@ impl Deref for TestCluster {
     type Target = Cluster;
 
     fn deref(&self) -> &Cluster {
-        self.turn()
+        match &self.access {
+            Access::Alone(turn) => turn,
+            Access::BesideOthers(gpu) => &gpu.turn,
+            Access::OnOwnNode(node) => node.cluster(),
+        }
     }
 }
 
 impl Drop for TestCluster {
     fn drop(&mut self) {
-        if self.turn().is_reusable() {
+        if self.is_reusable() {
             if let Access::BesideOthers(own) = &self.access {
                 for namespace in self.namespaces.lock().iter() {
                     own.gpu

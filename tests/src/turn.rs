@@ -9,12 +9,12 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use tranche_api::products;
 
 use crate::{
-    Cluster, items, manifest,
-    pool::{self, Permit, PooledCluster},
-    text, wait_eq, wait_for,
+    Cluster,
+    gpus::{expected_products, simulator_values},
+    manifest,
+    pool::{self, Permit, PooledCluster, Tests},
 };
 
 /// A pod costs a third less with crun. The clusters that one test has to itself use runc.
@@ -30,9 +30,9 @@ pub struct Turn {
 }
 
 impl Turn {
-    pub fn reusing(gpus: Value, values: Value) -> Self {
-        let values = manifest::with(simulator_values(gpus), values);
-        let (permit, idle) = pool::acquire(&values);
+    pub fn reusing(tests: Tests, gpus: Value, values: Value) -> Self {
+        let values = manifest::with(simulator_values("default", gpus), values);
+        let (permit, idle) = pool::acquire(tests, &values);
         let mut turn = Self {
             reusable: true.into(),
             pooled: Some(idle.unwrap_or_else(|| start(&SHARED_CLUSTER))),
@@ -46,8 +46,17 @@ impl Turn {
         turn
     }
 
-    pub fn dedicated(options: &[&str]) -> Self {
-        let permit = pool::acquire_dedicated();
+    /// Starts a cluster with these chart values, for nodes to join.
+    pub fn for_nodes(values: Value) -> Self {
+        let mut turn = Self::dedicated(Tests::Several, &SHARED_CLUSTER);
+        turn.upgrade_chart(&values);
+        turn.set_values(values);
+        turn.wait_installed();
+        turn
+    }
+
+    pub fn dedicated(tests: Tests, options: &[&str]) -> Self {
+        let permit = pool::acquire_dedicated(tests);
         let turn = Self {
             reusable: false.into(),
             pooled: Some(start(options)),
@@ -81,7 +90,7 @@ impl Turn {
         self.set_values(Value::Null);
     }
 
-    fn values(&self) -> &Value {
+    pub fn values(&self) -> &Value {
         &self.pooled.as_ref().unwrap().values
     }
 
@@ -100,20 +109,8 @@ impl Turn {
 
     fn wait_installed(&self) {
         self.wait_ready();
-        // The ResourceSlice may still show the GPUs of the test before.
-        if let Some(products) = expected_products(self.values()) {
-            wait_eq("the published GPUs", products, || self.healthy_products());
-        }
-        wait_for("the trials", || self.check_trials_are_over());
+        self.wait_products(expected_products("default", self.values()));
         self.wait_webhook();
-    }
-
-    fn healthy_products(&self) -> Vec<Value> {
-        self.devices("node-a")
-            .iter()
-            .filter(|device| device["taints"].is_null())
-            .map(|device| device["attributes"]["productName"]["string"].clone())
-            .collect()
     }
 }
 
@@ -140,38 +137,4 @@ fn start(options: &[&str]) -> PooledCluster {
         cluster: Cluster::up(options),
         values: Value::Null,
     }
-}
-
-/// Returns the chart values that give the node these GPUs.
-fn simulator_values(gpus: Value) -> Value {
-    let gpus = match gpus {
-        Value::String(list) => {
-            let cards = products::parse_list(&list).unwrap();
-            cards
-                .iter()
-                .map(|card| json!({"model": card.model}))
-                .collect()
-        }
-        list => list,
-    };
-    json!({"simulator": {"pools": {"default": {"gpus": gpus}}}})
-}
-
-/// Returns the product names that the node will publish with these chart values. It returns `None`
-/// if a GPU has settings of its own, and then the test has to wait for what it expects.
-fn expected_products(values: &Value) -> Option<Vec<Value>> {
-    if !values["driver"]["config"]["gpus"].is_null() {
-        return None;
-    }
-    let product = |gpu: &Value| {
-        let has_only_a_model = gpu.as_object()?.len() == 1;
-        // A GB10 reports no memory size, so it is published only if the values give it one.
-        if !has_only_a_model || gpu["model"] == "gb10" {
-            return None;
-        }
-        let card = products::find(text(&gpu["model"])).unwrap();
-        Some(card.product_name.into())
-    };
-    let gpus = items(&values["simulator"]["pools"]["default"]["gpus"]);
-    gpus.iter().map(product).collect()
 }

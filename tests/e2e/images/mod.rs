@@ -35,7 +35,7 @@ fn create_library(path: &Path, soname: &str) {
 
 #[test]
 fn a_container_gets_what_nvidias_toolkit_would_give_it() {
-    let cluster = TestCluster::dedicated(&["--gpus=t4:2"]);
+    let cluster = TestCluster::on_own_node(Node::Fresh("t4:2"));
     let list = include_str!("toolkit-files.txt")
         .replace("LIB", &format!("usr/lib/{ARCH}-linux-gnu"))
         .replace("VERSION", VERSION)
@@ -89,7 +89,7 @@ fn a_container_gets_what_nvidias_toolkit_would_give_it() {
 
 #[test]
 fn an_image_finds_the_right_libcuda_with_and_without_nvidias_hook() {
-    let cluster = TestCluster::dedicated(&["--gpus=t4:4"]);
+    let cluster = TestCluster::on_own_node(Node::Fresh("t4:4"));
     let base = built().join("images/tranche-sim.tar");
     run_script(
         &cluster,

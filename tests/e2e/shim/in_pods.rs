@@ -19,7 +19,7 @@ fn assert_no_violation(pod: &Pod) {
 
 #[test]
 fn a_program_sees_its_share_and_a_second_process_gets_only_what_is_left() {
-    let cluster = TestCluster::new("m4000,h100");
+    let cluster = TestCluster::on_own_node(Node::Reused("m4000,h100"));
     for (model, cuda_total) in [("M4000", "3992Mi"), ("H100", "3700Mi")] {
         let selector = format!("@.productName.contains('{model}')");
         let request = selecting(share("4Gi", 0), &selector);
@@ -47,7 +47,7 @@ fn a_program_sees_its_share_and_a_second_process_gets_only_what_is_left() {
 
 #[test]
 fn containers_of_different_users_are_counted_together() {
-    let cluster = TestCluster::new("m4000");
+    let cluster = TestCluster::on_own_node(Node::Reused("m4000"));
     cluster.add(template("share", one(share("3Gi", 0))));
     let other = with(
         container("other", IDLE, json!({"claims": [{"name": "gpu"}]})),
@@ -70,7 +70,7 @@ fn containers_of_different_users_are_counted_together() {
 
 #[test]
 fn a_pod_can_opt_out_and_a_whole_gpu_has_no_shim() {
-    let cluster = TestCluster::new("t4:2");
+    let cluster = TestCluster::on_own_node(Node::Reused("t4:2"));
     let opted_out = cluster
         .add_pod(without_shim(pod_with_memory("opted-out", "3Gi")))
         .running();
@@ -123,7 +123,7 @@ fn a_failed_trial_keeps_the_shim_off_unless_it_is_forced_on_and_running_pods_kee
 
 #[test]
 fn the_libraries_of_another_release_stay_until_their_last_claim_has_gone() {
-    let cluster = TestCluster::new("m4000");
+    let cluster = TestCluster::on_own_node(Node::Reused("m4000"));
     let pod = cluster.add_pod(pod_with_memory("p", "2Gi")).running();
     // A release with another shim names its directory differently.
     let claim_uid = text(&pod.claim()["metadata"]["uid"]).to_owned();
@@ -153,7 +153,7 @@ fn the_libraries_of_another_release_stay_until_their_last_claim_has_gone() {
 
 #[test]
 fn memory_that_no_allocation_shows_is_measured_and_charged() {
-    let cluster = TestCluster::new("m4000");
+    let cluster = TestCluster::on_own_node(Node::Reused("m4000"));
     let script = "exec gpu-load --memory 1Gi --module 512Mi";
     let pod = cluster
         .launch("p", share("3Gi", 0), script)
@@ -168,7 +168,7 @@ fn memory_that_no_allocation_shows_is_measured_and_charged() {
 
 #[test]
 fn a_full_share_may_load_modules_up_to_a_margin() {
-    let cluster = TestCluster::new("m4000");
+    let cluster = TestCluster::on_own_node(Node::Reused("m4000"));
     let fill_then_load = |code: &str| format!("exec gpu-load --percent 99 {code}");
     let launch = |name, code| cluster.launch(name, share("2Gi", 0), &fill_then_load(code));
     let within = launch("within", "--module 300Mi").loaded().running();
@@ -181,7 +181,7 @@ fn a_full_share_may_load_modules_up_to_a_margin() {
 
 #[test]
 fn a_container_with_a_share_and_a_whole_gpu_keeps_the_shim_in_either_order() {
-    let cluster = TestCluster::new("m4000:2");
+    let cluster = TestCluster::on_own_node(Node::Reused("m4000:2"));
     cluster.add(template(
         "share",
         with_config(one(share("2Gi", 0)), json!({"sharing": "timeslice"})),
