@@ -33,7 +33,8 @@ pub struct Cluster {
     /// The runtime's threads are in the node's network namespace.
     runtime: Runtime,
     pub client: Client,
-    cleanup: Child,
+    /// A node that has joined has none, because the first node's stops all of them.
+    cleanup: Option<Child>,
 }
 
 impl Cluster {
@@ -50,7 +51,7 @@ impl Cluster {
         let mut up = hack_cluster(&dir, "up");
         up.args(options).envs(environment.iter().copied());
         CommandOutput::of(&mut up, "").ok();
-        Self::connect("node-a", dir, cleanup)
+        Self::connect("node-a", dir, Some(cleanup))
     }
 
     /// Adds a real node, with the given options of `hack/cluster join`.
@@ -58,11 +59,10 @@ impl Cluster {
         let dir = self.dir.join("nodes").join(node);
         let mut join = hack_cluster(&self.dir, "join");
         CommandOutput::of(join.arg(node).args(options), "").ok();
-        let cleanup = spawn_cleanup(&dir);
-        Self::connect(node, dir, cleanup)
+        Self::connect(node, dir, None)
     }
 
-    fn connect(node: &str, dir: PathBuf, cleanup: Child) -> Self {
+    fn connect(node: &str, dir: PathBuf, cleanup: Option<Child>) -> Self {
         let init_pid = read_init_pid(&dir);
         let runtime = runtime_in_network_of(init_pid);
         let client =
@@ -163,8 +163,11 @@ impl Drop for Cluster {
         if std::thread::panicking() {
             self.print_diagnostics();
         }
-        // Waiting closes the process's standard input, which makes it stop the cluster.
-        let _ = self.cleanup.wait();
+        let _ = match &mut self.cleanup {
+            // Waiting closes the process's standard input, which makes it stop the cluster.
+            Some(cleanup) => cleanup.wait(),
+            None => hack_cluster(&self.dir, "down").status(),
+        };
     }
 }
 

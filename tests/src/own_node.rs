@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::{
     Cluster,
     gpus::{POOL_LABEL, expected_products, simulator_values},
-    manifest,
+    manifest, object_path,
     turn::Turn,
 };
 
@@ -169,10 +169,11 @@ impl Drop for OwnNode {
             let group = Group::find(&mut groups, &self.permit.values);
             group.idle.push((self.kind, node));
         } else {
-            let name = node.node.clone();
+            let path = object_path("Node", "", &node.node);
             drop(node);
             let turn = self.permit.turn.get().unwrap();
-            turn.delete("Node", "", &name, json!({}));
+            // A second panic would abort the other tests too.
+            let _ = turn.request("DELETE", &path, &json!({}));
         }
     }
 }
