@@ -47,6 +47,12 @@ impl Node {
     }
 }
 
+/// Where a test's node comes from.
+enum Source {
+    Idle(Box<Cluster>),
+    Join { name: String },
+}
+
 /// The tests that want the same chart values. They share a cluster until the last has ended.
 struct Group {
     values: Value,
@@ -90,13 +96,14 @@ impl Group {
     }
 
     /// Takes the idle node that suits best, or else the name of a node that has yet to join.
-    fn take_node(&mut self, wanted: Node) -> Result<Cluster, String> {
+    fn take_node(&mut self, wanted: Node) -> Source {
         let nearest = (0..self.idle.len()).min_by_key(|index| self.idle[*index].0 != wanted);
         if let (Node::Reused(_), Some(index)) = (wanted, nearest) {
-            return Ok(self.idle.remove(index).1);
+            return Source::Idle(self.idle.remove(index).1.into());
         }
         self.joined += 1;
-        Err(format!("node-{}", char::from(b'a' + self.joined)))
+        let name = format!("node-{}", char::from(b'a' + self.joined));
+        Source::Join { name }
     }
 }
 
@@ -113,6 +120,7 @@ impl Drop for Permit {
         let has_ended = |group: &mut Group| group.running == 0 && group.waiting.is_empty();
         let ended: Vec<Group> = groups.extract_if(.., has_ended).collect();
         GROUPS_CHANGED.notify_all();
+        // Stopping a cluster takes a moment, and other tests need the lock.
         drop(groups);
         drop(ended);
     }
@@ -130,14 +138,17 @@ impl OwnNode {
     pub fn acquire(kind: Node, values: Value) -> Self {
         let gpus = kind.gpus();
         assert!(POOLS.contains(&gpus), "add {gpus} to POOLS");
-        let (permit, idle) = wait_for_permit(kind, values);
+        let (permit, source) = wait_for_permit(kind, values);
         let turn = permit.turn.get_or_init(|| start_cluster(&permit.values));
 
         let pool = pool_name(gpus);
-        let node = idle.unwrap_or_else(|name| match kind {
-            Node::Reused(_) => turn.join(&name, &["--pool", &pool]),
-            Node::Fresh(_) => turn.join(&name, &["--pool", &pool, "--runtime=runc"]),
-        });
+        let node = match (source, kind) {
+            (Source::Idle(node), _) => *node,
+            (Source::Join { name }, Node::Reused(_)) => turn.join(&name, &["--pool", &pool]),
+            (Source::Join { name }, Node::Fresh(_)) => {
+                turn.join(&name, &["--pool", &pool, "--runtime=runc"])
+            }
+        };
         let label = json!({"metadata": {"labels": {POOL_LABEL: pool}}});
         node.patch("Node", "", &node.node, label);
         node.wait_node_ready(&pool);
@@ -178,7 +189,7 @@ impl Drop for OwnNode {
     }
 }
 
-fn wait_for_permit(kind: Node, values: Value) -> (Permit, Result<Cluster, String>) {
+fn wait_for_permit(kind: Node, values: Value) -> (Permit, Source) {
     let thread = thread::current().id();
     let mut groups = GROUPS.lock();
     let group = Group::find(&mut groups, &values);
